@@ -1,0 +1,99 @@
+"""Turns a caller's arguments into the tensors and parameters that an op declares."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from opserve_kernels._catalogue.declaration import Bare, Op, Tensor
+from opserve_kernels._catalogue.numbers import list_as_tensor, number_as_tensor
+from opserve_kernels._catalogue.parameters import MAX_RANK, read_number
+from opserve_kernels._datatypes import INT64, NAMES, Array, DType, names_of
+from opserve_kernels._errors import InvalidArgumentError, show, suggest
+
+_UNTYPED = frozenset({bool, int, float, str, list, tuple})
+
+
+def check_names(op: Op, arguments: Mapping[str, Any]) -> None:
+    for name in arguments:
+        if name not in op.argument_names:
+            known = ", ".join(op.argument_names)
+            raise InvalidArgumentError(
+                f"{op.name} has no argument {show(name)} (it takes {known}){suggest(name, op.argument_names)}"
+            )
+
+
+def read_parameters(op: Op, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    parameters = {}
+    for parameter in op.parameters:
+        value = arguments.get(parameter.name)
+        if value is None and parameter.required:
+            raise InvalidArgumentError(f"{op.name} needs the argument {parameter.name!r}")
+        parameters[parameter.name] = parameter.default if value is None else parameter.read(value)
+    return parameters
+
+
+def read_tensors(op: Op, arguments: Mapping[str, Any]) -> dict[str, Array]:
+    """Each tensor argument as an aligned, C-ordered array in native byte order."""
+    typed: dict[str, Array] = {}
+    untyped = []
+    for tensor in op.tensors:
+        value = arguments.get(tensor.name)
+        if value is None:
+            raise InvalidArgumentError(f"{op.name} needs the tensor {tensor.name!r}")
+        if type(value) in _UNTYPED:
+            untyped.append(tensor)
+        else:
+            typed[tensor.name] = _checked(op, tensor, _as_array(tensor.name, value))
+    # Lists first: they have a type of their own, which a bare number then goes by.
+    for tensor in untyped:
+        if isinstance(values := arguments[tensor.name], list | tuple):
+            typed[tensor.name] = _checked(op, tensor, _from_list(tensor, values, _partner_type(tensor, typed)))
+    numbers = {
+        tensor.name: _checked(op, tensor, _from_number(tensor, arguments[tensor.name], _partner_type(tensor, typed)))
+        for tensor in untyped
+        if tensor.name not in typed
+    }
+    return typed | numbers
+
+
+def _partner_type(tensor: Tensor, typed: Mapping[str, Array]) -> DType | None:
+    return typed[tensor.partner].dtype if tensor.partner is not None and tensor.partner in typed else None
+
+
+def _as_array(name: str, value: Any) -> Array:
+    if type(value) is np.ndarray and value.flags.c_contiguous and value.flags.aligned and value.dtype.isnative:
+        return value
+    try:
+        only_dlpack = hasattr(value, "__dlpack__") and not hasattr(value, "__array__")
+        array = np.from_dlpack(value) if only_dlpack else np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise InvalidArgumentError(f"{name} is not a tensor: {error}") from None
+    return np.require(array, array.dtype if array.dtype.isnative else array.dtype.newbyteorder("="), ["C", "A"])
+
+
+def _from_list(tensor: Tensor, values: object, partner: DType | None) -> Array:
+    array = _as_array(tensor.name, values)
+    if tensor.is_index and not array.size:
+        return array.astype(INT64)
+    if tensor.name == "updates" and tensor.bare is Bare.FITTED and partner is not None:
+        return list_as_tensor(tensor.name, values, partner)
+    return array
+
+
+def _from_number(tensor: Tensor, value: Any, partner: DType | None) -> Array:
+    try:
+        number = read_number(value) if isinstance(value, str) else value
+    except ValueError:
+        raise InvalidArgumentError(f"{tensor.name} must be a tensor or a number, not {show(value)}") from None
+    return number_as_tensor(tensor.name, number, tensor.bare, partner)
+
+
+def _checked(op: Op, tensor: Tensor, array: Array) -> Array:
+    if array.dtype not in tensor.datatypes:
+        found = NAMES.get(array.dtype, "BYTES" if array.dtype.kind in "OSU" else str(array.dtype))
+        allowed = ", ".join(names_of(tensor.datatypes))
+        raise InvalidArgumentError(f"{op.name} does not take {found} for {tensor.name}; it takes {allowed}")
+    if array.ndim > MAX_RANK:
+        raise InvalidArgumentError(f"{tensor.name} has rank {array.ndim}; the limit is {MAX_RANK}")
+    return array

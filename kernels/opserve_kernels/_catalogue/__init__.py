@@ -1,0 +1,30 @@
+"""The op catalogue: every op's declaration, by family. Nothing here computes."""
+
+from opserve_kernels._catalogue import comparisons, indexing, reductions, segments
+from opserve_kernels._catalogue.declaration import Form
+from opserve_kernels._errors import InvalidArgumentError, show, suggest
+
+FAMILIES = {
+    "Reductions": reductions.OPS,
+    "Segments": segments.OPS,
+    "Comparison and logic": comparisons.OPS,
+    "Gather and scatter": indexing.OPS,
+}
+OPS = {op.name: op for family in FAMILIES.values() for op in family}
+FORMS = {
+    name + suffix: Form(name + suffix, op, in_place=bool(suffix))
+    for op in OPS.values()
+    for name in (op.name, *op.aliases)
+    for suffix in (("", "_") if op.in_place else ("",))
+}
+
+
+class UnknownOpError(InvalidArgumentError):
+    code = "not_found"
+
+
+def find(name: str) -> Form:
+    try:
+        return FORMS[name]
+    except KeyError:
+        raise UnknownOpError(f"there is no op {show(name)}{suggest(name, FORMS)}") from None

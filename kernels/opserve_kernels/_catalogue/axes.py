@@ -1,0 +1,29 @@
+"""Checks that several shape rules share."""
+
+from opserve_kernels._catalogue.declaration import Shaped
+from opserve_kernels._datatypes import NAMES, Shape
+from opserve_kernels._errors import InvalidArgumentError
+
+
+def normal_axis(name: str, axis: int, shape: Shape) -> int:
+    """`axis` counted from the front. Rank 0 accepts 0 and -1."""
+    rank = max(len(shape), 1)
+    if not -rank <= axis < rank:
+        raise InvalidArgumentError(f"{name} {axis} is outside [{-rank}, {rank}) for shape {list(shape)}")
+    return axis % rank
+
+
+def broadcast(first: Shape, second: Shape) -> Shape:
+    if first == second:
+        return first
+    rank = max(len(first), len(second))
+    pairs = list(zip(*((1,) * (rank - len(shape)) + shape for shape in (first, second)), strict=True))
+    if any(a != b and 1 not in (a, b) for a, b in pairs):
+        raise InvalidArgumentError(f"shapes {list(first)} and {list(second)} do not broadcast")
+    return tuple(b if a == 1 else a for a, b in pairs)
+
+
+def require_one_datatype(**tensors: Shaped) -> None:
+    if len({tensor.dtype for tensor in tensors.values()}) > 1:
+        found = " and ".join(NAMES[tensor.dtype] for tensor in tensors.values())
+        raise InvalidArgumentError(f"{' and '.join(tensors)} must have one datatype, not {found}")

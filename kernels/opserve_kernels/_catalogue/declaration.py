@@ -1,0 +1,103 @@
+"""What an op's declaration holds, and what its shape rule returns."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from functools import cached_property
+from typing import Any, NamedTuple, TypeAlias
+
+from opserve_kernels._catalogue.parameters import Parameter
+from opserve_kernels._datatypes import EVERY, INDICES, Array, DType, Shape
+
+
+class Spec(NamedTuple):
+    """A tensor without its values."""
+
+    dtype: DType
+    shape: Shape
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+Shaped: TypeAlias = Spec | Array
+
+
+class Bare(Enum):
+    """What a bare number becomes when it is given for a tensor."""
+
+    ALONE = auto()  # INT64, FP64 or BOOL
+    COMPARED = auto()  # rounded to a float partner's type; otherwise it keeps its value
+    FITTED = auto()  # takes its partner's type, and must fit
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """One tensor argument of an op."""
+
+    name: str
+    datatypes: frozenset[DType] = EVERY
+    bare: Bare = Bare.ALONE
+    partner: str | None = None  # the argument whose type a bare number goes by
+
+    @property
+    def is_index(self) -> bool:
+        return self.datatypes == INDICES
+
+
+class Bounds(NamedTuple):
+    """The ranges that an index tensor must keep to: one size for each coordinate along its last axis."""
+
+    tensor: str
+    sizes: Shape
+    wraps: bool = True  # whether [-size, -1] counts from the end
+
+
+class Plan(NamedTuple):
+    """A shape rule's verdict on a valid call."""
+
+    out: Spec
+    settings: Mapping[str, Any] = {}  # the parameters in their normal form, for the kernel
+    bounds: Bounds | None = None
+    constant: float | None = None  # every element of the result, when there are no values to read
+    intermediate: Spec | None = None  # a larger tensor that the work spans; it must fit too, which bounds the time
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """An op, declared once. Its rule takes the arguments by name; its kernels take `out`, tensors and settings."""
+
+    name: str
+    doc: str
+    tensors: tuple[Tensor, ...]
+    parameters: tuple[Parameter, ...]
+    rule: Callable[..., Plan]
+    example: Mapping[str, Any] = field(kw_only=True)  # for the docs and the warm-up
+    aliases: tuple[str, ...] = ()
+    in_place: bool = False  # whether it also has a form ending in "_"
+    writes_rows: bool = False  # whether its kernel accepts `out is x`, and then touches only the indexed rows
+
+    @property
+    def datatypes(self) -> frozenset[DType]:
+        """The types that the op takes for its data."""
+        return next(tensor for tensor in self.tensors if not tensor.is_index).datatypes
+
+    @cached_property
+    def argument_names(self) -> tuple[str, ...]:
+        return (*(tensor.name for tensor in self.tensors), *(parameter.name for parameter in self.parameters))
+
+
+class Form(NamedTuple):
+    """A name that an op answers to: its own, an alias, or an in-place form of either."""
+
+    name: str
+    op: Op
+    in_place: bool
+
+    @property
+    def doc(self) -> str:
+        if self.in_place:
+            return f"`{self.op.name}` in place: `x` becomes the result."
+        return self.op.doc if self.name == self.op.name else f"An alias of `{self.op.name}`."

@@ -1,0 +1,107 @@
+"""Gather and scatter ops."""
+
+import math
+
+from opserve_kernels._catalogue.axes import normal_axis, require_one_datatype
+from opserve_kernels._catalogue.declaration import Bare, Bounds, Op, Plan, Shaped, Spec, Tensor
+from opserve_kernels._catalogue.parameters import INTEGER, INTEGER_LIST, Parameter
+from opserve_kernels._datatypes import BOOL, EVERY, INDICES, Shape
+from opserve_kernels._errors import InvalidArgumentError
+
+
+def _gather_rule(x: Shaped, indices: Shaped, axis: int, batch_dims: int) -> Plan:
+    if not x.shape:
+        raise InvalidArgumentError("x must have rank 1 or more, not 0")
+    axis = normal_axis("axis", axis, x.shape)
+    rank = len(indices.shape)
+    if not -rank <= batch_dims <= rank:
+        raise InvalidArgumentError(f"batch_dims {batch_dims} is outside [{-rank}, {rank}] for indices of rank {rank}")
+    if batch_dims < 0:
+        batch_dims += rank
+    if batch_dims > axis:
+        raise InvalidArgumentError(f"batch_dims {batch_dims} must not exceed axis {axis}")
+    batch = x.shape[:batch_dims]
+    if batch != indices.shape[:batch_dims]:
+        raise InvalidArgumentError(
+            f"the batch sizes differ: {list(batch)} in x, {list(indices.shape[:batch_dims])} in indices"
+        )
+    layout = (math.prod(batch), math.prod(x.shape[batch_dims:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :]))
+    shape = x.shape[:axis] + indices.shape[batch_dims:] + x.shape[axis + 1 :]
+    return Plan(Spec(x.dtype, shape), {"layout": layout}, Bounds("indices", (x.shape[axis],)))
+
+
+def _addressed(shape: Shape, index: Shaped) -> tuple[Shape, Bounds]:
+    """The shape of what `index` picks from a tensor of `shape`, and the bounds of its coordinates."""
+    if not index.shape:
+        raise InvalidArgumentError("index must have rank 1 or more, not 0")
+    depth = index.shape[-1]
+    if depth > len(shape):
+        raise InvalidArgumentError(f"index has {depth} coordinates on its last axis, too many for shape {list(shape)}")
+    return index.shape[:-1] + shape[depth:], Bounds("index", shape[:depth])
+
+
+def _gather_nd_rule(x: Shaped, index: Shaped) -> Plan:
+    shape, bounds = _addressed(x.shape, index)
+    return Plan(Spec(x.dtype, shape), bounds=bounds)
+
+
+def _scatter_nd_rule(index: Shaped, updates: Shaped, shape: Shape) -> Plan:
+    if any(size < 0 for size in shape):
+        raise InvalidArgumentError(f"shape must have no negative size, but is {list(shape)}")
+    expected, bounds = _addressed(shape, index)
+    if updates.shape != expected:
+        raise InvalidArgumentError(
+            f"updates must have shape {list(expected)} for index {list(index.shape)} into {list(shape)},"
+            f" not {list(updates.shape)}"
+        )
+    return Plan(Spec(updates.dtype, shape), bounds=bounds)
+
+
+def _scatter_onto_rule(x: Shaped, index: Shaped, updates: Shaped) -> Plan:
+    require_one_datatype(x=x, updates=updates)
+    return _scatter_nd_rule(index, updates, x.shape)
+
+
+_NUMERIC = EVERY - {BOOL}
+_INDEX = Tensor("index", INDICES)
+_TABLE = [[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]]
+
+OPS = (
+    Op(
+        "gather",
+        "The slices of x along an axis, at the given indices.",
+        (Tensor("x"), Tensor("indices", INDICES)),
+        (
+            Parameter("axis", INTEGER, 0, "The axis that the indices pick from."),
+            Parameter("batch_dims", INTEGER, 0, "How many leading axes x and indices share."),
+        ),
+        _gather_rule,
+        example={"x": _TABLE, "indices": [2, 0]},
+    ),
+    Op(
+        "gather_nd",
+        "The slices of x at the coordinates along the last axis of index.",
+        (Tensor("x"), _INDEX),
+        (),
+        _gather_nd_rule,
+        example={"x": _TABLE, "index": [[2, 1], [0, 0]]},
+    ),
+    Op(
+        "scatter_nd",
+        "Zeros of the given shape, with updates added at the coordinates in index.",
+        (_INDEX, Tensor("updates", _NUMERIC)),
+        (Parameter("shape", INTEGER_LIST, None, "The shape of the result.", required=True),),
+        _scatter_nd_rule,
+        example={"index": [[1], [1]], "updates": [2.0, 3.0], "shape": [3]},
+    ),
+    Op(
+        "scatter_nd_add",
+        "x with updates added at the coordinates in index. Duplicates add up.",
+        (Tensor("x", _NUMERIC), _INDEX, Tensor("updates", _NUMERIC, Bare.FITTED, "x")),
+        (),
+        _scatter_onto_rule,
+        in_place=True,
+        writes_rows=True,
+        example={"x": _TABLE, "index": [[0], [0]], "updates": [[10.0, 10.0], [1.0, 1.0]]},
+    ),
+)

@@ -1,0 +1,64 @@
+"""How a bare number, or a list of them, becomes a tensor."""
+
+import math
+from typing import TypeAlias
+
+import numpy as np
+
+from opserve_kernels._catalogue.declaration import Bare
+from opserve_kernels._datatypes import BOOL, FP64, INEXACT, INT64, NAMES, UINT64, Array, DType
+from opserve_kernels._errors import InvalidArgumentError, show
+
+Number: TypeAlias = bool | int | float
+
+
+def _fit(number: Number, dtype: DType) -> Array | None:
+    """`number` in `dtype`: rounded if that is a float type, else exact. None if it does not fit."""
+    if dtype in INEXACT:
+        with np.errstate(over="ignore"):
+            rounded = np.array(float(number)).astype(dtype)
+        return rounded if math.isinf(number) or not np.isinf(rounded) else None
+    if isinstance(number, float) and not number.is_integer():
+        return None
+    low, high = (0, 1) if dtype == BOOL else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return np.array(int(number), dtype) if low <= number <= high else None
+
+
+def _keep_value(number: Number) -> Array:
+    """`number` in a type that compares as the number itself would."""
+    if not isinstance(number, float):
+        for dtype in (INT64, UINT64):
+            if (exact := _fit(number, dtype)) is not None:
+                return exact
+        # Just below INT64's range, the nearest float would be INT64's own minimum.
+        return np.array(min(float(number), math.nextafter(-(2.0**63), -math.inf)) if number < 0 else float(number))
+    return np.array(number)
+
+
+def number_as_tensor(name: str, number: Number, bare: Bare, partner: DType | None) -> Array:
+    if partner is None:
+        bare = Bare.ALONE
+        partner = BOOL if isinstance(number, bool) else INT64 if isinstance(number, int) else FP64
+    try:
+        tensor = _fit(number, partner)
+        if tensor is None and bare is Bare.COMPARED:
+            return _keep_value(number)
+    except OverflowError:
+        tensor, partner = None, FP64
+    if tensor is None:
+        raise InvalidArgumentError(f"{name} is {show(number)}, which does not fit {NAMES[partner]}")
+    return tensor
+
+
+def list_as_tensor(name: str, values: object, dtype: DType) -> Array:
+    """A list in the type of the tensor beside it. Floats round; anything else must be exact."""
+    given = np.asarray(values, dtype=None if dtype in INEXACT else object)
+    try:
+        with np.errstate(all="ignore"):
+            if given.dtype.kind in "biufO" or given.dtype.kind == dtype.kind == "c":
+                tensor = given.astype(dtype)
+                if (np.isinf(tensor) == np.isinf(given) if dtype in INEXACT else tensor == given).all():
+                    return tensor
+    except (OverflowError, TypeError, ValueError):
+        pass
+    raise InvalidArgumentError(f"{name} holds values that do not fit {NAMES[dtype]}: {show(values)}")

@@ -1,0 +1,124 @@
+"""Ops that reduce a tensor over some of its axes."""
+
+import math
+from functools import partial
+from itertools import pairwise
+
+from opserve_kernels._catalogue.axes import normal_axis
+from opserve_kernels._catalogue.declaration import Op, Plan, Shaped, Spec, Tensor
+from opserve_kernels._catalogue.parameters import BOOLEAN, INTEGER, INTEGER_LIST, Parameter, datatype_among
+from opserve_kernels._datatypes import (
+    BOOL,
+    COMPLEX,
+    EVERY,
+    FP64,
+    INDICES,
+    INEXACT,
+    INT32,
+    INT64,
+    INTEGERS,
+    NAMES,
+    UINT64,
+    UNSIGNED,
+    DType,
+    Shape,
+)
+from opserve_kernels._errors import InvalidArgumentError, TooLargeError
+
+ORDERED = EVERY - COMPLEX
+_OVER_NOTHING = {"sum": 0, "prod": 1, "all": 1, "any": 0, "mean": math.nan}
+
+
+def require_exact_mean(dtype: DType, count: int) -> None:
+    """An exact integer mean sums 32 bits at a time in 64, which bounds the count."""
+    if dtype in INTEGERS and dtype.itemsize >= 4 and count >= 2**32:
+        raise TooLargeError(f"a mean of {NAMES[dtype]} takes fewer than 2^32 values, not {count}")
+
+
+def _reduced_shape(shape: Shape, axes: Shape, keep_dim: bool) -> Shape:
+    if keep_dim:
+        return tuple([1 if axis in axes else size for axis, size in enumerate(shape)])
+    return tuple([size for axis, size in enumerate(shape) if axis not in axes])
+
+
+def _reduced_axes(shape: Shape, dims: Shape) -> Shape:
+    axes = sorted([normal_axis("dim", dim, shape) for dim in dims])
+    for axis, following in pairwise(axes):
+        if axis == following:
+            raise InvalidArgumentError(f"axis {axis} is named twice in dims {list(dims)}")
+    return tuple(axes if axes and shape else range(len(shape)))
+
+
+def _result_type(name: str, dtype: DType) -> DType:
+    if name in ("all", "any"):
+        return BOOL
+    if name in ("sum", "prod") and dtype not in INEXACT:
+        return UINT64 if dtype in UNSIGNED else INT64
+    return FP64 if name == "mean" and dtype == BOOL else dtype
+
+
+def _no_values(name: str, x: Shaped) -> InvalidArgumentError:
+    return InvalidArgumentError(f"{name} of {NAMES[x.dtype]} {list(x.shape)} over an empty axis has no answer")
+
+
+def _reduction_rule(name: str, x: Shaped, dims: Shape | None, keep_dim: bool, reduce_all: bool) -> Plan:
+    axes = _reduced_axes(x.shape, () if reduce_all or dims is None else dims)
+    out = Spec(_result_type(name, x.dtype), _reduced_shape(x.shape, axes, keep_dim))
+    count = math.prod([x.shape[axis] for axis in axes])
+    if name == "mean":
+        require_exact_mean(x.dtype, count)
+    if count:
+        return Plan(out, {"axes": axes})
+    if name not in _OVER_NOTHING or (name == "mean" and x.dtype in INTEGERS):
+        raise _no_values(name, x)
+    return Plan(out, constant=_OVER_NOTHING[name])
+
+
+def _search_rule(name: str, x: Shaped, axis: int | None, output_dtype: DType, keep_dim: bool, flatten: bool) -> Plan:
+    axes = _reduced_axes(x.shape, ()) if flatten or axis is None else (normal_axis("axis", axis, x.shape),)
+    axes = axes[: len(x.shape)]
+    count = math.prod([x.shape[axis] for axis in axes])
+    if not count:
+        raise _no_values(name, x)
+    if output_dtype == INT32 and count > 2**31:
+        raise InvalidArgumentError(f"output_dtype INT32 cannot hold a position among {count} values")
+    outer, inner = (math.prod(x.shape[: axes[0]]), math.prod(x.shape[axes[-1] + 1 :])) if axes else (1, 1)
+    return Plan(Spec(output_dtype, _reduced_shape(x.shape, axes, keep_dim)), {"layout": (outer, count, inner)})
+
+
+_KEEP_DIM = Parameter("keep_dim", BOOLEAN, False, "Keep each reduced axis, with size 1.")
+_MATRIX = [[1.0, 5.0, 3.0], [4.0, 2.0, 0.0]]
+
+
+def _reduction(name: str, doc: str, datatypes: frozenset[DType] = EVERY) -> Op:
+    parameters = (
+        Parameter("dims", INTEGER_LIST, None, "The axes to reduce. Absent or empty: all of them."),
+        _KEEP_DIM,
+        Parameter("reduce_all", BOOLEAN, False, "Reduce every axis, whatever `dims` says."),
+    )
+    rule = partial(_reduction_rule, name)
+    return Op(name, doc, (Tensor("x", datatypes),), parameters, rule, example={"x": _MATRIX, "dims": [1]})
+
+
+def _search(name: str, doc: str) -> Op:
+    parameters = (
+        Parameter("axis", INTEGER, None, "The axis to search. Absent: the whole tensor, in C order."),
+        Parameter("output_dtype", datatype_among(INDICES), INT64, "The datatype of the positions."),
+        _KEEP_DIM,
+        Parameter("flatten", BOOLEAN, False, "Search the whole tensor, whatever `axis` says."),
+    )
+    rule = partial(_search_rule, name)
+    return Op(name, doc, (Tensor("x", ORDERED),), parameters, rule, example={"x": _MATRIX, "axis": 1})
+
+
+OPS = (
+    _reduction("max", "The largest value; NaN if there is one.", ORDERED),
+    _reduction("min", "The smallest value; NaN if there is one.", ORDERED),
+    _reduction("sum", "The sum. Integers widen to 64 bits, and wrap there."),
+    _reduction("mean", "The mean. An integer mean is exact, truncated toward zero."),
+    _reduction("prod", "The product. Integers widen to 64 bits, and wrap there."),
+    _reduction("all", "Whether every value is nonzero."),
+    _reduction("any", "Whether some value is nonzero."),
+    _search("argmax", "The position of the first largest value, or of the first NaN."),
+    _search("argmin", "The position of the first smallest value, or of the first NaN."),
+)

@@ -1,0 +1,9 @@
+"""Seeded cases for every op, each with a plain reference answer. `opserve check` and the tests both run them.
+
+The references share no code with the shape rules or the kernels.
+"""
+
+from opserve_kernels._check import comparisons, indexing, reductions, segments
+from opserve_kernels._check.case import CaseMaker
+
+CASE_MAKERS: dict[str, CaseMaker] = {**reductions.CASES, **segments.CASES, **comparisons.CASES, **indexing.CASES}

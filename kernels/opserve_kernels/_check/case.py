@@ -1,0 +1,102 @@
+"""A test case, and the random tensors that cases are made of."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+from opserve_kernels._datatypes import BOOL, COMPLEX, COMPLEX128, FP64, INEXACT, INT32, INT64, Array, DType, component
+
+Rng: TypeAlias = np.random.Generator
+
+
+class Case(NamedTuple):
+    arguments: dict[str, Any]
+    expected: Array | None  # None: the call must be refused
+    tolerance: Array | float = 0.0  # the absolute error allowed in each element
+
+
+CaseMaker: TypeAlias = Callable[[Rng, DType, int], Case]  # for a datatype, and about that many elements
+
+
+def pick(rng: Rng, *choices: Any) -> Any:
+    return choices[rng.integers(len(choices))]
+
+
+def random_shape(rng: Rng, size: int, min_rank: int = 0) -> tuple[int, ...]:
+    """A shape of about `size` elements, shared unevenly among its axes. Small ones may be empty or of rank 0."""
+    if size <= 16:
+        sizes = rng.choice([0, 1, 2, 3, 4], rng.integers(min_rank, 5), p=[0.1, 0.2, 0.3, 0.2, 0.2])
+    else:
+        sizes = np.rint(size ** rng.dirichlet(np.full(rng.integers(max(min_rank, 1), 5), 0.7)))
+    return tuple(int(length) for length in sizes)
+
+
+def _float_limits(dtype: DType) -> Any:
+    return ml_dtypes.finfo(component(dtype))  # type: ignore[no-untyped-call]
+
+
+def _extremes(dtype: DType) -> Array:
+    if dtype in INEXACT:
+        limits = _float_limits(dtype)
+        values = [np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0, limits.max, limits.min, limits.smallest_subnormal]
+        return np.array([*values, 2.0**53, 2.0**63, -(2.0**63), 2.0**64], FP64).astype(component(dtype))
+    low, high = int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+    near = [low, low + 1, high, high - 1, 0, 2**24 + 1, 2**31, 2**32 - 1, 2**53, 2**53 + 1, 2**63 - 1, -(2**31) - 1]
+    return np.array([value for value in near if low <= value <= high], dtype)
+
+
+def random_tensor(rng: Rng, dtype: DType, shape: tuple[int, ...], *, summable: bool = False) -> Array:
+    """Few values (so ties) or many, with none, a few or many extremes. `summable` leaves out what would overflow."""
+    count = math.prod(shape)
+    if dtype == BOOL:
+        return np.asarray(rng.random(count) < pick(rng, 0.5, 2 / (count + 2), 1 - 2 / (count + 2))).reshape(shape)
+    if dtype in COMPLEX:
+        return random_tensor(rng, component(dtype), (count, 2), summable=summable).view(dtype).reshape(shape)
+    if rng.random() < 0.5:
+        low, high = pick(rng, (-2, 3), (1, 4), (-3, 0), (0, 1))
+        values: Array = rng.integers(low, high, count).astype(dtype)
+    elif dtype in INEXACT:
+        values = (rng.standard_normal(count) * pick(rng, 1.0, 1e-3, 30.0)).astype(dtype)
+    else:
+        values = rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, count, dtype, endpoint=True)
+    extremes = _extremes(dtype)[:6] if summable and dtype in INEXACT else _extremes(dtype)
+    if count:
+        places = rng.integers(count, size=pick(rng, 0, 0, 1, 3, count // 2))
+        values[places] = rng.choice(extremes, places.size)
+    return values.reshape(shape)
+
+
+def random_indices(rng: Rng, low: Any, high: Any, shape: tuple[int, ...]) -> Array:
+    return np.asarray(rng.integers(low, np.maximum(high, 1), shape), pick(rng, INT32, INT64))
+
+
+def widened(tensor: Array) -> Array:
+    return tensor.astype(COMPLEX128 if tensor.dtype in COMPLEX else FP64)
+
+
+def rounded(exact: Any, dtype: DType, error: Any = 0.0) -> tuple[Array, Array]:
+    """A wide result in `dtype`, and a tolerance of `error` plus that one rounding."""
+    limits = _float_limits(dtype)
+    return np.asarray(exact).astype(dtype), error + np.abs(exact) * float(limits.eps) + float(limits.smallest_subnormal)
+
+
+def sum_error(dtype: DType) -> float:
+    """The error that a sum may have, as a share of the sum of magnitudes."""
+    return 1e-12 if component(dtype) == FP64 else 1e-5
+
+
+def divided(total: Array, count: Any) -> Array:
+    """A float sum over a count. NumPy's complex division would mix an infinite part into the other."""
+    total = np.asarray(total)
+    if total.dtype not in COMPLEX:
+        return np.asarray(total / count)
+    return np.stack([total.real / count, total.imag / count], axis=-1).view(COMPLEX128)[..., 0]
+
+
+def truncated_quotient(total: Any, count: Any, dtype: DType) -> Array:
+    """Python integers divided toward zero."""
+    quotient = np.frompyfunc(lambda a, b: abs(a) // int(b) * (-1 if a < 0 else 1), 2, 1)(total, count)
+    return np.array(quotient, dtype)

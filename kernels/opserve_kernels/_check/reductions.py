@@ -1,0 +1,84 @@
+"""Cases for the reductions over axes."""
+
+import math
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from opserve_kernels._check.case import (
+    Case,
+    CaseMaker,
+    Rng,
+    divided,
+    pick,
+    random_shape,
+    random_tensor,
+    rounded,
+    sum_error,
+    truncated_quotient,
+    widened,
+)
+from opserve_kernels._datatypes import BOOL, COMPLEX, FLOATS, INEXACT, INT32, INT64, UINT64, UNSIGNED, Array, DType
+
+
+def _factors(rng: Rng, dtype: DType, shape: tuple[int, ...]) -> Array:
+    """Values whose product stays finite and nonzero at any length."""
+    if dtype not in INEXACT:
+        return np.asarray(random_tensor(rng, dtype, shape) | np.array(rng.random() < 0.8, dtype))
+    turns = np.exp(2j * np.pi * rng.random(shape)) if dtype in COMPLEX else rng.choice([-1.0, 1.0], shape)
+    return np.asarray(turns * np.exp(rng.standard_normal(shape) / math.sqrt(math.prod(shape) + 1))).astype(dtype)
+
+
+def _answer(name: str, x: Array, count: int, **where: Any) -> tuple[Any, ...]:
+    if name in ("all", "any"):
+        return (np.asarray(getattr(np, name)(widened(x) != 0, **where)),)
+    if name in ("max", "min"):
+        values = widened(x) if x.dtype in FLOATS else x
+        return (np.asarray(getattr(np, name)(values, **where)).astype(x.dtype) if count else None,)
+    if x.dtype not in INEXACT:
+        if name != "mean":
+            return (np.asarray(getattr(np, name)(x, dtype=UINT64 if x.dtype in UNSIGNED else INT64, **where)),)
+        if x.dtype == BOOL:
+            return (np.asarray(np.sum(x, **where) / np.float64(count)),)
+        return (truncated_quotient(np.sum(x.astype(object), **where), count, x.dtype) if count else None,)
+    if name == "prod":
+        product = np.prod(widened(x), **where)
+        return rounded(product, x.dtype, np.abs(product) * count * 1e-15)
+    total = np.sum(x.astype(np.clongdouble if x.dtype in COMPLEX else np.longdouble), **where).astype(widened(x).dtype)
+    error = np.nansum(np.abs(widened(x)), **where) * sum_error(x.dtype)
+    if name == "mean":
+        total, error = divided(total, np.float64(count)), error / max(count, 1)
+    return rounded(total, x.dtype, error)
+
+
+def _reduction(name: str, rng: Rng, dtype: DType, size: int) -> Case:
+    shape = random_shape(rng, size)
+    rank = len(shape)
+    summable = name in ("sum", "mean")
+    x = _factors(rng, dtype, shape) if name == "prod" else random_tensor(rng, dtype, shape, summable=summable)
+    dims = [int(axis) - pick(rng, 0, rank) for axis in rng.permutation(rank) if rng.random() < 0.5]
+    keep_dim, reduce_all = rng.random() < 0.3, rng.random() < 0.1
+    axes = tuple(dims if dims and not reduce_all else range(rank))
+    arguments = {"x": x, "dims": dims if rank else pick(rng, [], [0], [-1]), "keep_dim": keep_dim}
+    count = math.prod(shape[axis] for axis in axes)
+    return Case(arguments | {"reduce_all": reduce_all}, *_answer(name, x, count, axis=axes, keepdims=keep_dim))
+
+
+def _search(name: str, rng: Rng, dtype: DType, size: int) -> Case:
+    x = random_tensor(rng, dtype, random_shape(rng, size))
+    axis = int(rng.integers(-max(x.ndim, 1), max(x.ndim, 1))) if rng.random() < 0.8 else None
+    keep_dim, flatten, output = rng.random() < 0.3, rng.random() < 0.1, pick(rng, INT32, INT64)
+    arguments = {"x": x, "axis": axis, "keep_dim": keep_dim, "flatten": flatten, "output_dtype": output.name}
+    if flatten or not x.ndim:
+        axis = None
+    if not (x.size if axis is None else x.shape[axis]):
+        return Case(arguments, None)
+    values = widened(x) if dtype in FLOATS else x
+    return Case(arguments, np.asarray(getattr(np, name)(values, axis, keepdims=keep_dim), output))
+
+
+CASES: dict[str, CaseMaker] = {
+    **{name: partial(_reduction, name) for name in ("max", "min", "sum", "mean", "prod", "all", "any")},
+    **{name: partial(_search, name) for name in ("argmax", "argmin")},
+}

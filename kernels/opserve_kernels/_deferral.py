@@ -1,0 +1,40 @@
+"""Lets a thread that must stay responsive, such as an event loop, run only what is already compiled."""
+
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+T = TypeVar("T")
+_QUICK_BYTES = 1 << 18
+
+
+class WouldBlockError(Exception):
+    """The work needs a slow step. Nothing has changed: run it again on another thread."""
+
+
+class _State(threading.local):
+    responsive = False
+
+
+_state = _State()
+
+
+def without_blocking(work: Callable[[], T]) -> T:
+    """Run `work` here, raising `WouldBlockError` at its first slow step."""
+    _state.responsive = True
+    try:
+        return work()
+    finally:
+        _state.responsive = False
+
+
+def about_to_block() -> None:
+    """Call before a slow step, such as compiling."""
+    if _state.responsive:
+        raise WouldBlockError
+
+
+def about_to_touch(nbytes: int) -> None:
+    """Call before a pass over memory."""
+    if nbytes > _QUICK_BYTES:
+        about_to_block()

@@ -1,0 +1,97 @@
+"""Checks a call against its op's declaration, then runs it on a back end."""
+
+import importlib
+import math
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opserve_kernels._arguments import check_names, read_parameters, read_tensors
+from opserve_kernels._catalogue.declaration import Form, Op, Plan, Spec
+from opserve_kernels._catalogue.parameters import MAX_RANK
+from opserve_kernels._datatypes import NAMES, Array
+from opserve_kernels._deferral import about_to_block, about_to_touch
+from opserve_kernels._errors import InvalidArgumentError, TooLargeError, show
+from opserve_kernels._native.bounds import check_bounds
+
+NATIVE = "native"
+BACKENDS = {NATIVE: "opserve_kernels._native.kernels", "ort-cpu": "opserve_kernels._ort.kernels"}
+
+
+class Job(NamedTuple):
+    """A call that has passed every check. Only `unsupported` can still stop it."""
+
+    op: Op
+    tensors: dict[str, Array]
+    plan: Plan
+
+
+def backend_named(name: object) -> str:
+    if not isinstance(name, str) or name.strip().lower() not in BACKENDS:
+        raise InvalidArgumentError(f"backend must be one of {', '.join(BACKENDS)}, not {show(name)}")
+    return name.strip().lower()
+
+
+@cache
+def kernels_of(backend: str) -> Mapping[str, Callable[..., None]]:
+    """A back end's kernels by op name. It is imported on first use."""
+    about_to_block()
+    kernels: Mapping[str, Callable[..., None]] = importlib.import_module(BACKENDS[backend]).KERNELS
+    return kernels
+
+
+def check_fits(result: Spec, max_bytes: int, what: str = "the result") -> None:
+    if len(result.shape) > MAX_RANK:
+        raise InvalidArgumentError(f"{what} would have rank {len(result.shape)}; the limit is {MAX_RANK}")
+    size = result.nbytes
+    if size > max_bytes:
+        raise TooLargeError(
+            f"{what}, {NAMES[result.dtype]} {list(result.shape)}, needs {size} bytes; the limit is {max_bytes}"
+        )
+    # NumPy cannot describe such a shape, even though it holds nothing. Kernels may widen to 16 bytes.
+    if not size and math.prod(filter(None, result.shape)) >= 2**59:
+        raise TooLargeError(f"{what} has shape {list(result.shape)}, whose sizes are too large")
+
+
+def prepare(form: Form, arguments: Mapping[str, Any], max_bytes: int) -> Job:
+    """Check everything about a call, whatever the back end, without allocating its result."""
+    op = form.op
+    check_names(op, arguments)
+    tensors = read_tensors(op, arguments)
+    plan = op.rule(**tensors, **read_parameters(op, arguments))
+    if form.in_place and plan.out.shape != tensors["x"].shape:
+        raise InvalidArgumentError(
+            f"{form.name} cannot put a result of shape {list(plan.out.shape)} in x of shape {list(tensors['x'].shape)}"
+        )
+    check_fits(plan.out, max_bytes)
+    if plan.intermediate is not None:
+        check_fits(plan.intermediate, max_bytes, "an intermediate")
+    if plan.bounds is not None:
+        check_bounds(tensors[plan.bounds.tensor], plan.bounds)
+    return Job(op, tensors, plan)
+
+
+def run(job: Job, backend: str) -> Array:
+    """The job's result, in new memory."""
+    plan = job.plan
+    about_to_touch(plan.out.nbytes)
+    out = np.empty(plan.out.shape, plan.out.dtype)
+    if plan.constant is not None:
+        out.fill(plan.constant)
+    elif out.size:
+        kernels_of(backend)[job.op.name](out, **job.tensors, **plan.settings)
+    return out
+
+
+def write_rows(job: Job) -> None:
+    """Run an op that `writes_rows` on `native`, straight into its `x`."""
+    x = job.tensors["x"]
+    # An operand that overlaps x must be read as it was before the first write.
+    tensors = {
+        name: tensor.copy() if name != "x" and np.may_share_memory(tensor, x) else tensor
+        for name, tensor in job.tensors.items()
+    }
+    if x.size:
+        kernels_of(NATIVE)[job.op.name](x, **tensors, **job.plan.settings)

@@ -1,0 +1,35 @@
+"""Reduces any shape to the few that kernels loop over. Both back ends use it."""
+
+import math
+from functools import lru_cache
+from itertools import groupby
+
+from opserve_kernels._datatypes import Array, Shape
+
+
+@lru_cache(maxsize=1024)
+def merge_axes(shape: Shape, axes: Shape) -> tuple[Shape, Shape]:
+    """The same reduction with neighbouring axes of one kind merged, and those of size 1 dropped.
+
+    At least one reduced axis is left.
+    """
+    sized = [(axis in axes, size) for axis, size in enumerate(shape) if size != 1]
+    runs = [(reduced, math.prod(size for _, size in run)) for reduced, run in groupby(sized, key=lambda item: item[0])]
+    if not any(reduced for reduced, _ in runs):
+        runs.insert(0, (True, 1))
+    return tuple(size for _, size in runs), tuple(axis for axis, (reduced, _) in enumerate(runs) if reduced)
+
+
+def around(shape: Shape, axis: int) -> tuple[int, int, int]:
+    """`shape` as (outer, axis, inner)."""
+    return math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+
+
+def as_rows(tensor: Array, leading_axes: int) -> Array:
+    """A view with the leading axes merged into rows, and the others into columns."""
+    return tensor.reshape(math.prod(tensor.shape[:leading_axes]), math.prod(tensor.shape[leading_axes:]))
+
+
+def row_pitches(sizes: Shape) -> Shape:
+    """How many rows a step along each of the addressed axes moves."""
+    return tuple(math.prod(sizes[axis + 1 :]) for axis in range(len(sizes)))

@@ -1,0 +1,63 @@
+"""How many cores and how much memory this process may use, container limits included."""
+
+import math
+import os
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+
+_CGROUPS = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
+_threads: int | None = None
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []
+
+
+def _cgroup_folders(controller: str) -> Iterator[Path]:
+    """This process's cgroup and its ancestors, v1 or v2: a limit on any of them applies."""
+    for line in _words(_MEMBERSHIP):
+        controllers, _, group = line.partition(":")[2].partition(":")
+        if not controllers or controller in controllers.split(","):
+            root = _CGROUPS / controller if controllers else _CGROUPS
+            relative = Path(group.lstrip("/"))
+            yield from (root / folder for folder in (relative, *relative.parents))
+
+
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for folder in _cgroup_folders("cpu"):
+        limit = _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
+        if len(limit) == 2 and limit[0].isdigit():
+            cores = min(cores, math.ceil(int(limit[0]) / int(limit[1])))
+    return max(cores, 1)
+
+
+@cache
+def usable_memory() -> int:
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    for folder in _cgroup_folders("memory"):
+        limit = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
+        if limit and limit[0].isdigit():
+            memory = min(memory, int(limit[0]))
+    return memory
+
+
+def thread_count() -> int:
+    """The threads that one op may use: as set, else `OPSERVE_THREADS`, else the usable cores."""
+    global _threads
+    if _threads is None:
+        setting = os.environ.get("OPSERVE_THREADS", "").strip()
+        if setting and not (setting.isdecimal() and int(setting) > 0):
+            raise ValueError(f"OPSERVE_THREADS must be a positive whole number, not {setting!r}")
+        _threads = int(setting) if setting else usable_cores()
+    return _threads
+
+
+def set_thread_count(count: int) -> None:
+    global _threads
+    _threads = count

@@ -1,0 +1,167 @@
+"""What each reduction accumulates. Axis reductions and segment ops run the same folds in different loops."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opserve_kernels._datatypes import (
+    COMPLEX,
+    COMPLEX128,
+    FLOATS,
+    FP32,
+    FP64,
+    INEXACT,
+    INT64,
+    INTEGERS,
+    UINT8,
+    UINT64,
+    UNSIGNED,
+    Array,
+    DType,
+)
+from opserve_kernels._native.jit import Compiled, Loop, reads, scalar, specialised, writes
+from opserve_kernels._native.values import is_nonzero, loader, ranking, storer
+
+# Plain FP64 sums of this many terms, and sums of as many of those, stay within 1e-12 of the sum of magnitudes.
+FP64_TERMS = 4096
+
+
+class Fold(NamedTuple):
+    state: DType  # the accumulator's type
+    identity: Any
+    lift: Compiled  # stored element -> state
+    merge: Compiled  # state, state -> state
+    finish: Compiled  # state, count -> stored result
+    short_circuits: bool = False  # whether any state but the identity is final
+
+
+def _wide(dtype: DType) -> DType:
+    if dtype in INEXACT:
+        return COMPLEX128 if dtype in COMPLEX else FP64
+    return UINT64 if dtype in UNSIGNED else INT64
+
+
+def _arithmetic(state: DType, identity: int, merge: Compiled, source: DType, result: DType) -> Fold:
+    load, store, cast = loader(source), storer(result), state.type
+    lift = scalar(lambda element: cast(load(element)))
+    return Fold(state, cast(identity), lift, merge, scalar(lambda total, count: store(total)))
+
+
+def _sum(source: DType, result: DType) -> Fold:
+    return _arithmetic(_wide(source), 0, scalar(lambda a, b: a + b, reassociate=True), source, result)
+
+
+def _prod(source: DType, result: DType) -> Fold:
+    # In order: regrouping a float product can overflow where a plain loop does not.
+    return _arithmetic(_wide(source), 1, scalar(lambda a, b: a * b), source, result)
+
+
+def _ordered_fp32_sum(source: DType, result: DType) -> Fold:
+    return _arithmetic(FP32, 0, scalar(lambda a, b: a + b), source, result)
+
+
+def _mean(source: DType, result: DType) -> Fold:
+    store = storer(result)
+    if result in COMPLEX:
+        finish = scalar(lambda total, count: store(complex(total.real / count, total.imag / count)))
+    elif result in FLOATS:
+        finish = scalar(lambda total, count: store(total / count))
+    elif result in UNSIGNED:
+        finish = scalar(lambda total, count: store(total // np.uint64(count)))
+    else:
+        finish = scalar(
+            lambda total, count: store(np.sign(total) * np.int64(np.uint64(abs(total)) // np.uint64(count)))
+        )
+    return _sum(source, result)._replace(finish=finish)
+
+
+def _high_half_sum(source: DType, result: DType) -> Fold:
+    cast = source.type
+    return _sum(source, result)._replace(lift=scalar(lambda element: cast(element >> cast(32))))
+
+
+def _compensated(divides: bool, source: DType, result: DType) -> Fold:
+    """An FP64 sum of any length. The state's imaginary part gathers what each addition rounded away."""
+
+    def merge(a: Any, b: Any) -> Any:
+        total = a.real + b.real
+        taken = total - a.real
+        return complex(total, a.imag + (((a.real - (total - taken)) + (b.real - taken)) + b.imag))
+
+    def finish(state: Any, count: Any) -> Any:
+        total = state.real + state.imag if np.isfinite(state.imag) else state.real
+        return total / count if divides else total
+
+    return Fold(COMPLEX128, 0j, scalar(lambda element: complex(element, -0.0)), scalar(merge), scalar(finish))
+
+
+def _extreme(largest: bool, source: DType, result: DType) -> Fold:
+    keys, key, element = ranking(source, largest)
+    lowest = keys.type(np.iinfo(keys).min)
+    return Fold(keys, lowest, key, scalar(lambda a, b: max(a, b)), scalar(lambda best, count: element(best)))
+
+
+def _truth(every: bool, source: DType, result: DType) -> Fold:
+    """The state says whether an element has decided the answer: a zero for `all`, a nonzero for `any`."""
+    nonzero = is_nonzero(source)
+    return Fold(
+        UINT8,
+        np.uint8(0),
+        scalar(lambda element: np.uint8(nonzero(element) != every)),
+        scalar(lambda a, b: np.uint8(a | b)),
+        scalar(lambda decided, count: np.uint8((decided != 0) != every)),
+        short_circuits=True,
+    )
+
+
+_FOLDS: dict[str, Callable[[DType, DType], Fold]] = {
+    "sum": _sum,
+    "mean": _mean,
+    "prod": _prod,
+    "max": partial(_extreme, True),
+    "min": partial(_extreme, False),
+    "all": partial(_truth, True),
+    "any": partial(_truth, False),
+    "high_half_sum": _high_half_sum,
+    "ordered_fp32_sum": _ordered_fp32_sum,
+    "compensated_sum": partial(_compensated, False),
+    "compensated_mean": partial(_compensated, True),
+}
+
+
+@cache
+def fold_for(name: str, source: DType, result: DType) -> Fold:
+    return _FOLDS[name](source, result)
+
+
+def needs_wide_mean(name: str, dtype: DType) -> bool:
+    return name == "mean" and dtype.itemsize == 8 and dtype in INTEGERS
+
+
+@specialised
+def _divide_loop(dtype: DType) -> Loop:
+    cast, half = dtype.type, np.uint64(32)
+
+    def divide_wide(out: Array, high_sums: Array, counts: Array) -> None:
+        for i in range(out.size):
+            count = max(counts[i if counts.size > 1 else 0], 1)
+            low_sum = np.uint64(out[i]) - (np.uint64(high_sums[i]) << half)
+            upper, carried = divmod(high_sums[i] + cast(low_sum >> half), cast(count))
+            lower, left = divmod((np.uint64(carried) << half) | (low_sum & np.uint64(0xFFFFFFFF)), np.uint64(count))
+            toward_zero = np.uint64(upper < 0 and left != 0)
+            out[i] = cast((np.uint64(upper) << half) + lower + toward_zero)
+
+    return Loop(divide_wide, (writes(dtype), reads(dtype), reads(INT64)))
+
+
+def wide_mean(out: Array, reduce: Callable[[str, Array], None], counts: Array) -> None:
+    """The exact mean of 64-bit integers, by long division of a wrapped sum and the sum of the high halves.
+
+    `reduce(fold, target)` runs a fold. `counts` has one item, or one for each of `out`.
+    """
+    high_sums = np.empty_like(out)
+    reduce("high_half_sum", high_sums)
+    reduce("sum", out)
+    _divide_loop(out.dtype)(out.reshape(-1), high_sums.reshape(-1), counts)

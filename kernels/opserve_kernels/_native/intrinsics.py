@@ -1,0 +1,94 @@
+"""The few steps that Numba's Python cannot say, written in LLVM IR."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+from llvmlite import ir
+from numba.core import cgutils
+from numba.core.registry import cpu_target
+from numba.extending import intrinsic
+
+from opserve_kernels._datatypes import DType
+from opserve_kernels._native.jit import Compiled, writes
+
+_BYTES = ir.IntType(8).as_pointer()
+_INT32 = ir.IntType(32)
+
+
+def _intrinsic(typing: Callable[..., Any]) -> Compiled:
+    compiled: Compiled = intrinsic(typing)
+    return compiled
+
+
+def reinterpret_as(dtype: DType) -> Compiled:
+    """A step that reads a value's bits as another type of the same width."""
+    target = numba.from_dtype(dtype)
+
+    def reinterpret(typing: Any, value: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            return builder.bitcast(arguments[0], context.get_value_type(target))
+
+        return target(value), emit
+
+    return _intrinsic(reinterpret)
+
+
+def has_fp16_conversion() -> bool:
+    """Whether the target widens FP16 in hardware. Without that, LLVM would call a routine that Numba does not link."""
+    triple, _, features = cpu_target.target_context.codegen().magic_tuple()
+    return triple.startswith(("aarch64", "arm64")) or {"+f16c", "+avx"} <= set(features.split(","))
+
+
+@_intrinsic
+def widen_fp16(typing: Any, bits: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.fpext(builder.bitcast(arguments[0], ir.HalfType()), ir.FloatType())
+
+    return numba.float32(numba.int16), emit
+
+
+def stack_array(dtype: DType, count: int) -> Compiled:
+    """A step that gives an array of `count` items on the loop's own stack."""
+    array_type = writes(dtype)
+
+    def allocate(typing: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            memory = cgutils.alloca_once(builder, context.get_data_type(array_type.dtype), size=count)
+            memory.align = 64
+            array = context.make_array(array_type)(context, builder)
+            size, step = (context.get_constant(numba.intp, number) for number in (count, dtype.itemsize))
+            context.populate_array(array, data=memory, shape=[size], strides=[step], itemsize=step, meminfo=None)
+            return array._getvalue()
+
+        return array_type(), emit
+
+    return _intrinsic(allocate)
+
+
+def _address(context: Any, builder: Any, array_type: Any, array: Any) -> Any:
+    return builder.bitcast(context.make_array(array_type)(context, builder, array).data, _BYTES)
+
+
+@_intrinsic
+def copy_bytes(typing: Any, target: Any, source: Any, count: Any) -> Any:
+    """`memcpy` between two arrays. With a constant count it becomes a few moves."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        addresses = (_address(context, builder, *pair) for pair in zip((target, source), arguments, strict=False))
+        cgutils.raw_memcpy(builder, *addresses, arguments[2], 1)
+
+    return numba.void(target, source, numba.int64), emit
+
+
+@_intrinsic
+def prefetch(typing: Any, row: Any, offset: Any) -> Any:
+    """Start loading the cache line at a byte offset into an array. It cannot fault."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [_BYTES, _INT32, _INT32, _INT32])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        address = builder.gep(_address(context, builder, row, arguments[0]), [arguments[1]])
+        builder.call(function, [address, _INT32(0), _INT32(3), _INT32(1)])
+
+    return numba.void(row, numba.int64), emit

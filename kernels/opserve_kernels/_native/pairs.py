@@ -1,0 +1,81 @@
+"""What each comparison, logical and bitwise op does to one pair of elements."""
+
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from opserve_kernels._datatypes import COMPLEX, INT64, UINT64, DType, exact_common_type
+from opserve_kernels._native.jit import Compiled, scalar
+from opserve_kernels._native.values import is_nonzero, loader
+
+
+def _as_triple(dtype: DType) -> Compiled:
+    """An element as three FP64s that order like it: its real part rounded, the remainder, its imaginary part."""
+    load, cast = loader(dtype), dtype.type
+    if dtype in COMPLEX:
+        return scalar(lambda value: (np.float64(value.real), 0.0, np.float64(value.imag)))
+    if dtype not in (INT64, UINT64):
+        return scalar(lambda value: (np.float64(load(value)), 0.0, 0.0))
+
+    def split_integer(value: Any) -> Any:
+        high, low = np.float64(value >> cast(32)) * 2.0**32, np.float64(np.uint32(value))
+        nearest = high + low
+        return nearest, low - (nearest - high), 0.0
+
+    return scalar(split_integer)
+
+
+def _comparison(compare: Callable[[Any, Any], Any], x_type: DType, y_type: DType) -> Compiled:
+    common = exact_common_type(x_type, y_type)
+    if common is not None:
+        load_x, load_y, cast = loader(x_type), loader(y_type), common.type
+        return scalar(lambda x, y, tolerance: compare(cast(load_x(x)), cast(load_y(y))))
+    triple_x, triple_y = _as_triple(x_type), _as_triple(y_type)
+
+    def compare_triples(x: Any, y: Any, tolerance: Any) -> Any:
+        (a, a_rest, a_imag), (b, b_rest, b_imag) = triple_x(x), triple_y(y)
+        # The first part that differs decides, unless an imaginary NaN makes the pair unordered.
+        unordered = (a_imag != a_imag) | (b_imag != b_imag)
+        if unordered | ((a == b) & (a_rest == b_rest)):
+            return compare(a_imag, b_imag)
+        return compare(a_rest, b_rest) if a == b else compare(a, b)
+
+    return scalar(compare_triples)
+
+
+def _isclose(x_type: DType, y_type: DType) -> Compiled:
+    load_x, load_y = loader(x_type), loader(y_type)
+    cast = np.complex128 if {x_type, y_type} & COMPLEX else np.float64
+
+    def isclose(x: Any, y: Any, tolerance: Any) -> Any:
+        rtol, atol, equal_nan = tolerance
+        a, b = cast(load_x(x)), cast(load_y(y))
+        near = np.isfinite(a) & np.isfinite(b) & (abs(a - b) <= atol + rtol * abs(b))
+        return near | (a == b) | ((equal_nan != 0) & (a != a) & (b != b))
+
+    return scalar(isclose)
+
+
+def _logical(combine: Callable[[Any, Any], Any], x_type: DType, y_type: DType) -> Compiled:
+    x_true, y_true = is_nonzero(x_type), is_nonzero(y_type)
+    return scalar(lambda x, y, tolerance: combine(x_true(x), y_true(y)))
+
+
+def _bitwise(combine: Callable[[Any, Any], Any], x_type: DType, y_type: DType) -> Compiled:
+    return scalar(lambda x, y, tolerance: combine(x, y))
+
+
+_CONNECTIVES = {"and": operator.and_, "or": operator.or_, "xor": operator.xor}
+
+PAIR_STEPS: dict[str, Callable[[DType, DType], Compiled]] = {
+    "equal": partial(_comparison, operator.eq),
+    "not_equal": partial(_comparison, operator.ne),
+    "less_than": partial(_comparison, operator.lt),
+    "less_equal": partial(_comparison, operator.le),
+    "isclose": _isclose,
+    **{f"logical_{name}": partial(_logical, combine) for name, combine in _CONNECTIVES.items()},
+    **{f"bitwise_{name}": partial(_bitwise, combine) for name, combine in _CONNECTIVES.items()},
+}

@@ -1,0 +1,128 @@
+"""Steps that turn a stored element into a value to compute with, and back."""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opserve_kernels._datatypes import BF16, BOOL, FLOATS, FP16, FP32, HALVES, INT32, UINT8, DType
+from opserve_kernels._native.intrinsics import has_fp16_conversion, prefetch, reinterpret_as, widen_fp16
+from opserve_kernels._native.jit import Compiled, scalar, storage
+
+_float_from_bits = reinterpret_as(FP32)
+_bits_of_float = reinterpret_as(INT32)
+_CACHE_LINE = 64
+_PREFETCHED_BYTES = 512  # Further along a row, the hardware has caught on.
+
+
+@scalar
+def _widen_bf16(bits: Any) -> Any:
+    return _float_from_bits(np.int32(np.int32(bits) << 16))
+
+
+@scalar
+def _widen_fp16_in_software(bits: Any) -> Any:
+    shifted = np.int32((bits & 0x7FFF) << 13)
+    finite = _bits_of_float(_float_from_bits(shifted) * np.float32(2.0**112))
+    magnitude = np.int32(shifted | 0x7F800000) if shifted >= 0x0F800000 else finite
+    return _float_from_bits(np.int32(magnitude | (np.int32(bits) & -0x80000000)))
+
+
+@scalar
+def _round_to_bf16(value: Any) -> Any:
+    single = np.float32(value)
+    bits = _bits_of_float(single)
+    nearest_even = np.int16((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
+    return nearest_even if single == single else np.int16(0x7FC0)
+
+
+@scalar
+def _round_to_fp16(value: Any) -> Any:
+    bits = _bits_of_float(np.float32(value))
+    magnitude = np.int32(bits & 0x7FFFFFFF)
+    # Adding 0.5 leaves a subnormal's rounded digits at the bottom of the mantissa.
+    subnormal = np.int32(_bits_of_float(_float_from_bits(magnitude) + np.float32(0.5)) - 0x3F000000)
+    normal = np.int32((magnitude - 0x38000000 + 0xFFF + ((magnitude >> 13) & 1)) >> 13)
+    finite = subnormal if magnitude < 0x38800000 else min(normal, np.int32(0x7C00))
+    return np.int16((np.int32(0x7E00) if magnitude > 0x7F800000 else finite) | ((bits >> 16) & 0x8000))
+
+
+@scalar
+def unchanged(value: Any) -> Any:
+    return value
+
+
+@cache
+def loader(dtype: DType) -> Compiled:
+    """Stored element to number: a half becomes FP32, and a BOOL byte 0 or 1."""
+    if dtype == FP16:
+        return widen_fp16 if has_fp16_conversion() else _widen_fp16_in_software
+    if dtype == BOOL:
+        return scalar(lambda byte: np.uint8(byte != 0))
+    return _widen_bf16 if dtype == BF16 else unchanged
+
+
+@cache
+def storer(dtype: DType) -> Compiled:
+    """Number to stored element: floats round to nearest even, and integers wrap."""
+    if dtype in HALVES:
+        return _round_to_fp16 if dtype == FP16 else _round_to_bf16
+    cast = storage(dtype).type
+    return scalar(lambda value: cast(value))
+
+
+@cache
+def is_nonzero(dtype: DType) -> Compiled:
+    if dtype in HALVES:
+        return scalar(lambda bits: np.int16(bits & 0x7FFF) != 0)
+    zero = storage(dtype).type(0)
+    return scalar(lambda value: value != zero)
+
+
+class Ranking(NamedTuple):
+    """Maps elements to integers whose largest is the one wanted. Unlike a float maximum with NaN, that vectorises."""
+
+    dtype: DType
+    key: Compiled
+    element: Compiled  # the inverse of `key`
+
+
+@cache
+def ranking(dtype: DType, largest: bool) -> Ranking:
+    """NaN gets the top key either way, and the two zeros share one."""
+    if dtype not in FLOATS:
+        integer, load = storage(dtype).type, loader(dtype)
+        flip = integer(0) if largest else ~integer(0)
+        return Ranking(
+            UINT8 if dtype == BOOL else dtype,
+            scalar(lambda value: integer(load(value) ^ flip)),
+            scalar(lambda key: integer(key ^ flip)),
+        )
+    keys = np.dtype(f"i{dtype.itemsize}")
+    signed, to_bits, from_bits = keys.type, reinterpret_as(keys), reinterpret_as(storage(dtype))
+    top, sign = signed(np.iinfo(keys).max), signed(np.iinfo(keys).min)
+    infinity = np.array(np.inf, dtype).view(keys)[()]
+
+    def key(value: Any) -> Any:
+        bits = to_bits(value)
+        magnitude = signed(bits & top)
+        ordered = signed(-magnitude) if (bits < 0) == largest else magnitude
+        return top if magnitude > infinity else ordered
+
+    def element(key: Any) -> Any:
+        magnitude = signed(abs(key))
+        return from_bits(signed(magnitude | sign) if (key < 0 if largest else key > 0) else magnitude)
+
+    return Ranking(keys, scalar(key), scalar(element))
+
+
+@scalar
+def wrapped(index: Any, size: Any) -> Any:
+    """A checked index counted from the front. It is unsigned, which spares Numba's own wrap-around."""
+    return np.uint64(index + size if index < 0 else np.int64(index))
+
+
+@scalar
+def prefetch_row(row: Any) -> None:
+    for offset in range(0, min(row.size * row.itemsize, _PREFETCHED_BYTES), _CACHE_LINE):
+        prefetch(row, offset)

@@ -1,0 +1,92 @@
+"""Gathers and scatters, all on the rows of a matrix. The indices have been checked."""
+
+import numpy as np
+
+from opserve_kernels._datatypes import INT64, Array, Shape, component, unsigned_like
+from opserve_kernels._layout import as_rows, row_pitches
+from opserve_kernels._ort.graph import Graph, Value
+from opserve_kernels._ort.sessions import run_graph
+
+
+def _bits(tensor: Array) -> Array:
+    """A view that any datatype can be moved in."""
+    return tensor.view(unsigned_like(component(tensor.dtype)))
+
+
+def _from_front(g: Graph, indices: Value, sizes: Value) -> Value:
+    indices = g.cast(indices, INT64)
+    return g.where(g("Less", indices, 0), g("Add", indices, sizes), indices)
+
+
+def _linear_rows(g: Graph, index: Value, sizes: Value, pitches: Value) -> Value:
+    return g("MatMul", _from_front(g, index, sizes), pitches)
+
+
+def _coordinates(index: Array, shape: Shape) -> dict[str, Array]:
+    """The inputs of `_linear_rows`."""
+    coordinates, sizes = as_rows(index, index.ndim - 1), shape[: index.shape[-1]]
+    if not sizes:  # No coordinates address the only row.
+        coordinates, sizes = np.zeros((len(coordinates), 1), INT64), (1,)
+    return {"index": coordinates, "sizes": np.array(sizes, INT64), "pitches": np.array(row_pitches(sizes), INT64)}
+
+
+def scatter_rows(g: Graph, table: Value, rows: Value, updates: Value, reduction: str) -> Value:
+    """ScatterND would be shorter, but on several threads it loses updates to duplicate rows."""
+    targets = g("Expand", g("Unsqueeze", rows, g.constant([1])), g("Shape", updates))
+    return g("ScatterElements", table, targets, updates, reduction=reduction)
+
+
+def _gather_graph(g: Graph, x: Value, indices: Value) -> Value:
+    return g("Gather", x, indices, axis=1)
+
+
+def _batched_gather_graph(g: Graph, x: Value, indices: Value, rows: Value, tables: Value) -> Value:
+    count = g("Gather", g("Shape", x), 0)
+    first_rows = g("Reshape", g("Range", g.constant(0), count, rows), tables)
+    return g("Gather", x, g("Add", first_rows, _from_front(g, indices, rows)))
+
+
+def gather(out: Array, x: Array, indices: Array, layout: tuple[int, int, int, int]) -> None:
+    batches, outer, rows, inner = layout
+    if batches == 1:
+        table = _bits(x.reshape(outer, rows, inner))
+        run_graph(_bits(out.reshape(outer, -1, inner)), _gather_graph, x=table, indices=indices.reshape(-1))
+        return
+    run_graph(
+        _bits(out.reshape(batches, outer, -1, inner)),
+        _batched_gather_graph,
+        x=_bits(x.reshape(-1, inner)),
+        indices=indices.reshape(batches, 1, -1),
+        rows=np.array(rows, INT64),
+        tables=np.array([batches, outer, 1], INT64),
+    )
+
+
+def _gather_nd_graph(g: Graph, x: Value, **coordinates: Value) -> Value:
+    return g("Gather", x, _linear_rows(g, **coordinates))
+
+
+def gather_nd(out: Array, x: Array, index: Array) -> None:
+    table = _bits(as_rows(x, index.shape[-1]))
+    run_graph(_bits(as_rows(out, index.ndim - 1)), _gather_nd_graph, x=table, **_coordinates(index, x.shape))
+
+
+def _scatter_add_graph(g: Graph, x: Value, updates: Value, **coordinates: Value) -> Value:
+    return scatter_rows(g, g.computable(x), _linear_rows(g, **coordinates), g.computable(updates), "add")
+
+
+def scatter_nd_add(out: Array, x: Array, index: Array, updates: Array) -> None:
+    depth, coordinates = index.shape[-1], _coordinates(index, x.shape)
+    updates = as_rows(updates, index.ndim - 1)
+    run_graph(as_rows(out, depth), _scatter_add_graph, x=as_rows(x, depth), updates=updates, **coordinates)
+
+
+def _scatter_nd_graph(g: Graph, shape: Value, updates: Value, **coordinates: Value) -> Value:
+    updates = g.computable(updates)
+    return _scatter_add_graph(g, g("Expand", g.constant(0, updates.dtype), shape), updates, **coordinates)
+
+
+def scatter_nd(out: Array, index: Array, updates: Array) -> None:
+    table, updates = as_rows(out, index.shape[-1]), as_rows(updates, index.ndim - 1)
+    shape = np.array(table.shape, INT64)
+    run_graph(table, _scatter_nd_graph, shape=shape, updates=updates, **_coordinates(index, out.shape))

@@ -1,0 +1,34 @@
+"""The ONNX Runtime kernel of every op."""
+
+from collections.abc import Callable
+from functools import partial
+
+from opserve_kernels._ort import elementwise, indexing
+from opserve_kernels._ort.elementwise import plain
+from opserve_kernels._ort.reduce import reduce, search
+from opserve_kernels._ort.segment import segment
+
+_CONNECTIVES = ("and", "or", "xor", "not")
+
+KERNELS: dict[str, Callable[..., None]] = {
+    **{name: partial(reduce, name) for name in ("max", "min", "sum", "mean", "prod", "all", "any")},
+    "argmax": partial(search, "ArgMax"),
+    "argmin": partial(search, "ArgMin"),
+    **{f"segment_{name}": partial(segment, name) for name in ("sum", "mean", "min", "max")},
+    "equal": plain(elementwise.compare, "Equal"),
+    "not_equal": plain(elementwise.not_equal),
+    "less_than": plain(elementwise.compare, "Less"),
+    "less_equal": plain(elementwise.compare, "LessOrEqual"),
+    "greater_than": plain(elementwise.compare, "Greater"),
+    "greater_equal": plain(elementwise.compare, "GreaterOrEqual"),
+    "equal_all": plain(elementwise.equal_all),
+    "isclose": partial(elementwise.closeness, False),
+    "allclose": partial(elementwise.closeness, True),
+    **{f"logical_{name}": plain(elementwise.logical, name.title()) for name in _CONNECTIVES},
+    **{f"bitwise_{name}": plain(elementwise.bitwise, name.title()) for name in _CONNECTIVES},
+    "is_empty": elementwise.is_empty,
+    "gather": indexing.gather,
+    "gather_nd": indexing.gather_nd,
+    "scatter_nd": indexing.scatter_nd,
+    "scatter_nd_add": indexing.scatter_nd_add,
+}

@@ -1,0 +1,64 @@
+"""Reductions and searches over axes."""
+
+import numpy as np
+
+from opserve_kernels._datatypes import FLOATS, INT32, INT64, Array, Shape
+from opserve_kernels._layout import around, merge_axes
+from opserve_kernels._ort.folds import PLAIN_FP64_TERMS, as_ordered, reduce_groups
+from opserve_kernels._ort.graph import Graph, Value
+from opserve_kernels._ort.sessions import run_graph
+
+
+class _MiddleAxis:
+    """Groups the values of [outer, count, inner] into [outer, 1, inner]."""
+
+    def __init__(self, g: Graph, x: Value) -> None:
+        self._g = g
+        self._shape = g("Shape", x)
+
+    def fold(self, how: str, values: Value) -> Value:
+        g = self._g
+        if how == "mul":  # ReduceProd rounds integers, and regroups floats.
+            ones = g("Expand", g.constant(1, values.dtype), g("Min", self._shape, g.constant([2**62, 1, 2**62])))
+            return g("ScatterElements", ones, g("Expand", g.constant(0), self._shape), values, axis=1, reduction="mul")
+        if how == "add" and values.dtype == INT64:  # ReduceSum rounds them.
+            return g("Gather", g("CumSum", values, g.constant(1)), g.constant([-1]), axis=1)
+        return g({"add": "ReduceSum", "max": "ReduceMax", "min": "ReduceMin"}[how], values, g.constant([1]))
+
+    def spread(self, per_group: Value) -> Value:
+        return per_group
+
+    def count(self) -> Value:
+        return self._g("Gather", self._shape, 1)
+
+
+def _reduce_graph(g: Graph, name: str, long: bool, order: Shape, x: Value, layout: Value) -> Value:
+    if order:
+        x = g("Reshape", g("Transpose", x, perm=order), layout)
+    return reduce_groups(g, _MiddleAxis(g, x), name, x, long)
+
+
+def reduce(name: str, out: Array, x: Array, axes: Shape) -> None:
+    shape, axes = merge_axes(x.shape, axes)
+    order: Shape = ()
+    if len(axes) == 1:
+        shape = layout = around(shape, axes[0])
+    else:
+        order = (*(axis for axis in range(len(shape)) if axis not in axes), *axes)
+        layout = (out.size, x.size // out.size, 1)
+    outer, count, inner = layout
+    options = name, count > PLAIN_FP64_TERMS, order
+    run_graph(out.reshape(outer, 1, inner), _reduce_graph, *options, x=x.reshape(shape), layout=np.array(layout, INT64))
+
+
+def _search_graph(g: Graph, node: str, x: Value) -> Value:
+    ordered = as_ordered(g, x)
+    position = g(node, ordered, axis=1)
+    if x.dtype not in FLOATS:
+        return position
+    nans = g.cast(g("IsNaN", ordered), INT32)
+    return g.where(g("Greater", g("ReduceMax", nans, g.constant([1])), 0), g("ArgMax", nans, axis=1), position)
+
+
+def search(node: str, out: Array, x: Array, layout: tuple[int, int, int]) -> None:
+    run_graph(out.reshape(layout[0], 1, layout[2]), _search_graph, node, x=x.reshape(layout))
