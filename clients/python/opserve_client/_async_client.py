@@ -1,0 +1,98 @@
+"""The asyncio client."""
+
+import asyncio
+from collections.abc import Coroutine, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Self, TypeVar
+
+from opserve_client import _calls
+from opserve_client._client import DEFAULT_TIMEOUT, DEFAULT_URL
+from opserve_client._errors import DeadlineError, OpserveError
+from opserve_client._op_methods import OpMethods
+from opserve_client._options import Options
+from opserve_client._transport import Attempt, Transport
+from opserve_client._values import TensorLike
+from opserve_client._wire.tensors import Array
+
+T = TypeVar("T")
+
+
+class AsyncClient(OpMethods[Coroutine[Any, Any, Array]]):
+    """`Client` for asyncio: the same methods, awaited.
+
+    Up to `max_connections` calls run at once, each on a thread, so that moving a large tensor never stalls the loop.
+    """
+
+    def __init__(
+        self,
+        url: str = DEFAULT_URL,
+        *,
+        timeout: float | None = DEFAULT_TIMEOUT,
+        headers: Mapping[str, str] | None = None,
+        max_connections: int = 32,
+    ) -> None:
+        self._transport = Transport(url, headers or {})
+        self._timeout = timeout
+        self._threads = ThreadPoolExecutor(max_connections, "opserve-client")
+
+    async def _run(self, call: _calls.Call[T], timeout: float | None) -> T:
+        attempt = Attempt(self._timeout if timeout is None else timeout)
+        pending = self._threads.submit(lambda: call.finish(self._transport.send(call.request, attempt)))
+        try:
+            return await asyncio.wait_for(asyncio.wrap_future(pending), attempt.timeout)
+        except DeadlineError:
+            raise
+        except TimeoutError:  # Perhaps while it still waited for a thread.
+            raise DeadlineError(f"no reply within {attempt.timeout} s") from None
+        finally:
+            attempt.cancel()
+
+    async def _op(self, op: str, tensors: dict[str, Any], parameters: dict[str, Any], options: Options) -> Array:
+        return await self._run(_calls.run_op(op, tensors, parameters, options), options.get("timeout"))
+
+    async def infer(
+        self,
+        model: str,
+        inputs: Mapping[str, TensorLike],
+        *,
+        outputs: Sequence[str] | None = None,
+        version: int | str | None = None,
+        timeout: float | None = None,
+    ) -> dict[str, Array]:
+        """See `Client.infer`."""
+        return await self._run(_calls.infer(model, inputs, outputs, version), timeout)
+
+    async def model_metadata(
+        self, model: str, *, version: int | str | None = None, timeout: float | None = None
+    ) -> dict[str, Any]:
+        """See `Client.model_metadata`."""
+        return await self._run(_calls.model_metadata(model, version), timeout)
+
+    async def list_models(self, *, timeout: float | None = None) -> list[dict[str, Any]]:
+        """See `Client.list_models`."""
+        return await self._run(_calls.list_models(), timeout)
+
+    async def load_model(self, model: str, *, timeout: float | None = None) -> None:
+        """See `Client.load_model`."""
+        await self._run(_calls.manage_model(model, "load"), timeout)
+
+    async def unload_model(self, model: str, *, timeout: float | None = None) -> None:
+        """See `Client.unload_model`."""
+        await self._run(_calls.manage_model(model, "unload"), timeout)
+
+    async def is_ready(self, model: str | None = None, *, timeout: float | None = None) -> bool:
+        """See `Client.is_ready`."""
+        try:
+            return await self._run(_calls.check_ready(model), timeout)
+        except OpserveError:
+            return False
+
+    async def close(self) -> None:
+        """Close the idle connections."""
+        self._transport.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await self.close()

@@ -1,0 +1,160 @@
+"""Sends requests over a pool of kept-alive connections, without copying tensors. Safe to share between threads."""
+
+import contextlib
+import http.client
+import os
+import selectors
+import socket
+import time
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+from opserve_client._errors import DeadlineError, InvalidArgumentError, TransportError
+from opserve_client._wire.messages import HEADER_LENGTH
+from opserve_client._wire.tensors import Buffer, aligned_buffer
+
+_JOINED_BYTES = 1 << 16  # A smaller body is sent in one write.
+_READ_BYTES = 1 << 22  # The deadline is looked at between reads.
+_Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
+
+
+class Request(NamedTuple):
+    method: str
+    path: str
+    parts: Sequence[Buffer] = ()
+    headers: Mapping[str, str] = {}
+
+
+class Response(NamedTuple):
+    status: int
+    body: memoryview
+    header_length: int | None
+
+
+class Attempt:
+    """One call's deadline, and the means to stop it from another thread."""
+
+    def __init__(self, timeout: float | None) -> None:
+        if timeout is not None and not timeout > 0:
+            raise InvalidArgumentError(f"timeout must be a positive number of seconds, or None, not {timeout}")
+        self.timeout = timeout
+        self.socket: socket.socket | None = None
+        self._deadline = None if timeout is None or timeout > 1e9 else time.monotonic() + timeout
+
+    def seconds_left(self) -> float | None:
+        if self._deadline is None:
+            return None
+        if (left := self._deadline - time.monotonic()) <= 0:
+            raise TimeoutError
+        return left
+
+    def cancel(self) -> None:
+        self._deadline = 0.0
+        if (in_use := self.socket) is not None:
+            with contextlib.suppress(OSError):
+                in_use.shutdown(socket.SHUT_RDWR)
+
+
+class _DroppedError(ConnectionError):
+    """The connection closed before a reply began."""
+
+
+def _is_closed_by_peer(connection: http.client.HTTPConnection) -> bool:
+    with _Selector() as selector:
+        selector.register(connection.sock, selectors.EVENT_READ)
+        return bool(selector.select(0))
+
+
+class Transport:
+    def __init__(self, url: str, headers: Mapping[str, str]) -> None:
+        try:
+            parts = urlsplit(url if "://" in url else f"http://{url}")
+            if parts.scheme not in ("http", "https") or not parts.hostname:
+                raise ValueError("it must start with http:// or https://, and name a host")
+            self._kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
+            self._address = parts.hostname, parts.port or self._kind.default_port
+        except ValueError as error:
+            raise InvalidArgumentError(f"{url!r} is not a server's URL: {error}") from None
+        self._url, self._prefix, self._headers = url, parts.path.rstrip("/"), dict(headers)
+        self._idle: deque[http.client.HTTPConnection] = deque()
+        self._process = os.getpid()
+
+    def send(self, request: Request, attempt: Attempt) -> Response:
+        try:
+            # The server may close an idle connection just as it is reused. Every request is safe to repeat.
+            if (idle := self._take_idle()) is not None:
+                with contextlib.suppress(_DroppedError):
+                    return self._exchange(idle, request, attempt)
+            return self._exchange(self._kind(*self._address, timeout=attempt.seconds_left()), request, attempt)
+        except TimeoutError:
+            raise DeadlineError(f"no reply from {self._url} within {attempt.timeout} s") from None
+        except (OSError, http.client.HTTPException) as error:
+            raise TransportError(f"no reply from {self._url}: {error}") from error
+
+    def close(self) -> None:
+        with contextlib.suppress(IndexError):
+            while True:
+                self._idle.pop().close()
+
+    def _take_idle(self) -> http.client.HTTPConnection | None:
+        if self._process != os.getpid():  # A forked child must not share its parent's sockets.
+            self.close()
+            self._process = os.getpid()
+        with contextlib.suppress(IndexError):
+            while _is_closed_by_peer(connection := self._idle.pop()):
+                connection.close()
+            return connection
+        return None
+
+    def _exchange(self, connection: http.client.HTTPConnection, request: Request, attempt: Attempt) -> Response:
+        try:
+            if connection.sock is None:
+                connection.connect()
+            attempt.socket = link = connection.sock
+            # A server that refuses a request may answer before it has read it all.
+            with contextlib.suppress(ConnectionError):
+                self._write(connection, request, attempt)
+            link.settimeout(attempt.seconds_left())
+            try:
+                reply = connection.getresponse()
+            except ConnectionError as error:
+                raise _DroppedError(error) from error
+            response = _read(reply, link, attempt)
+        except BaseException:
+            connection.close()
+            raise
+        finally:
+            attempt.socket = None
+        if connection.sock is not None:
+            self._idle.append(connection)
+        return response
+
+    def _write(self, connection: http.client.HTTPConnection, request: Request, attempt: Attempt) -> None:
+        size = sum(map(len, request.parts))
+        connection.putrequest(request.method, self._prefix + request.path, skip_accept_encoding=True)
+        for name, value in {**self._headers, **request.headers, "content-length": str(size)}.items():
+            connection.putheader(name, value)
+        connection.sock.settimeout(attempt.seconds_left())
+        connection.endheaders()
+        for part in [b"".join(request.parts)] if size <= _JOINED_BYTES else request.parts:
+            connection.sock.settimeout(attempt.seconds_left())
+            connection.sock.sendall(part)
+
+
+def _read(reply: http.client.HTTPResponse, link: socket.socket, attempt: Attempt) -> Response:
+    """Read the body straight into the memory that its tensors will be views of."""
+    declared = reply.getheader(HEADER_LENGTH, "")
+    header_length = int(declared) if declared.isdecimal() else None
+    with reply:
+        if reply.length is None:  # A proxy has chunked it.
+            return Response(reply.status, memoryview(bytearray(reply.read())), header_length)
+        body, at = aligned_buffer(reply.length, header_length or 0), 0
+        while at < len(body):
+            link.settimeout(attempt.seconds_left())
+            count = reply.readinto(body[at : at + _READ_BYTES])
+            if not count:
+                raise ConnectionError(f"the reply ended after {at} of {len(body)} bytes")
+            at += count
+    return Response(reply.status, body, header_length)

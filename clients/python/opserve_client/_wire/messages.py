@@ -1,0 +1,119 @@
+"""Whole messages: a JSON object that describes tensors, and their bytes after it."""
+
+import json
+from collections.abc import Container, Mapping
+from typing import Any, NamedTuple
+
+from opserve_client._wire.json_data import from_json, parse_object, to_json
+from opserve_client._wire.tensors import (
+    DATATYPES,
+    NAMES,
+    Array,
+    Buffer,
+    DType,
+    WireError,
+    checked_shape,
+    from_bytes,
+    show,
+    to_bytes,
+)
+
+HEADER_LENGTH = "inference-header-content-length"
+_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+
+
+class Description(NamedTuple):
+    """One entry of `inputs` or `outputs`."""
+
+    name: str
+    dtype: DType
+    shape: tuple[int, ...]
+    binary_size: int | None
+    data: Any
+
+
+class Written(NamedTuple):
+    parts: list[Buffer]
+    header_length: int | None  # None when the message is all JSON
+
+
+def parameters_of(holder: Mapping[str, Any]) -> dict[str, Any]:
+    parameters = holder.get("parameters")
+    if not isinstance(parameters, dict | None):
+        raise WireError(f"parameters must be an object, not {show(parameters)}")
+    return parameters or {}
+
+
+def named_entries(header: Mapping[str, Any], member: str) -> dict[str, dict[str, Any]]:
+    """The entries of `inputs` or `outputs`, by name and in order."""
+    entries = header.get(member)
+    if not isinstance(entries, list | None):
+        raise WireError(f"{member} must be a list, not {show(entries)}")
+    named: dict[str, dict[str, Any]] = {}
+    for entry in entries or ():
+        if not isinstance(entry, dict) or not isinstance(entry.get("name"), str):
+            raise WireError(f"each of {member} must be an object with a name, not {show(entry)}")
+        if entry["name"] in named:
+            raise WireError(f"two {member} are named {show(entry['name'])}")
+        named[entry["name"]] = entry
+    return named
+
+
+def datatype_named(name: object) -> DType:
+    if not isinstance(name, str) or name.upper() not in DATATYPES:
+        raise WireError(f"datatype must be one of {', '.join(DATATYPES)}, not {show(name)}")
+    return DATATYPES[name.upper()]
+
+
+def describe(entry: Mapping[str, Any]) -> Description:
+    dtype, shape = datatype_named(entry.get("datatype")), checked_shape(entry.get("shape"))
+    size, data = parameters_of(entry).get("binary_data_size"), entry.get("data")
+    if size is None and data is None:
+        raise WireError("it has neither data nor the parameter binary_data_size")
+    if size is not None and (type(size) is not int or size < 0):
+        raise WireError(f"binary_data_size must be a number of bytes, not {show(size)}")
+    if size is not None and data not in (None, []):
+        raise WireError("it has both data and the parameter binary_data_size")
+    return Description(entry["name"], dtype, shape, size, data)
+
+
+def read_message(body: memoryview, header_length: int | None, member: str) -> tuple[dict[str, Any], dict[str, Array]]:
+    """The JSON object, and the tensors that its `member` describes. Binary ones are views over `body`."""
+    at = len(body) if header_length is None else header_length
+    if at > len(body):
+        raise WireError(f"Inference-Header-Content-Length is {at}, but the body has only {len(body)} bytes")
+    header = parse_object(body[:at])
+    tensors = {}
+    for name, entry in named_entries(header, member).items():
+        try:
+            _, dtype, shape, size, data = describe(entry)
+            if size is None:
+                tensors[name] = from_json(data, dtype, shape)
+            elif at + size > len(body):
+                raise WireError(f"binary_data_size is {size}, but only {len(body) - at} bytes are left in the body")
+            else:
+                tensors[name] = from_bytes(body[at : at + size], dtype, shape)
+                at += size
+        except WireError as error:
+            raise WireError(f"tensor {show(name)}: {error}") from None
+    if at < len(body):
+        raise WireError(f"{len(body) - at} bytes are left over after the last tensor")
+    return header, tensors
+
+
+def write_message(
+    members: Mapping[str, Any], member: str, tensors: Mapping[str, Array], binary: Container[str]
+) -> Written:
+    """A message with canonical `tensors` under `member`. Those named in `binary` follow the JSON, uncopied."""
+    text = [f'{_encode(members)[:-1]}{"," if members else ""}"{member}":['.encode()]
+    payloads = []
+    for position, (name, tensor) in enumerate(tensors.items()):
+        entry = f'{{"name":{_encode(name)},"datatype":"{NAMES[tensor.dtype]}","shape":{list(tensor.shape)},'
+        text.append((b"," if position else b"") + entry.encode())
+        if name in binary:
+            payloads.append(to_bytes(tensor))
+            text.append(b'"parameters":{"binary_data_size":%d}}' % len(payloads[-1]))
+        else:
+            text += [b'"data":', *to_json(tensor), b"}"]
+    header = b"".join([*text, b"]}"])
+    return Written([header, *payloads], len(header) if payloads else None)

@@ -1,0 +1,114 @@
+"""Datatypes, shapes, and tensors as raw bytes."""
+
+import math
+import reprlib
+import struct
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+import numpy.typing as npt
+
+Array: TypeAlias = npt.NDArray[Any]
+DType: TypeAlias = np.dtype[Any]
+Buffer: TypeAlias = bytes | memoryview
+
+MAX_RANK = 32
+BYTES: DType = np.dtype(object)
+DATATYPES: dict[str, DType] = {
+    "BOOL": np.dtype(np.bool_),
+    **{f"{sign}INT{bits}": np.dtype(f"{sign.lower()}int{bits}") for sign in ("U", "") for bits in (8, 16, 32, 64)},
+    **{f"FP{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+    **{f"COMPLEX{bits}": np.dtype(f"complex{bits}") for bits in (64, 128)},
+    "BYTES": BYTES,
+}
+NAMES = {dtype: name for name, dtype in DATATYPES.items()}
+
+_ALIGNMENT = 64
+_LENGTH = struct.Struct("<I")
+
+
+class WireError(ValueError):
+    """A message is malformed."""
+
+
+class UnrepresentableError(WireError):
+    """A tensor cannot be written in the chosen form."""
+
+
+def show(value: object) -> str:
+    return reprlib.repr(value) if not isinstance(value, str) else repr(value[:140])
+
+
+def aligned_buffer(size: int, aligned_at: int = 0) -> memoryview:
+    """Unwritten memory in which the byte at `aligned_at` starts a cache line."""
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    skip = -(memory.__array_interface__["data"][0] + aligned_at) % _ALIGNMENT
+    return memory.data[skip : skip + size]
+
+
+def checked_shape(shape: object) -> tuple[int, ...]:
+    if not isinstance(shape, list | tuple) or not all(type(size) is int and size >= 0 for size in shape):
+        raise WireError(f"shape must be a list of sizes that are not negative, not {show(shape)}")
+    if len(shape) > MAX_RANK:
+        raise WireError(f"rank {len(shape)} is over the limit of {MAX_RANK}")
+    if math.prod(filter(None, shape)) >= 2**59:  # NumPy cannot describe it, even if another size is 0.
+        raise WireError(f"shape {list(shape)} is too large")
+    return tuple(shape)
+
+
+def _encoded(item: object) -> bytes:
+    if not isinstance(item, str | bytes):
+        raise WireError(f"{show(item)} is not text or bytes, and NumPy found no numeric type for it")
+    try:
+        return item.encode() if isinstance(item, str) else bytes(item)
+    except UnicodeEncodeError:
+        raise WireError(f"{show(item)} is not valid Unicode") from None
+
+
+def canonical(array: Array) -> Array:
+    """`array` as the protocol has it: C order, aligned, native byte order, BOOL as 0 or 1, and text as bytes."""
+    if array.dtype.kind in "OSUT":
+        return np.fromiter(map(_encoded, array.ravel().tolist()), BYTES, array.size).reshape(array.shape)
+    if not (array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative):
+        array = np.require(array, array.dtype if array.dtype.isnative else array.dtype.newbyteorder("="), ["C", "A"])
+    if array.dtype not in NAMES:
+        raise WireError(f"NumPy's {array.dtype} is not a supported datatype")
+    if array.dtype.kind == "b" and array.view(np.uint8).max(initial=0) > 1:
+        return np.asarray(array.view(np.uint8) != 0)
+    return array
+
+
+def from_bytes(data: memoryview, dtype: DType, shape: tuple[int, ...]) -> Array:
+    """A view over `data`, or a copy where a view would not be canonical."""
+    count = math.prod(shape)
+    if dtype == BYTES:
+        return _strings_from_bytes(data, count).reshape(shape)
+    if len(data) != count * dtype.itemsize:
+        name = NAMES.get(dtype, dtype)
+        raise WireError(f"{name} {list(shape)} takes {count * dtype.itemsize} bytes, but {len(data)} were sent")
+    return canonical(np.ndarray(shape, dtype, data))
+
+
+def _strings_from_bytes(data: memoryview, count: int) -> Array:
+    mismatch = WireError(f"{len(data)} bytes are not {count} BYTES elements, each after its 4-byte length")
+    if count * _LENGTH.size > len(data):
+        raise mismatch
+    strings, at = np.empty(count, BYTES), 0
+    for index in range(count):
+        start = at + _LENGTH.size
+        if start > len(data):
+            raise mismatch
+        at = start + _LENGTH.unpack_from(data, at)[0]
+        strings[index] = bytes(data[start:at])
+    if at != len(data):
+        raise mismatch
+    return strings
+
+
+def to_bytes(array: Array) -> Buffer:
+    """A canonical array's bytes; a view, unless it holds BYTES."""
+    if array.dtype == BYTES:
+        return b"".join(_LENGTH.pack(len(item)) + item for item in array.flat)
+    return array.reshape(-1).view(np.uint8).data
