@@ -1,0 +1,3 @@
+from opserve._cli import main
+
+main(prog_name="opserve")

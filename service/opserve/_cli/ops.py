@@ -1,0 +1,54 @@
+"""`opserve ops`."""
+
+import click
+
+from opserve_kernels import OpError
+from opserve_kernels._catalogue import FAMILIES, FORMS, find
+from opserve_kernels._catalogue.declaration import Form
+from opserve_kernels._datatypes import EVERY, names_of
+
+
+def _list(page: click.HelpFormatter) -> None:
+    for family, members in FAMILIES.items():
+        with page.section(family):
+            page.write_dl([(op.name, op.doc) for op in members])
+    page.write_paragraph()
+    page.write_text("`opserve ops NAME` gives an op's arguments, aliases and in-place forms.")
+
+
+def _explain(page: click.HelpFormatter, form: Form) -> None:
+    op = form.op
+    page.write_text(f"{form.name}: {form.doc}" + ("" if form.name == op.name else f" {op.doc}"))
+    if others := [other.name for other in FORMS.values() if other.op is op and other != form]:
+        page.write_text(f"Other forms: {', '.join(others)}")
+    if op.tensors:
+        with page.section("Tensors"):
+            page.write_dl(
+                [
+                    (each.name, "any datatype" if each.datatypes == EVERY else ", ".join(names_of(each.datatypes)))
+                    for each in op.tensors
+                ]
+            )
+    if op.parameters:
+        with page.section("Parameters"):
+            page.write_dl(
+                [(each.name, f"{each.doc} [{each.kind.name}; {each.default_text}]") for each in op.parameters]
+            )
+    with page.section("Example"):
+        words = " ".join(f"{name}={str(value).replace(' ', '').lower()!r}" for name, value in op.example.items())
+        page.write(f"  opserve call {form.name} {words}\n")
+
+
+@click.command()
+@click.argument("name", required=False)
+def ops(name: str | None) -> None:
+    """List the ops, or explain one."""
+    page = click.HelpFormatter(max_width=120)
+    try:
+        if name is None:
+            _list(page)
+        else:
+            _explain(page, find(name))
+    except OpError as error:
+        raise click.ClickException(str(error)) from None
+    click.echo(page.getvalue().rstrip())

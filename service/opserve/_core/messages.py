@@ -1,0 +1,40 @@
+"""A request and a reply, whatever form they travel in."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from opserve_kernels._datatypes import Array
+from opserve_kernels._errors import InvalidArgumentError, show, suggest
+
+
+@dataclass(slots=True)
+class Request:
+    inputs: dict[str, Array] = field(default_factory=dict)
+    parameters: dict[str, Any] = field(default_factory=dict)
+    unnamed: Array | None = None  # a lone .npy file, for the first tensor not given otherwise
+    raw: memoryview | None = None  # a tensor's bytes alone, for a model with one input
+    outputs: Sequence[str] = ()  # empty: all of them
+
+    def name_the_unnamed(self, tensor_names: Sequence[str]) -> None:
+        if self.unnamed is not None:
+            name = next((name for name in tensor_names if name not in self.parameters), None)
+            if name is None:
+                raise InvalidArgumentError("the body is a .npy file, but no tensor argument is left for it")
+            self.inputs[name], self.unnamed = self.unnamed, None
+
+    def chosen_outputs(self, offered: Sequence[str]) -> Sequence[str]:
+        for name in self.outputs:
+            if name not in offered:
+                raise InvalidArgumentError(
+                    f"there is no output {show(name)} (there is {', '.join(offered)}){suggest(name, offered)}"
+                )
+        return self.outputs or offered
+
+
+@dataclass(slots=True)
+class Reply:
+    model_name: str
+    model_version: str
+    outputs: dict[str, Array]
+    parameters: dict[str, Any]

@@ -1,0 +1,86 @@
+"""What the server says about its ops and models."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from opserve._models.signature import Port
+from opserve._names import OP_MODEL_PREFIX
+from opserve_client._wire.tensors import NAMES
+from opserve_kernels._catalogue import FORMS
+from opserve_kernels._catalogue.declaration import Form
+from opserve_kernels._datatypes import names_of
+from opserve_kernels._engine import prepare
+from opserve_kernels._machine import usable_memory
+
+
+def describe_op(form: Form) -> dict[str, Any]:
+    op = form.op
+    return {
+        "name": form.name,
+        "doc": form.doc,
+        "in_place": form.in_place,
+        "aliases": [
+            other.name
+            for other in FORMS.values()
+            if other.op is op and other.in_place == form.in_place and other != form
+        ],
+        "tensors": [{"name": tensor.name, "datatypes": names_of(tensor.datatypes)} for tensor in op.tensors],
+        "parameters": [
+            {
+                "name": parameter.name,
+                "type": parameter.kind.name,
+                "default": parameter.shown_default,
+                "required": parameter.required,
+                "doc": parameter.doc,
+            }
+            for parameter in op.parameters
+        ],
+        "outputs": ["out"],
+        "example": dict(op.example),
+    }
+
+
+def _ports(ports: Sequence[Port]) -> list[dict[str, Any]]:
+    return [{"name": port.name, "datatype": NAMES[port.dtype], "shape": port.shown_shape} for port in ports]
+
+
+def describe_model(
+    name: str, versions: Sequence[int], platform: str, inputs: Sequence[Port], outputs: Sequence[Port]
+) -> dict[str, Any]:
+    return {
+        "name": name,
+        "versions": [str(version) for version in versions],
+        "platform": platform,
+        "inputs": _ports(inputs),
+        "outputs": _ports(outputs),
+    }
+
+
+def describe_op_as_model(form: Form) -> dict[str, Any]:
+    """The protocol has room for one datatype and rank, so the op's example stands for all that it takes."""
+    job = prepare(form, form.op.example, usable_memory())
+    inputs = [Port(name, tensor.dtype, (None,) * tensor.ndim) for name, tensor in job.tensors.items()]
+    out = Port("out", job.plan.out.dtype, (None,) * len(job.plan.out.shape))
+    return describe_model(OP_MODEL_PREFIX + form.name, [1], "opserve_op", inputs, [out])
+
+
+def as_config(metadata: dict[str, Any]) -> dict[str, Any]:
+    """The same facts in the words of Triton's model configuration."""
+
+    def ports(member: str) -> list[dict[str, Any]]:
+        return [
+            {
+                "name": port["name"],
+                "data_type": "TYPE_" + port["datatype"].replace("BYTES", "STRING"),
+                "dims": port["shape"],
+            }
+            for port in metadata[member]
+        ]
+
+    return {
+        "name": metadata["name"],
+        "platform": metadata["platform"],
+        "max_batch_size": 0,
+        "input": ports("inputs"),
+        "output": ports("outputs"),
+    }

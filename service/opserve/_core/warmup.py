@@ -1,0 +1,43 @@
+"""Compiles each op's FP32 loops in the background, so that the usual first calls need not wait."""
+
+import logging
+import threading
+
+import numpy as np
+
+from opserve._core.ops import run_on
+from opserve_kernels._catalogue import OPS, find
+from opserve_kernels._engine import prepare
+from opserve_kernels._machine import usable_memory
+
+_log = logging.getLogger("opserve")
+
+
+class Warmup:
+    def __init__(self, backend: str) -> None:
+        self.failed = False
+        self._backend = backend
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="opserve-warmup", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopping.set()
+        self._thread.join()
+
+    def _run(self) -> None:
+        for op in OPS.values():
+            if self._stopping.is_set():
+                return
+            arguments = dict(op.example)
+            for tensor in op.tensors:
+                if (values := np.asarray(arguments.get(tensor.name))).dtype == np.float64:
+                    arguments[tensor.name] = values.astype(np.float32)
+            try:
+                run_on(prepare(find(op.name), arguments, usable_memory()), None, self._backend)
+            except Exception:
+                _log.exception("%s failed during warm-up, so the server is not ready", op.name)
+                self.failed = True
+                return

@@ -1,0 +1,11 @@
+"""The server's own refusals. They share `OpError` with those of the kernels, and its `code` names the kind."""
+
+from opserve_kernels._errors import OpError
+
+
+class NotFoundError(OpError):
+    code = "not_found"
+
+
+class StartupError(Exception):
+    """The server cannot start as configured."""

@@ -1,0 +1,1 @@
+"""The HTTP layer. It only translates between HTTP and the core."""

@@ -1,0 +1,105 @@
+"""The OpenAPI document: FastAPI's account of the routes, plus a path for each op in the catalogue."""
+
+import re
+from typing import Any
+
+import numpy as np
+from fastapi import FastAPI
+from fastapi.openapi.utils import get_openapi
+
+from opserve._bodies.encode import JSON, NPY
+from opserve_client._wire.tensors import DATATYPES, NAMES
+from opserve_kernels._catalogue import FORMS
+from opserve_kernels._catalogue.declaration import Form
+from opserve_kernels._datatypes import names_of
+from opserve_kernels._engine import BACKENDS
+
+_STRING = {"type": "string"}
+_FILE = {"type": "string", "format": "binary"}
+
+
+def _reference(name: str) -> dict[str, str]:
+    return {"$ref": f"#/components/schemas/{name}"}
+
+
+def _object(*required: str, **properties: Any) -> dict[str, Any]:
+    return {"type": "object", "properties": properties} | ({"required": list(required)} if required else {})
+
+
+def _list(items: Any) -> dict[str, Any]:
+    return {"type": "array", "items": items}
+
+
+_SCHEMAS = {
+    "Tensor": _object(
+        "name",
+        "datatype",
+        "shape",
+        name=_STRING,
+        datatype={"type": "string", "enum": list(DATATYPES)},
+        shape=_list({"type": "integer", "minimum": 0}),
+        data=_list({}),
+        parameters=_object(binary_data_size={"type": "integer"}),
+    ),
+    "Request": _object(
+        id=_STRING,
+        inputs=_list(_reference("Tensor")),
+        parameters=_object(),
+        outputs=_list(_object("name", name=_STRING, parameters=_object(binary_data={"type": "boolean"}))),
+    ),
+    "Reply": _object(
+        model_name=_STRING, model_version=_STRING, id=_STRING, parameters=_object(), outputs=_list(_reference("Tensor"))
+    ),
+    "Error": _object("error", "code", error=_STRING, code=_STRING),
+}
+_ERROR = {"description": "A refusal", "content": {JSON: {"schema": _reference("Error")}}}
+_RESULT = {"description": "The outputs", "content": {JSON: {"schema": _reference("Reply")}, NPY: {"schema": _FILE}}}
+_BODIES: dict[str, Any] = {JSON: {"schema": _reference("Request")}, NPY: {"schema": _FILE}}
+INFERENCE = {"requestBody": {"content": _BODIES}, "responses": {"200": _RESULT}}
+
+
+def _query(name: str, description: str, schema: Any) -> dict[str, Any]:
+    return {"name": name, "in": "query", "description": description, "schema": schema}
+
+
+def _op_operation(form: Form) -> dict[str, Any]:
+    op = form.op
+    tensors = {tensor.name: np.asarray(op.example[tensor.name]) for tensor in op.tensors if tensor.name in op.example}
+    example = {
+        "inputs": [
+            {"name": name, "datatype": NAMES[tensor.dtype], "shape": tensor.shape, "data": tensor.ravel().tolist()}
+            for name, tensor in tensors.items()
+        ],
+        "parameters": {name: value for name, value in op.example.items() if name not in tensors},
+    }
+    files = {tensor.name: _FILE | {"description": ", ".join(names_of(tensor.datatypes))} for tensor in op.tensors}
+    bodies = _BODIES | {JSON: _BODIES[JSON] | {"example": example}, "multipart/form-data": {"schema": _object(**files)}}
+    return {
+        "operationId": form.name,
+        "summary": form.doc,
+        "tags": ["ops"],
+        "parameters": [
+            *(
+                _query(each.name, f"{each.doc} Default: {each.default_text}.", each.kind.schema)
+                for each in op.parameters
+            ),
+            _query("backend", "The back end for this request.", {"type": "string", "enum": list(BACKENDS)}),
+        ],
+        "requestBody": {"content": bodies},
+        "responses": {"200": _RESULT},
+    }
+
+
+def document(app: FastAPI) -> dict[str, Any]:
+    schema = get_openapi(title=app.title, version=app.version, routes=app.routes)
+    schema["paths"] |= {f"/v2/ops/{name}": {"post": _op_operation(form)} for name, form in FORMS.items()}
+    for path, operations in schema["paths"].items():
+        names = re.findall("{(.*?)}", path)
+        for operation in operations.values():
+            if names:
+                operation["parameters"] = [
+                    {"name": name, "in": "path", "required": True, "schema": _STRING} for name in names
+                ]
+            operation["responses"] = {"200": operation["responses"]["200"], "default": _ERROR}
+    schema["components"] = {"schemas": _SCHEMAS}
+    return schema

@@ -1,0 +1,110 @@
+"""The loaded models. Requests read them without a lock: a load replaces a model's entry whole."""
+
+import logging
+import threading
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from opserve._errors import NotFoundError, StartupError
+from opserve._models.layout import Source, scan
+from opserve_kernels._errors import InvalidArgumentError, show, suggest
+
+if TYPE_CHECKING:
+    from opserve._models.onnx_model import OnnxModel
+
+_log = logging.getLogger("opserve")
+
+
+class _Entry(NamedTuple):
+    models: Mapping[int, "OnnxModel"] = {}
+    failures: Mapping[int, str] = {}
+    idle_reason: str = "not loaded"
+
+
+def _open(path: Path) -> "OnnxModel":
+    from opserve._models.onnx_model import OnnxModel  # A server without models starts without ONNX Runtime.
+
+    return OnnxModel(path)
+
+
+def _load_versions(name: str, source: Source) -> _Entry:
+    models, failures = {}, {}
+    for version, path in source.files.items():
+        try:
+            models[version] = _open(path)
+        except Exception as error:
+            failures[version] = str(error)
+            _log.warning("version %d of model %r did not load: %r", version, name, failures[version])
+    return _Entry(models, failures, source.problem or next(reversed(failures.values()), "not loaded"))
+
+
+class Repository:
+    def __init__(self, root: Path | None, only_name: str | None) -> None:
+        self._root = root.absolute() if root else None
+        self._only_name = only_name
+        self._loading = threading.Lock()
+        sources = self._scan()
+        if only_name is not None and (problem := sources[only_name].problem if sources else "there is no model"):
+            raise StartupError(f"--model-name needs --models to hold one model, under a valid name: {problem}")
+        self._entries = {name: _load_versions(name, source) for name, source in sources.items()}
+        for name, source in sources.items():
+            if source.problem:
+                _log.warning("model %r is not served: %r", name, source.problem)
+
+    def _scan(self) -> dict[str, Source]:
+        return scan(self._root, self._only_name) if self._root is not None and self._root.exists() else {}
+
+    def find(self, name: str, version: str | None) -> tuple[int, "OnnxModel"]:
+        """A loaded version of a model, by default the highest."""
+        entry = self._entries.get(name)
+        if entry is None:
+            raise NotFoundError(f"there is no model {show(name)}{suggest(name, list(self._entries))}")
+        if not entry.models:
+            raise NotFoundError(f"model {show(name)} is not served: {entry.idle_reason}")
+        number = (
+            max(entry.models) if version is None else {str(n): n for n in (*entry.models, *entry.failures)}.get(version)
+        )
+        if number is None:
+            raise NotFoundError(f"model {name!r} has no version {show(version)}; it has {sorted(entry.models)}")
+        if number not in entry.models:
+            raise NotFoundError(f"version {number} of model {name!r} is not served: {entry.failures[number]}")
+        return number, entry.models[number]
+
+    def versions(self, name: str) -> list[int]:
+        return sorted(self._entries.get(name, _Entry()).models)
+
+    def load(self, name: str) -> None:
+        """Load or reload a model. If its highest version fails, what was served stays served."""
+        with self._loading:
+            sources = self._scan()
+            if name not in sources:
+                raise NotFoundError(f"the models folder has no model {show(name)}{suggest(name, sources)}")
+            source, old = sources[name], self._entries.get(name, _Entry())
+            new = _load_versions(name, source)
+            if problem := source.problem or new.failures.get(max(source.files)):
+                self._entries[name] = new._replace(models=old.models)
+                raise InvalidArgumentError(f"model {show(name)} did not load: {problem}")
+            kept = {version: model for version, model in old.models.items() if version in new.failures}
+            self._entries[name] = new._replace(models={**kept, **new.models})
+
+    def unload(self, name: str) -> None:
+        """Requests under way keep their reference, so they finish."""
+        with self._loading:
+            if name not in self._entries and name not in self._scan():
+                raise NotFoundError(f"there is no model {show(name)}")
+            self._entries[name] = _Entry(idle_reason="unloaded")
+
+    def index(self) -> Iterator[dict[str, str]]:
+        """Every version that is served or lies in the folder, with its state."""
+        sources, entries = self._scan(), dict(self._entries)
+        for name in sorted({*sources, *entries}):
+            source, entry = sources.get(name, Source({})), entries.get(name, _Entry())
+            for version in sorted({*source.files, *entry.models}):
+                idle = "not loaded" if entry.models or entry.failures else entry.idle_reason
+                served = version in entry.models
+                reason = entry.failures.get(version, "" if served else idle)
+                state = "READY" if served else "UNAVAILABLE"
+                yield {"name": name, "version": str(version), "state": state, "reason": reason}
+            if source.problem:
+                yield {"name": name, "version": "", "state": "UNAVAILABLE", "reason": source.problem}

@@ -1,0 +1,77 @@
+"""A model's declared inputs and outputs, and the check of a request against them."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from opserve_client._wire.tensors import BYTES, NAMES, from_bytes
+from opserve_kernels._catalogue.declaration import Shaped, Spec
+from opserve_kernels._datatypes import Array, DType
+from opserve_kernels._errors import InvalidArgumentError, show, suggest
+
+
+class Port(NamedTuple):
+    name: str
+    dtype: DType
+    shape: tuple[int | str | None, ...] | None  # each a size, a symbol or unknown; None for any rank
+    optional: bool = False
+
+    @property
+    def shown_shape(self) -> list[int]:
+        return [-1] if self.shape is None else [size if isinstance(size, int) else -1 for size in self.shape]
+
+    def accepts(self, tensor: Shaped) -> bool:
+        if tensor.dtype != self.dtype:
+            return False
+        return self.shape is None or (
+            len(self.shape) == len(tensor.shape)
+            and all(wanted in (-1, size) for wanted, size in zip(self.shown_shape, tensor.shape, strict=True))
+        )
+
+
+def check_inputs(ports: Sequence[Port], inputs: Mapping[str, Shaped]) -> None:
+    by_name = {port.name: port for port in ports}
+    for name, tensor in inputs.items():
+        if (port := by_name.get(name)) is None:
+            takes = ", ".join(port.name for port in ports if not port.optional)
+            raise InvalidArgumentError(
+                f"the model has no input {show(name)} (it takes {takes}){suggest(name, by_name)}"
+            )
+        if not port.accepts(tensor):
+            shape = "of any shape" if port.shape is None else port.shown_shape
+            raise InvalidArgumentError(
+                f"input {name!r} must be {NAMES[port.dtype]} {shape}, not {NAMES[tensor.dtype]} {list(tensor.shape)}"
+            )
+    if missing := [port.name for port in ports if port.name not in inputs and not port.optional]:
+        raise InvalidArgumentError(f"the model also needs the input {', '.join(map(repr, missing))}")
+
+
+def expected_outputs(
+    input_ports: Sequence[Port], output_ports: Sequence[Port], inputs: Mapping[str, Shaped]
+) -> dict[str, Spec]:
+    """The outputs whose shapes follow from those of checked inputs."""
+    symbols: dict[int | str | None, set[int]] = {}
+    for port in input_ports:
+        if port.shape and port.name in inputs:
+            for symbol, size in zip(port.shape, inputs[port.name].shape, strict=True):
+                if isinstance(symbol, str):
+                    symbols.setdefault(symbol, set()).add(size)
+    known = {symbol: sizes.pop() for symbol, sizes in symbols.items() if len(sizes) == 1}
+    return {
+        port.name: Spec(port.dtype, tuple(size if isinstance(size, int) else known[size] for size in port.shape))
+        for port in output_ports
+        if port.shape is not None and all(isinstance(size, int) or size in known for size in port.shape)
+    }
+
+
+def tensor_from_raw(ports: Sequence[Port], raw: memoryview) -> dict[str, Array]:
+    """The protocol's raw request: a body of bytes alone, whose length settles the one free size."""
+    required = [port for port in ports if not port.optional]
+    if len(required) != 1 or required[0].shown_shape.count(-1) > 1:
+        raise InvalidArgumentError("a raw request needs a model with one input, which has at most one variable size")
+    port = required[0]
+    if port.dtype == BYTES:
+        return {port.name: from_bytes(memoryview(len(raw).to_bytes(4, "little") + raw), BYTES, (1,))}
+    fixed = math.prod(size for size in port.shown_shape if size > 0) * port.dtype.itemsize
+    shape = tuple(len(raw) // fixed if size < 0 else size for size in port.shown_shape)
+    return {port.name: from_bytes(raw, port.dtype, shape)}

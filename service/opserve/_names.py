@@ -1,0 +1,19 @@
+"""The names that models may have."""
+
+import re
+
+_PATTERN = "[A-Za-z0-9][A-Za-z0-9._-]{0,127}"
+_NAME = re.compile(_PATTERN)
+OP_MODEL_PREFIX = "ops."
+
+
+def name_problem(name: str) -> str | None:
+    return None if _NAME.fullmatch(name) else f"a name must match {_PATTERN}"
+
+
+def model_name_problem(name: str) -> str | None:
+    if name.startswith(OP_MODEL_PREFIX):
+        return f"a model's name may not start with {OP_MODEL_PREFIX!r}"
+    if name == "stats":
+        return "the protocol reserves the name 'stats'"
+    return name_problem(name)
