@@ -1,0 +1,24 @@
+import os
+
+import pytest
+
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support import models  # noqa: E402
+from tests.support.server import Server  # noqa: E402
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["OPSERVE_THREADS"] = "2"  # Reach the threaded paths on any machine.
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    models.fill_folder(folder)
+    with Server("--models", folder) as running:
+        yield running
+
+
+@pytest.fixture(params=["native", "ort-cpu"])
+def backend(request):
+    return request.param

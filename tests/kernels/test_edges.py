@@ -1,0 +1,189 @@
+"""Answers worked out by hand, on every back end."""
+
+from fractions import Fraction
+
+import numpy as np
+import pytest
+from ml_dtypes import bfloat16
+
+from opserve_kernels import InvalidArgumentError, TooLargeError, call
+
+NAN, INF = float("nan"), float("inf")
+
+
+@pytest.mark.parametrize("dtype", [np.float16, bfloat16, np.float32, np.float64])
+@pytest.mark.parametrize("length", [3, 9, 70, 70_000])
+def test_a_nan_anywhere_wins(backend, dtype, length):
+    for at in (0, length // 2, length - 1):
+        x = (np.arange(length) % 7).astype(dtype)
+        x[at] = NAN
+        for op in ("max", "min"):
+            assert np.isnan(call(op, x=x, backend=backend))
+            assert call(f"arg{op}", x=x, backend=backend) == at
+            assert np.isnan(call(f"segment_{op}", data=x, segment_ids=np.zeros(length, int), backend=backend))
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, Fraction(1, 10**7)), (np.float64, Fraction(1, 10**12))])
+def test_long_sums_keep_their_accuracy(backend, dtype, tolerance):
+    count = 2**22
+    x = np.full((count, 2), 0.1, dtype)
+    exact = Fraction(float(x[0, 0])) * count
+    ids = np.arange(2 * count) % 2
+    sums = [
+        call("sum", x=x[:, 0], backend=backend),
+        call("sum", x=x, dims=[0], backend=backend)[1],
+        call("segment_sum", data=x, segment_ids=np.zeros(count, int), backend=backend)[0, 0],
+        call("segment_sum", data=x.ravel(), segment_ids=ids, backend=backend)[1],
+        call("mean", x=x, dims=[0], backend=backend)[0] * count,
+    ]
+    assert [abs(Fraction(float(total)) - exact) <= exact * tolerance for total in sums] == [True] * 5
+
+
+@pytest.mark.parametrize("dtype", [np.float16, bfloat16])
+def test_halves_accumulate_in_a_wider_type(backend, dtype):
+    ones = np.ones((4096, 2), dtype)
+    assert call("sum", x=ones, dims=[0], backend=backend).tolist() == [4096, 4096]
+    index = np.zeros((4096, 1), int)
+    assert call("scatter_nd", index=index, updates=ones, shape=[1, 2], backend=backend).tolist() == [[4096, 4096]]
+
+
+@pytest.mark.parametrize("dtype", [np.float16, bfloat16])
+def test_every_half_is_widened_and_rounded_exactly(backend, dtype):
+    x = np.arange(2**16, dtype=np.uint16).view(dtype)
+    y = np.random.default_rng(0).permutation(x.view(np.uint16)).view(dtype)
+    for other in (y, x, np.roll(x, 1), -np.roll(x, 1)):
+        with np.errstate(all="ignore"):
+            expected = (x.astype(np.float32) + other.astype(np.float32)).astype(dtype).astype(np.float32)
+        got = call("scatter_nd_add", x=x, index=np.arange(2**16)[:, None], updates=other, backend=backend)
+        np.testing.assert_array_equal(got.astype(np.float32), expected)
+
+
+@pytest.mark.parametrize(
+    ("values", "dtype", "mean"),
+    [
+        ([2**63 - 1, 2**63 - 1, 2**63 - 2], np.int64, 2**63 - 2),
+        ([-(2**63), -(2**63), -(2**63) + 1], np.int64, -(2**63) + 1),
+        ([2**64 - 1, 2**64 - 1], np.uint64, 2**64 - 1),
+        ([-7, 0], np.int8, -3),
+        ([-1, 0], np.int64, 0),
+    ],
+)
+def test_integer_means_are_exact_and_truncate(backend, values, dtype, mean):
+    x = np.array(values, dtype)
+    assert call("mean", x=x, backend=backend).tolist() == mean
+    assert call("segment_mean", data=x, segment_ids=[1] * len(x), backend=backend).tolist() == [0, mean]
+
+
+def test_a_product_overflows_no_sooner_than_a_plain_loop(backend):
+    x = np.tile([2.0**900, 2.0**-900], 4096)
+    assert call("prod", x=x, backend=backend) == 1
+    assert call("prod", x=x.reshape(32, 2, 128), dims=[0, 2], backend=backend).tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("op", "x", "y", "expected"),
+    [
+        ("equal", np.float32(2e-9), np.float32(3e-9), False),
+        ("equal", np.int64(2**53 + 1), np.float64(2**53), False),
+        ("greater_than", np.int64(2**53 + 1), np.float64(2**53), True),
+        ("less_than", np.int64(2**63 - 1), np.float64(2**63), True),
+        ("less_than", np.int64(-1), np.uint64(2**64 - 1), True),
+        ("equal", np.int32(2**24 + 1), np.float32(2**24), False),
+        ("isclose", np.float32(1), np.float32(INF), False),
+        ("isclose", np.float32(INF), np.float64(INF), True),
+        ("equal", np.float32(0.1), np.float64(0.1), False),
+        # From here on, one side is a bare number.
+        ("equal", np.float32(0.1), 0.1, True),
+        ("equal", 0.1, bfloat16(0.1), True),
+        ("equal", np.int32(1), 1.5, False),
+        ("less_than", np.int32(1), 1.5, True),
+        ("equal", np.uint8(44), 300, False),
+        ("greater_than", np.uint8(0), -1, True),
+        ("equal", np.float16(INF), 1e6, False),
+        ("less_than", np.float16(65504), 1e6, True),
+        ("equal", np.float16(INF), INF, True),
+        ("equal", np.uint64(2**64 - 1), 2**64 - 1, True),
+        ("less_than", np.uint64(2**64 - 1), 2**64, True),
+        ("greater_than", np.int64(-(2**63)), -(2**63) - 1, True),
+        ("not_equal", np.int8(0), NAN, True),
+        ("equal", np.True_, 2, False),
+        ("logical_and", np.int8(1), 0.5, True),
+        ("equal", 2**53 + 1, float(2**53), False),
+        ("bitwise_and", np.uint8(0xF0), 0x3C, 0x30),
+    ],
+)
+def test_pairs(backend, op, x, y, expected):
+    assert call(op, x=x, y=y, backend=backend).tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("op", "arguments", "message"),
+    [
+        ("bitwise_and", {"x": np.uint8(1), "y": 300}, "300, which does not fit UINT8"),
+        ("bitwise_or", {"x": np.int32(1), "y": 1.5}, "1.5, which does not fit INT32"),
+        ("equal", {"x": np.float64(1), "y": 10**400}, "does not fit FP64"),
+        ("sum", {"x": 2**63}, "does not fit INT64"),
+        ("scatter_nd_add", {"x": np.zeros(2, np.float16), "index": [0], "updates": 1e6}, "does not fit FP16"),
+        ("scatter_nd_add", {"x": np.zeros(2, np.int8), "index": [[0]], "updates": [1.5]}, "do not fit INT8"),
+        ("gather", {"x": [1], "indices": [0.0]}, "does not take FP64 for indices"),
+        ("gather", {"x": [1, 2], "indices": [[0, 1], [2, -3]]}, r"indices\[1, 0\] is 2, outside \[-2, 2\)"),
+        ("gather_nd", {"x": np.zeros((9, 2)), "index": [[8, 2]]}, r"index\[0, 1\] is 2, outside \[-2, 2\)"),
+        ("segment_sum", {"data": [1], "segment_ids": [-1]}, r"segment_ids\[0\] is -1"),
+        ("sum", {"x": [1], "keepdim": True}, "did you mean 'keep_dim'"),
+        ("sum", {"x": [[1], [1, 2]]}, "x is not a tensor"),
+        ("sum", {"x": ["a"]}, "does not take BYTES"),
+        ("sum", {}, "needs the tensor 'x'"),
+        ("summ", {}, "did you mean 'sum'"),
+        ("isclose", {"x": 1, "y": 1, "rtol": NAN}, "rtol must be finite"),
+        ("argmax", {"x": [1], "axis": True}, "axis must be a 64-bit integer"),
+    ],
+)
+def test_refusals_name_their_cause(backend, op, arguments, message):
+    with pytest.raises(InvalidArgumentError, match=message):
+        call(op, backend=backend, **arguments)
+
+
+def test_work_is_refused_before_it_is_allocated(backend):
+    column, row = np.zeros((2**22, 1), np.int8), np.zeros(2**22, np.int8)
+    for op in ("equal", "allclose"):
+        with pytest.raises(TooLargeError):
+            call(op, x=column, y=row, backend=backend)
+    with pytest.raises(TooLargeError):
+        call("segment_sum", data=np.zeros((1, 0)), segment_ids=[2**63 - 1], backend=backend)
+    assert call("segment_sum", data=np.zeros((1, 0)), segment_ids=[2**40], backend=backend).shape == (2**40 + 1, 0)
+
+
+def test_any_memory_layout_is_read_and_written(backend):
+    plain = np.arange(12.0).reshape(3, 4)
+    unaligned = np.ndarray((3, 4), float, bytearray(1 + plain.nbytes), offset=1)
+    unaligned[...] = plain
+    for x in (np.asfortranarray(plain), plain.astype(">f8"), np.repeat(plain, 2, axis=1)[:, ::2], unaligned):
+        assert call("sum", x=x, dims=1, backend=backend).tolist() == [6, 22, 38]
+        assert call("scatter_nd_add_", x=x, index=[[2, 1]], updates=[100], backend=backend) is x
+        assert x[2].tolist() == [8, 109, 10, 11]
+
+
+def test_in_place_reads_overlapping_operands_first(backend):
+    x = np.array([1, 2, 3])
+    call("scatter_nd_add_", x=x, index=[[1], [2], [0]], updates=x, backend=backend)
+    assert x.tolist() == [4, 3, 5]
+    x = np.array([1, 2, 0])
+    call("scatter_nd_add_", x=x, index=x[:, None], updates=[10, 20, 30], backend=backend)
+    assert x.tolist() == [31, 12, 20]
+
+
+def test_a_refused_in_place_op_changes_nothing(backend):
+    x = np.zeros(3)
+    with pytest.raises(InvalidArgumentError, match="outside"):
+        call("scatter_nd_add_", x=x, index=[[0], [3]], updates=[1, 1], backend=backend)
+    x.flags.writeable = False
+    with pytest.raises(InvalidArgumentError, match="read-only"):
+        call("scatter_nd_add_", x=x, index=[[0]], updates=[1], backend=backend)
+    assert not x.any()
+
+
+def test_a_bad_index_is_found_in_any_threads_share():
+    indices = np.zeros(1 << 20, np.int64)
+    indices[[900_001, 1_000_000]] = 5, 6
+    with pytest.raises(InvalidArgumentError, match=r"indices\[900001\] is 5"):
+        call("gather", x=[1.0], indices=indices)

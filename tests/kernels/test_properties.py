@@ -1,0 +1,79 @@
+"""Every op, datatype and back end against the plain references, on seeded random cases."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+
+from opserve_kernels import InvalidArgumentError, call
+from opserve_kernels._catalogue import FORMS, OPS
+from opserve_kernels._check import CASE_MAKERS
+from opserve_kernels._check.runner import SMALL_AND_VECTOR_SIZES, THREADED_BYTES, cases, datatypes_of, difference, judge
+from opserve_kernels._datatypes import COMPLEX, FP32, FP64, INT32, NAMES
+from opserve_kernels._engine import kernels_of
+from opserve_kernels._machine import set_thread_count
+
+MOVES_VALUES = {"gather", "gather_nd", "is_empty"}
+MATRIX = [pytest.param(op, dtype, id=f"{op.name}-{NAMES[dtype]}") for op in OPS.values() for dtype in datatypes_of(op)]
+
+
+@pytest.mark.parametrize(("op", "dtype"), MATRIX)
+def test_op_matches_its_reference(op, dtype, backend):
+    sizes = (*SMALL_AND_VECTOR_SIZES * 2, THREADED_BYTES // dtype.itemsize)
+    verdict = judge(partial(call, op.name, backend=backend), cases(op, dtype, sizes))
+    lacks_kernels = backend == "ort-cpu" and dtype in COMPLEX and op.name not in MOVES_VALUES
+    assert verdict.outcome == ("unsupported" if lacks_kernels else "pass"), verdict.detail
+
+
+def test_every_op_has_kernels_and_cases(backend):
+    assert set(kernels_of(backend)) == set(OPS) == set(CASE_MAKERS)
+
+
+@pytest.mark.parametrize("op", OPS.values(), ids=OPS)
+def test_the_cases_catch_a_wrong_answer(op):
+    def last_element_changed(**arguments):
+        result = call(op.name, **arguments)
+        if result.size:
+            result.flat[-1] = not result.flat[-1]
+        return result
+
+    dtype = FP32 if FP32 in op.datatypes else INT32
+    assert judge(last_element_changed, cases(op, dtype, SMALL_AND_VECTOR_SIZES)).outcome == "wrong"
+
+
+@pytest.mark.parametrize("op", OPS.values(), ids=OPS)
+def test_thread_count_changes_no_bit(op):
+    dtype = FP64 if FP64 in op.datatypes else INT32
+    valid = [case for case in cases(op, dtype, (1 << 20,) * 4) if case.expected is not None]
+    assert valid
+    try:
+        for case in valid:
+            results = set()
+            for threads in (1, 2, 5):
+                set_thread_count(threads)
+                results.add(call(op.name, **case.arguments).tobytes())
+            assert len(results) == 1
+    finally:
+        set_thread_count(2)
+
+
+@pytest.mark.parametrize("form", [form for form in FORMS.values() if form.name != form.op.name], ids=lambda f: f.name)
+def test_aliases_and_in_place_forms(form, backend):
+    answered = 0
+    for case in cases(form.op, INT32, (8,) * 30 + (5000,)):
+        if case.expected is None:
+            continue
+        x = case.arguments["x"]
+        before = x.copy()
+        if form.in_place and case.expected.shape != x.shape:
+            with pytest.raises(InvalidArgumentError, match="cannot put a result of shape"):
+                call(form.name, backend=backend, **case.arguments)
+        else:
+            result = call(form.name, backend=backend, **case.arguments)
+            assert difference(result, case.expected) is None
+            answered += 1
+            if form.in_place and result.dtype == x.dtype:
+                assert result is x
+                continue
+        np.testing.assert_array_equal(x, before)
+    assert answered

@@ -1,0 +1,45 @@
+"""Runs every `sh` and `python` block of the docs, in order, against a real server."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support import models
+from tests.support.server import Server
+from tools.generate import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^```(sh|python|json)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
+def test_examples_run(page, tmp_path):
+    models.scale(tmp_path / "models" / "double.onnx", 2)
+    with Server("--models", tmp_path / "models") as server:
+        environment = os.environ | {
+            "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+            "OPSERVE_URL": server.url,
+        }
+        earlier_python = ""
+        for language, code in BLOCK.findall(page.read_text().replace(":8000", f":{server.port}")):
+            if language == "python":  # A block may use the names of those before it.
+                command = [sys.executable, "-c", earlier_python := earlier_python + code]
+            elif language == "sh":
+                command = ["bash", "-ec", 'curl() { command curl --fail-with-body -sS "$@"; }\n' + code]
+            else:
+                command = [sys.executable, "-c", "import json, sys; json.loads(sys.argv[1])", code]
+            done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+            assert done.returncode == 0, code + done.stdout + done.stderr
+            # A comment that starts with "->" promises output.
+            for promised in re.findall("# -> (.*)", code):
+                assert promised in done.stdout, code + done.stdout
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []

@@ -1,0 +1,30 @@
+import subprocess
+import sys
+
+import pytest
+
+from examples import minilm
+from tools.generate import ROOT
+
+
+def output_of(example):
+    done = subprocess.run([sys.executable, "-m", f"examples.{example}"], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture
+def _minilm():
+    try:
+        minilm.model_file()
+    except Exception as error:
+        pytest.skip(f"{minilm.REPOSITORY} cannot be downloaded: {type(error).__name__}")
+
+
+@pytest.mark.download
+@pytest.mark.usefixtures("_minilm")
+def test_nearest_sentence():
+    output = output_of("nearest_sentence")
+    assert "native and ort-cpu agree" in output
+    for pair in ("bread? -> Knead", "match? -> The striker", "expensive? -> Interest rates"):
+        assert pair in output

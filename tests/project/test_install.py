@@ -1,0 +1,67 @@
+"""What users install, run from outside the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+
+import numpy as np
+import pytest
+
+from tests.support.server import Server, npy
+from tools.generate import ROOT
+
+pytestmark = pytest.mark.download
+
+
+def run(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def checkout(tmp_path_factory):
+    """The working tree's files, committed to a new repository."""
+    folder = tmp_path_factory.mktemp("checkout")
+    probe = [sys.executable, "-m", "pip", "download", "--no-deps", "--retries=0", "--timeout=20", "hatchling"]
+    if subprocess.run(probe, cwd=tmp_path_factory.mktemp("probe"), capture_output=True).returncode:
+        pytest.skip("no package index can be reached")
+    shutil.copytree(ROOT, folder, ignore=shutil.ignore_patterns(".*", "__pycache__"), dirs_exist_ok=True)
+    for command in (["init"], ["add", "."], ["commit", "-m", "test"]):
+        run("git", "-c", "user.name=test", "-c", "user.email=test@localhost", *command, cwd=folder)
+    return folder
+
+
+def install(folder, *arguments):
+    venv.create(folder, with_pip=False)
+    run(sys.executable, "-m", "pip", "--python", folder / "bin/python", "install", *arguments)
+    return next(folder.glob("lib/*/site-packages"))
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_server_installs(checkout, tmp_path, source):
+    requirement = f"git+file://{checkout}"
+    if source == "wheel":
+        run(sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", tmp_path, checkout)
+        [requirement] = tmp_path.glob("*.whl")
+    if source == "git":  # One full install shows that the dependencies are complete; the other borrows ours.
+        install(tmp_path / "venv", "--no-compile", "-c", checkout / "constraints.txt", requirement)
+    else:
+        (install(tmp_path / "venv", "--no-deps", requirement) / "dependencies.pth").write_text(
+            sysconfig.get_path("purelib")
+        )
+    with Server(command=[tmp_path / "venv/bin/opserve"], cwd=tmp_path) as server:
+        for backend in ("native", "ort-cpu"):
+            assert server.post(f"/v2/ops/sum?backend={backend}", npy(np.arange(4))).out == 6
+
+
+def test_the_sdk_installs_alone(checkout, tmp_path, server):
+    packages = install(tmp_path / "venv", "-c", checkout / "constraints.txt", checkout / "clients/python")
+    installed = {path.name.partition("-")[0] for path in packages.glob("*.dist-info")}
+    assert installed == {"opserve_client", "numpy", "ml_dtypes"}
+    assert not list(packages.glob("opserve")) + list(packages.glob("opserve_kernels"))
+    code = f"from opserve_client import Client; print(Client('{server.url}').sum([1, 2]))"
+    assert run(tmp_path / "venv/bin/python", "-c", code, cwd=tmp_path, env={"PATH": os.environ["PATH"]}) == "3\n"

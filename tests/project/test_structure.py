@@ -1,0 +1,45 @@
+"""The rules that hold the repository together."""
+
+import ast
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from tools.generate import ROOT, generated
+
+
+def imports(folder):
+    nodes = [node for file in (ROOT / folder).rglob("*.py") for node in ast.walk(ast.parse(file.read_text()))]
+    modules = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
+    modules += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    assert modules
+    return {module.partition(".")[0] for module in modules}
+
+
+@pytest.mark.parametrize(
+    ("folder", "forbidden"),
+    [
+        ("kernels", {"opserve", "opserve_client", "http", "fastapi"}),
+        ("clients/python", {"opserve", "opserve_kernels", "numba", "onnxruntime"}),
+        ("service", {"onnxruntime", "pickle"}),
+        *(
+            (folder, {"fastapi", "starlette", "uvicorn"})
+            for folder in ROOT.glob("service/opserve/_*/")
+            if folder.name not in ("_http", "__pycache__")
+        ),
+    ],
+    ids=lambda value: Path(value).name if isinstance(value, str | Path) else "",
+)
+def test_layers_import_one_way(folder, forbidden):
+    assert not imports(folder) & forbidden
+
+
+def test_generated_files_are_current():
+    stale = [path.name for path, content in generated().items() if path.read_text() != content]
+    assert not stale, "run `make generate`"
+
+
+def test_both_distributions_have_one_version():
+    projects = [tomllib.loads((ROOT / folder / "pyproject.toml").read_text()) for folder in (".", "clients/python")]
+    assert projects[0]["project"]["version"] == projects[1]["project"]["version"]

@@ -1,0 +1,62 @@
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+from opserve._cli import main
+from opserve_kernels._engine import kernels_of
+from tests.support.server import Server, run_cli
+
+
+def invoke(*words):
+    return CliRunner().invoke(main, list(map(str, words)), catch_exceptions=False)
+
+
+def test_ops():
+    assert "segment_mean" in invoke("ops").output
+    assert "batch_dims" in invoke("ops", "gather").output
+    assert "did you mean 'gather'" in invoke("ops", "gathr").output
+
+
+def test_call(server, tmp_path):
+    np.save(tmp_path / "a.npy", np.int8([[1, 2], [3, 4]]))
+    x, url = f"x={tmp_path}/a.npy", f"--url={server.url}"
+    assert invoke("call", "sum", x, "dims=1", "backend=ort-cpu", url).output == "INT64 [2]\n[3, 7]\n"
+    assert invoke("call", "gather", x, "indices=[1]", "-o", tmp_path / "out", url).exit_code == 0
+    assert np.load(tmp_path / "out").tolist() == [[3, 4]]
+    for words, message in (
+        (["x=missing.npy"], "cannot read missing.npy"),
+        ([x, "dims=5"], "outside"),
+        (["x"], "NAME=VALUE"),
+    ):
+        failed = invoke("call", "sum", *words, url)
+        assert (failed.exit_code > 0, message in failed.output) == (True, True)
+
+
+def test_check_reports_each_outcome(monkeypatch):
+    done = invoke("check", "--backend", "ort-cpu", "segment_sum")
+    assert (done.exit_code, done.output.splitlines()[-1]) == (0, "ort-cpu: 12 pass, 2 unsupported, 0 wrong")
+    monkeypatch.setitem(kernels_of("ort-cpu"), "is_empty", lambda out, x: out.fill(True))
+    done = invoke("check", "--backend", "ort-cpu", "is_empty")
+    assert (done.exit_code, "wrong on FP32" in done.output) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--host", "0.0.0.0"], "--no-auth"),
+        (["--models", "/nowhere"], "does not exist"),
+        (["--threads", "0"], "--threads"),
+    ],
+)
+def test_serve_refuses_bad_flags(flags, message):
+    done = run_cli("serve", "--port", "0", *flags)
+    assert (done.returncode > 0, message in done.stderr, "Traceback" in done.stderr) == (True, True, False)
+
+
+def test_serve_names_a_port_in_use(server):
+    assert "cannot listen on 127.0.0.1" in run_cli("serve", "--port", server.port).stderr
+
+
+def test_serve_ignores_the_variable_that_kubernetes_sets():
+    with Server(env={"OPSERVE_PORT": "tcp://127.0.0.1:8000", "OPSERVE_BACKEND": "ORT-CPU"}) as server:
+        assert server.op("sum", x=1).json["parameters"]["backend"] == "ort-cpu"

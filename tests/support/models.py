@@ -1,0 +1,47 @@
+"""Small ONNX models for the tests."""
+
+import numpy as np
+import onnx
+import onnx.parser
+
+
+def save(path, graph, weights=None, **options):
+    """Save a graph written in ONNX's text form, replacing any file there by a rename."""
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> {graph}')
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(a, name) for name, a in (weights or {}).items())
+    path.parent.mkdir(parents=True, exist_ok=True)
+    staged = path.with_name(".staged")
+    onnx.save(model, staged, format="protobuf", **options)
+    staged.replace(path)
+
+
+def scale(path, factor):
+    save(path, "scale (float[n] x) => (float[n] y) { y = Mul(x, factor) }", {"factor": np.float32(factor)})
+
+
+def linear(path, weights, **options):
+    rows, columns = weights.shape
+    save(
+        path,
+        f"linear (float[n, {rows}] x) => (float[n, {columns}] y) {{ y = MatMul(x, w) }}",
+        {"w": weights},
+        **options,
+    )
+
+
+def fill_folder(folder):
+    scale(folder / "double.onnx", 2)
+    scale(folder / "triple" / "model.onnx", 3)
+    for version in (1, 2, 10):
+        scale(folder / "versioned" / str(version) / "model.onnx", version)
+    save(
+        folder / "two.onnx",
+        "two (float[n] a, float[n] b) => (float[n] sum, bool[n] less) { sum = Add(a, b) less = Less(a, b) }",
+    )
+    save(folder / "text.onnx", "text (string[n] a) => (string[n] twice) { twice = StringConcat(a, a) }")
+    save(folder / "scalar.onnx", "scalar (float x) => (float y) { y = Neg(x) }")
+    save(folder / "any_rank.onnx", "any_rank (float[] x) => (float[] y) { y = Neg(x) }")
+    save(folder / "brain.onnx", "brain (bfloat16[n] x, int64[m] i) => (bfloat16[m] y) { y = Gather(x, i) }")
+    save(folder / "widen.onnx", "widen (bfloat16[n] x) => (float[n] y) { y = Cast<to=1>(x) }")
+    save(folder / "outer.onnx", "outer (float[n, 1] a, float[1, m] b) => (float[n, m] y) { y = Mul(a, b) }")
+    (folder / "broken.onnx").write_bytes(b"not a model")

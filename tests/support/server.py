@@ -1,0 +1,168 @@
+"""A real server on loopback, and an HTTP client that shares no code with the product."""
+
+import http.client
+import io
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+HEADER_LENGTH = "Inference-Header-Content-Length"
+OPSERVE = (sys.executable, "-m", "opserve")
+
+
+def datatype(array):
+    name = array.dtype.name.upper()
+    return {"BFLOAT16": "BF16"}.get(name, name.replace("FLOAT", "FP"))
+
+
+def dtype_named(name):
+    return np.dtype(ml_dtypes.bfloat16 if name == "BF16" else name.lower().replace("fp", "float"))
+
+
+def npy(array, **options):
+    stream = io.BytesIO()
+    np.save(stream, array, **options)
+    return stream.getvalue()
+
+
+def json_tensor(name, values, kind="FP32", shape=None):
+    return {"name": name, "datatype": kind, "shape": np.shape(values) if shape is None else shape, "data": values}
+
+
+def binary_request(inputs, parameters=None, **members):
+    entries = [
+        {"name": name, "datatype": datatype(a), "shape": a.shape, "parameters": {"binary_data_size": a.nbytes}}
+        for name, a in inputs.items()
+    ]
+    parameters = {"binary_data_output": True, **(parameters or {})}
+    header = json.dumps({"inputs": entries, "parameters": parameters, **members}).encode()
+    return header + b"".join(a.tobytes() for a in inputs.values()), {HEADER_LENGTH: str(len(header))}
+
+
+def refuse_constant(word):
+    raise AssertionError(f"{word} is not JSON")
+
+
+class Reply(NamedTuple):
+    status: int
+    headers: http.client.HTTPMessage
+    body: bytes
+
+    @property
+    def json(self):
+        return json.loads(
+            self.body[: int(self.headers.get(HEADER_LENGTH, len(self.body)))], parse_constant=refuse_constant
+        )
+
+    @property
+    def outputs(self):
+        assert self.status == 200, self.body
+        at, outputs = int(self.headers.get(HEADER_LENGTH, 0)), {}
+        for entry in self.json["outputs"]:
+            dtype = dtype_named(entry["datatype"])
+            if "data" in entry:
+                flat = np.array(entry["data"], dtype)
+            else:
+                size = entry["parameters"]["binary_data_size"]
+                flat, at = np.frombuffer(self.body[at : at + size], dtype), at + size
+            outputs[entry["name"]] = flat.reshape(entry["shape"])
+        return outputs
+
+    @property
+    def out(self):
+        return np.load(io.BytesIO(self.body)) if self.body.startswith(b"\x93NUMPY") else self.outputs["out"]
+
+    def is_error(self, status, code, *words):
+        assert (self.status, self.json.get("code")) == (status, code), self.body[:500]
+        assert self.headers["content-type"] == "application/json"
+        for word in words:
+            assert word in self.json["error"]
+        return True
+
+    def is_invalid(self, *words):
+        return self.is_error(400, "invalid_argument", *words)
+
+
+class Server:
+    def __init__(self, *flags, command=OPSERVE, env=None, **options):
+        self._log = tempfile.NamedTemporaryFile("w+")  # noqa: SIM115
+        environment = {**os.environ, "OPSERVE_HTTP_PORT": "0", **(env or {})}
+        self.process = subprocess.Popen(
+            [*command, "serve", *map(str, flags)], stderr=self._log, env=environment, **options
+        )
+        deadline = time.monotonic() + 120
+        while not (found := re.search(r"listening on http://\S+:(\d+)", self.log)):
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                self.process.kill()
+                raise RuntimeError(f"the server did not start: {self.log}")
+            time.sleep(0.02)
+        self.port = int(found[1])
+        self.address = f"127.0.0.1:{self.port}"
+        self.url = f"http://{self.address}"
+
+    @property
+    def log(self):
+        return Path(self._log.name).read_text()
+
+    def connect(self):
+        return http.client.HTTPConnection(self.address, timeout=120)
+
+    def send(self, method, path, body=None, headers=None):
+        connection = self.connect()
+        try:
+            connection.request(method, path, json.dumps(body) if isinstance(body, dict) else body, headers or {})
+            response = connection.getresponse()
+            return Reply(response.status, response.headers, response.read())
+        finally:
+            connection.close()
+
+    def get(self, path, headers=None):
+        return self.send("GET", path, None, headers)
+
+    def post(self, path, body=None, headers=None):
+        return self.send("POST", path, body, headers)
+
+    def tensors(self, path, **arguments):
+        """Post arrays as binary inputs, and the rest as parameters."""
+        inputs = {name: value for name, value in arguments.items() if isinstance(value, np.ndarray)}
+        parameters = {name: value for name, value in arguments.items() if name not in inputs}
+        return self.post(path, *binary_request(inputs, parameters))
+
+    def op(self, name, /, **arguments):
+        return self.tensors(f"/v2/ops/{name}", **arguments)
+
+    def infer(self, name, /, **arguments):
+        return self.tensors(f"/v2/models/{name}/infer", **arguments)
+
+    def memory(self, field="VmRSS"):
+        return int(re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{self.process.pid}/status").read_text())[1]) * 1024
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self.process.terminate()
+        try:
+            self.process.wait(60)
+        finally:
+            self.kill()
+        log = self.log
+        self._log.close()
+        assert "Traceback" not in log, log
+
+
+def run_cli(*words, **options):
+    return subprocess.run([*OPSERVE, *map(str, words)], capture_output=True, text=True, timeout=600, **options)
