@@ -13,6 +13,7 @@ from opserve_client._wire.tensors import BYTES, NAMES, Array, DType, Unrepresent
 _PIECE = 1 << 16
 _LARGE_TEXT = 1 << 20
 _BINARY_ONLY = ("BF16", "COMPLEX64", "COMPLEX128")
+_USUAL_TYPES: dict[str, set[type]] = {"b": {bool}, "f": {int, float}, "O": {str}}
 _NON_FINITE = {"nan": math.nan, "infinity": math.inf, "-infinity": -math.inf, "inf": math.inf, "-inf": -math.inf}
 
 
@@ -88,7 +89,7 @@ def from_json(data: Any, dtype: DType, shape: tuple[int, ...]) -> Array:
     values = _flattened(data, shape)
     if len(values) != math.prod(shape):
         raise WireError(f"shape {list(shape)} holds {math.prod(shape)} values, but data has {len(values)}")
-    usual = {"b": {bool}, "f": {int, float}, "O": {str}}.get(dtype.kind, {int})
+    usual = _USUAL_TYPES.get(dtype.kind, {int})
     array = np.empty(len(values), dtype)
     with np.errstate(over="raise"):
         for start in range(0, len(values), _PIECE):

@@ -1,0 +1,1 @@
+"""Speed measurements. Each prints ratios from one run; none is a test."""

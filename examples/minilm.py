@@ -1,0 +1,38 @@
+"""The sentence model that the examples use, from Hugging Face, and some text for it."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from huggingface_hub import hf_hub_download
+from numpy.typing import NDArray
+from tokenizers import Padding, Tokenizer
+
+REPOSITORY = "Xenova/all-MiniLM-L6-v2"
+
+SENTENCES = [
+    "The cat is asleep on the warm windowsill.",
+    "Interest rates rose by half a point this quarter.",
+    "Knead the dough, then let it rise for an hour.",
+    "The striker scored twice in the second half.",
+    "A comet will be visible just after sunset.",
+    "The night train to the coast leaves from platform four.",
+]
+QUERIES = ["How do I bake bread?", "Who won the football match?", "Is borrowing money getting more expensive?"]
+
+
+def model_file() -> Path:
+    return Path(hf_hub_download(REPOSITORY, "onnx/model.onnx"))
+
+
+class Encoder:
+    def __init__(self) -> None:
+        self._tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
+
+    def __call__(self, texts: list[str]) -> dict[str, NDArray[Any]]:
+        """The model's inputs for a batch of texts."""
+        encodings = self._tokenizer.encode_batch(texts, padding=Padding())
+        fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
+        return {
+            name: np.array([getattr(each, field) for each in encodings], np.int64) for name, field in fields.items()
+        }
