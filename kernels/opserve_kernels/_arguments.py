@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from opserve_kernels._catalogue.declaration import Bare, Op, Tensor
+from opserve_kernels._catalogue.declaration import Op, Tensor
 from opserve_kernels._catalogue.numbers import list_as_tensor, number_as_tensor
 from opserve_kernels._catalogue.parameters import MAX_RANK, read_number
 from opserve_kernels._datatypes import INT64, NAMES, Array, DType, names_of
@@ -40,25 +40,26 @@ def read_tensors(op: Op, arguments: Mapping[str, Any]) -> dict[str, Array]:
     for tensor in op.tensors:
         value = arguments.get(tensor.name)
         if value is None:
-            raise InvalidArgumentError(f"{op.name} needs the tensor {tensor.name!r}")
-        if type(value) in _UNTYPED:
+            if not tensor.optional:
+                raise InvalidArgumentError(f"{op.name} needs the tensor {tensor.name!r}")
+        elif type(value) in _UNTYPED:
             untyped.append(tensor)
         else:
             typed[tensor.name] = _checked(op, tensor, _as_array(tensor.name, value))
     # Lists first: they have a type of their own, which a bare number then goes by.
     for tensor in untyped:
         if isinstance(values := arguments[tensor.name], list | tuple):
-            typed[tensor.name] = _checked(op, tensor, _from_list(tensor, values, _partner_type(tensor, typed)))
+            typed[tensor.name] = _checked(op, tensor, _from_list(tensor, values, _type_of(tensor.typed_like, typed)))
     numbers = {
-        tensor.name: _checked(op, tensor, _from_number(tensor, arguments[tensor.name], _partner_type(tensor, typed)))
+        tensor.name: _checked(op, tensor, _from_number(tensor, arguments[tensor.name], _type_of(tensor.partner, typed)))
         for tensor in untyped
         if tensor.name not in typed
     }
     return typed | numbers
 
 
-def _partner_type(tensor: Tensor, typed: Mapping[str, Array]) -> DType | None:
-    return typed[tensor.partner].dtype if tensor.partner is not None and tensor.partner in typed else None
+def _type_of(name: str | None, typed: Mapping[str, Array]) -> DType | None:
+    return typed[name].dtype if name is not None and name in typed else None
 
 
 def _as_array(name: str, value: Any) -> Array:
@@ -76,7 +77,7 @@ def _from_list(tensor: Tensor, values: object, partner: DType | None) -> Array:
     array = _as_array(tensor.name, values)
     if tensor.is_index and not array.size:
         return array.astype(INT64)
-    if tensor.name == "updates" and tensor.bare is Bare.FITTED and partner is not None:
+    if partner is not None:
         return list_as_tensor(tensor.name, values, partner)
     return array
 

@@ -14,7 +14,9 @@ from opserve_kernels._catalogue.parameters import MAX_RANK
 from opserve_kernels._datatypes import NAMES, Array
 from opserve_kernels._deferral import about_to_block, about_to_touch
 from opserve_kernels._errors import InvalidArgumentError, TooLargeError, show
+from opserve_kernels._layout import as_rows
 from opserve_kernels._native.bounds import check_bounds
+from opserve_kernels._native.gather import linear_rows
 
 NATIVE = "native"
 BACKENDS = {NATIVE: "opserve_kernels._native.kernels", "ort-cpu": "opserve_kernels._ort.kernels"}
@@ -60,6 +62,7 @@ def prepare(form: Form, arguments: Mapping[str, Any], max_bytes: int) -> Job:
     op = form.op
     check_names(op, arguments)
     tensors = read_tensors(op, arguments)
+    about_to_touch(sum([tensors[name].nbytes for name in op.index_names if name in tensors]))  # Some rules read them.
     plan = op.rule(**tensors, **read_parameters(op, arguments))
     if form.in_place and plan.out.shape != tensors["x"].shape:
         raise InvalidArgumentError(
@@ -68,16 +71,17 @@ def prepare(form: Form, arguments: Mapping[str, Any], max_bytes: int) -> Job:
     check_fits(plan.out, max_bytes)
     if plan.intermediate is not None:
         check_fits(plan.intermediate, max_bytes, "an intermediate")
-    if plan.bounds is not None:
-        check_bounds(tensors[plan.bounds.tensor], plan.bounds)
+    for bounds in plan.bounds:
+        check_bounds(tensors[bounds.tensor], bounds)
     return Job(op, tensors, plan)
 
 
-def run(job: Job, backend: str) -> Array:
-    """The job's result, in new memory."""
+def run(job: Job, backend: str, out: Array | None = None) -> Array:
+    """The job's result, in new memory or in `out`."""
     plan = job.plan
     about_to_touch(plan.out.nbytes)
-    out = np.empty(plan.out.shape, plan.out.dtype)
+    if out is None:
+        out = np.empty(plan.out.shape, plan.out.dtype)
     if plan.constant is not None:
         out.fill(plan.constant)
     elif out.size:
@@ -95,3 +99,18 @@ def write_rows(job: Job) -> None:
     }
     if x.size:
         kernels_of(NATIVE)[job.op.name](x, **tensors, **job.plan.settings)
+
+
+def written_rows(job: Job) -> tuple[Array, Array]:
+    """For an op that `writes_rows`: its `x` as a matrix, and the row that each update goes to."""
+    x, index = job.tensors["x"], job.tensors["index"]
+    return as_rows(x, index.shape[-1]), linear_rows(index, x.shape)
+
+
+def rows_after(job: Job) -> tuple[Array, Array]:
+    """The distinct rows that `write_rows` would change, and the values that it would leave there."""
+    table, rows = written_rows(job)
+    distinct, positions = np.unique(rows, return_inverse=True)
+    values, updates = table[distinct], job.tensors["updates"].reshape(rows.size, table.shape[1])
+    write_rows(job._replace(tensors={"x": values, "index": positions.reshape(-1, 1), "updates": updates}))
+    return distinct, values

@@ -187,3 +187,52 @@ def test_a_bad_index_is_found_in_any_threads_share():
     indices[[900_001, 1_000_000]] = 5, 6
     with pytest.raises(InvalidArgumentError, match=r"indices\[900001\] is 5"):
         call("gather", x=[1.0], indices=indices)
+
+
+def test_unsorted_uint64_segments_stay_exact(backend):
+    data = np.array([2**64 - 1, 2**63 + 1, 0], np.uint64)
+    assert call("segment_sum", data=data, segment_ids=[2, 0, 2], backend=backend).tolist() == [2**63 + 1, 0, 2**64 - 1]
+
+
+def test_bags(backend):
+    def bag(**arguments):
+        return call("embedding_bag", x=np.float32([[2], [6]]), backend=backend, **arguments).tolist()
+
+    assert bag(indices=[0, 1], segment_ids=[1, 1], mode="MEAN", num_segments=3) == [[0], [4], [0]]
+    assert bag(indices=[0, 1, 1], offsets=[0, 2, 2, 3], weights=[1, 0.5, 2]) == [[5], [0], [12], [0]]
+    assert bag(indices=[], offsets=[0]) == [[0]]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, bfloat16])
+@pytest.mark.parametrize("width", [8, 23, 32, 100])
+def test_long_bags_keep_their_accuracy(dtype, width):
+    x = (np.arange(1, width + 1) / 1000).astype(dtype)[None]
+    got = call("embedding_bag", x=x, indices=np.zeros(300_001, int), offsets=[0, 1], mode="mean")
+    np.testing.assert_allclose(got.astype(float), np.tile(x.astype(float), (2, 1)), rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"indices": [-1, 0], "offsets": [0]}, r"indices\[0\] is -1, outside \[0, 2\)"),
+        ({}, "either segment_ids or offsets"),
+        ({"offsets": [0], "segment_ids": [0, 0]}, "either segment_ids or offsets"),
+        ({"offsets": [1]}, "must start with 0"),
+        ({"offsets": []}, "must start with 0"),
+        ({"offsets": [0, 2, 1]}, r"offsets\[2\] is 1"),
+        ({"offsets": [0, 3]}, r"offsets\[1\] is 3"),
+        ({"offsets": [0, 1], "num_segments": 1}, "starts 2 bags"),
+        ({"offsets": [0], "weights": [1, 1], "mode": "max"}, "needs mode sum"),
+        ({"offsets": [0], "weights": [1]}, r"weights must have shape \[2\]"),
+        ({"offsets": [0], "weights": np.ones(2)}, "FP32 and FP64"),
+    ],
+)
+def test_bad_bags(arguments, message):
+    with pytest.raises(InvalidArgumentError, match=message):
+        call("embedding_bag", **{"x": np.float32([[2], [6]]), "indices": [0, 1], **arguments})
+
+
+def test_full_takes_only_what_fits(backend):
+    assert call("full", shape=[2], value="-inf", datatype="bf16", backend=backend).tolist() == [-INF, -INF]
+    with pytest.raises(InvalidArgumentError, match="does not fit INT8"):
+        call("full", shape=[2], value=128, datatype="INT8", backend=backend)

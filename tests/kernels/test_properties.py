@@ -13,7 +13,7 @@ from opserve_kernels._datatypes import COMPLEX, FP32, FP64, INT32, NAMES
 from opserve_kernels._engine import kernels_of
 from opserve_kernels._machine import set_thread_count
 
-MOVES_VALUES = {"gather", "gather_nd", "is_empty"}
+MOVES_VALUES = {"gather", "gather_nd", "is_empty", "scatter_nd_update", "full"}
 MATRIX = [pytest.param(op, dtype, id=f"{op.name}-{NAMES[dtype]}") for op in OPS.values() for dtype in datatypes_of(op)]
 
 

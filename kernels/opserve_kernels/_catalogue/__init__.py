@@ -1,6 +1,6 @@
 """The op catalogue: every op's declaration, by family. Nothing here computes."""
 
-from opserve_kernels._catalogue import comparisons, indexing, reductions, segments
+from opserve_kernels._catalogue import comparisons, indexing, reductions, segments, tables
 from opserve_kernels._catalogue.declaration import Form
 from opserve_kernels._errors import InvalidArgumentError, show, suggest
 
@@ -9,6 +9,7 @@ FAMILIES = {
     "Segments": segments.OPS,
     "Comparison and logic": comparisons.OPS,
     "Gather and scatter": indexing.OPS,
+    "Tables": tables.OPS,
 }
 OPS = {op.name: op for family in FAMILIES.values() for op in family}
 FORMS = {

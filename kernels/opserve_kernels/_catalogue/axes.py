@@ -27,3 +27,8 @@ def require_one_datatype(**tensors: Shaped) -> None:
     if len({tensor.dtype for tensor in tensors.values()}) > 1:
         found = " and ".join(NAMES[tensor.dtype] for tensor in tensors.values())
         raise InvalidArgumentError(f"{' and '.join(tensors)} must have one datatype, not {found}")
+
+
+def require_sizes(shape: Shape) -> None:
+    if any(size < 0 for size in shape):
+        raise InvalidArgumentError(f"shape must have no negative size, but is {list(shape)}")

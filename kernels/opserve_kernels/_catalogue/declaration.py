@@ -41,6 +41,8 @@ class Tensor:
     datatypes: frozenset[DType] = EVERY
     bare: Bare = Bare.ALONE
     partner: str | None = None  # the argument whose type a bare number goes by
+    typed_like: str | None = None  # the argument whose type a list takes
+    optional: bool = False
 
     @property
     def is_index(self) -> bool:
@@ -60,7 +62,7 @@ class Plan(NamedTuple):
 
     out: Spec
     settings: Mapping[str, Any] = {}  # the parameters in their normal form, for the kernel
-    bounds: Bounds | None = None
+    bounds: tuple[Bounds, ...] = ()
     constant: float | None = None  # every element of the result, when there are no values to read
     intermediate: Spec | None = None  # a larger tensor that the work spans; it must fit too, which bounds the time
 
@@ -82,11 +84,19 @@ class Op:
     @property
     def datatypes(self) -> frozenset[DType]:
         """The types that the op takes for its data."""
-        return next(tensor for tensor in self.tensors if not tensor.is_index).datatypes
+        return next((tensor.datatypes for tensor in self.tensors if not tensor.is_index), EVERY)
+
+    @cached_property
+    def tensor_names(self) -> tuple[str, ...]:
+        return tuple(tensor.name for tensor in self.tensors)
+
+    @cached_property
+    def index_names(self) -> tuple[str, ...]:
+        return tuple(tensor.name for tensor in self.tensors if tensor.is_index)
 
     @cached_property
     def argument_names(self) -> tuple[str, ...]:
-        return (*(tensor.name for tensor in self.tensors), *(parameter.name for parameter in self.parameters))
+        return (*self.tensor_names, *(parameter.name for parameter in self.parameters))
 
 
 class Form(NamedTuple):

@@ -2,7 +2,7 @@
 
 import math
 
-from opserve_kernels._catalogue.axes import normal_axis, require_one_datatype
+from opserve_kernels._catalogue.axes import normal_axis, require_one_datatype, require_sizes
 from opserve_kernels._catalogue.declaration import Bare, Bounds, Op, Plan, Shaped, Spec, Tensor
 from opserve_kernels._catalogue.parameters import INTEGER, INTEGER_LIST, Parameter
 from opserve_kernels._datatypes import BOOL, EVERY, INDICES, Shape
@@ -27,7 +27,7 @@ def _gather_rule(x: Shaped, indices: Shaped, axis: int, batch_dims: int) -> Plan
         )
     layout = (math.prod(batch), math.prod(x.shape[batch_dims:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :]))
     shape = x.shape[:axis] + indices.shape[batch_dims:] + x.shape[axis + 1 :]
-    return Plan(Spec(x.dtype, shape), {"layout": layout}, Bounds("indices", (x.shape[axis],)))
+    return Plan(Spec(x.dtype, shape), {"layout": layout}, (Bounds("indices", (x.shape[axis],)),))
 
 
 def _addressed(shape: Shape, index: Shaped) -> tuple[Shape, Bounds]:
@@ -42,29 +42,28 @@ def _addressed(shape: Shape, index: Shaped) -> tuple[Shape, Bounds]:
 
 def _gather_nd_rule(x: Shaped, index: Shaped) -> Plan:
     shape, bounds = _addressed(x.shape, index)
-    return Plan(Spec(x.dtype, shape), bounds=bounds)
+    return Plan(Spec(x.dtype, shape), bounds=(bounds,))
 
 
 def _scatter_nd_rule(index: Shaped, updates: Shaped, shape: Shape) -> Plan:
-    if any(size < 0 for size in shape):
-        raise InvalidArgumentError(f"shape must have no negative size, but is {list(shape)}")
+    require_sizes(shape)
     expected, bounds = _addressed(shape, index)
     if updates.shape != expected:
         raise InvalidArgumentError(
             f"updates must have shape {list(expected)} for index {list(index.shape)} into {list(shape)},"
             f" not {list(updates.shape)}"
         )
-    return Plan(Spec(updates.dtype, shape), bounds=bounds)
+    return Plan(Spec(updates.dtype, shape), bounds=(bounds,))
 
 
-def _scatter_onto_rule(x: Shaped, index: Shaped, updates: Shaped) -> Plan:
+def scatter_onto_rule(x: Shaped, index: Shaped, updates: Shaped) -> Plan:
     require_one_datatype(x=x, updates=updates)
     return _scatter_nd_rule(index, updates, x.shape)
 
 
 _NUMERIC = EVERY - {BOOL}
-_INDEX = Tensor("index", INDICES)
-_TABLE = [[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]]
+INDEX = Tensor("index", INDICES)
+TABLE = [[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]]
 
 OPS = (
     Op(
@@ -76,20 +75,20 @@ OPS = (
             Parameter("batch_dims", INTEGER, 0, "How many leading axes x and indices share."),
         ),
         _gather_rule,
-        example={"x": _TABLE, "indices": [2, 0]},
+        example={"x": TABLE, "indices": [2, 0]},
     ),
     Op(
         "gather_nd",
         "The slices of x at the coordinates along the last axis of index.",
-        (Tensor("x"), _INDEX),
+        (Tensor("x"), INDEX),
         (),
         _gather_nd_rule,
-        example={"x": _TABLE, "index": [[2, 1], [0, 0]]},
+        example={"x": TABLE, "index": [[2, 1], [0, 0]]},
     ),
     Op(
         "scatter_nd",
         "Zeros of the given shape, with updates added at the coordinates in index.",
-        (_INDEX, Tensor("updates", _NUMERIC)),
+        (INDEX, Tensor("updates", _NUMERIC)),
         (Parameter("shape", INTEGER_LIST, None, "The shape of the result.", required=True),),
         _scatter_nd_rule,
         example={"index": [[1], [1]], "updates": [2.0, 3.0], "shape": [3]},
@@ -97,11 +96,11 @@ OPS = (
     Op(
         "scatter_nd_add",
         "x with updates added at the coordinates in index. Duplicates add up.",
-        (Tensor("x", _NUMERIC), _INDEX, Tensor("updates", _NUMERIC, Bare.FITTED, "x")),
+        (Tensor("x", _NUMERIC), INDEX, Tensor("updates", _NUMERIC, Bare.FITTED, "x", typed_like="x")),
         (),
-        _scatter_onto_rule,
+        scatter_onto_rule,
         in_place=True,
         writes_rows=True,
-        example={"x": _TABLE, "index": [[0], [0]], "updates": [[10.0, 10.0], [1.0, 1.0]]},
+        example={"x": TABLE, "index": [[0], [0]], "updates": [[10.0, 10.0], [1.0, 1.0]]},
     ),
 )

@@ -100,6 +100,12 @@ def _read_float(value: Any) -> float:
     return float(number)
 
 
+def _read_bare_number(value: Any) -> Any:
+    if not isinstance(number := _scalar(value), int | float):
+        raise TypeError(value)
+    return number
+
+
 def _read_boolean(value: Any) -> bool:
     number = _scalar(value)
     if not isinstance(number, int) or number not in (0, 1):
@@ -121,6 +127,15 @@ def datatype_among(allowed: frozenset[DType]) -> Kind:
     return Kind("datatype", f"one of {', '.join(names)}", "DTypeLike", {"type": "string", "enum": names}, read)
 
 
+def word_among(*words: str) -> Kind:
+    def read(value: Any) -> str:
+        if not isinstance(value, str) or value.strip().lower() not in words:
+            raise ValueError(value)
+        return value.strip().lower()
+
+    return Kind(" / ".join(words), f"one of {', '.join(words)}", "str", {"type": "string", "enum": list(words)}, read)
+
+
 INTEGER = Kind("integer", "a 64-bit integer", "int", {"type": "integer"}, _read_integer)
 INTEGER_LIST = Kind(
     "integers",
@@ -130,4 +145,5 @@ INTEGER_LIST = Kind(
     _read_integers,
 )
 FLOAT = Kind("float", "a number", "float", {"type": "number"}, _read_float)
+NUMBER = Kind("number", "a number, true or false", "float", {"type": "number"}, _read_bare_number)
 BOOLEAN = Kind("boolean", "true or false", "bool", {"type": "boolean"}, _read_boolean)

@@ -9,12 +9,12 @@ from opserve_kernels._datatypes import BOOL, EVERY, INDICES, Array, DType
 from opserve_kernels._errors import InvalidArgumentError
 
 
-def _segment_rule(mode: str, data: Shaped, segment_ids: Array, num_segments: int | None) -> Plan:
+def segment_rule(mode: str, data: Shaped, segment_ids: Array, num_segments: int | None) -> Plan:
     if not data.shape:
         raise InvalidArgumentError("data must have rank 1 or more, not 0")
     if segment_ids.shape != data.shape[:1]:
         raise InvalidArgumentError(
-            f"segment_ids must have shape [{data.shape[0]}], one id for each row of data, not {list(segment_ids.shape)}"
+            f"segment_ids must have shape [{data.shape[0]}], one id for each row, not {list(segment_ids.shape)}"
         )
     if num_segments is None:
         num_segments = int(segment_ids.max(initial=-1)) + 1
@@ -24,7 +24,7 @@ def _segment_rule(mode: str, data: Shaped, segment_ids: Array, num_segments: int
         require_exact_mean(data.dtype, data.shape[0])
     return Plan(
         Spec(data.dtype, (num_segments, *data.shape[1:])),
-        bounds=Bounds("segment_ids", (num_segments,), wraps=False),
+        bounds=(Bounds("segment_ids", (num_segments,), wraps=False),),
         constant=None if data.shape[0] else 0,
     )
 
@@ -35,7 +35,7 @@ def _segment(mode: str, what: str, datatypes: frozenset[DType]) -> Op:
         f"The {what} of the rows that share an id. An empty segment is 0.",
         (Tensor("data", datatypes - {BOOL}), Tensor("segment_ids", INDICES)),
         (Parameter("num_segments", INTEGER, None, "The number of rows in the result. Absent: the largest id + 1."),),
-        partial(_segment_rule, mode),
+        partial(segment_rule, mode),
         example={"data": [[1.0, 2.0], [3.0, 4.0], [5.0, 0.0]], "segment_ids": [0, 0, 1]},
     )
 

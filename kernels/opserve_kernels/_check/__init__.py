@@ -3,7 +3,13 @@
 The references share no code with the shape rules or the kernels.
 """
 
-from opserve_kernels._check import comparisons, indexing, reductions, segments
+from opserve_kernels._check import comparisons, indexing, reductions, segments, tables
 from opserve_kernels._check.case import CaseMaker
 
-CASE_MAKERS: dict[str, CaseMaker] = {**reductions.CASES, **segments.CASES, **comparisons.CASES, **indexing.CASES}
+CASE_MAKERS: dict[str, CaseMaker] = {
+    **reductions.CASES,
+    **segments.CASES,
+    **comparisons.CASES,
+    **indexing.CASES,
+    **tables.CASES,
+}

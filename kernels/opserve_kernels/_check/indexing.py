@@ -38,7 +38,7 @@ def _gather(rng: Rng, dtype: DType, size: int) -> Case:
     return Case(arguments, expected)
 
 
-def _addressing(rng: Rng, dtype: DType, size: int) -> tuple[Array, Array, Array | None]:
+def addressing(rng: Rng, dtype: DType, size: int) -> tuple[Array, Array, Array | None]:
     """A tensor, an index into it, and the flat position of each element addressed; None if the index is bad."""
     x = random_tensor(rng, dtype, random_shape(rng, size), summable=True)
     depth = int(rng.integers(x.ndim + 1))
@@ -51,12 +51,12 @@ def _addressing(rng: Rng, dtype: DType, size: int) -> tuple[Array, Array, Array 
 
 
 def _gather_nd(rng: Rng, dtype: DType, size: int) -> Case:
-    x, index, positions = _addressing(rng, dtype, size)
+    x, index, positions = addressing(rng, dtype, size)
     return Case({"x": x, "index": index}, None if positions is None else np.asarray(x.reshape(-1)[positions]))
 
 
 def _scatter_add(onto_zeros: bool, rng: Rng, dtype: DType, size: int) -> Case:
-    x, index, positions = _addressing(rng, dtype, size)
+    x, index, positions = addressing(rng, dtype, size)
     updates = random_tensor(rng, dtype, index.shape[:-1] + x.shape[index.shape[-1] :], summable=True)
     arguments = {"index": index, "updates": updates} | ({"shape": list(x.shape)} if onto_zeros else {"x": x})
     if positions is None:

@@ -11,7 +11,7 @@ from opserve_kernels._native.jit import INT, Loop, reads, specialised, writes
 from opserve_kernels._native.pool import split
 from opserve_kernels._native.values import prefetch_row, wrapped
 
-_FIXED_SIZES = (1, 2, 4, 8, 16, 32, 64)  # Rows of these sizes are copied without a call.
+FIXED_SIZES = (1, 2, 4, 8, 16, 32, 64)  # Rows of these sizes are copied without a call.
 _AHEAD = 16
 _LOOKUP_COST = 16  # What finding a row costs, as the bytes that could stream meanwhile.
 
@@ -66,7 +66,7 @@ def gather(out: Array, x: Array, indices: Array, layout: tuple[int, int, int, in
     size = inner * x.itemsize
     tables = x.reshape(batches * outer, rows, inner).view(UINT8)
     targets = out.reshape(-1, inner).view(UINT8)
-    loop = _gather_loop(indices.dtype, size if size in _FIXED_SIZES else 0)
+    loop = _gather_loop(indices.dtype, size if size in FIXED_SIZES else 0)
     work = partial(loop, tables, indices.reshape(batches, -1), targets, outer)
     split(work, len(targets), len(targets) * (2 * size + _LOOKUP_COST))
 

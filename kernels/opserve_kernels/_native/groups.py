@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opserve_kernels._datatypes import INT64, Array, DType
+from opserve_kernels._datatypes import FP64, INT64, Array, DType
 from opserve_kernels._native.folds import fold_for
 from opserve_kernels._native.intrinsics import stack_array
-from opserve_kernels._native.jit import INT, Loop, reads, specialised, stored, writes
+from opserve_kernels._native.jit import INT, Loop, reads, scalar, specialised, stored, writes
 from opserve_kernels._native.pool import split
-from opserve_kernels._native.reduce import TILE, run_folder
-from opserve_kernels._native.values import prefetch_row
+from opserve_kernels._native.reduce import TILE
+from opserve_kernels._native.row_sums import row_sum_loop
+from opserve_kernels._native.values import loader, prefetch_row
 
 _AHEAD = 16  # How many rows ahead to prefetch.
 _STRIP = 1024
@@ -93,20 +94,28 @@ def unsorted_groups(ids: Array, targets: int) -> Groups:
 
 
 @specialised
-def _group_loop(name: str, dtype: DType, onto: bool) -> Loop:
-    fold = fold_for(name, dtype, dtype)
-    state, identity, lift, merge, finish, _ = fold
-    fold_run, new_tile = run_folder(fold), stack_array(state, TILE)
+def _group_loop(name: str, dtype: DType, onto: bool, weighted: bool) -> Loop:
+    state, identity, lift, merge, finish, _ = fold_for(name, dtype, dtype)
+    new_tile, load = stack_array(state, TILE), loader(dtype)
+    if not weighted:
+        term = scalar(lambda element, weights, member: lift(element))
+    elif dtype == FP64:
+        term = scalar(lambda element, weights, member: lift(element * weights[member]))
+    else:
+        term = scalar(lambda element, weights, member: lift(element) * load(weights[member]))
 
     def fold_groups(
-        data: Array, flat: Array, out: Array, starts: Array, targets: Array, order: Array, start: int, stop: int
+        data: Array, out: Array, starts: Array, targets: Array, order: Array, weights: Array, start: int, stop: int
     ) -> None:
         states = new_tile()
         width = data.shape[1]
         for group in range(start, stop):
             first, end = starts[group], starts[group + 1]
-            if width == 1 and not order.size and not onto:
-                out[targets[group], 0] = finish(fold_run(flat[first:end]), end - first)
+            if width == 1 and not (order.size or onto or weighted):
+                total, column = identity, data[first:end]
+                for member in range(end - first):
+                    total = merge(total, lift(column[member, 0]))
+                out[targets[group], 0] = finish(total, end - first)
                 continue
             for left in range(0, width, TILE):
                 target = out[targets[group], left : left + TILE]
@@ -119,16 +128,23 @@ def _group_loop(name: str, dtype: DType, onto: bool) -> Loop:
                         prefetch_row(data[order[min(member + _AHEAD, order.size - 1)], left:])
                     run = data[row, left:]
                     for i in range(target.size):
-                        states[i] = merge(states[i], lift(run[i]))
+                        states[i] = merge(states[i], term(run[i], weights, member))
                 for i in range(target.size):
                     target[i] = finish(states[i], end - first)
 
-    return Loop(fold_groups, (reads(dtype, 2), reads(dtype), writes(dtype, 2), *[reads(INT64)] * 3, INT, INT))
+    return Loop(fold_groups, (reads(dtype, 2), writes(dtype, 2), *[reads(INT64)] * 3, reads(dtype), INT, INT))
 
 
-def fold_groups(name: str, out: Array, data: Array, groups: Groups, onto: bool = False) -> None:
-    """Fold each group of rows of `data` into its row of `out`, or `onto` what that row holds."""
-    work = partial(_group_loop(name, data.dtype, onto), stored(data), stored(data).ravel(), stored(out), *groups)
+def fold_groups(
+    name: str, out: Array, data: Array, groups: Groups, weights: Array | None = None, onto: bool = False
+) -> None:
+    """Fold each group of rows of `data` into its row of `out`, or `onto` what that row holds.
+
+    `weights` has one for each member, in the groups' order.
+    """
+    weighted = weights is not None
+    loop = row_sum_loop(name, data.dtype, data.shape[1], weighted) or _group_loop(name, data.dtype, onto, weighted)
+    work = partial(loop, stored(data), stored(out), *groups, stored(data[0] if weights is None else weights))
     members = int(groups.starts[-1])
     # Pieces hold equal numbers of rows, however skewed the groups.
-    split(lambda start, stop: work(*groups.starts.searchsorted((start, stop))), members, members * data.strides[0])
+    split(lambda start, stop: work(*groups.starts.searchsorted((start, stop))), members, members * data[0].nbytes)

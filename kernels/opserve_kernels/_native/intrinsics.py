@@ -1,6 +1,7 @@
 """The few steps that Numba's Python cannot say, written in LLVM IR."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numba
@@ -16,7 +17,7 @@ _BYTES = ir.IntType(8).as_pointer()
 _INT32 = ir.IntType(32)
 
 
-def _intrinsic(typing: Callable[..., Any]) -> Compiled:
+def define(typing: Callable[..., Any]) -> Compiled:
     compiled: Compiled = intrinsic(typing)
     return compiled
 
@@ -31,16 +32,17 @@ def reinterpret_as(dtype: DType) -> Compiled:
 
         return target(value), emit
 
-    return _intrinsic(reinterpret)
+    return define(reinterpret)
 
 
+@cache
 def has_fp16_conversion() -> bool:
     """Whether the target widens FP16 in hardware. Without that, LLVM would call a routine that Numba does not link."""
     triple, _, features = cpu_target.target_context.codegen().magic_tuple()
     return triple.startswith(("aarch64", "arm64")) or {"+f16c", "+avx"} <= set(features.split(","))
 
 
-@_intrinsic
+@define
 def widen_fp16(typing: Any, bits: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.fpext(builder.bitcast(arguments[0], ir.HalfType()), ir.FloatType())
@@ -63,32 +65,32 @@ def stack_array(dtype: DType, count: int) -> Compiled:
 
         return array_type(), emit
 
-    return _intrinsic(allocate)
+    return define(allocate)
 
 
-def _address(context: Any, builder: Any, array_type: Any, array: Any) -> Any:
+def address(context: Any, builder: Any, array_type: Any, array: Any) -> Any:
     return builder.bitcast(context.make_array(array_type)(context, builder, array).data, _BYTES)
 
 
-@_intrinsic
+@define
 def copy_bytes(typing: Any, target: Any, source: Any, count: Any) -> Any:
     """`memcpy` between two arrays. With a constant count it becomes a few moves."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        addresses = (_address(context, builder, *pair) for pair in zip((target, source), arguments, strict=False))
+        addresses = (address(context, builder, *pair) for pair in zip((target, source), arguments, strict=False))
         cgutils.raw_memcpy(builder, *addresses, arguments[2], 1)
 
     return numba.void(target, source, numba.int64), emit
 
 
-@_intrinsic
+@define
 def prefetch(typing: Any, row: Any, offset: Any) -> Any:
     """Start loading the cache line at a byte offset into an array. It cannot fault."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         kind = ir.FunctionType(ir.VoidType(), [_BYTES, _INT32, _INT32, _INT32])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        address = builder.gep(_address(context, builder, row, arguments[0]), [arguments[1]])
-        builder.call(function, [address, _INT32(0), _INT32(3), _INT32(1)])
+        line = builder.gep(address(context, builder, row, arguments[0]), [arguments[1]])
+        builder.call(function, [line, _INT32(0), _INT32(3), _INT32(1)])
 
     return numba.void(row, numba.int64), emit

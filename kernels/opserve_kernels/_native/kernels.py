@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from opserve_kernels._native import elementwise, gather, scatter
+from opserve_kernels._native.bags import embedding_bag
 from opserve_kernels._native.reduce import reduce
 from opserve_kernels._native.search import search
 from opserve_kernels._native.segment import segment
@@ -30,4 +31,7 @@ KERNELS: dict[str, Callable[..., None]] = {
     "gather_nd": gather.gather_nd,
     "scatter_nd": scatter.scatter_nd,
     "scatter_nd_add": scatter.scatter_nd_add,
+    "embedding_bag": embedding_bag,
+    "scatter_nd_update": scatter.scatter_nd_update,
+    "full": scatter.full,
 }

@@ -8,7 +8,7 @@ from opserve_kernels._datatypes import FP64, INT64, Array, DType, component
 from opserve_kernels._layout import as_rows
 from opserve_kernels._native.folds import FP64_TERMS, fold_for, needs_wide_mean, wide_mean
 from opserve_kernels._native.groups import Groups, fold_groups, sorted_groups, unsorted_groups
-from opserve_kernels._native.jit import INT, Loop, reads, specialised, stored, writes
+from opserve_kernels._native.jit import INT, Loop, reads, specialised, storage, stored, writes
 from opserve_kernels._native.pool import PIECE_BYTES, split
 
 _NARROW = 16  # Rows below this width cost less to scatter than to sort.
@@ -39,6 +39,8 @@ def _tally_loop(name: str, dtype: DType, id_type: DType) -> Loop:
 def _total_loop(name: str, dtype: DType) -> Loop:
     state, identity, _, merge, finish, _ = fold_for(name, dtype, dtype)
 
+    zero = storage(dtype).type(0)  # Numba would unify a plain 0 with UINT64 as FP64.
+
     def total_tables(tables: Array, counts: Array, out: Array) -> None:
         for target in range(out.shape[0]):
             count = 0
@@ -48,7 +50,7 @@ def _total_loop(name: str, dtype: DType) -> Loop:
                 total = identity
                 for part in range(len(tables)):
                     total = merge(total, tables[part, target, i])
-                out[target, i] = finish(total, count) if count else 0
+                out[target, i] = finish(total, count) if count else zero
 
     return Loop(total_tables, (reads(state, 3), reads(INT64, 2), writes(dtype, 2)))
 
@@ -68,12 +70,12 @@ def _by_tables(name: str, out: Array, data: Array, ids: Array) -> None:
     _total_loop(name, data.dtype)(tables, counts, stored(out))
 
 
-def reduce_groups(name: str, out: Array, data: Array, groups: Groups) -> None:
+def reduce_groups(name: str, out: Array, data: Array, groups: Groups, weights: Array | None = None) -> None:
     if groups.targets.size < len(out):
         out.fill(0)
     if data.dtype == FP64 and groups.starts[-1] > FP64_TERMS:
         name = _accurate(name, FP64, np.diff(groups.starts).max())
-    fold_groups(name, out, data, groups)
+    fold_groups(name, out, data, groups, weights)
 
 
 def _reduce_rows(name: str, out: Array, data: Array, ids: Array) -> None:

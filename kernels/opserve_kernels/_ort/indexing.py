@@ -8,7 +8,7 @@ from opserve_kernels._ort.graph import Graph, Value
 from opserve_kernels._ort.sessions import run_graph
 
 
-def _bits(tensor: Array) -> Array:
+def bits(tensor: Array) -> Array:
     """A view that any datatype can be moved in."""
     return tensor.view(unsigned_like(component(tensor.dtype)))
 
@@ -49,13 +49,13 @@ def _batched_gather_graph(g: Graph, x: Value, indices: Value, rows: Value, table
 def gather(out: Array, x: Array, indices: Array, layout: tuple[int, int, int, int]) -> None:
     batches, outer, rows, inner = layout
     if batches == 1:
-        table = _bits(x.reshape(outer, rows, inner))
-        run_graph(_bits(out.reshape(outer, -1, inner)), _gather_graph, x=table, indices=indices.reshape(-1))
+        table = bits(x.reshape(outer, rows, inner))
+        run_graph(bits(out.reshape(outer, -1, inner)), _gather_graph, x=table, indices=indices.reshape(-1))
         return
     run_graph(
-        _bits(out.reshape(batches, outer, -1, inner)),
+        bits(out.reshape(batches, outer, -1, inner)),
         _batched_gather_graph,
-        x=_bits(x.reshape(-1, inner)),
+        x=bits(x.reshape(-1, inner)),
         indices=indices.reshape(batches, 1, -1),
         rows=np.array(rows, INT64),
         tables=np.array([batches, outer, 1], INT64),
@@ -67,8 +67,8 @@ def _gather_nd_graph(g: Graph, x: Value, **coordinates: Value) -> Value:
 
 
 def gather_nd(out: Array, x: Array, index: Array) -> None:
-    table = _bits(as_rows(x, index.shape[-1]))
-    run_graph(_bits(as_rows(out, index.ndim - 1)), _gather_nd_graph, x=table, **_coordinates(index, x.shape))
+    table = bits(as_rows(x, index.shape[-1]))
+    run_graph(bits(as_rows(out, index.ndim - 1)), _gather_nd_graph, x=table, **_coordinates(index, x.shape))
 
 
 def _scatter_add_graph(g: Graph, x: Value, updates: Value, **coordinates: Value) -> Value:
@@ -90,3 +90,17 @@ def scatter_nd(out: Array, index: Array, updates: Array) -> None:
     table, updates = as_rows(out, index.shape[-1]), as_rows(updates, index.ndim - 1)
     shape = np.array(table.shape, INT64)
     run_graph(table, _scatter_nd_graph, shape=shape, updates=updates, **_coordinates(index, out.shape))
+
+
+def _scatter_update_graph(g: Graph, x: Value, updates: Value, **coordinates: Value) -> Value:
+    """ONNX leaves the winner among duplicates open, so each of them carries the last one's values."""
+    rows = _linear_rows(g, **coordinates)
+    positions = g("Range", g.constant(0), g("Size", rows), 1)
+    last = g("ScatterElements", g("Expand", g.constant(0), g("Shape", x, end=1)), rows, positions, reduction="max")
+    return scatter_rows(g, x, rows, g("Gather", updates, g("Gather", last, rows)), "none")
+
+
+def scatter_nd_update(out: Array, x: Array, index: Array, updates: Array) -> None:
+    table, result = (bits(as_rows(tensor, index.shape[-1])) for tensor in (x, out))
+    updates = bits(as_rows(updates, index.ndim - 1))
+    run_graph(result, _scatter_update_graph, x=table, updates=updates, **_coordinates(index, x.shape))

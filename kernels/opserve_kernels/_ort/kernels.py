@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from opserve_kernels._ort import elementwise, indexing
+from opserve_kernels._ort import elementwise, indexing, tables
 from opserve_kernels._ort.elementwise import plain
 from opserve_kernels._ort.reduce import reduce, search
 from opserve_kernels._ort.segment import segment
@@ -31,4 +31,7 @@ KERNELS: dict[str, Callable[..., None]] = {
     "gather_nd": indexing.gather_nd,
     "scatter_nd": indexing.scatter_nd,
     "scatter_nd_add": indexing.scatter_nd_add,
+    "embedding_bag": tables.embedding_bag,
+    "scatter_nd_update": indexing.scatter_nd_update,
+    "full": tables.full,
 }

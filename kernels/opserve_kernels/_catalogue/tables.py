@@ -1,0 +1,110 @@
+"""Ops for embedding tables."""
+
+import numpy as np
+
+from opserve_kernels._catalogue.axes import require_one_datatype, require_sizes
+from opserve_kernels._catalogue.declaration import Bare, Bounds, Op, Plan, Shaped, Spec, Tensor
+from opserve_kernels._catalogue.indexing import INDEX, TABLE, scatter_onto_rule
+from opserve_kernels._catalogue.numbers import Number, number_as_tensor
+from opserve_kernels._catalogue.parameters import INTEGER, INTEGER_LIST, NUMBER, Parameter, datatype_among, word_among
+from opserve_kernels._catalogue.segments import segment_rule
+from opserve_kernels._datatypes import BOOL, COMPLEX, EVERY, FLOATS, INDICES, NAMES, Array, DType, Shape
+from opserve_kernels._errors import InvalidArgumentError
+
+
+def _check_offsets(offsets: Array, count: int) -> None:
+    if (offsets[0] if offsets.size else count) != 0:
+        raise InvalidArgumentError(f"offsets must start with 0, so that each of the {count} indices is in a bag")
+    bad = np.append(False, offsets[1:] < offsets[:-1]) | (offsets > count)
+    if bad.any():
+        at = bad.argmax()
+        raise InvalidArgumentError(f"offsets[{at}] is {offsets[at]}, outside [{offsets[at - 1]}, {count}]")
+
+
+def _bags_by_offsets(rows: Spec, offsets: Array, num_segments: int | None) -> Plan:
+    if len(offsets.shape) != 1:
+        raise InvalidArgumentError(f"offsets must have rank 1, not shape {list(offsets.shape)}")
+    bags = offsets.shape[0]
+    if num_segments is not None and num_segments < bags:
+        raise InvalidArgumentError(f"num_segments is {num_segments}, but offsets starts {bags} bags")
+    _check_offsets(offsets, rows.shape[0])
+    return Plan(Spec(rows.dtype, (num_segments or bags, *rows.shape[1:])), constant=None if rows.shape[0] else 0)
+
+
+def _embedding_bag_rule(
+    x: Shaped,
+    indices: Shaped,
+    mode: str,
+    num_segments: int | None,
+    segment_ids: Array | None = None,
+    offsets: Array | None = None,
+    weights: Shaped | None = None,
+) -> Plan:
+    if not x.shape or not indices.shape:
+        raise InvalidArgumentError("x and indices must have rank 1 or more, not 0")
+    if mode in ("min", "max") and x.dtype in COMPLEX:
+        raise InvalidArgumentError(f"mode {mode} does not take {NAMES[x.dtype]}")
+    if weights is not None:
+        require_one_datatype(x=x, weights=weights)
+        if mode != "sum":
+            raise InvalidArgumentError(f"weights needs mode sum, not {mode}")
+        if weights.shape != indices.shape:
+            raise InvalidArgumentError(f"weights must have shape {list(indices.shape)}, not {list(weights.shape)}")
+    rows = Spec(x.dtype, indices.shape + x.shape[1:])
+    if segment_ids is not None and offsets is None:
+        plan = segment_rule(mode, rows, segment_ids, num_segments)
+    elif offsets is not None and segment_ids is None:
+        plan = _bags_by_offsets(rows, offsets, num_segments)
+    else:
+        raise InvalidArgumentError("embedding_bag needs either segment_ids or offsets")
+    # People pad with -1, so a negative index must not quietly pick the last row.
+    return plan._replace(settings={"mode": mode}, bounds=(Bounds("indices", x.shape[:1], wraps=False), *plan.bounds))
+
+
+def _full_rule(shape: Shape, value: Number, datatype: DType | None) -> Plan:
+    require_sizes(shape)
+    element = number_as_tensor("value", value, Bare.FITTED, datatype)
+    return Plan(Spec(element.dtype, shape), {"element": element})
+
+
+OPS = (
+    Op(
+        "embedding_bag",
+        "The rows of x at the indices, reduced bag by bag, without the gathered rows in between.",
+        (
+            Tensor("x", EVERY - {BOOL}),
+            Tensor("indices", INDICES),
+            Tensor("segment_ids", INDICES, optional=True),
+            Tensor("offsets", INDICES, optional=True),
+            Tensor("weights", FLOATS, optional=True, typed_like="x"),
+        ),
+        (
+            Parameter("mode", word_among("sum", "mean", "min", "max"), "sum", "How a bag's rows are reduced."),
+            Parameter("num_segments", INTEGER, None, "The number of rows in the result. Absent: one for each bag."),
+        ),
+        _embedding_bag_rule,
+        example={"x": TABLE, "indices": [2, 0, 1], "segment_ids": [0, 0, 1]},
+    ),
+    Op(
+        "scatter_nd_update",
+        "x with the slices at the coordinates in index replaced by updates. The last duplicate wins.",
+        (Tensor("x"), INDEX, Tensor("updates", EVERY, Bare.FITTED, "x", typed_like="x")),
+        (),
+        scatter_onto_rule,
+        in_place=True,
+        writes_rows=True,
+        example={"x": TABLE, "index": [[0]], "updates": [[8.0, 9.0]]},
+    ),
+    Op(
+        "full",
+        "A tensor with one value throughout.",
+        (),
+        (
+            Parameter("shape", INTEGER_LIST, None, "The shape of the result.", required=True),
+            Parameter("value", NUMBER, None, "The value, which must fit the datatype.", required=True),
+            Parameter("datatype", datatype_among(EVERY), None, "Absent: INT64, FP64 or BOOL, as the value is."),
+        ),
+        _full_rule,
+        example={"shape": [2, 3], "value": 0, "datatype": "FP32"},
+    ),
+)

@@ -1,0 +1,61 @@
+"""Cases for the table ops."""
+
+import math
+
+import numpy as np
+
+from opserve_kernels._check.case import (
+    Case,
+    CaseMaker,
+    Rng,
+    pick,
+    random_indices,
+    random_shape,
+    random_tensor,
+    rounded,
+    widened,
+)
+from opserve_kernels._check.indexing import addressing
+from opserve_kernels._check.segments import random_ids, segment_answer
+from opserve_kernels._datatypes import COMPLEX, FLOATS, FP64, NAMES, DType
+
+
+def _embedding_bag(rng: Rng, dtype: DType, size: int) -> Case:
+    x = random_tensor(rng, dtype, random_shape(rng, size, min_rank=1), summable=True)
+    indices = random_indices(rng, 0, len(x), (int(rng.integers(2 * len(x) + 2)), *pick(rng, (), (), (), (2,))))
+    ids, given, segments = random_ids(rng, len(indices))
+    mode = pick(rng, "sum", "sum", "mean", *(() if dtype in COMPLEX else ("min", "max")))
+    arguments = {"x": x, "indices": indices, "mode": mode, "num_segments": given, "segment_ids": ids}
+    if rng.random() < 0.4:
+        ids.sort()
+        arguments |= {"segment_ids": None, "offsets": ids.searchsorted(np.arange(segments)).astype(indices.dtype)}
+    if indices.size and (not len(x) or rng.random() < 0.05):
+        indices.flat[-1] = pick(rng, -1, len(x))
+        return Case(arguments, None)
+    if mode != "sum" or dtype not in FLOATS or rng.random() < 0.5:
+        return Case(arguments, *segment_answer(mode, x[indices], ids, segments))
+    weights = random_tensor(rng, dtype, indices.shape, summable=True)
+    scaled = widened(x[indices]) * widened(weights).reshape(indices.shape + (1,) * (x.ndim - 1))
+    total, error = segment_answer(mode, scaled, ids, segments)
+    return Case(arguments | {"weights": weights}, *rounded(total, dtype, error * (1 if dtype == FP64 else 1e7)))
+
+
+def _scatter_nd_update(rng: Rng, dtype: DType, size: int) -> Case:
+    x, index, positions = addressing(rng, dtype, size)
+    updates = random_tensor(rng, dtype, index.shape[:-1] + x.shape[index.shape[-1] :])
+    arguments = {"x": x, "index": index, "updates": updates}
+    if positions is None:
+        return Case(arguments, None)
+    expected = x.flatten()
+    targets, last = np.unique(positions.ravel()[::-1], return_index=True)
+    expected[targets] = updates.ravel()[::-1][last]
+    return Case(arguments, expected.reshape(x.shape))
+
+
+def _full(rng: Rng, dtype: DType, size: int) -> Case:
+    shape, value = random_shape(rng, size), random_tensor(rng, dtype, ()).real.item()
+    expected = np.array(value).astype(dtype).repeat(math.prod(shape)).reshape(shape)
+    return Case({"shape": list(shape), "value": value, "datatype": NAMES[dtype]}, expected)
+
+
+CASES: dict[str, CaseMaker] = {"embedding_bag": _embedding_bag, "scatter_nd_update": _scatter_nd_update, "full": _full}
