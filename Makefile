@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: run test lint generate bench demo
+.PHONY: run test lint generate bench bench-store demo
 
 run: $(VENV)/.server
 	$(BIN)/opserve serve $(ARGS)
@@ -21,6 +21,9 @@ generate: $(VENV)/.dev
 
 bench: $(VENV)/.server
 	$(BIN)/python -m benchmarks.kernels $(ARGS)
+
+bench-store: $(VENV)/.server
+	$(BIN)/python -m benchmarks.store
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m examples.nearest_sentence

@@ -141,7 +141,30 @@ def scatters(nbytes: int) -> Iterator[Case]:
         yield Case(f"FP32 {list(width)} rows", "scatter_nd_add", arguments, partial(_add_at, x, rows, updates))
 
 
+def _assigned(x: Array, rows: Array, updates: Array) -> Array:
+    out = x.copy()
+    out[rows] = updates
+    return out
+
+
+def _bag_sums(x: Array, indices: Array) -> Array:
+    return np.asarray(x.take(indices, 0).sum(1, dtype=FP32))
+
+
+def tables(nbytes: int) -> Iterator[Case]:
+    for dtype, width in ((FP32, 16), (FP32, 64), (FP32, 100), (FP32, 384), (FP16, 64)):
+        x = tensor(dtype, nbytes, width)
+        bags = _rng.integers(len(x), size=(max(len(x) // 32, 1), 32))
+        arguments = {"x": x, "indices": bags.ravel(), "offsets": np.arange(len(bags)) * 32}
+        yield Case(f"{NAMES[dtype]} [{width}] rows", "embedding_bag", arguments, partial(_bag_sums, x, bags))
+    for trailing in ((), (64,)):
+        x, updates = tensor(FP32, nbytes, *trailing), tensor(FP32, nbytes, *trailing)
+        rows = _rng.permutation(len(x))
+        arguments = {"x": x, "index": rows[:, None], "updates": updates}
+        yield Case(f"FP32 {list(trailing)} rows", "scatter_nd_update", arguments, partial(_assigned, x, rows, updates))
+
+
 FAMILIES: dict[str, Callable[[int], Iterator[Case]]] = {
     family.__name__: family
-    for family in (sums, extremes, truths, searches, segments, comparisons, logic, closeness, gathers, scatters)
+    for family in (sums, extremes, truths, searches, segments, comparisons, logic, closeness, gathers, scatters, tables)
 }

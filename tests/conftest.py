@@ -1,4 +1,5 @@
 import os
+import uuid
 
 import pytest
 
@@ -22,3 +23,9 @@ def server(tmp_path_factory):
 @pytest.fixture(params=["native", "ort-cpu"])
 def backend(request):
     return request.param
+
+
+@pytest.fixture
+def name():
+    """A resident tensor's name that no other test uses."""
+    return f"t{uuid.uuid4().hex}"

@@ -28,6 +28,7 @@ from opserve_client._values import TensorLike
 Result = TypeVar("Result")
 
 INDEX_ARGUMENTS = frozenset({indices})
+TYPED_LIKE_X = frozenset({typed_like_x})
 
 
 class OpMethods(ABC, Generic[Result]):
@@ -49,15 +50,16 @@ def by_name(names: list[str]) -> str:
 
 
 def method(form: Form) -> str:
-    tensors = [tensor.name for tensor in form.op.tensors]
+    tensors = list(form.op.tensor_names)
     # With an alias for x, any tensor may arrive by keyword, so none can be required by position.
     default = " = None" if "x" in tensors else ""
     signature = [f"{name}: TensorLike{default}" for name in tensors]
     if form.op.parameters:
         signature += ["*", *map(keyword, form.op.parameters)]
     parameters = by_name([parameter.name for parameter in form.op.parameters])
+    result = "Any" if form.in_place or not tensors else "Result"  # These usually write, and then give a handle.
     return f'''
-    def {form.name}(self, {", ".join(signature)}, **options: Unpack[Options]) -> Result:
+    def {form.name}(self, {", ".join(signature)}, **options: Unpack[Options]) -> {result}:
         """{form.doc}"""
         return self._op("{form.name}", {by_name(tensors)}, {parameters}, options)
 '''
@@ -69,8 +71,12 @@ def formatted(source: str) -> str:
 
 
 def methods() -> str:
-    indices = sorted({tensor.name for op in OPS.values() for tensor in op.tensors if tensor.is_index})
-    return formatted(METHODS_HEAD.format(indices=indices) + "".join(map(method, FORMS.values())))
+    tensors = [tensor for op in OPS.values() for tensor in op.tensors]
+    indices = sorted({tensor.name for tensor in tensors if tensor.is_index})
+    typed_like_x = sorted({tensor.name for tensor in tensors if tensor.typed_like == "x"})
+    return formatted(
+        METHODS_HEAD.format(indices=indices, typed_like_x=typed_like_x) + "".join(map(method, FORMS.values()))
+    )
 
 
 def datatypes(allowed: frozenset[DType]) -> str:
@@ -87,7 +93,7 @@ def datatypes(allowed: frozenset[DType]) -> str:
 
 def row(op: Op) -> str:
     names = ", ".join(f"`{form.name}`" for form in FORMS.values() if form.op is op)
-    arguments = ", ".join(f"`{tensor.name}`" for tensor in op.tensors)
+    arguments = ", ".join(f"{'optional ' * tensor.optional}`{tensor.name}`" for tensor in op.tensors)
     if op.parameters:
         arguments += "; " + ", ".join(f"`{parameter.name}`" for parameter in op.parameters)
     return f"| {names} | {arguments.removeprefix('; ')} | {datatypes(op.datatypes)} | {op.doc} |\n"

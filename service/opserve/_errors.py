@@ -7,5 +7,13 @@ class NotFoundError(OpError):
     code = "not_found"
 
 
+class ConflictError(OpError):
+    code = "conflict"
+
+
+class StorageFullError(OpError):
+    code = "storage_full"
+
+
 class StartupError(Exception):
     """The server cannot start as configured."""

@@ -1,4 +1,4 @@
-"""The names that models may have."""
+"""The names that models and resident tensors may have."""
 
 import re
 

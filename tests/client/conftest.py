@@ -25,8 +25,10 @@ def make_client(request):
     made = []
     with asyncio.Runner() as runner:
 
-        def make(url):
-            made.append(Client(url) if request.param == "blocking" else Awaited(AsyncClient(url), runner))
+        def make(url, **options):
+            made.append(
+                Client(url, **options) if request.param == "blocking" else Awaited(AsyncClient(url, **options), runner)
+            )
             return made[-1]
 
         yield make
@@ -37,3 +39,9 @@ def make_client(request):
 @pytest.fixture
 def client(make_client, server):
     return make_client(server.url)
+
+
+@pytest.fixture
+def done():
+    """The result of a call on a handle of either client."""
+    return lambda result: asyncio.run(result) if inspect.iscoroutine(result) else result

@@ -162,7 +162,7 @@ def test_cancelling_closes_the_connection():
 
 def test_a_client_outlives_its_server(make_client):
     with Server("--max-request-bytes", 1000) as first:
-        client = make_client(first.url)
+        client = make_client(first.url, retries=0)
         with pytest.raises(opserve_client.TooLargeError):
             client.sum(np.zeros(1 << 23))
         assert client.sum([1, 2]) == 3

@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -28,3 +29,10 @@ def test_nearest_sentence():
     assert "native and ort-cpu agree" in output
     for pair in ("bread? -> Knead", "match? -> The striker", "expensive? -> Interest rates"):
         assert pair in output
+
+
+def test_train_table():
+    output = output_of("train_table")
+    before, after = map(float, re.search(r"Loss: (\S+) -> (\S+)", output).groups())
+    assert after < before / 10
+    assert "the same after a restart" in output

@@ -1,10 +1,14 @@
+import os
+import pty
+import subprocess
+
 import numpy as np
 import pytest
 from click.testing import CliRunner
 
 from opserve._cli import main
 from opserve_kernels._engine import kernels_of
-from tests.support.server import Server, run_cli
+from tests.support.server import OPSERVE, Server, run_cli
 
 
 def invoke(*words):
@@ -60,3 +64,23 @@ def test_serve_names_a_port_in_use(server):
 def test_serve_ignores_the_variable_that_kubernetes_sets():
     with Server(env={"OPSERVE_PORT": "tcp://127.0.0.1:8000", "OPSERVE_BACKEND": "ORT-CPU"}) as server:
         assert server.op("sum", x=1).json["parameters"]["backend"] == "ort-cpu"
+
+
+def test_put_and_resident_arguments(server, tmp_path, name):
+    np.save(tmp_path / "a.npy", np.asfortranarray([[1, 2], [3, 4]]))
+    url = f"--url={server.url}"
+    assert f"@{name} is INT64 [2, 2], at version" in invoke("put", name, tmp_path / "a.npy", url).output
+    assert "if_version is 0" in invoke("put", name, tmp_path / "a.npy", "--if-version=0", url).output
+    assert invoke("call", "scatter_nd_add_", f"x=@{name}", "index=[[0]]", "updates=[[5,5]]", url).exit_code == 0
+    assert f"@{name}.sum is INT64 [2]" in invoke("call", "sum", f"x=@{name}", "dims=1", f"out=@{name}.sum", url).output
+    assert server.fetch(f"{name}.sum").tolist() == [13, 7]
+
+
+def test_put_shows_its_progress_on_a_terminal(server, tmp_path, name):
+    np.save(tmp_path / "a.npy", np.zeros(2 << 20))
+    ours, theirs = pty.openpty()
+    subprocess.run([*OPSERVE, "put", name, tmp_path / "a.npy", f"--url={server.url}"], stdout=theirs, check=True)
+    shown = os.read(ours, 1 << 16).decode()
+    os.close(ours)
+    os.close(theirs)
+    assert ("50%" in shown, "100%" in shown) == (True, True)

@@ -70,11 +70,11 @@ def test_an_in_place_op_on_a_sent_tensor_returns_the_result(server, backend):
 
 
 @pytest.mark.parametrize(
-    "name",
+    "kind",
     "BOOL UINT8 UINT16 UINT32 UINT64 INT8 INT16 INT32 INT64 FP16 BF16 FP32 FP64 COMPLEX64 COMPLEX128".split(),  # noqa: SIM905
 )
-def test_every_datatype_travels(server, backend, name):
-    x = np.array([0, 1, 7]).astype(dtype_named(name))
+def test_every_datatype_travels(server, backend, kind):
+    x = np.array([0, 1, 7]).astype(dtype_named(kind))
     out = server.op("gather", x=x, indices=np.array([2, 0], np.int32), backend=backend).out
     assert (out.dtype, out.tobytes()) == (x.dtype, x[[2, 0]].tobytes())
 

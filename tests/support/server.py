@@ -81,6 +81,11 @@ class Reply(NamedTuple):
     def out(self):
         return np.load(io.BytesIO(self.body)) if self.body.startswith(b"\x93NUMPY") else self.outputs["out"]
 
+    @property
+    def version(self):
+        assert self.status == 200, self.body
+        return self.json["parameters"]["version"]
+
     def is_error(self, status, code, *words):
         assert (self.status, self.json.get("code")) == (status, code), self.body[:500]
         assert self.headers["content-type"] == "application/json"
@@ -142,6 +147,16 @@ class Server:
 
     def infer(self, name, /, **arguments):
         return self.tensors(f"/v2/models/{name}/infer", **arguments)
+
+    def put(self, name, array, query="", headers=None):
+        body, framing = binary_request({"any": array})
+        return self.send("PUT", f"/v2/tensors/{name}{query}", body, framing | (headers or {}))
+
+    def fetch(self, name):
+        return self.get(f"/v2/tensors/{name}").out
+
+    def delete(self, name, headers=None):
+        return self.send("DELETE", f"/v2/tensors/{name}", None, headers)
 
     def memory(self, field="VmRSS"):
         return int(re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{self.process.pid}/status").read_text())[1]) * 1024

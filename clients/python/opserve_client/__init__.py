@@ -3,23 +3,32 @@
 from opserve_client._async_client import AsyncClient
 from opserve_client._client import Client
 from opserve_client._errors import (
+    ConflictError,
     DeadlineError,
     InvalidArgumentError,
     NotFoundError,
     OpserveError,
+    StorageFullError,
     TooLargeError,
     TransportError,
     UnsupportedError,
 )
+from opserve_client._handles import AsyncHandle, Handle
+from opserve_client._reference import is_tensor
 
 __all__ = [
     "AsyncClient",
+    "AsyncHandle",
     "Client",
+    "ConflictError",
     "DeadlineError",
+    "Handle",
     "InvalidArgumentError",
     "NotFoundError",
     "OpserveError",
+    "StorageFullError",
     "TooLargeError",
     "TransportError",
     "UnsupportedError",
+    "is_tensor",
 ]

@@ -1,13 +1,15 @@
 """The asyncio client."""
 
 import asyncio
-from collections.abc import Coroutine, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, Self, TypeVar
 
 from opserve_client import _calls
-from opserve_client._client import DEFAULT_TIMEOUT, DEFAULT_URL
+from opserve_client._client import DEFAULT_RETRIES, DEFAULT_TIMEOUT, DEFAULT_URL
 from opserve_client._errors import DeadlineError, OpserveError
+from opserve_client._handles import AsyncHandle
 from opserve_client._op_methods import OpMethods
 from opserve_client._options import Options
 from opserve_client._transport import Attempt, Transport
@@ -29,14 +31,16 @@ class AsyncClient(OpMethods[Coroutine[Any, Any, Array]]):
         *,
         timeout: float | None = DEFAULT_TIMEOUT,
         headers: Mapping[str, str] | None = None,
+        retries: int = DEFAULT_RETRIES,
         max_connections: int = 32,
     ) -> None:
         self._transport = Transport(url, headers or {})
         self._timeout = timeout
+        self._retries = retries
         self._threads = ThreadPoolExecutor(max_connections, "opserve-client")
 
-    async def _run(self, call: _calls.Call[T], timeout: float | None) -> T:
-        attempt = Attempt(self._timeout if timeout is None else timeout)
+    async def _run(self, call: _calls.Call[T], timeout: float | None, retry: bool = True) -> T:
+        attempt = Attempt(self._timeout if timeout is None else timeout, self._retries if retry else 0)
         pending = self._threads.submit(lambda: call.finish(self._transport.send(call.request, attempt)))
         try:
             return await asyncio.wait_for(asyncio.wrap_future(pending), attempt.timeout)
@@ -47,8 +51,30 @@ class AsyncClient(OpMethods[Coroutine[Any, Any, Array]]):
         finally:
             attempt.cancel()
 
-    async def _op(self, op: str, tensors: dict[str, Any], parameters: dict[str, Any], options: Options) -> Array:
-        return await self._run(_calls.run_op(op, tensors, parameters, options), options.get("timeout"))
+    async def _op(self, op: str, tensors: dict[str, Any], parameters: dict[str, Any], options: Options) -> Any:
+        return await self._run(
+            _calls.run_op(partial(AsyncHandle, self), op, tensors, parameters, options), options.get("timeout")
+        )
+
+    async def put(
+        self,
+        name: str,
+        tensor: TensorLike,
+        *,
+        if_version: int | None = None,
+        progress: Callable[[int, int], object] | None = None,
+        timeout: float | None = None,
+    ) -> AsyncHandle:
+        """See `Client.put`."""
+        return await self._run(_calls.put(AsyncHandle(self, name), tensor, if_version, progress), timeout)
+
+    async def tensor(self, name: str, *, timeout: float | None = None) -> AsyncHandle:
+        """See `Client.tensor`."""
+        return await AsyncHandle(self, name).refresh(timeout=timeout)
+
+    async def list_tensors(self, *, timeout: float | None = None) -> list[dict[str, Any]]:
+        """See `Client.list_tensors`."""
+        return await self._run(_calls.list_tensors(), timeout)
 
     async def infer(
         self,
@@ -83,7 +109,7 @@ class AsyncClient(OpMethods[Coroutine[Any, Any, Array]]):
     async def is_ready(self, model: str | None = None, *, timeout: float | None = None) -> bool:
         """See `Client.is_ready`."""
         try:
-            return await self._run(_calls.check_ready(model), timeout)
+            return await self._run(_calls.check_ready(model), timeout, retry=False)
         except OpserveError:
             return False
 

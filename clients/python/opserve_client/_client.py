@@ -1,10 +1,12 @@
 """The blocking client."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, Self, TypeVar
 
 from opserve_client import _calls
 from opserve_client._errors import OpserveError
+from opserve_client._handles import Handle
 from opserve_client._op_methods import OpMethods
 from opserve_client._options import Options
 from opserve_client._transport import Attempt, Transport
@@ -14,12 +16,14 @@ from opserve_client._wire.tensors import Array
 T = TypeVar("T")
 DEFAULT_URL = "http://127.0.0.1:8000"
 DEFAULT_TIMEOUT = 300.0
+DEFAULT_RETRIES = 7  # about 7 s in all, enough for a server to restart
 
 
 class Client(OpMethods[Array]):
     """A connection pool to one server, with a method for each op. Safe to share between threads.
 
     `timeout` bounds each whole call, in seconds; None waits for ever. `headers` go with every request.
+    A call whose connection fails is tried again up to `retries` times, and a write is still applied only once.
     """
 
     def __init__(
@@ -28,15 +32,41 @@ class Client(OpMethods[Array]):
         *,
         timeout: float | None = DEFAULT_TIMEOUT,
         headers: Mapping[str, str] | None = None,
+        retries: int = DEFAULT_RETRIES,
     ) -> None:
         self._transport = Transport(url, headers or {})
         self._timeout = timeout
+        self._retries = retries
 
-    def _run(self, call: _calls.Call[T], timeout: float | None) -> T:
-        return call.finish(self._transport.send(call.request, Attempt(self._timeout if timeout is None else timeout)))
+    def _run(self, call: _calls.Call[T], timeout: float | None, retry: bool = True) -> T:
+        return call.finish(
+            self._transport.send(
+                call.request, Attempt(self._timeout if timeout is None else timeout, self._retries if retry else 0)
+            )
+        )
 
-    def _op(self, op: str, tensors: dict[str, Any], parameters: dict[str, Any], options: Options) -> Array:
-        return self._run(_calls.run_op(op, tensors, parameters, options), options.get("timeout"))
+    def _op(self, op: str, tensors: dict[str, Any], parameters: dict[str, Any], options: Options) -> Any:
+        return self._run(_calls.run_op(partial(Handle, self), op, tensors, parameters, options), options.get("timeout"))
+
+    def put(
+        self,
+        name: str,
+        tensor: TensorLike,
+        *,
+        if_version: int | None = None,
+        progress: Callable[[int, int], object] | None = None,
+        timeout: float | None = None,
+    ) -> Handle:
+        """Upload a resident tensor. `progress` is told the bytes sent so far, and in all."""
+        return self._run(_calls.put(Handle(self, name), tensor, if_version, progress), timeout)
+
+    def tensor(self, name: str, *, timeout: float | None = None) -> Handle:
+        """A handle to a resident tensor that exists."""
+        return Handle(self, name).refresh(timeout=timeout)
+
+    def list_tensors(self, *, timeout: float | None = None) -> list[dict[str, Any]]:
+        """The name, datatype, shape and version of each resident tensor."""
+        return self._run(_calls.list_tensors(), timeout)
 
     def infer(
         self,
@@ -71,7 +101,7 @@ class Client(OpMethods[Array]):
     def is_ready(self, model: str | None = None, *, timeout: float | None = None) -> bool:
         """Whether the server, or one of its models, answers and is ready."""
         try:
-            return self._run(_calls.check_ready(model), timeout)
+            return self._run(_calls.check_ready(model), timeout, retry=False)
         except OpserveError:
             return False
 

@@ -32,6 +32,18 @@ class NotFoundError(OpserveError):
     code = "not_found"
 
 
+class ConflictError(OpserveError):
+    """A write met another version than it expected, or a read-only tensor."""
+
+    code = "conflict"
+
+
+class StorageFullError(OpserveError):
+    """The server's disk cannot take the write."""
+
+    code = "storage_full"
+
+
 class TooLargeError(OpserveError):
     """The request or its result is over a limit of the server."""
 

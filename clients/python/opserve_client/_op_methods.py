@@ -11,7 +11,8 @@ from opserve_client._values import TensorLike
 
 Result = TypeVar("Result")
 
-INDEX_ARGUMENTS = frozenset(["index", "indices", "segment_ids"])
+INDEX_ARGUMENTS = frozenset(["index", "indices", "offsets", "segment_ids"])
+TYPED_LIKE_X = frozenset(["updates", "weights"])
 
 
 class OpMethods(ABC, Generic[Result]):
@@ -174,7 +175,7 @@ class OpMethods(ABC, Generic[Result]):
         """Whether x == y, by exact value."""
         return self._op("equal", {"x": x, "y": y}, {}, options)
 
-    def equal_(self, x: TensorLike = None, y: TensorLike = None, **options: Unpack[Options]) -> Result:
+    def equal_(self, x: TensorLike = None, y: TensorLike = None, **options: Unpack[Options]) -> Any:
         """`equal` in place: `x` becomes the result."""
         return self._op("equal_", {"x": x, "y": y}, {}, options)
 
@@ -182,7 +183,7 @@ class OpMethods(ABC, Generic[Result]):
         """Whether x != y, by exact value."""
         return self._op("not_equal", {"x": x, "y": y}, {}, options)
 
-    def not_equal_(self, x: TensorLike = None, y: TensorLike = None, **options: Unpack[Options]) -> Result:
+    def not_equal_(self, x: TensorLike = None, y: TensorLike = None, **options: Unpack[Options]) -> Any:
         """`not_equal` in place: `x` becomes the result."""
         return self._op("not_equal_", {"x": x, "y": y}, {}, options)
 
@@ -190,7 +191,7 @@ class OpMethods(ABC, Generic[Result]):
         """Whether x < y, by exact value."""
         return self._op("less_than", {"x": x, "y": y}, {}, options)
 
-    def less_than_(self, x: TensorLike = None, y: TensorLike = None, **options: Unpack[Options]) -> Result:
+    def less_than_(self, x: TensorLike = None, y: TensorLike = None, **options: Unpack[Options]) -> Any:
         """`less_than` in place: `x` becomes the result."""
         return self._op("less_than_", {"x": x, "y": y}, {}, options)
 
@@ -198,7 +199,7 @@ class OpMethods(ABC, Generic[Result]):
         """An alias of `less_than`."""
         return self._op("less", {"x": x, "y": y}, {}, options)
 
-    def less_(self, x: TensorLike = None, y: TensorLike = None, **options: Unpack[Options]) -> Result:
+    def less_(self, x: TensorLike = None, y: TensorLike = None, **options: Unpack[Options]) -> Any:
         """`less_than` in place: `x` becomes the result."""
         return self._op("less_", {"x": x, "y": y}, {}, options)
 
@@ -206,7 +207,7 @@ class OpMethods(ABC, Generic[Result]):
         """Whether x <= y, by exact value."""
         return self._op("less_equal", {"x": x, "y": y}, {}, options)
 
-    def less_equal_(self, x: TensorLike = None, y: TensorLike = None, **options: Unpack[Options]) -> Result:
+    def less_equal_(self, x: TensorLike = None, y: TensorLike = None, **options: Unpack[Options]) -> Any:
         """`less_equal` in place: `x` becomes the result."""
         return self._op("less_equal_", {"x": x, "y": y}, {}, options)
 
@@ -214,7 +215,7 @@ class OpMethods(ABC, Generic[Result]):
         """Whether x > y, by exact value."""
         return self._op("greater_than", {"x": x, "y": y}, {}, options)
 
-    def greater_than_(self, x: TensorLike = None, y: TensorLike = None, **options: Unpack[Options]) -> Result:
+    def greater_than_(self, x: TensorLike = None, y: TensorLike = None, **options: Unpack[Options]) -> Any:
         """`greater_than` in place: `x` becomes the result."""
         return self._op("greater_than_", {"x": x, "y": y}, {}, options)
 
@@ -222,7 +223,7 @@ class OpMethods(ABC, Generic[Result]):
         """Whether x >= y, by exact value."""
         return self._op("greater_equal", {"x": x, "y": y}, {}, options)
 
-    def greater_equal_(self, x: TensorLike = None, y: TensorLike = None, **options: Unpack[Options]) -> Result:
+    def greater_equal_(self, x: TensorLike = None, y: TensorLike = None, **options: Unpack[Options]) -> Any:
         """`greater_equal` in place: `x` becomes the result."""
         return self._op("greater_equal_", {"x": x, "y": y}, {}, options)
 
@@ -260,7 +261,7 @@ class OpMethods(ABC, Generic[Result]):
         """Whether both x and y are nonzero."""
         return self._op("logical_and", {"x": x, "y": y}, {}, options)
 
-    def logical_and_(self, x: TensorLike = None, y: TensorLike = None, **options: Unpack[Options]) -> Result:
+    def logical_and_(self, x: TensorLike = None, y: TensorLike = None, **options: Unpack[Options]) -> Any:
         """`logical_and` in place: `x` becomes the result."""
         return self._op("logical_and_", {"x": x, "y": y}, {}, options)
 
@@ -268,7 +269,7 @@ class OpMethods(ABC, Generic[Result]):
         """Whether x or y is nonzero."""
         return self._op("logical_or", {"x": x, "y": y}, {}, options)
 
-    def logical_or_(self, x: TensorLike = None, y: TensorLike = None, **options: Unpack[Options]) -> Result:
+    def logical_or_(self, x: TensorLike = None, y: TensorLike = None, **options: Unpack[Options]) -> Any:
         """`logical_or` in place: `x` becomes the result."""
         return self._op("logical_or_", {"x": x, "y": y}, {}, options)
 
@@ -276,7 +277,7 @@ class OpMethods(ABC, Generic[Result]):
         """Whether exactly one of x and y is nonzero."""
         return self._op("logical_xor", {"x": x, "y": y}, {}, options)
 
-    def logical_xor_(self, x: TensorLike = None, y: TensorLike = None, **options: Unpack[Options]) -> Result:
+    def logical_xor_(self, x: TensorLike = None, y: TensorLike = None, **options: Unpack[Options]) -> Any:
         """`logical_xor` in place: `x` becomes the result."""
         return self._op("logical_xor_", {"x": x, "y": y}, {}, options)
 
@@ -284,7 +285,7 @@ class OpMethods(ABC, Generic[Result]):
         """Whether x is zero."""
         return self._op("logical_not", {"x": x}, {}, options)
 
-    def logical_not_(self, x: TensorLike = None, **options: Unpack[Options]) -> Result:
+    def logical_not_(self, x: TensorLike = None, **options: Unpack[Options]) -> Any:
         """`logical_not` in place: `x` becomes the result."""
         return self._op("logical_not_", {"x": x}, {}, options)
 
@@ -292,7 +293,7 @@ class OpMethods(ABC, Generic[Result]):
         """The bitwise AND of two tensors of one type."""
         return self._op("bitwise_and", {"x": x, "y": y}, {}, options)
 
-    def bitwise_and_(self, x: TensorLike = None, y: TensorLike = None, **options: Unpack[Options]) -> Result:
+    def bitwise_and_(self, x: TensorLike = None, y: TensorLike = None, **options: Unpack[Options]) -> Any:
         """`bitwise_and` in place: `x` becomes the result."""
         return self._op("bitwise_and_", {"x": x, "y": y}, {}, options)
 
@@ -300,7 +301,7 @@ class OpMethods(ABC, Generic[Result]):
         """The bitwise OR of two tensors of one type."""
         return self._op("bitwise_or", {"x": x, "y": y}, {}, options)
 
-    def bitwise_or_(self, x: TensorLike = None, y: TensorLike = None, **options: Unpack[Options]) -> Result:
+    def bitwise_or_(self, x: TensorLike = None, y: TensorLike = None, **options: Unpack[Options]) -> Any:
         """`bitwise_or` in place: `x` becomes the result."""
         return self._op("bitwise_or_", {"x": x, "y": y}, {}, options)
 
@@ -308,7 +309,7 @@ class OpMethods(ABC, Generic[Result]):
         """The bitwise XOR of two tensors of one type."""
         return self._op("bitwise_xor", {"x": x, "y": y}, {}, options)
 
-    def bitwise_xor_(self, x: TensorLike = None, y: TensorLike = None, **options: Unpack[Options]) -> Result:
+    def bitwise_xor_(self, x: TensorLike = None, y: TensorLike = None, **options: Unpack[Options]) -> Any:
         """`bitwise_xor` in place: `x` becomes the result."""
         return self._op("bitwise_xor_", {"x": x, "y": y}, {}, options)
 
@@ -316,7 +317,7 @@ class OpMethods(ABC, Generic[Result]):
         """Every bit of x inverted."""
         return self._op("bitwise_not", {"x": x}, {}, options)
 
-    def bitwise_not_(self, x: TensorLike = None, **options: Unpack[Options]) -> Result:
+    def bitwise_not_(self, x: TensorLike = None, **options: Unpack[Options]) -> Any:
         """`bitwise_not` in place: `x` becomes the result."""
         return self._op("bitwise_not_", {"x": x}, {}, options)
 
@@ -324,7 +325,7 @@ class OpMethods(ABC, Generic[Result]):
         """An alias of `bitwise_not`."""
         return self._op("bitwise_invert", {"x": x}, {}, options)
 
-    def bitwise_invert_(self, x: TensorLike = None, **options: Unpack[Options]) -> Result:
+    def bitwise_invert_(self, x: TensorLike = None, **options: Unpack[Options]) -> Any:
         """`bitwise_not` in place: `x` becomes the result."""
         return self._op("bitwise_invert_", {"x": x}, {}, options)
 
@@ -362,6 +363,44 @@ class OpMethods(ABC, Generic[Result]):
 
     def scatter_nd_add_(
         self, x: TensorLike = None, index: TensorLike = None, updates: TensorLike = None, **options: Unpack[Options]
-    ) -> Result:
+    ) -> Any:
         """`scatter_nd_add` in place: `x` becomes the result."""
         return self._op("scatter_nd_add_", {"x": x, "index": index, "updates": updates}, {}, options)
+
+    def embedding_bag(
+        self,
+        x: TensorLike = None,
+        indices: TensorLike = None,
+        segment_ids: TensorLike = None,
+        offsets: TensorLike = None,
+        weights: TensorLike = None,
+        *,
+        mode: str = "sum",
+        num_segments: int | None = None,
+        **options: Unpack[Options],
+    ) -> Result:
+        """The rows of x at the indices, reduced bag by bag, without the gathered rows in between."""
+        return self._op(
+            "embedding_bag",
+            {"x": x, "indices": indices, "segment_ids": segment_ids, "offsets": offsets, "weights": weights},
+            {"mode": mode, "num_segments": num_segments},
+            options,
+        )
+
+    def scatter_nd_update(
+        self, x: TensorLike = None, index: TensorLike = None, updates: TensorLike = None, **options: Unpack[Options]
+    ) -> Result:
+        """x with the slices at the coordinates in index replaced by updates. The last duplicate wins."""
+        return self._op("scatter_nd_update", {"x": x, "index": index, "updates": updates}, {}, options)
+
+    def scatter_nd_update_(
+        self, x: TensorLike = None, index: TensorLike = None, updates: TensorLike = None, **options: Unpack[Options]
+    ) -> Any:
+        """`scatter_nd_update` in place: `x` becomes the result."""
+        return self._op("scatter_nd_update_", {"x": x, "index": index, "updates": updates}, {}, options)
+
+    def full(
+        self, *, shape: int | Sequence[int], value: float, datatype: DTypeLike | None = None, **options: Unpack[Options]
+    ) -> Any:
+        """A tensor with one value throughout."""
+        return self._op("full", {}, {"shape": shape, "value": value, "datatype": datatype}, options)

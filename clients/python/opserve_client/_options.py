@@ -1,15 +1,19 @@
 """The keyword arguments that every op method takes."""
 
-from typing import TypedDict
+from typing import TYPE_CHECKING, TypedDict
 
 from opserve_client._values import TensorLike
 from opserve_client._wire.tensors import Array
+
+if TYPE_CHECKING:
+    from opserve_client._reference import BaseHandle
 
 
 class Options(TypedDict, total=False):
     input: TensorLike  # an alias of x
     other: TensorLike  # an alias of y
-    out: Array | None  # an array to fill
+    out: "Array | BaseHandle | str | None"  # an array to fill, or the resident tensor to write
+    if_version: int | None
     backend: str | None
     timeout: float | None  # seconds
     name: str | None  # accepted for code written against Paddle, and ignored

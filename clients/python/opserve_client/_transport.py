@@ -2,12 +2,14 @@
 
 import contextlib
 import http.client
+import itertools
 import os
+import random
 import selectors
 import socket
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
@@ -16,7 +18,8 @@ from opserve_client._wire.messages import HEADER_LENGTH
 from opserve_client._wire.tensors import Buffer, aligned_buffer
 
 _JOINED_BYTES = 1 << 16  # A smaller body is sent in one write.
-_READ_BYTES = 1 << 22  # The deadline is looked at between reads.
+_PIECE = 1 << 22  # The deadline is looked at between pieces.
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 2.0
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 
 
@@ -25,6 +28,7 @@ class Request(NamedTuple):
     path: str
     parts: Sequence[Buffer] = ()
     headers: Mapping[str, str] = {}
+    progress: Callable[[int, int], object] | None = None  # told the bytes sent so far, and in all
 
 
 class Response(NamedTuple):
@@ -36,10 +40,11 @@ class Response(NamedTuple):
 class Attempt:
     """One call's deadline, and the means to stop it from another thread."""
 
-    def __init__(self, timeout: float | None) -> None:
+    def __init__(self, timeout: float | None, retries: int) -> None:
         if timeout is not None and not timeout > 0:
             raise InvalidArgumentError(f"timeout must be a positive number of seconds, or None, not {timeout}")
         self.timeout = timeout
+        self.retries = retries
         self.socket: socket.socket | None = None
         self._deadline = None if timeout is None or timeout > 1e9 else time.monotonic() + timeout
 
@@ -49,6 +54,14 @@ class Attempt:
         if (left := self._deadline - time.monotonic()) <= 0:
             raise TimeoutError
         return left
+
+    def pause(self, retry: int) -> bool:
+        """Wait before a retry, longer each time. False if there should be none."""
+        seconds = min(_FIRST_PAUSE * 2 ** min(retry, 10), _LONGEST_PAUSE) * random.uniform(0.75, 1.25)
+        if retry >= self.retries or (self._deadline is not None and time.monotonic() + seconds >= self._deadline):
+            return False
+        time.sleep(seconds)
+        return True
 
     def cancel(self) -> None:
         self._deadline = 0.0
@@ -82,8 +95,18 @@ class Transport:
         self._process = os.getpid()
 
     def send(self, request: Request, attempt: Attempt) -> Response:
+        """Every request is safe to repeat: it only reads, or it carries an Idempotency-Key."""
+        retries = itertools.count()
+        while True:
+            try:
+                return self._send_once(request, attempt)
+            except TransportError:
+                if not attempt.pause(next(retries)):
+                    raise
+
+    def _send_once(self, request: Request, attempt: Attempt) -> Response:
         try:
-            # The server may close an idle connection just as it is reused. Every request is safe to repeat.
+            # The server may close an idle connection just as it is reused.
             if (idle := self._take_idle()) is not None:
                 with contextlib.suppress(_DroppedError):
                     return self._exchange(idle, request, attempt)
@@ -138,9 +161,14 @@ class Transport:
             connection.putheader(name, value)
         connection.sock.settimeout(attempt.seconds_left())
         connection.endheaders()
+        sent = 0
         for part in [b"".join(request.parts)] if size <= _JOINED_BYTES else request.parts:
-            connection.sock.settimeout(attempt.seconds_left())
-            connection.sock.sendall(part)
+            for at in range(0, len(part), _PIECE):
+                connection.sock.settimeout(attempt.seconds_left())
+                connection.sock.sendall(piece := part[at : at + _PIECE])
+                sent += len(piece)
+                if request.progress:
+                    request.progress(sent, size)
 
 
 def _read(reply: http.client.HTTPResponse, link: socket.socket, attempt: Attempt) -> Response:
@@ -153,7 +181,7 @@ def _read(reply: http.client.HTTPResponse, link: socket.socket, attempt: Attempt
         body, at = aligned_buffer(reply.length, header_length or 0), 0
         while at < len(body):
             link.settimeout(attempt.seconds_left())
-            count = reply.readinto(body[at : at + _READ_BYTES])
+            count = reply.readinto(body[at : at + _PIECE])
             if not count:
                 raise ConnectionError(f"the reply ended after {at} of {len(body)} bytes")
             at += count

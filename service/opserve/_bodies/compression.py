@@ -3,10 +3,10 @@
 import gzip
 import io
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from opserve_client._wire.tensors import WireError
-from opserve_kernels._errors import TooLargeError, UnsupportedError, show
+from opserve_kernels._errors import UnsupportedError, show
 
 _PIECE = 1 << 20
 
@@ -32,7 +32,8 @@ def _deflate_pieces(body: memoryview) -> Iterator[bytes]:
 _CODINGS = {"gzip": _gzip_pieces, "x-gzip": _gzip_pieces, "deflate": _deflate_pieces}
 
 
-def inflated(body: memoryview, content_encoding: str, limit: int) -> memoryview:
+def inflated(body: memoryview, content_encoding: str, admit: Callable[[int], None]) -> memoryview:
+    """`admit(size)` is asked as the result grows, and may refuse it."""
     coding = content_encoding.strip().lower()
     if coding in ("", "identity"):
         return body
@@ -41,8 +42,7 @@ def inflated(body: memoryview, content_encoding: str, limit: int) -> memoryview:
     result = bytearray()
     try:
         for piece in _CODINGS[coding](body):
-            if len(result) + len(piece) > limit:
-                raise TooLargeError(f"the body inflates to more than the limit of {limit} bytes")
+            admit(len(result) + len(piece))
             result += piece
     except (zlib.error, gzip.BadGzipFile, EOFError) as error:
         raise WireError(f"the body is not valid {coding}: {error}") from None

@@ -129,4 +129,5 @@ def decode(body: memoryview, headers: Mapping[str, str], query: bytes) -> tuple[
         request.parameters[name] = value
     if (binary := request.parameters.get(_BINARY_OUTPUT.name)) is not None:
         preferences.binary = _BINARY_OUTPUT.read(binary)
+    request.idempotency_key = headers.get("idempotency-key")
     return request, preferences

@@ -36,6 +36,15 @@ def accepted_form(accept: str) -> str | None:
     return max(offers, key=offers.__getitem__, default=None)
 
 
+def check_json_fits(values: int, max_bytes: int) -> None:
+    text_bytes = _JSON_BYTES_PER_VALUE * values
+    if text_bytes > max_bytes:
+        raise TooLargeError(
+            f"as JSON the result needs up to {text_bytes} bytes, over {max_bytes}; ask for it in binary"
+        )
+    about_to_touch(text_bytes)
+
+
 def encode(reply: Reply, preferences: Preferences, accept: str, max_bytes: int) -> Encoded:
     headers = {f"opserve-{name}": str(value) for name, value in reply.parameters.items()}
     form = accepted_form(accept)
@@ -46,14 +55,7 @@ def encode(reply: Reply, preferences: Preferences, accept: str, max_bytes: int) 
     binary = [
         name for name in reply.outputs if form is None and preferences.binary_by_output.get(name, preferences.binary)
     ]
-    text_bytes = _JSON_BYTES_PER_VALUE * sum(
-        tensor.size for name, tensor in reply.outputs.items() if name not in binary
-    )
-    if text_bytes > max_bytes:
-        raise TooLargeError(
-            f"as JSON the result needs up to {text_bytes} bytes, over {max_bytes}; ask for it in binary"
-        )
-    about_to_touch(text_bytes)
+    check_json_fits(sum(tensor.size for name, tensor in reply.outputs.items() if name not in binary), max_bytes)
     members = {"model_name": reply.model_name, "model_version": reply.model_version, "parameters": reply.parameters}
     if preferences.id is not None:
         members["id"] = preferences.id
@@ -61,3 +63,9 @@ def encode(reply: Reply, preferences: Preferences, accept: str, max_bytes: int) 
     if header_length is None:
         return Encoded(parts, headers | {"content-type": JSON})
     return Encoded(parts, headers | {"content-type": "application/octet-stream", HEADER_LENGTH: str(header_length)})
+
+
+def download_head(reply: Reply, accept: str) -> Encoded:
+    """A binary reply of one tensor, up to where the tensor's bytes begin."""
+    parts, headers = encode(reply, Preferences(binary=True), accept, 0)
+    return Encoded(parts[:-1], headers)

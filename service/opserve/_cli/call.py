@@ -9,7 +9,7 @@ import click
 import numpy as np
 
 from opserve._bodies.npy import read_npy, write_npy
-from opserve_client import Client, OpserveError
+from opserve_client import Client, OpserveError, is_tensor
 from opserve_client._client import DEFAULT_URL
 from opserve_client._wire.tensors import NAMES, WireError
 from opserve_kernels import OpError
@@ -45,6 +45,21 @@ def _named(words: tuple[str, ...]) -> dict[str, str]:
     return arguments
 
 
+def _show(result: Any, output: Path | None) -> None:
+    if is_tensor(result):
+        click.echo(described(result))
+    elif output is None:
+        click.echo(f"{NAMES[result.dtype]} {list(result.shape)}\n{np.array2string(result, separator=', ')}")
+    else:
+        parts = write_npy(result)
+        with output.open("wb") as file:
+            file.writelines(parts)
+
+
+def described(handle: Any) -> str:
+    return f"@{handle.name} is {handle.datatype} {list(handle.shape)}, at version {handle.version}"
+
+
 @click.command()
 @click.argument("op")
 @click.argument("arguments", nargs=-1)
@@ -53,19 +68,17 @@ def _named(words: tuple[str, ...]) -> dict[str, str]:
 def call(op: str, arguments: tuple[str, ...], output: Path | None, url: str) -> None:
     """Run an op on a server: opserve call sum x=a.npy dims=1
 
-    A tensor is a .npy file, a JSON list or a number.
+    A tensor is a .npy file, a JSON list, a number, or @name for a resident one.
     """
     parameters = _named(arguments)
     try:
-        names = [tensor.name for tensor in find(op).op.tensors if tensor.name in parameters]
+        names = [name for name in find(op).op.tensor_names if name in parameters and parameters[name][:1] != "@"]
         tensors = {name: _tensor(parameters.pop(name)) for name in names}
+        options: Any = {name: parameters.pop(name, None) for name in ("backend", "out")}
         with Client(url, timeout=None) as client:
-            result = client._op(op, tensors, parameters, {"backend": parameters.pop("backend", None)})
-        if output is None:
-            click.echo(f"{NAMES[result.dtype]} {list(result.shape)}\n{np.array2string(result, separator=', ')}")
-        else:
-            parts = write_npy(result)
-            with output.open("wb") as file:
-                file.writelines(parts)
+            for name in find(op).op.tensor_names:
+                if name in parameters:
+                    tensors[name] = client.tensor(parameters.pop(name))
+            _show(client._op(op, tensors, parameters, options), output)
     except (OpError, OpserveError, WireError, OSError) as error:
         raise click.ClickException(str(error)) from None

@@ -30,10 +30,11 @@ def _flag(name: str, meaning: str, variable: str | None = None, **options: Any) 
 @_flag("threads", "Threads for one op or model.", default=usable_cores, type=_POSITIVE, show_default="usable cores")
 @_flag("models", "A folder of models, or one ONNX file.", type=click.Path(exists=True, path_type=Path))
 @_flag("model-name", "The name to serve under, when --models holds one model.")
+@_flag("data", "A folder that makes resident tensors durable.", type=click.Path(file_okay=False, path_type=Path))
 @_flag("max-request-bytes", "The largest body, also after decompression.", default=1 << 30, type=_POSITIVE)
 @_flag(
     "max-memory-bytes",
-    "The largest result.",
+    "The budget for resident tensors and results.",
     default=lambda: usable_memory() // 2,
     type=_POSITIVE,
     show_default="half of the usable memory",

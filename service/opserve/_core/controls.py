@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from opserve_kernels._catalogue.parameters import INTEGER, Parameter
 from opserve_kernels._engine import backend_named
 from opserve_kernels._errors import InvalidArgumentError, show
 
@@ -12,8 +13,31 @@ _PROTOCOL = frozenset(
 )
 
 
+_IF_VERSION = Parameter("if_version", INTEGER, None, "")
+
+
 class Controls(NamedTuple):
     backend: str | None = None
+    out: str | None = None  # the resident tensor to store the result as
+    if_version: int | None = None
+
+
+def resident_name(value: object) -> str | None:
+    """The name in "@name"."""
+    return value[1:] if isinstance(value, str) and value.startswith("@") else None
+
+
+def out_name(value: object) -> str | None:
+    if value is not None and resident_name(value) is None:
+        raise InvalidArgumentError(f'out must name a resident tensor, as "@name", not {show(value)}')
+    return resident_name(value)
+
+
+def expected_version(value: object) -> int | None:
+    version: int | None = None if value is None else _IF_VERSION.read(value)
+    if version is not None and version < 0:
+        raise InvalidArgumentError(f"if_version must not be negative, but is {version}")
+    return version
 
 
 def split_controls(parameters: Mapping[str, Any]) -> tuple[Controls, dict[str, Any]]:
@@ -26,4 +50,5 @@ def split_controls(parameters: Mapping[str, Any]) -> tuple[Controls, dict[str, A
     for name in rest:
         if name.startswith("opserve_"):
             raise InvalidArgumentError(f"this release has no control {show(name)}")
-    return Controls(backend_named(rest.pop("backend")) if "backend" in rest else None), rest
+    backend = backend_named(rest.pop("backend")) if "backend" in rest else None
+    return Controls(backend, out_name(rest.pop("out", None)), expected_version(rest.pop("if_version", None))), rest

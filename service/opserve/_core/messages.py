@@ -15,6 +15,7 @@ class Request:
     unnamed: Array | None = None  # a lone .npy file, for the first tensor not given otherwise
     raw: memoryview | None = None  # a tensor's bytes alone, for a model with one input
     outputs: Sequence[str] = ()  # empty: all of them
+    idempotency_key: str | None = None
 
     def name_the_unnamed(self, tensor_names: Sequence[str]) -> None:
         if self.unnamed is not None:

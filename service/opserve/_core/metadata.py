@@ -24,7 +24,10 @@ def describe_op(form: Form) -> dict[str, Any]:
             for other in FORMS.values()
             if other.op is op and other.in_place == form.in_place and other != form
         ],
-        "tensors": [{"name": tensor.name, "datatypes": names_of(tensor.datatypes)} for tensor in op.tensors],
+        "tensors": [
+            {"name": tensor.name, "datatypes": names_of(tensor.datatypes), "optional": tensor.optional}
+            for tensor in op.tensors
+        ],
         "parameters": [
             {
                 "name": parameter.name,

@@ -1,32 +1,116 @@
-"""Runs one op for a request."""
+"""Runs one op for a request, on tensors that were sent or are resident."""
 
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
-from opserve._core.messages import Request
-from opserve_kernels._catalogue.declaration import Op
+from opserve._core.controls import Controls, resident_name, split_controls
+from opserve._core.messages import Reply, Request
+from opserve._core.writes import from_stored_form, intended_write, stored_form, versions_read, written
+from opserve._disk.folder import MAX_LOGGED_ROW_BYTES
+from opserve._names import OP_MODEL_PREFIX
+from opserve._store.resident import allocate
+from opserve._store.store import Access, Store
+from opserve_kernels._catalogue.declaration import Form, Spec
 from opserve_kernels._datatypes import Array
-from opserve_kernels._engine import NATIVE, Job, run
+from opserve_kernels._engine import NATIVE, Job, prepare, run
 from opserve_kernels._errors import InvalidArgumentError, UnsupportedError, show
 
 
-def op_arguments(op: Op, request: Request, parameters: dict[str, Any]) -> dict[str, Any]:
+class Backends(NamedTuple):
+    named: str | None
+    default: str
+
+    def run(self, job: Job, out: Array | None = None) -> tuple[Array, str]:
+        """The result, and the back end that gave it. Only a back end that the caller named may refuse."""
+        try:
+            return run(job, self.named or self.default, out), self.named or self.default
+        except UnsupportedError:
+            if self.named:
+                raise
+        return run(job, NATIVE, out), NATIVE
+
+
+def resident_arguments(request: Request, parameters: Mapping[str, Any], tensor_names: Iterable[str]) -> dict[str, str]:
+    """The tensor arguments that are given as "@name", with those names."""
+    references = {}
+    for name in tensor_names:
+        if name in parameters and name in request.inputs:
+            raise InvalidArgumentError(f"{show(name)} is given both as an input and as a parameter")
+        if (resident := resident_name(parameters.get(name))) is not None:
+            references[name] = resident
+    return references
+
+
+def written_name(form: Form, out: str | None, resident_x: str | None) -> str | None:
+    """The resident tensor that a call writes, if any."""
+    if not form.in_place or resident_x is None:
+        return out
+    if out not in (None, resident_x):
+        raise InvalidArgumentError(f"{form.name} writes @{resident_x}, so it cannot also write out=@{out}")
+    return resident_x
+
+
+def write_result(
+    store: Store,
+    access: Access,
+    form: Form,
+    arguments: Mapping[str, Any],
+    backends: Backends,
+    in_place: bool,
+    reply: Reply,
+) -> Reply:
+    """Run an op as the request's write, and complete `reply`. `in_place` says that its x is the tensor written."""
+
+    def completed(result: Spec, backend: str) -> bytes:
+        ran = dict.fromkeys([*filter(None, reply.parameters.get("backend", "").split(",")), backend])
+        reply.parameters |= {"backend": ",".join(ran), **versions_read(access), **written(access, result)}
+        return stored_form(reply)
+
+    by_rows = in_place and form.op.writes_rows
+    job = prepare(form, arguments, arguments["x"].nbytes if by_rows else store.room)
+    if by_rows and not (store.folder and _row_bytes(job) > MAX_LOGGED_ROW_BYTES):
+        access.update_rows(job, completed(job.plan.out, NATIVE))
+        return reply
+    with store.budget.lease(job.plan.out.nbytes, "the result") as lease:
+        result, backend = (Backends(None, NATIVE) if in_place else backends).run(job, allocate(job.plan.out))
+        stored_reply = completed(job.plan.out, backend)
+        with store.stage(result) as snapshot:
+            access.replace(result, lease, snapshot, stored_reply)
+    return reply
+
+
+def _row_bytes(job: Job) -> int:
+    dtype, shape = job.plan.out
+    return Spec(dtype, shape[job.tensors["index"].shape[-1] :]).nbytes
+
+
+def _arguments(form: Form, request: Request) -> tuple[Controls, dict[str, Any]]:
     if request.raw is not None:
         raise InvalidArgumentError("an op needs its tensors' datatypes and shapes; send a .npy file, or a JSON header")
-    tensor_names = [tensor.name for tensor in op.tensors]
-    request.name_the_unnamed(tensor_names)
+    controls, parameters = split_controls(request.parameters)
+    request.name_the_unnamed(form.op.tensor_names)
+    request.chosen_outputs(["out"])
     for name, value in parameters.items():
         if name in request.inputs:
             raise InvalidArgumentError(f"{show(name)} is given both as an input and as a parameter")
-        if name in tensor_names and isinstance(value, list | dict):
-            raise InvalidArgumentError(f"{name} must be a tensor under inputs, or a number, not {show(value)}")
-    return parameters | request.inputs
+        if name in form.op.tensor_names and isinstance(value, list | dict):
+            raise InvalidArgumentError(f'{name} must be a tensor under inputs, "@name" or a number, not {show(value)}')
+    return controls, parameters
 
 
-def run_on(job: Job, named: str | None, default: str) -> tuple[Array, str]:
-    """The result, and the back end that gave it. Only a back end that the caller named may refuse."""
-    try:
-        return run(job, named or default), named or default
-    except UnsupportedError:
-        if named:
-            raise
-    return run(job, NATIVE), NATIVE
+def run_op(store: Store, default_backend: str, form: Form, request: Request) -> Reply:
+    controls, parameters = _arguments(form, request)
+    backends = Backends(controls.backend, default_backend)
+    references = resident_arguments(request, parameters, form.op.tensor_names)
+    target = written_name(form, controls.out, references.get("x"))
+    write = intended_write(target, controls, request, form.name, parameters)
+    reply = Reply(OP_MODEL_PREFIX + form.name, "1", {}, {})
+    with store.access(references.values(), write) as access:
+        if access.first_reply:
+            return from_stored_form(access.first_reply)
+        arguments = parameters | request.inputs | {name: access.read(each) for name, each in references.items()}
+        if write:
+            return write_result(store, access, form, arguments, backends, form.in_place and "x" in references, reply)
+        reply.outputs["out"], backend = backends.run(prepare(form, arguments, store.room))
+    reply.parameters = {"backend": backend, **versions_read(access)}
+    return reply

@@ -2,19 +2,19 @@
 
 from typing import Any
 
-from opserve._core.controls import split_controls
+from opserve._core.inference import run_model
 from opserve._core.messages import Reply, Request
 from opserve._core.metadata import describe_model, describe_op_as_model
-from opserve._core.ops import op_arguments, run_on
+from opserve._core.ops import run_op
 from opserve._core.warmup import Warmup
 from opserve._errors import NotFoundError
 from opserve._models.repository import Repository
-from opserve._models.signature import tensor_from_raw
 from opserve._names import OP_MODEL_PREFIX
 from opserve._settings import Settings
+from opserve._store.checkpoints import Checkpointer
+from opserve._store.store import Store
 from opserve_kernels._catalogue import find
 from opserve_kernels._catalogue.declaration import Form
-from opserve_kernels._engine import prepare
 from opserve_kernels._errors import show
 from opserve_kernels._machine import set_thread_count
 
@@ -32,25 +32,27 @@ class Service:
     def __init__(self, settings: Settings) -> None:
         set_thread_count(settings.threads)
         self.settings = settings
-        self.repository = Repository(settings.models, settings.model_name)
+        self.store = Store(settings.max_memory_bytes, settings.data)
+        self.repository = Repository(settings.models, settings.model_name, self.store)
         self._warmup = Warmup(settings.backend)
+        self._checkpointer = self.store.folder and Checkpointer(self.store, self.store.folder)
 
     def start(self) -> None:
         self._warmup.start()
+        if self._checkpointer:
+            self._checkpointer.start()
 
     def stop(self) -> None:
         self._warmup.stop()
+        if self._checkpointer:
+            self._checkpointer.stop()
 
     @property
     def ready(self) -> bool:
         return not self._warmup.failed
 
     def run_op(self, form: Form, request: Request) -> Reply:
-        controls, parameters = split_controls(request.parameters)
-        request.chosen_outputs(["out"])
-        job = prepare(form, op_arguments(form.op, request, parameters), self.settings.max_memory_bytes)
-        result, backend = run_on(job, controls.backend, self.settings.backend)
-        return Reply(OP_MODEL_PREFIX + form.name, "1", {"out": result}, {"backend": backend})
+        return run_op(self.store, self.settings.backend, form, request)
 
     def check_served(self, name: str, version: str | None) -> None:
         if _op_behind(name, version) is None:
@@ -59,13 +61,7 @@ class Service:
     def infer(self, name: str, version: str | None, request: Request) -> Reply:
         if (form := _op_behind(name, version)) is not None:
             return self.run_op(form, request)
-        number, model = self.repository.find(name, version)
-        split_controls(request.parameters)
-        request.name_the_unnamed([port.name for port in model.inputs])
-        inputs = request.inputs if request.raw is None else tensor_from_raw(model.inputs, request.raw)
-        wanted = request.chosen_outputs([port.name for port in model.outputs])
-        outputs = model.run(inputs, wanted, self.settings.max_memory_bytes)
-        return Reply(name, str(number), outputs, {"backend": model.backend})
+        return run_model(self.store, name, *self.repository.find(name, version), request)
 
     def model_metadata(self, name: str, version: str | None) -> dict[str, Any]:
         if (form := _op_behind(name, version)) is not None:

@@ -11,6 +11,7 @@ from opserve._core.service import Service
 from opserve._http import openapi, routes
 from opserve._http.exchange import Exchange
 from opserve._http.responses import install_error_form
+from opserve._http.tensor_routes import add_tensor_routes
 
 
 def create_app(service: Service) -> FastAPI:
@@ -34,6 +35,7 @@ def create_app(service: Service) -> FastAPI:
     install_error_form(app)
     routes.add_op_routes(app, service, exchange)
     routes.add_model_routes(app, service, exchange)
+    add_tensor_routes(app, service.store, exchange)
     routes.add_repository_routes(app, service)
     routes.add_server_routes(app, service)
     app.openapi = cache(partial(openapi.document, app))  # type: ignore[method-assign]

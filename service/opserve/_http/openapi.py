@@ -84,6 +84,9 @@ def _op_operation(form: Form) -> dict[str, Any]:
                 for each in op.parameters
             ),
             _query("backend", "The back end for this request.", {"type": "string", "enum": list(BACKENDS)}),
+            *(_query(name, 'A resident tensor, as "@name", or a number.', _STRING) for name in op.tensor_names),
+            _query("out", 'Store the result as the resident tensor "@name".', _STRING),
+            _query("if_version", "Write only over this version; 0 means a new name.", {"type": "integer"}),
         ],
         "requestBody": {"content": bodies},
         "responses": {"200": _RESULT},

@@ -13,8 +13,19 @@ from opserve._bodies.encode import JSON, Encoded
 from opserve_client._wire.tensors import UnrepresentableError, WireError
 from opserve_kernels._errors import OpError, show
 
-_STATUSES = {"invalid_argument": 400, "unsupported": 400, "not_found": 404, "too_large": 413}
+_STATUSES = {
+    "invalid_argument": 400,
+    "unsupported": 400,
+    "not_found": 404,
+    "conflict": 409,
+    "too_large": 413,
+    "storage_full": 507,
+}
 _JOINED_BYTES = 1 << 16  # A smaller body is sent in one write.
+
+
+def raw_headers(headers: Mapping[str, str], size: int) -> list[tuple[bytes, bytes]]:
+    return [*((name.encode(), value.encode()) for name, value in headers.items()), (b"content-length", b"%d" % size)]
 
 
 class TensorResponse(Response):
@@ -22,8 +33,7 @@ class TensorResponse(Response):
         size = sum(map(len, encoded.parts))
         self._parts = [b"".join(encoded.parts)] if size <= _JOINED_BYTES else encoded.parts
         self.status_code, self.background = 200, None
-        self.raw_headers = [(name.encode(), value.encode()) for name, value in encoded.headers.items()]
-        self.raw_headers.append((b"content-length", b"%d" % size))
+        self.raw_headers = raw_headers(encoded.headers, size)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})

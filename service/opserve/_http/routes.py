@@ -8,8 +8,9 @@ from fastapi import FastAPI, Request, Response
 
 from opserve._core.metadata import as_config, describe_op
 from opserve._core.service import Service
-from opserve._http.exchange import Exchange, read_control_json
+from opserve._http.exchange import Exchange
 from opserve._http.openapi import INFERENCE
+from opserve._http.receiving import read_control_json
 from opserve._http.responses import json_response
 from opserve_client._wire.messages import parameters_of
 from opserve_kernels._catalogue import FORMS, find

@@ -86,7 +86,9 @@ class OnnxModel:
             if "Failed to allocate" in str(error) or "bad_alloc" in str(error):
                 raise TooLargeError(f"the model ran out of memory: {error}") from None
             raise InvalidArgumentError(f"the model failed on these inputs: {error}") from None
-        return {name: canonical(result) for name, result in zip(wanted, results, strict=True)}
+        # An input that passes straight through may come back as a view, and a resident one may change later.
+        owned = (out.copy() if any(np.may_share_memory(out, x) for x in inputs.values()) else out for out in results)
+        return dict(zip(wanted, map(canonical, owned), strict=True))
 
     def _run(self, wanted: list[str], feeds: dict[str, Any]) -> list[Array]:
         if not self._gives_bf16:

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from opserve._errors import NotFoundError, StartupError
 from opserve._models.layout import Source, scan
+from opserve._models.table_files import TableFiles
+from opserve._store.store import Store
 from opserve_kernels._errors import InvalidArgumentError, show, suggest
 
 if TYPE_CHECKING:
@@ -40,10 +42,11 @@ def _load_versions(name: str, source: Source) -> _Entry:
 
 
 class Repository:
-    def __init__(self, root: Path | None, only_name: str | None) -> None:
+    def __init__(self, root: Path | None, only_name: str | None, store: Store) -> None:
         self._root = root.absolute() if root else None
         self._only_name = only_name
         self._loading = threading.Lock()
+        self._tables = TableFiles(self._root, store)
         sources = self._scan()
         if only_name is not None and (problem := sources[only_name].problem if sources else "there is no model"):
             raise StartupError(f"--model-name needs --models to hold one model, under a valid name: {problem}")
@@ -75,25 +78,33 @@ class Repository:
         return sorted(self._entries.get(name, _Entry()).models)
 
     def load(self, name: str) -> None:
-        """Load or reload a model. If its highest version fails, what was served stays served."""
+        """Load or reload the model and the table files of a name. If that fails, what was served stays served."""
         with self._loading:
             sources = self._scan()
-            if name not in sources:
-                raise NotFoundError(f"the models folder has no model {show(name)}{suggest(name, sources)}")
-            source, old = sources[name], self._entries.get(name, _Entry())
-            new = _load_versions(name, source)
-            if problem := source.problem or new.failures.get(max(source.files)):
-                self._entries[name] = new._replace(models=old.models)
-                raise InvalidArgumentError(f"model {show(name)} did not load: {problem}")
-            kept = {version: model for version, model in old.models.items() if version in new.failures}
-            self._entries[name] = new._replace(models={**kept, **new.models})
+            has_tables = bool(self._tables.paths(name))
+            if name not in sources and not has_tables:
+                raise NotFoundError(f"the models folder has no model or table {show(name)}{suggest(name, sources)}")
+            if name in sources:
+                self._load_model(name, sources[name])
+            if has_tables and (problem := self._tables.load(name)):
+                raise InvalidArgumentError(f"table {show(name)} did not load: {problem}")
+
+    def _load_model(self, name: str, source: Source) -> None:
+        old, new = self._entries.get(name, _Entry()), _load_versions(name, source)
+        if problem := source.problem or new.failures.get(max(source.files)):
+            self._entries[name] = new._replace(models=old.models)
+            raise InvalidArgumentError(f"model {show(name)} did not load: {problem}")
+        kept = {version: model for version, model in old.models.items() if version in new.failures}
+        self._entries[name] = new._replace(models={**kept, **new.models})
 
     def unload(self, name: str) -> None:
         """Requests under way keep their reference, so they finish."""
         with self._loading:
-            if name not in self._entries and name not in self._scan():
-                raise NotFoundError(f"there is no model {show(name)}")
-            self._entries[name] = _Entry(idle_reason="unloaded")
+            had_tables = self._tables.unload(name) or self._tables.paths(name)
+            if name in self._entries or name in self._scan():
+                self._entries[name] = _Entry(idle_reason="unloaded")
+            elif not had_tables:
+                raise NotFoundError(f"there is no model or table {show(name)}")
 
     def index(self) -> Iterator[dict[str, str]]:
         """Every version that is served or lies in the folder, with its state."""
@@ -108,3 +119,5 @@ class Repository:
                 yield {"name": name, "version": str(version), "state": state, "reason": reason}
             if source.problem:
                 yield {"name": name, "version": "", "state": "UNAVAILABLE", "reason": source.problem}
+        for name, problem in self._tables.problems.items():
+            yield {"name": name, "version": "", "state": "UNAVAILABLE", "reason": problem}

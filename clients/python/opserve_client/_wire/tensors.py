@@ -25,7 +25,7 @@ DATATYPES: dict[str, DType] = {
 }
 NAMES = {dtype: name for name, dtype in DATATYPES.items()}
 
-_ALIGNMENT = 64
+ALIGNMENT = 64
 _LENGTH = struct.Struct("<I")
 
 
@@ -43,8 +43,8 @@ def show(value: object) -> str:
 
 def aligned_buffer(size: int, aligned_at: int = 0) -> memoryview:
     """Unwritten memory in which the byte at `aligned_at` starts a cache line."""
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    skip = -(memory.__array_interface__["data"][0] + aligned_at) % _ALIGNMENT
+    memory = np.empty(size + ALIGNMENT, np.uint8)
+    skip = -(memory.__array_interface__["data"][0] + aligned_at) % ALIGNMENT
     return memory.data[skip : skip + size]
 
 

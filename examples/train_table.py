@@ -1,0 +1,54 @@
+"""Two processes train one embedding table that stays on the server, and it survives a restart."""
+
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from examples.local_server import local_server
+from opserve_client import Client, Handle
+
+ITEMS, WIDTH, BAGS, BAG_SIZE, STEPS, LEARNING_RATE = 1000, 16, 64, 5, 300, 0.1
+TRUTH = np.random.default_rng(0).standard_normal((ITEMS, WIDTH), np.float32)
+
+
+def errors(client: Client, table: Handle, rng: np.random.Generator) -> tuple[NDArray[Any], NDArray[Any]]:
+    """A batch of bags, and how far the table's sum for each is from the true one."""
+    bags = rng.integers(ITEMS, size=(BAGS, BAG_SIZE))
+    sums = client.embedding_bag(table, bags.ravel(), offsets=np.arange(BAGS) * BAG_SIZE)
+    return bags, sums - TRUTH[bags].sum(axis=1)
+
+
+def train(url: str, seed: int) -> None:
+    rng = np.random.default_rng(seed)
+    with Client(url) as client:
+        table = client.tensor("items")
+        for _ in range(STEPS):
+            bags, error = errors(client, table, rng)
+            client.scatter_nd_add_(table, bags.reshape(-1, 1), -LEARNING_RATE * error.repeat(BAG_SIZE, axis=0))
+
+
+def loss(client: Client, table: Handle) -> float:
+    return float(np.mean(errors(client, table, np.random.default_rng(99))[1] ** 2))
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as data:
+        with local_server("--data", data) as server, Client(server.url) as client:
+            table = client.full(shape=[ITEMS, WIDTH], value=0, datatype="FP32", out="items")
+            before = loss(client, table)
+            with ProcessPoolExecutor(2) as trainers:
+                list(trainers.map(train, [server.url] * 2, [1, 2]))
+            print(f"Loss: {before:.4g} -> {loss(client, table):.4g}")
+            trained = table.numpy()
+        with local_server("--data", data) as server, Client(server.url) as client:
+            restored = client.tensor("items")
+            if restored.numpy().tobytes() != trained.tobytes():
+                raise SystemExit("the table changed across the restart")
+            print(f"At version {restored.version}, the table is the same after a restart.")
+
+
+if __name__ == "__main__":
+    main()

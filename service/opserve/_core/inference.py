@@ -1,0 +1,30 @@
+"""Runs one ONNX model for a request."""
+
+from typing import TYPE_CHECKING
+
+from opserve._core.controls import split_controls
+from opserve._core.messages import Reply, Request
+from opserve._core.ops import resident_arguments
+from opserve._core.writes import versions_read
+from opserve._models.signature import tensor_from_raw
+from opserve._store.store import Store
+from opserve_kernels._errors import InvalidArgumentError
+
+if TYPE_CHECKING:
+    from opserve._models.onnx_model import OnnxModel
+
+
+def run_model(store: Store, name: str, version: int, model: "OnnxModel", request: Request) -> Reply:
+    controls, parameters = split_controls(request.parameters)
+    if controls.out is not None or controls.if_version is not None:
+        raise InvalidArgumentError(
+            "a model writes no resident tensor; an input named out or if_version goes under inputs"
+        )
+    request.name_the_unnamed([port.name for port in model.inputs])
+    inputs = request.inputs if request.raw is None else tensor_from_raw(model.inputs, request.raw)
+    wanted = request.chosen_outputs([port.name for port in model.outputs])
+    # Any "@name" counts, so that one under a misspelt input name is reported.
+    references = resident_arguments(request, parameters, parameters)
+    with store.access(references.values()) as access:
+        outputs = model.run(inputs | {port: access.read(each) for port, each in references.items()}, wanted, store.room)
+    return Reply(name, str(version), outputs, {"backend": model.backend, **versions_read(access)})

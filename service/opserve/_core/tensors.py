@@ -1,0 +1,75 @@
+"""Uploading, deleting and describing resident tensors."""
+
+from typing import Any
+
+import numpy as np
+
+from opserve._core.controls import Controls, split_controls
+from opserve._core.messages import Reply, Request
+from opserve._core.writes import from_stored_form, intended_write, stored_form, written
+from opserve._store.budget import Lease
+from opserve._store.resident import Resident, allocate
+from opserve._store.store import Store
+from opserve_client._wire.tensors import BYTES, NAMES
+from opserve_kernels._catalogue.declaration import Spec
+from opserve_kernels._datatypes import Array
+from opserve_kernels._errors import InvalidArgumentError, show, suggest
+
+_ADOPTED_SHARE = 0.99  # A tensor that is this much of its body keeps the body's memory, rather than a copy.
+
+
+def describe_tensor(name: str, resident: Resident) -> dict[str, Any]:
+    array = resident.array
+    return {"name": name, "datatype": NAMES[array.dtype], "shape": list(array.shape), "version": resident.version}
+
+
+def _controls(request: Request) -> Controls:
+    controls, rest = split_controls(request.parameters)
+    for name in [*rest, *(["out"] if controls.out else [])]:
+        raise InvalidArgumentError(f"this route has no argument {show(name)}{suggest(name, ['if_version'])}")
+    return controls
+
+
+def _only_tensor(request: Request) -> Array:
+    tensors = [*request.inputs.values(), *([] if request.unnamed is None else [request.unnamed])]
+    if len(tensors) != 1:
+        raise InvalidArgumentError(f"the body must hold one tensor with its datatype and shape, not {len(tensors)}")
+    if tensors[0].dtype == BYTES:
+        raise InvalidArgumentError("a resident tensor cannot be BYTES")
+    return tensors[0]
+
+
+def _in_own_memory(tensor: Array, body: memoryview) -> Array:
+    is_view = np.may_share_memory(tensor, np.frombuffer(body, np.uint8))
+    if tensor.flags.writeable and tensor.nbytes >= (_ADOPTED_SHARE * len(body) if is_view else 0):
+        return tensor
+    copy = allocate(Spec(tensor.dtype, tensor.shape))
+    copy[...] = tensor
+    return copy
+
+
+def put_tensor(store: Store, name: str, request: Request, body: memoryview, lease: Lease) -> Reply:
+    """`lease` covers `body`, which is given up to the store."""
+    controls, tensor = _controls(request), _in_own_memory(_only_tensor(request), body)
+    lease.resize(tensor.nbytes, "the tensor")
+    request.inputs = {"": tensor}
+    write = intended_write(name, controls, request, "put")
+    if write and (write.key is not None or write.if_version is not None):
+        with store.access((), write) as access:  # A retry or a conflict need not wait for the disk, or find room on it.
+            if access.first_reply:
+                return from_stored_form(access.first_reply)
+    with store.stage(tensor) as snapshot, store.access((), write) as access:
+        if access.first_reply:
+            return from_stored_form(access.first_reply)
+        reply = Reply(name, "1", {}, written(access, tensor))
+        access.replace(tensor, lease, snapshot, stored_form(reply))
+    return reply
+
+
+def delete_tensor(store: Store, name: str, request: Request) -> Reply:
+    with store.access((), intended_write(name, _controls(request), request, "delete")) as access:
+        if access.first_reply:
+            return from_stored_form(access.first_reply)
+        reply = Reply(name, "1", {}, {"version": access.next_version})
+        access.delete(stored_form(reply))
+    return reply

@@ -1,0 +1,181 @@
+"""The SQLite file: which snapshot each tensor has, the rows written since, and receipts. One thread at a time."""
+
+import json
+import sqlite3
+import struct
+import time
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from opserve._disk.snapshots import Snapshot
+from opserve._store.receipts import Receipt
+from opserve_client._wire.tensors import Buffer, to_bytes
+from opserve_kernels._catalogue.declaration import Spec
+from opserve_kernels._datatypes import DATATYPES, INT64, NAMES, Array
+
+_SCHEMA = """
+PRAGMA page_size = 16384;
+PRAGMA auto_vacuum = INCREMENTAL;
+BEGIN;
+CREATE TABLE tensors (
+    name TEXT PRIMARY KEY, datatype TEXT, shape TEXT, version INTEGER,
+    snapshot TEXT, snapshot_version INTEGER, snapshot_checksum INTEGER
+);
+CREATE TABLE updates (
+    name TEXT, version INTEGER, part INTEGER, parts INTEGER, width INTEGER, checksum INTEGER, rows BLOB, contents BLOB,
+    PRIMARY KEY (name, version, part)
+);
+CREATE TABLE receipts (key TEXT PRIMARY KEY, fingerprint BLOB, reply BLOB, expires REAL);
+CREATE INDEX receipts_by_age ON receipts (expires);
+CREATE TABLE deleted (highest_version INTEGER);
+INSERT INTO deleted VALUES (0);
+COMMIT;
+"""
+# A rollback journal, not WAL: SQLite drops the tail of a damaged WAL in silence, acknowledged writes and all.
+_SETTINGS = """
+PRAGMA locking_mode = EXCLUSIVE;
+PRAGMA journal_mode = PERSIST;
+PRAGMA journal_size_limit = 4194304;
+PRAGMA synchronous = FULL;
+PRAGMA fullfsync = ON;
+PRAGMA secure_delete = OFF;
+PRAGMA temp_store = MEMORY;
+"""
+_PART_BYTES = 1 << 22
+_PRUNED_BYTES = 1 << 23  # Each batch holds writers up, so they are small.
+_PRUNED_ROWS = 2000
+_FREED_PAGES = 512
+
+
+class Entry(NamedTuple):
+    name: str
+    spec: Spec
+    version: int
+    snapshot: str
+    snapshot_version: int
+    snapshot_checksum: int
+
+
+def _checksum(version: int, part: int, parts: int, width: int, rows: Buffer, contents: Buffer) -> int:
+    return zlib.crc32(contents, zlib.crc32(rows, zlib.crc32(struct.pack("<4q", version, part, parts, width))))
+
+
+def create(path: Path) -> None:
+    database = sqlite3.connect(path, isolation_level=None)
+    try:
+        database.executescript(_SCHEMA)
+    finally:
+        database.close()
+
+
+class Catalogue:
+    def __init__(self, path: Path) -> None:
+        uri = f"{path.absolute().as_uri()}?mode=rw"
+        self._db = sqlite3.connect(uri, uri=True, isolation_level=None, check_same_thread=False)
+        self._db.executescript(_SETTINGS)
+        if (verdict := self._db.execute("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
+            raise sqlite3.DatabaseError(verdict)
+
+    def close(self) -> None:
+        self._db.close()
+
+    @contextmanager
+    def transaction(self, receipt: Receipt | None = None) -> Iterator[None]:
+        """A write and its receipt reach the disk together, or neither does."""
+        self._db.execute("BEGIN IMMEDIATE")
+        try:
+            yield
+            if receipt is not None:
+                self._db.execute("INSERT OR REPLACE INTO receipts VALUES (?, ?, ?, ?)", receipt)
+            self._db.execute("COMMIT")
+        finally:
+            self._db.rollback()
+
+    def entries(self, name: str | None = None) -> list[Entry]:
+        found = self._db.execute("SELECT * FROM tensors" + (" WHERE name = ?" if name else ""), [name] if name else [])
+        return [
+            Entry(name, Spec(DATATYPES[datatype], tuple(json.loads(shape))), *rest)
+            for name, datatype, shape, *rest in found
+        ]
+
+    def version_floor(self) -> int:
+        return int(self._db.execute("SELECT highest_version FROM deleted").fetchall()[0][0])
+
+    def find_receipt(self, key: str) -> Receipt | None:
+        found = self._db.execute("SELECT * FROM receipts WHERE key = ? AND expires >= ?", (key, time.time())).fetchall()
+        return Receipt(*found[0]) if found else None
+
+    def set_snapshot(self, name: str, version: int, snapshot: Snapshot, snapshot_version: int) -> None:
+        described = name, NAMES[snapshot.spec.dtype], json.dumps(snapshot.spec.shape), version
+        self._db.execute(
+            "INSERT OR REPLACE INTO tensors VALUES (?, ?, ?, ?, ?, ?, ?)",
+            (*described, snapshot.file, snapshot_version, snapshot.checksum),
+        )
+
+    def remove(self, name: str, version: int) -> None:
+        self._db.execute("DELETE FROM tensors WHERE name = ?", (name,))
+        self._db.execute("UPDATE deleted SET highest_version = max(highest_version, ?)", (version,))
+
+    def log_rows(self, name: str, version: int, rows: Array, values: Array) -> None:
+        """Log the rows' new values rather than the op, so that any release replays the same bits."""
+        width = values.shape[1]
+        step = max(_PART_BYTES // (width * values.itemsize + rows.itemsize), 1)
+        starts = range(0, max(rows.size, 1), step)
+        for part, at in enumerate(starts):
+            numbers = version, part, len(starts), width
+            blobs = to_bytes(rows[at : at + step]), to_bytes(values[at : at + step])
+            self._db.execute(
+                "INSERT INTO updates VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
+                (name, *numbers, _checksum(*numbers, *blobs), *blobs),
+            )
+        self._db.execute("UPDATE tensors SET version = ? WHERE name = ?", (version, name))
+
+    def replay(self, entry: Entry, onto: Array) -> Iterator[int]:
+        """Apply the updates since the snapshot, yielding each one's size. Raises ValueError if any is bad or absent."""
+        expected = entry.snapshot_version + 1, 0
+        query = "SELECT * FROM updates WHERE name = ? AND version > ? ORDER BY version, part"
+        for _, version, part, parts, width, checksum, rows, contents in self._db.execute(
+            query, (entry.name, entry.snapshot_version)
+        ):
+            if (version, part) != expected or checksum != _checksum(version, part, parts, width, rows, contents):
+                break
+            if contents:
+                values = np.frombuffer(contents, onto.dtype).reshape(-1, width)
+                onto.reshape(-1, width)[np.frombuffer(rows, INT64)] = values
+            expected = (version, part + 1) if part + 1 < parts else (version + 1, 0)
+            yield len(rows) + len(contents)
+        else:
+            if expected == (entry.version + 1, 0):
+                return
+        raise ValueError(f"version {expected[0]} of {entry.name!r} is missing from the log, or has a wrong checksum")
+
+    def logged_names(self) -> list[str]:
+        return [name for (name,) in self._db.execute("SELECT DISTINCT name FROM updates")]
+
+    def prune_updates(self, name: str) -> bool:
+        """Remove a batch of the name's updates that a snapshot or a delete has outdated. False if there were none."""
+        outdated = next((entry.snapshot_version for entry in self.entries(name)), 2**63 - 1)
+        query = "SELECT rowid, length(rows) + length(contents) FROM updates WHERE name = ? AND version <= ? LIMIT ?"
+        batch, nbytes = [], 0
+        for rowid, size in self._db.execute(query, (name, outdated, _PRUNED_ROWS)).fetchall():
+            if nbytes < _PRUNED_BYTES:
+                batch.append((rowid,))
+                nbytes += size
+        self._db.executemany("DELETE FROM updates WHERE rowid = ?", batch)
+        return bool(batch)
+
+    def prune_receipts(self) -> bool:
+        query = "DELETE FROM receipts WHERE rowid IN (SELECT rowid FROM receipts WHERE expires < ? LIMIT ?)"
+        return self._db.execute(query, (time.time(), _PRUNED_ROWS)).rowcount == _PRUNED_ROWS
+
+    def shrink(self) -> bool:
+        """Give a batch of free pages back to the file system, unless they are few enough to keep for reuse."""
+        if self._db.execute("PRAGMA freelist_count").fetchall()[0][0] < _FREED_PAGES:
+            return False
+        self._db.executescript(f"PRAGMA incremental_vacuum({_FREED_PAGES})")
+        return True

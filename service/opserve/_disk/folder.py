@@ -1,0 +1,201 @@
+"""Makes writes durable. Each `commit_` method returns only once its write would survive a power loss."""
+
+import errno
+import logging
+import sqlite3
+import threading
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from opserve._disk.catalogue import Catalogue, Entry
+from opserve._disk.layout import CATALOGUE, RESERVE, SNAPSHOTS, claim, damaged
+from opserve._disk.snapshots import Snapshot, read_snapshot, write_snapshot
+from opserve._errors import StorageFullError
+from opserve._store.receipts import Receipt
+from opserve_client._wire.tensors import Buffer, to_bytes
+from opserve_kernels._catalogue.declaration import Spec
+from opserve_kernels._datatypes import Array
+
+MAX_LOGGED_ROW_BYTES = 1 << 26  # A write to longer rows is stored as a snapshot.
+_MIN_LOG_BYTES = 1 << 22
+_MIN_RECORD_BYTES = 1 << 14  # Even a tiny update takes as long to replay as this many bytes.
+_RESERVE_BYTES = 1 << 20
+_NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_SQLITE_NO_SPACE = ("SQLITE_FULL", "SQLITE_IOERR_WRITE", "SQLITE_CANTOPEN")
+_log = logging.getLogger("opserve")
+
+
+class DataFolder:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._lock_file = claim(root)
+        with self._reading(root / CATALOGUE):
+            self._catalogue = Catalogue(root / CATALOGUE)
+            self._entries = self._catalogue.entries()
+            self._floor = self._catalogue.version_floor()
+            self._prunable = set(self._catalogue.logged_names())
+        self._guard = threading.RLock()
+        self._log_bytes: Counter[str] = Counter()  # since each tensor's snapshot
+        self._overdue: set[str] = set()
+        self._failure: str | None = None
+        self.has_work = threading.Event()  # for the checkpointer
+        self._keep_reserve()
+
+    def close(self) -> None:
+        with self._guard:
+            self._catalogue.close()
+            self._lock_file.close()
+
+    @contextmanager
+    def _reading(self, path: Path) -> Iterator[None]:
+        try:
+            yield
+        except (sqlite3.Error, OSError, ValueError, TypeError, LookupError) as error:
+            raise damaged(path, error) from None
+
+    def entries(self) -> list[Entry]:
+        """The tensors that were there at the start."""
+        return self._entries
+
+    def version_floor(self) -> int:
+        return self._floor
+
+    def restore(self, entry: Entry, into: Array) -> None:
+        with self._reading(path := self._root / SNAPSHOTS / str(entry.snapshot)):
+            read_snapshot(path, entry.snapshot_checksum, into)
+        with self._reading(self._root / CATALOGUE):
+            for nbytes in self._catalogue.replay(entry, into):
+                self._count_log(entry.name, nbytes, into.nbytes)
+
+    def remove_strays(self) -> None:
+        """Remove the snapshots of writes that were cut off or replaced. Call it once all tensors are restored."""
+        named = {entry.snapshot for entry in self._entries}
+        for path in (self._root / SNAPSHOTS).glob("[0-9a-f]" * 32 + ".npy"):
+            if path.name not in named:
+                _log.info("removing %s, which the catalogue does not name", path)
+                path.unlink()
+
+    def _keep_reserve(self) -> None:
+        """Space that only a delete may use, so that a full disk can be emptied."""
+        path = self._root / RESERVE
+        with suppress(OSError):
+            if not path.exists() or path.stat().st_size < _RESERVE_BYTES:
+                path.write_bytes(bytes(_RESERVE_BYTES))
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        if self._failure:
+            raise StorageFullError(f"the data folder failed ({self._failure}), and takes no writes until a restart")
+        try:
+            yield
+        except OSError as error:
+            cause = "is full" if error.errno in _NO_SPACE else "cannot be written"
+            raise StorageFullError(f"the data folder {cause} ({error.strerror}); nothing was changed") from None
+        except sqlite3.DatabaseError as error:
+            if getattr(error, "sqlite_errorname", None) in _SQLITE_NO_SPACE:
+                raise StorageFullError(f"the data folder is full ({error}); nothing was changed") from None
+            # After a failed sync, the disk may or may not hold the write. Only a restart can tell.
+            self._failure = str(error)
+            raise
+
+    @contextmanager
+    def _staged(self, spec: Spec, pieces: Iterable[Buffer]) -> Iterator[Snapshot]:
+        with self._writing():
+            snapshot = write_snapshot(self._root / SNAPSHOTS, spec, pieces)
+        try:
+            yield snapshot
+        finally:
+            if not snapshot.committed and not self._failure:
+                self._remove_snapshot(snapshot.file)
+
+    @contextmanager
+    def stage(self, array: Array) -> Iterator[Snapshot]:
+        """A snapshot of `array`, which is removed again unless it gets committed."""
+        with self._staged(Spec(array.dtype, array.shape), [to_bytes(array)]) as snapshot:
+            yield snapshot
+
+    def _remove_snapshot(self, file: str) -> None:
+        with suppress(OSError):  # The next start removes it.
+            (self._root / SNAPSHOTS / file).unlink()
+
+    def _count_log(self, name: str, nbytes: int, tensor_bytes: int) -> None:
+        self._log_bytes[name] += max(nbytes, _MIN_RECORD_BYTES)
+        if self._log_bytes[name] > max(tensor_bytes // 2, _MIN_LOG_BYTES):
+            self._overdue.add(name)
+            self.has_work.set()
+
+    @contextmanager
+    def _superseding(self, name: str, receipt: Receipt | None) -> Iterator[None]:
+        """A transaction after which the name's present snapshot is of no use."""
+        with self._guard:
+            with self._writing(), self._catalogue.transaction(receipt):
+                superseded = self._catalogue.entries(name)
+                yield
+            self._overdue.discard(name)
+            if self._log_bytes.pop(name, 0):
+                self._prunable.add(name)
+                self.has_work.set()
+        for entry in superseded:
+            self._remove_snapshot(entry.snapshot)
+
+    def find_receipt(self, key: str) -> Receipt | None:
+        with self._guard:
+            return self._catalogue.find_receipt(key)
+
+    def commit_tensor(self, name: str, version: int, snapshot: Snapshot, receipt: Receipt | None) -> None:
+        with self._superseding(name, receipt):
+            self._catalogue.set_snapshot(name, version, snapshot, version)
+        snapshot.committed = True
+
+    def commit_rows(self, name: str, version: int, rows: Array, values: Array, receipt: Receipt | None) -> None:
+        with self._guard:
+            with self._writing(), self._catalogue.transaction(receipt):
+                [entry] = self._catalogue.entries(name)
+                self._catalogue.log_rows(name, version, rows, values)
+            self._count_log(name, rows.nbytes + values.nbytes, entry.spec.nbytes)
+
+    def commit_delete(self, name: str, version: int, receipt: Receipt | None) -> None:
+        def remove() -> None:
+            with self._superseding(name, receipt):
+                self._catalogue.remove(name, version)
+
+        try:
+            remove()
+        except StorageFullError:
+            (self._root / RESERVE).unlink(missing_ok=True)
+            remove()
+        finally:
+            self._keep_reserve()
+
+    def overdue(self) -> list[str]:
+        with self._guard:
+            return sorted(self._overdue)
+
+    def checkpoint(self, name: str, version: int, spec: Spec, pieces: Iterable[Buffer]) -> None:
+        """Make `pieces`, the tensor as of `version`, its snapshot."""
+        with self._guard:
+            covered = self._log_bytes[name]
+        with self._staged(spec, pieces) as snapshot:
+            with self._guard:
+                entry = next(iter(self._catalogue.entries(name)), None)
+                if entry is None or entry.snapshot_version >= version:  # It was deleted or replaced meanwhile.
+                    return
+                with self._writing(), self._catalogue.transaction():
+                    self._catalogue.set_snapshot(name, entry.version, snapshot, version)
+                snapshot.committed = True
+                self._log_bytes[name] -= covered
+                self._overdue.discard(name)
+                self._prunable.add(name)
+            self._remove_snapshot(entry.snapshot)
+
+    def prune_some(self) -> bool:
+        """Remove a batch of outdated updates or receipts. False if nothing is left to do."""
+        with self._guard, self._writing():
+            name = next(iter(self._prunable), None)
+            with self._catalogue.transaction():
+                more = self._catalogue.prune_receipts() if name is None else self._catalogue.prune_updates(name)
+            if name is not None and not more:
+                self._prunable.remove(name)
+            return more or name is not None or self._catalogue.shrink()

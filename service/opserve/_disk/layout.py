@@ -1,0 +1,64 @@
+"""Opens the data folder: takes its lock, and checks its format or lays it out."""
+
+import fcntl
+import os
+import sqlite3
+from pathlib import Path
+from typing import BinaryIO
+
+from opserve._disk import catalogue
+from opserve._disk.snapshots import sync_folder
+from opserve._errors import StartupError
+
+FORMAT_VERSION = 1
+FORMAT, LOCK, CATALOGUE, SNAPSHOTS, RESERVE = "FORMAT", "lock", "catalogue.sqlite", "snapshots", "reserve"
+
+
+def damaged(path: Path, problem: object) -> StartupError:
+    return StartupError(f"{path} is damaged or missing: {problem}. Restore the data folder from a backup")
+
+
+def _lay_out(root: Path) -> None:
+    """FORMAT comes last, so a first start that was cut off is simply made again."""
+    (root / SNAPSHOTS).mkdir(exist_ok=True)
+    if any((root / SNAPSHOTS).iterdir()):
+        raise damaged(root / FORMAT, "there are snapshots, but nothing says what format they have")
+    for leftover in (CATALOGUE, f"{CATALOGUE}-journal"):
+        (root / leftover).unlink(missing_ok=True)
+    catalogue.create(root / CATALOGUE)
+    staged = root / f"{FORMAT}.new"
+    with staged.open("w") as file:
+        file.write(f"{FORMAT_VERSION}\n")
+        file.flush()
+        os.fsync(file.fileno())
+    sync_folder(root)
+    staged.replace(root / FORMAT)
+    sync_folder(root)
+    sync_folder(root.absolute().parent)
+
+
+def _check_format(path: Path) -> None:
+    text = path.read_bytes().strip()
+    if not text.isdigit() or len(text) > 9 or not int(text):
+        raise damaged(path, "it holds no format version")
+    if int(text) > FORMAT_VERSION:
+        raise StartupError(
+            f"{path} says format {int(text)}, but this release reads up to {FORMAT_VERSION}; upgrade opserve"
+        )
+
+
+def claim(root: Path) -> BinaryIO:
+    """Make the folder ready for use. It is this process's until the returned file closes, or the process dies."""
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        lock = (root / LOCK).open("ab")
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise StartupError(f"another server is using the data folder {root}") from None
+        if not (root / FORMAT).exists():
+            _lay_out(root)
+        _check_format(root / FORMAT)
+    except (OSError, sqlite3.Error) as error:
+        raise StartupError(f"the data folder {root} cannot be used: {error}") from None
+    return lock

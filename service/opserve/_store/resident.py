@@ -1,0 +1,133 @@
+"""One resident tensor, and steady views of it."""
+
+import threading
+from collections.abc import Iterator
+from typing import Self
+
+import numpy as np
+
+from opserve._store.budget import Budget, Lease
+from opserve_client._wire.tensors import aligned_buffer
+from opserve_kernels._catalogue.declaration import Spec
+from opserve_kernels._datatypes import UINT8, Array
+
+_BLOCK = 256  # Old contents are kept in blocks of this many bytes, whatever the rows of a write are.
+_PIECE = 1 << 22
+
+
+def allocate(spec: Spec) -> Array:
+    """Memory of its own, starting at a cache line so that rows span as few of them as they can."""
+    return np.ndarray(spec.shape, spec.dtype, aligned_buffer(spec.nbytes))
+
+
+class CutOffError(Exception):
+    """A view needed more memory than the budget had."""
+
+
+class Resident:
+    """Row writes change the array in place. Any other write makes a new `Resident`."""
+
+    def __init__(self, array: Array, version: int, lease: Lease, *, from_file: bool = False) -> None:
+        self.array = array
+        self.version = version
+        self.from_file = from_file
+        self.retired = False
+        self.views: list[View] = []
+        self._lease = lease
+        self._guard = threading.Lock()
+
+    def retire(self) -> None:
+        """The name no longer leads here. The memory stays counted until the last view closes."""
+        self.retired = True
+        self.forget(None)
+
+    def watch(self, view: "View") -> None:
+        with self._guard:
+            self.views = [*self.views, view]
+
+    def forget(self, view: "View | None") -> None:
+        with self._guard:
+            self.views = [other for other in self.views if other is not view]
+            if self.retired and not self.views:
+                self._lease.release()
+
+
+class View:
+    """A tensor's bytes as of one version, read once from front to back while writes go on.
+
+    Open it under the tensor's lock. A writer calls `preserve` before it changes rows.
+    """
+
+    def __init__(self, resident: Resident, budget: Budget, open_views: set["View"]) -> None:
+        self.version = resident.version
+        self.spec = Spec(resident.array.dtype, resident.array.shape)
+        flat = resident.array.reshape(-1).view(UINT8)
+        whole = flat.size - flat.size % _BLOCK
+        self._resident: Resident | None = resident
+        self._blocks: Array = flat[:whole].reshape(-1, _BLOCK)
+        self._tail = flat[whole:].tobytes()
+        self._next_block = 0
+        self._saved = self._slots = np.empty(
+            0, UINT8
+        )  # Block b's old bytes are _saved[_slots[b] - 1], if it has a slot.
+        self._lease = Lease(budget)
+        self._guard = threading.RLock()
+        self._open_views = open_views
+        open_views.add(self)
+        resident.watch(self)
+
+    @property
+    def extra_bytes(self) -> int:
+        """The memory that is held only for this view."""
+        resident = self._resident
+        return self._lease.nbytes + (resident.array.nbytes if resident and resident.retired else 0)
+
+    def preserve(self, rows: Array, row_bytes: int) -> None:
+        firsts, lasts = rows * row_bytes // _BLOCK, ((rows + 1) * row_bytes - 1) // _BLOCK
+        spanned = np.minimum(firsts[:, None] + np.arange(row_bytes // _BLOCK + 2), lasts[:, None])
+        with self._guard:
+            blocks = np.unique(spanned[(spanned >= self._next_block) & (spanned < len(self._blocks))])
+            if not blocks.size:
+                return
+            if not self._slots.size:  # The system commits these pages only as they are written.
+                self._slots = np.zeros(len(self._blocks), np.min_scalar_type(len(self._blocks)))
+                self._saved = np.empty_like(self._blocks)
+            blocks = blocks[self._slots[blocks] == 0]
+            used = self._lease.nbytes // _BLOCK
+            if not self._lease.try_resize((used + blocks.size) * _BLOCK):
+                self.close()
+                return
+            self._saved[used : used + blocks.size] = self._blocks[blocks]
+            self._slots[blocks] = np.arange(used + 1, used + 1 + blocks.size)
+
+    def _next_piece(self) -> Array:
+        with self._guard:
+            if self._resident is None:
+                raise CutOffError
+            span = slice(self._next_block, self._next_block + _PIECE // _BLOCK)
+            piece, slots = self._blocks[span].copy(), self._slots[span]
+            changed = np.flatnonzero(slots)
+            if changed.size:
+                piece[changed] = self._saved[slots[changed] - 1]
+            self._next_block = span.stop
+        return piece.reshape(-1)
+
+    def pieces(self) -> Iterator[bytes | memoryview]:
+        for _ in range(0, self.spec.nbytes - len(self._tail), _PIECE):
+            yield self._next_piece().data
+        yield self._tail
+
+    def close(self) -> None:
+        with self._guard:
+            resident, self._resident = self._resident, None
+            self._blocks = self._saved = self._slots = np.empty(0, UINT8)
+            self._lease.release()
+            self._open_views.discard(self)
+            if resident is not None:
+                resident.forget(self)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()

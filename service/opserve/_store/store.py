@@ -1,0 +1,195 @@
+"""The resident tensors. A write is made durable first and only then applied, so a failed one changes nothing."""
+
+import threading
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+from typing import NamedTuple
+
+from opserve._disk.folder import DataFolder
+from opserve._disk.snapshots import Snapshot
+from opserve._errors import ConflictError, NotFoundError, StartupError
+from opserve._names import name_problem
+from opserve._store.budget import Budget, Lease
+from opserve._store.locks import NameLocks
+from opserve._store.receipts import RECEIPT_SECONDS, Receipt, ReceiptsInMemory
+from opserve._store.resident import Resident, View, allocate
+from opserve_kernels._datatypes import Array
+from opserve_kernels._deferral import about_to_block
+from opserve_kernels._engine import Job, rows_after, write_rows, written_rows
+from opserve_kernels._errors import InvalidArgumentError, TooLargeError, show
+
+
+class Write(NamedTuple):
+    """What a request means to write."""
+
+    name: str
+    if_version: int | None = None
+    key: str | None = None
+    fingerprint: bytes = b""
+
+
+class Store:
+    def __init__(self, max_bytes: int, data: Path | None) -> None:
+        self.budget = Budget(max_bytes, self._cut_off_a_view)
+        self.files: Mapping[str, Resident] = {}  # read-only; replaced whole by the repository
+        self.folder = DataFolder(data) if data else None
+        self._tensors: dict[str, Resident] = {}
+        self._locks = NameLocks()
+        self._views: set[View] = set()
+        self._receipts = ReceiptsInMemory()
+        # New names start above every deleted tensor's version, so no name has one twice, and nothing is kept per name.
+        self._version_floor = 0
+        self._floor_guard = threading.Lock()
+        if self.folder:
+            self._restore(self.folder)
+
+    def _restore(self, folder: DataFolder) -> None:
+        for entry in folder.entries():
+            try:
+                lease = self.budget.lease(entry.spec.nbytes, f"the stored tensor {entry.name!r}")
+            except TooLargeError as error:
+                raise StartupError(str(error)) from None
+            array = allocate(entry.spec)
+            folder.restore(entry, array)
+            self._tensors[entry.name] = Resident(array, entry.version, lease)
+        self._version_floor = folder.version_floor()
+        folder.remove_strays()
+
+    def _cut_off_a_view(self) -> bool:
+        greediest = max(self._views.copy(), key=lambda view: view.extra_bytes, default=None)
+        if greediest is None or not greediest.extra_bytes:
+            return False
+        greediest.close()
+        return True
+
+    @property
+    def room(self) -> int:
+        """The bytes that a result may take. What downloads hold does not count, since they give way."""
+        return min(self.budget.free + sum(view.extra_bytes for view in self._views.copy()), self.budget.limit)
+
+    def find(self, name: str) -> Resident:
+        """Without the name's lock, only the result's datatype, shape and version may be read."""
+        resident = self._tensors.get(name) or self.files.get(name)
+        if resident is None:
+            check_name(name)
+            raise NotFoundError(f"there is no resident tensor {name!r}")
+        return resident
+
+    def all(self) -> dict[str, Resident]:
+        return dict(sorted({**self.files, **self._tensors.copy()}.items()))
+
+    def check_writable(self, name: str) -> None:
+        check_name(name)
+        if name not in self._tensors and name in self.files:
+            raise ConflictError(f"{name!r} is a file in the models folder, so it is read-only")
+
+    def stage(self, array: Array) -> AbstractContextManager[Snapshot | None]:
+        """Put a whole tensor on disk, ready for `Access.replace`. That needs no lock."""
+        return self.folder.stage(array) if self.folder else nullcontext()
+
+    @contextmanager
+    def access(self, reads: Iterable[str], write: Write | None = None) -> Iterator["Access"]:
+        locks = dict.fromkeys(reads, False)
+        if write is not None:
+            about_to_block()
+            locks[write.name] = True
+            if write.key is not None:
+                locks[f" {write.key}"] = True  # No tensor's name has a space.
+        with self._locks.holding(locks):
+            yield Access(self, write)
+
+
+def check_name(name: str) -> None:
+    if problem := name_problem(name):
+        raise InvalidArgumentError(f"{show(name)} cannot name a tensor: {problem}")
+
+
+class Access:
+    """A request's hold on the tensors that it names. It may make its one write."""
+
+    def __init__(self, store: Store, write: Write | None) -> None:
+        self._store = store
+        self._write = write
+        self.versions: dict[str, int] = {}  # of what was read
+        self.first_reply = None if write is None else self._first_reply(write)
+        if write is not None and self.first_reply is None:
+            store.check_writable(write.name)
+            current = store._tensors.get(write.name)
+            found = current.version if current else 0
+            if write.if_version not in (None, found):
+                state = f"is at version {found}" if current else "does not exist"
+                raise ConflictError(f"if_version is {write.if_version}, but {write.name!r} {state}")
+            self.next_version = (found or store._version_floor) + 1
+
+    def _first_reply(self, write: Write) -> bytes | None:
+        receipt = None if write.key is None else (self._store.folder or self._store._receipts).find_receipt(write.key)
+        if receipt is not None and receipt.fingerprint != write.fingerprint:
+            raise ConflictError(f"the Idempotency-Key {show(write.key)} was used for another request")
+        return receipt and receipt.reply
+
+    def read(self, name: str) -> Array:
+        resident = self._store.find(name)
+        if resident.from_file:
+            about_to_block()  # Its pages may be on disk.
+        self.versions[name] = resident.version
+        return resident.array
+
+    def view(self, name: str) -> View:
+        """A view that stays steady after this access ends."""
+        return View(self._store.find(name), self._store.budget, self._store._views)
+
+    @contextmanager
+    def _committing(self, reply: bytes) -> Iterator[tuple[str, Receipt | None]]:
+        assert self._write is not None
+        name, _, key, fingerprint = self._write
+        receipt = None if key is None else Receipt(key, fingerprint, reply, time.time() + RECEIPT_SECONDS)
+        yield name, receipt
+        if receipt and not self._store.folder:
+            self._store._receipts.add(receipt)
+
+    def replace(self, array: Array, lease: Lease, snapshot: Snapshot | None, reply: bytes) -> None:
+        """Make `array`, which nothing else may hold, the whole tensor."""
+        store = self._store
+        with self._committing(reply) as (name, receipt):
+            if store.folder and snapshot:
+                store.folder.commit_tensor(name, self.next_version, snapshot, receipt)
+            old = store._tensors.get(name)
+            store._tensors[name] = Resident(array, self.next_version, lease.hand_over())
+            if old:
+                old.retire()
+
+    def update_rows(self, job: Job, reply: bytes) -> None:
+        """Run an op that writes rows of the tensor, at a cost that follows the update and not the tensor."""
+        store = self._store
+        with self._committing(reply) as (name, receipt):
+            resident = store._tensors[name]
+            if store.folder:
+                rows, values = rows_after(job)
+                store.folder.commit_rows(name, self.next_version, rows, values, receipt)
+                _preserve(resident, rows, values)
+                if values.size:
+                    resident.array.reshape(-1, values.shape[1])[rows] = values
+            else:
+                if resident.views:
+                    table, rows = written_rows(job)
+                    _preserve(resident, rows, table)
+                write_rows(job)
+            resident.version = self.next_version
+
+    def delete(self, reply: bytes) -> None:
+        store = self._store
+        with self._committing(reply) as (name, receipt):
+            resident = store.find(name)
+            if store.folder:
+                store.folder.commit_delete(name, self.next_version, receipt)
+            with store._floor_guard:
+                store._version_floor = max(store._version_floor, self.next_version)
+            del store._tensors[name]
+            resident.retire()
+
+
+def _preserve(resident: Resident, rows: Array, matrix: Array) -> None:
+    for view in resident.views:
+        view.preserve(rows, matrix.shape[1] * matrix.itemsize)
