@@ -1,17 +1,17 @@
 """Turns a caller's arguments into the tensors and parameters that an op declares."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import numpy as np
 
-from opserve_kernels._catalogue.declaration import Op, Tensor
-from opserve_kernels._catalogue.numbers import list_as_tensor, number_as_tensor
-from opserve_kernels._catalogue.parameters import MAX_RANK, read_number
+from opserve_kernels._catalogue.declaration import Op, Shaped, Spec, Tensor
+from opserve_kernels._catalogue.numbers import Number, list_as_tensor, number_as_tensor
+from opserve_kernels._catalogue.parameters import MAX_RANK, NUMBER
 from opserve_kernels._datatypes import INT64, NAMES, Array, DType, names_of
 from opserve_kernels._errors import InvalidArgumentError, show, suggest
 
-_UNTYPED = frozenset({bool, int, float, str, list, tuple})
+_UNTYPED = frozenset({bool, int, float, str, dict, list, tuple})
 
 
 def check_names(op: Op, arguments: Mapping[str, Any]) -> None:
@@ -23,9 +23,25 @@ def check_names(op: Op, arguments: Mapping[str, Any]) -> None:
             )
 
 
-def read_parameters(op: Op, arguments: Mapping[str, Any]) -> dict[str, Any]:
+def check_given(op: Op, arguments: Mapping[str, Any], pending: Container[str]) -> None:
+    """The checks that hold whatever the `pending` arguments turn out to be. Those may have a `Spec`, or None."""
+    check_names(op, arguments)
+    for tensor in op.tensors:
+        value = arguments.get(tensor.name)
+        if isinstance(value, Spec | np.ndarray):
+            _checked(op, tensor, value)
+        elif value is None and not tensor.optional and tensor.name not in pending:
+            raise InvalidArgumentError(f"{op.name} needs the tensor {tensor.name!r}")
+        elif isinstance(value, str | dict):
+            _number(tensor, value)
+    read_parameters(op, arguments, pending)
+
+
+def read_parameters(op: Op, arguments: Mapping[str, Any], pending: Container[str] = ()) -> dict[str, Any]:
     parameters = {}
     for parameter in op.parameters:
+        if parameter.name in pending:
+            continue
         value = arguments.get(parameter.name)
         if value is None and parameter.required:
             raise InvalidArgumentError(f"{op.name} needs the argument {parameter.name!r}")
@@ -33,15 +49,17 @@ def read_parameters(op: Op, arguments: Mapping[str, Any]) -> dict[str, Any]:
     return parameters
 
 
-def read_tensors(op: Op, arguments: Mapping[str, Any]) -> dict[str, Array]:
-    """Each tensor argument as an aligned, C-ordered array in native byte order."""
-    typed: dict[str, Array] = {}
+def read_tensors(op: Op, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Each tensor argument as an aligned, C-ordered array in native byte order. A `Spec` stays one."""
+    typed: dict[str, Any] = {}
     untyped = []
     for tensor in op.tensors:
         value = arguments.get(tensor.name)
         if value is None:
             if not tensor.optional:
                 raise InvalidArgumentError(f"{op.name} needs the tensor {tensor.name!r}")
+        elif type(value) is Spec:
+            typed[tensor.name] = _checked(op, tensor, value)
         elif type(value) in _UNTYPED:
             untyped.append(tensor)
         else:
@@ -82,19 +100,23 @@ def _from_list(tensor: Tensor, values: object, partner: DType | None) -> Array:
     return array
 
 
-def _from_number(tensor: Tensor, value: Any, partner: DType | None) -> Array:
+def _number(tensor: Tensor, value: Any) -> Number:
     try:
-        number = read_number(value) if isinstance(value, str) else value
-    except ValueError:
+        number: Number = NUMBER.read(value)
+    except (ValueError, TypeError):
         raise InvalidArgumentError(f"{tensor.name} must be a tensor or a number, not {show(value)}") from None
-    return number_as_tensor(tensor.name, number, tensor.bare, partner)
+    return number
 
 
-def _checked(op: Op, tensor: Tensor, array: Array) -> Array:
+def _from_number(tensor: Tensor, value: Any, partner: DType | None) -> Array:
+    return number_as_tensor(tensor.name, _number(tensor, value), tensor.bare, partner)
+
+
+def _checked(op: Op, tensor: Tensor, array: Shaped) -> Shaped:
     if array.dtype not in tensor.datatypes:
         found = NAMES.get(array.dtype, "BYTES" if array.dtype.kind in "OSU" else str(array.dtype))
         allowed = ", ".join(names_of(tensor.datatypes))
         raise InvalidArgumentError(f"{op.name} does not take {found} for {tensor.name}; it takes {allowed}")
-    if array.ndim > MAX_RANK:
-        raise InvalidArgumentError(f"{tensor.name} has rank {array.ndim}; the limit is {MAX_RANK}")
+    if len(array.shape) > MAX_RANK:
+        raise InvalidArgumentError(f"{tensor.name} has rank {len(array.shape)}; the limit is {MAX_RANK}")
     return array

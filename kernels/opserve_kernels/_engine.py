@@ -23,7 +23,7 @@ BACKENDS = {NATIVE: "opserve_kernels._native.kernels", "ort-cpu": "opserve_kerne
 
 
 class Job(NamedTuple):
-    """A call that has passed every check. Only `unsupported` can still stop it."""
+    """A call with its plan. Once it is admitted, only `unsupported` can still stop it."""
 
     op: Op
     tensors: dict[str, Array]
@@ -57,8 +57,8 @@ def check_fits(result: Spec, max_bytes: int, what: str = "the result") -> None:
         raise TooLargeError(f"{what} has shape {list(result.shape)}, whose sizes are too large")
 
 
-def prepare(form: Form, arguments: Mapping[str, Any], max_bytes: int) -> Job:
-    """Check everything about a call, whatever the back end, without allocating its result."""
+def outline(form: Form, arguments: Mapping[str, Any]) -> Job:
+    """Check a call's arguments and shapes. A tensor may be a `Spec`, to be swapped for its values before the run."""
     op = form.op
     check_names(op, arguments)
     tensors = read_tensors(op, arguments)
@@ -68,25 +68,44 @@ def prepare(form: Form, arguments: Mapping[str, Any], max_bytes: int) -> Job:
         raise InvalidArgumentError(
             f"{form.name} cannot put a result of shape {list(plan.out.shape)} in x of shape {list(tensors['x'].shape)}"
         )
-    check_fits(plan.out, max_bytes)
-    if plan.intermediate is not None:
-        check_fits(plan.intermediate, max_bytes, "an intermediate")
-    for bounds in plan.bounds:
-        check_bounds(tensors[bounds.tensor], bounds)
     return Job(op, tensors, plan)
 
 
-def run(job: Job, backend: str, out: Array | None = None) -> Array:
-    """The job's result, in new memory or in `out`."""
-    plan = job.plan
+def check_room(plan: Plan, max_bytes: int) -> None:
+    check_fits(plan.out, max_bytes)
+    for further in plan.further:
+        check_fits(further, max_bytes - plan.out.nbytes)
+    if plan.intermediate is not None:
+        check_fits(plan.intermediate, max_bytes, "an intermediate")
+
+
+def admit(job: Job, max_bytes: int) -> Job:
+    """Check what an outline leaves: that the result fits, and the values that have rules."""
+    check_room(job.plan, max_bytes)
+    for bounds in job.plan.bounds:
+        check_bounds(job.tensors[bounds.tensor], bounds)
+    if job.plan.check_values is not None:
+        job.plan.check_values(job.tensors)
+    return job
+
+
+def prepare(form: Form, arguments: Mapping[str, Any], max_bytes: int) -> Job:
+    """Check everything about a call, whatever the back end, without allocating its result."""
+    return admit(outline(form, arguments), max_bytes)
+
+
+def run(job: Job, backend: str, out: Array | None = None) -> dict[str, Array]:
+    """The job's outputs by name, in new memory. The first may go in `out`."""
+    op, tensors, plan = job
     about_to_touch(plan.out.nbytes)
     if out is None:
         out = np.empty(plan.out.shape, plan.out.dtype)
+    further = [np.empty(spec.shape, spec.dtype) for spec in plan.further]
     if plan.constant is not None:
         out.fill(plan.constant)
     elif out.size:
-        kernels_of(backend)[job.op.name](out, **job.tensors, **plan.settings)
-    return out
+        kernels_of(backend)[op.name](out, *further, **tensors, **plan.settings)
+    return dict(zip(op.outputs, (out, *further), strict=True))
 
 
 def write_rows(job: Job) -> None:

@@ -236,3 +236,63 @@ def test_full_takes_only_what_fits(backend):
     assert call("full", shape=[2], value="-inf", datatype="bf16", backend=backend).tolist() == [-INF, -INF]
     with pytest.raises(InvalidArgumentError, match="does not fit INT8"):
         call("full", shape=[2], value=128, datatype="INT8", backend=backend)
+
+
+def test_top_k_ties_and_nans(backend):
+    def top(x, **options):
+        best = call("top_k", x=np.float32(x), backend=backend, **options)
+        return str(best["values"].tolist()), best["indices"].tolist()
+
+    assert top([-INF, -INF, 7, -INF, 2], k=4) == ("[7.0, 2.0, -inf, -inf]", [2, 4, 0, 1])
+    assert top([INF, NAN, 1, NAN], k=3) == ("[nan, nan, inf]", [1, 3, 0])
+    assert top([NAN, INF, 0.0, -0.0], k=4, largest=False) == ("[0.0, -0.0, inf, nan]", [2, 3, 1, 0])
+    assert top(np.arange(1 << 20) % 1000, k=3)[1] == [999, 1999, 2999]
+
+
+def test_tiny_and_huge_values_in_glue(backend):
+    def result(op, x, dtype=np.float32):
+        return call(op, x=np.array(x, dtype), backend=backend)
+
+    np.testing.assert_allclose(result("sigmoid", [-80, 200]), [1.8048514e-35, 1], rtol=1e-6)
+    np.testing.assert_allclose(result("softmax", [1000, 920]), [1, 1.8048514e-35], rtol=1e-6)
+    for scale, dtype in ((1e30, np.float32), (1e-30, np.float32), (1e300, float), (1e-300, float), (1e4, np.float16)):
+        np.testing.assert_allclose(result("normalize", [3 * scale, 4 * scale], dtype), [0.6, 0.8], rtol=1e-3)
+    assert result("normalize", [0, 0]).tolist() == [0, 0]
+
+
+def test_glue_types(backend):
+    halves = np.float16([60000])
+    assert call("divide", x=halves, y=np.int64(120_000), backend=backend).tolist() == [0.5]
+    assert call("multiply", x=halves, y=0.5, backend=backend).dtype == np.float16
+    assert call("cast", x=[-0.9, 255.9], datatype="UINT8", backend=backend).tolist() == [0, 255]
+    near_ties = np.outer([1 + 2**-11, -1 - 3 * 2**-11, 65520, 2**-25], [1 - 2**-40, 1, 1 + 2**-40])
+    assert call("cast", x=near_ties, datatype="FP16", backend=backend).tolist() == [
+        [1, 1, 1 + 2**-10],
+        [-1 - 2**-10, -1 - 2**-9, -1 - 2**-9],
+        [65504, INF, INF],
+        [0, 0, 2**-24],
+    ]
+    ones = np.ones((3000, 600), bfloat16)
+    assert np.unique(call("matmul", x=ones[:1800], y=ones, transpose_y=True, backend=backend)).tolist() == [600]
+
+
+@pytest.mark.parametrize(
+    ("op", "arguments", "message"),
+    [
+        ("add", {"x": np.float32(1), "y": np.float64(1)}, "cast"),
+        ("concat", {"x": np.int32([1]), "y": np.int64([1])}, "cast"),
+        ("multiply", {"x": np.int32(1), "y": 0.5}, "does not fit INT32"),
+        ("divide", {"x": [1], "y": [2]}, "takes floats"),
+        ("cast", {"x": [1.0, NAN], "datatype": "INT64"}, r"x\[1\] is nan"),
+        ("cast", {"x": [2.0**63], "datatype": "INT64"}, "does not fit INT64"),
+        ("matmul", {"x": np.ones((2, 3)), "y": np.ones((2, 3))}, "has 3 columns"),
+        ("reshape", {"x": [1, 2, 3], "shape": [2, -1]}, "cannot take the shape"),
+        ("reshape", {"x": [], "shape": [0, -1]}, "cannot take the shape"),
+        ("transpose", {"x": [[1]], "perm": [0, -2]}, "each axis"),
+        ("concat", {"x": [[1]], "y": [[1, 2]]}, "cannot be joined"),
+        ("top_k", {"x": [1], "k": 2}, "k is 2"),
+    ],
+)
+def test_glue_refusals(op, arguments, message):
+    with pytest.raises(InvalidArgumentError, match=message):
+        call(op, **arguments)

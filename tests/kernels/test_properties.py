@@ -1,5 +1,6 @@
 """Every op, datatype and back end against the plain references, on seeded random cases."""
 
+import pickle
 from functools import partial
 
 import numpy as np
@@ -13,7 +14,7 @@ from opserve_kernels._datatypes import COMPLEX, FP32, FP64, INT32, NAMES
 from opserve_kernels._engine import kernels_of
 from opserve_kernels._machine import set_thread_count
 
-MOVES_VALUES = {"gather", "gather_nd", "is_empty", "scatter_nd_update", "full"}
+MOVES_VALUES = {"gather", "gather_nd", "is_empty", "scatter_nd_update", "full", "reshape", "transpose", "unsqueeze"}
 MATRIX = [pytest.param(op, dtype, id=f"{op.name}-{NAMES[dtype]}") for op in OPS.values() for dtype in datatypes_of(op)]
 
 
@@ -33,8 +34,9 @@ def test_every_op_has_kernels_and_cases(backend):
 def test_the_cases_catch_a_wrong_answer(op):
     def last_element_changed(**arguments):
         result = call(op.name, **arguments)
-        if result.size:
-            result.flat[-1] = not result.flat[-1]
+        changed = result["indices"] if isinstance(result, dict) else result
+        if changed.size:
+            changed.flat[-1] = not changed.flat[-1]
         return result
 
     dtype = FP32 if FP32 in op.datatypes else INT32
@@ -51,7 +53,7 @@ def test_thread_count_changes_no_bit(op):
             results = set()
             for threads in (1, 2, 5):
                 set_thread_count(threads)
-                results.add(call(op.name, **case.arguments).tobytes())
+                results.add(pickle.dumps(call(op.name, **case.arguments)))
             assert len(results) == 1
     finally:
         set_thread_count(2)

@@ -1,6 +1,6 @@
 """The op catalogue: every op's declaration, by family. Nothing here computes."""
 
-from opserve_kernels._catalogue import comparisons, indexing, reductions, segments, tables
+from opserve_kernels._catalogue import arithmetic, comparisons, indexing, reductions, segments, shaping, tables
 from opserve_kernels._catalogue.declaration import Form
 from opserve_kernels._errors import InvalidArgumentError, show, suggest
 
@@ -10,6 +10,8 @@ FAMILIES = {
     "Comparison and logic": comparisons.OPS,
     "Gather and scatter": indexing.OPS,
     "Tables": tables.OPS,
+    "Glue: arithmetic": arithmetic.OPS,
+    "Glue: shapes and types": shaping.OPS,
 }
 OPS = {op.name: op for family in FAMILIES.values() for op in family}
 FORMS = {

@@ -1,7 +1,7 @@
 """Checks that several shape rules share."""
 
 from opserve_kernels._catalogue.declaration import Shaped
-from opserve_kernels._datatypes import NAMES, Shape
+from opserve_kernels._datatypes import FLOATS, INEXACT, NAMES, DType, Shape
 from opserve_kernels._errors import InvalidArgumentError
 
 
@@ -32,3 +32,11 @@ def require_one_datatype(**tensors: Shaped) -> None:
 def require_sizes(shape: Shape) -> None:
     if any(size < 0 for size in shape):
         raise InvalidArgumentError(f"shape must have no negative size, but is {list(shape)}")
+
+
+def glue_type(x: Shaped, y: Shaped) -> DType:
+    """The type of a glue op's result. Nothing is widened unasked, so a float stays the type that a model expects."""
+    for first, second in ((x.dtype, y.dtype), (y.dtype, x.dtype)):
+        if first == second or (first in FLOATS and second not in INEXACT):
+            return first
+    raise InvalidArgumentError(f"x is {NAMES[x.dtype]} and y is {NAMES[y.dtype]}; cast one of them first")

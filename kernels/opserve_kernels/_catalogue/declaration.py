@@ -10,6 +10,8 @@ from typing import Any, NamedTuple, TypeAlias
 from opserve_kernels._catalogue.parameters import Parameter
 from opserve_kernels._datatypes import EVERY, INDICES, Array, DType, Shape
 
+UNKNOWN = -1  # A size that only the values can tell. A rule gives it when it has a `Spec` in their place.
+
 
 class Spec(NamedTuple):
     """A tensor without its values."""
@@ -65,11 +67,13 @@ class Plan(NamedTuple):
     bounds: tuple[Bounds, ...] = ()
     constant: float | None = None  # every element of the result, when there are no values to read
     intermediate: Spec | None = None  # a larger tensor that the work spans; it must fit too, which bounds the time
+    check_values: Callable[[Mapping[str, Array]], None] | None = None  # any other check that needs the tensors' values
+    further: tuple[Spec, ...] = ()  # the outputs after the first
 
 
 @dataclass(frozen=True, eq=False)
 class Op:
-    """An op, declared once. Its rule takes the arguments by name; its kernels take `out`, tensors and settings."""
+    """An op, declared once. Its rule takes the arguments by name; its kernels take outputs, tensors and settings."""
 
     name: str
     doc: str
@@ -78,6 +82,7 @@ class Op:
     rule: Callable[..., Plan]
     example: Mapping[str, Any] = field(kw_only=True)  # for the docs and the warm-up
     aliases: tuple[str, ...] = ()
+    outputs: tuple[str, ...] = field(default=("out",), kw_only=True)
     in_place: bool = False  # whether it also has a form ending in "_"
     writes_rows: bool = False  # whether its kernel accepts `out is x`, and then touches only the indexed rows
 

@@ -48,10 +48,6 @@ class Parameter:
             raise InvalidArgumentError(f"{self.name} must be {self.kind.expected}, not {show(value)}") from None
 
 
-def _plain(value: Any) -> Any:
-    return value.tolist() if isinstance(value, np.generic | np.ndarray) else value
-
-
 def read_number(text: str) -> bool | int | float:
     """The number or boolean that `text` spells. Integers stay exact."""
     word = text.strip().lower()
@@ -67,7 +63,9 @@ def read_number(text: str) -> bool | int | float:
 
 
 def _scalar(value: Any) -> Any:
-    return read_number(value) if isinstance(value, str) else _plain(value)
+    if isinstance(value, np.ndarray | np.generic):
+        return value.item()
+    return read_number(value) if isinstance(value, str) else value
 
 
 def _read_integer(value: Any) -> int:
@@ -80,7 +78,9 @@ def _read_integer(value: Any) -> int:
 
 
 def _read_integers(value: Any) -> tuple[int, ...]:
-    items = _plain(value)
+    if isinstance(value, np.ndarray) and value.size > MAX_RANK:
+        raise ValueError(value)
+    items = value.tolist() if isinstance(value, np.generic | np.ndarray) else value
     if isinstance(items, str):
         text = items.strip()
         if text[:1] + text[-1:] in ("[]", "()"):

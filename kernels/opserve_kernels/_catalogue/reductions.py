@@ -24,6 +24,7 @@ from opserve_kernels._datatypes import (
     Shape,
 )
 from opserve_kernels._errors import InvalidArgumentError, TooLargeError
+from opserve_kernels._layout import around
 
 ORDERED = EVERY - COMPLEX
 _OVER_NOTHING = {"sum": 0, "prod": 1, "all": 1, "any": 0, "mean": math.nan}
@@ -86,6 +87,18 @@ def _search_rule(name: str, x: Shaped, axis: int | None, output_dtype: DType, ke
     return Plan(Spec(output_dtype, _reduced_shape(x.shape, axes, keep_dim)), {"layout": (outer, count, inner)})
 
 
+def _top_k_rule(x: Shaped, k: int, axis: int, largest: bool) -> Plan:
+    if not x.shape:
+        raise InvalidArgumentError("x must have rank 1 or more, not 0")
+    axis = normal_axis("axis", axis, x.shape)
+    if not 0 <= k <= x.shape[axis]:
+        raise InvalidArgumentError(f"k is {k}, outside [0, {x.shape[axis]}] for axis {axis} of shape {list(x.shape)}")
+    shape = (*x.shape[:axis], k, *x.shape[axis + 1 :])
+    return Plan(
+        Spec(x.dtype, shape), {"layout": around(x.shape, axis), "largest": largest}, further=(Spec(INT64, shape),)
+    )
+
+
 _KEEP_DIM = Parameter("keep_dim", BOOLEAN, False, "Keep each reduced axis, with size 1.")
 _MATRIX = [[1.0, 5.0, 3.0], [4.0, 2.0, 0.0]]
 
@@ -121,4 +134,17 @@ OPS = (
     _reduction("any", "Whether some value is nonzero."),
     _search("argmax", "The position of the first largest value, or of the first NaN."),
     _search("argmin", "The position of the first smallest value, or of the first NaN."),
+    Op(
+        "top_k",
+        "The k best `values` and their `indices`, sorted. Ties go to the lower index, and NaN is the largest value.",
+        (Tensor("x", ORDERED),),
+        (
+            Parameter("k", INTEGER, None, "How many to keep.", required=True),
+            Parameter("axis", INTEGER, -1, "The axis that `top_k` picks from."),
+            Parameter("largest", BOOLEAN, True, "Whether the best are the largest."),
+        ),
+        _top_k_rule,
+        outputs=("values", "indices"),
+        example={"x": _MATRIX, "k": 2},
+    ),
 )

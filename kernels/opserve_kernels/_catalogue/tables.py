@@ -1,5 +1,8 @@
 """Ops for embedding tables."""
 
+from collections.abc import Mapping
+from functools import partial
+
 import numpy as np
 
 from opserve_kernels._catalogue.axes import require_one_datatype, require_sizes
@@ -12,7 +15,8 @@ from opserve_kernels._datatypes import BOOL, COMPLEX, EVERY, FLOATS, INDICES, NA
 from opserve_kernels._errors import InvalidArgumentError
 
 
-def _check_offsets(offsets: Array, count: int) -> None:
+def _check_offsets(count: int, tensors: Mapping[str, Array]) -> None:
+    offsets = tensors["offsets"]
     if (offsets[0] if offsets.size else count) != 0:
         raise InvalidArgumentError(f"offsets must start with 0, so that each of the {count} indices is in a bag")
     bad = np.append(False, offsets[1:] < offsets[:-1]) | (offsets > count)
@@ -21,14 +25,14 @@ def _check_offsets(offsets: Array, count: int) -> None:
         raise InvalidArgumentError(f"offsets[{at}] is {offsets[at]}, outside [{offsets[at - 1]}, {count}]")
 
 
-def _bags_by_offsets(rows: Spec, offsets: Array, num_segments: int | None) -> Plan:
+def _bags_by_offsets(rows: Spec, offsets: Shaped, num_segments: int | None) -> Plan:
     if len(offsets.shape) != 1:
         raise InvalidArgumentError(f"offsets must have rank 1, not shape {list(offsets.shape)}")
     bags = offsets.shape[0]
     if num_segments is not None and num_segments < bags:
         raise InvalidArgumentError(f"num_segments is {num_segments}, but offsets starts {bags} bags")
-    _check_offsets(offsets, rows.shape[0])
-    return Plan(Spec(rows.dtype, (num_segments or bags, *rows.shape[1:])), constant=None if rows.shape[0] else 0)
+    out, count = Spec(rows.dtype, (num_segments or bags, *rows.shape[1:])), rows.shape[0]
+    return Plan(out, constant=None if count else 0, check_values=partial(_check_offsets, count))
 
 
 def _embedding_bag_rule(
@@ -36,8 +40,8 @@ def _embedding_bag_rule(
     indices: Shaped,
     mode: str,
     num_segments: int | None,
-    segment_ids: Array | None = None,
-    offsets: Array | None = None,
+    segment_ids: Shaped | None = None,
+    offsets: Shaped | None = None,
     weights: Shaped | None = None,
 ) -> Plan:
     if not x.shape or not indices.shape:

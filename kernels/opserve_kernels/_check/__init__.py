@@ -3,7 +3,7 @@
 The references share no code with the shape rules or the kernels.
 """
 
-from opserve_kernels._check import comparisons, indexing, reductions, segments, tables
+from opserve_kernels._check import comparisons, glue, indexing, reductions, segments, tables
 from opserve_kernels._check.case import CaseMaker
 
 CASE_MAKERS: dict[str, CaseMaker] = {
@@ -12,4 +12,5 @@ CASE_MAKERS: dict[str, CaseMaker] = {
     **comparisons.CASES,
     **indexing.CASES,
     **tables.CASES,
+    **glue.CASES,
 }

@@ -14,7 +14,7 @@ Rng: TypeAlias = np.random.Generator
 
 class Case(NamedTuple):
     arguments: dict[str, Any]
-    expected: Array | None  # None: the call must be refused
+    expected: Array | dict[str, Array] | None  # None: the call must be refused
     tolerance: Array | float = 0.0  # the absolute error allowed in each element
 
 

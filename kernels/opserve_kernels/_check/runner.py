@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -51,15 +51,17 @@ def difference(got: Array, expected: Array, tolerance: Array | float = 0.0) -> s
     return f"got {got[at]} at {list(at)}, expected {expected[at]}"
 
 
-def _fault(run: Callable[..., Array], case: Case) -> str | None:
+def _fault(run: Callable[..., Any], case: Case) -> str | None:
     try:
         got = run(**case.arguments)
     except InvalidArgumentError as error:
         return None if case.expected is None else f"refused: {error}"
+    if isinstance(case.expected, dict):
+        return next(filter(None, (difference(got[name], each) for name, each in case.expected.items())), None)
     return "not refused" if case.expected is None else difference(got, case.expected, case.tolerance)
 
 
-def judge(run: Callable[..., Array], all_cases: Iterator[Case]) -> Verdict:
+def judge(run: Callable[..., Any], all_cases: Iterator[Case]) -> Verdict:
     """Whether `run(**arguments)` answers every case rightly."""
     verdict = Verdict("pass")
     for case in all_cases:

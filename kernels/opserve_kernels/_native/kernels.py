@@ -3,11 +3,14 @@
 from collections.abc import Callable
 from functools import partial
 
-from opserve_kernels._native import elementwise, gather, scatter
+import numpy as np
+
+from opserve_kernels._native import elementwise, gather, glue, scatter
 from opserve_kernels._native.bags import embedding_bag
 from opserve_kernels._native.reduce import reduce
 from opserve_kernels._native.search import search
 from opserve_kernels._native.segment import segment
+from opserve_kernels._native.top_k import top_k
 
 _CONNECTIVES = ("and", "or", "xor")
 
@@ -34,4 +37,17 @@ KERNELS: dict[str, Callable[..., None]] = {
     "embedding_bag": embedding_bag,
     "scatter_nd_update": scatter.scatter_nd_update,
     "full": scatter.full,
+    "top_k": top_k,
+    **{name: partial(glue.arithmetic, getattr(np, name)) for name in ("add", "subtract", "multiply", "divide")},
+    "where": glue.where,
+    "matmul": glue.matmul,
+    "sigmoid": glue.sigmoid,
+    "softmax": glue.softmax,
+    "normalize": glue.normalize,
+    "concat": glue.concat,
+    "cast": glue.cast,
+    "reshape": glue.reshape,
+    "transpose": glue.transpose,
+    "unsqueeze": glue.reshape,
+    "nonzero": glue.nonzero,
 }

@@ -13,7 +13,7 @@ OUTPUT = "out"
 _OPSET = 21
 _IR_VERSION = 10
 _GIVE_BOOL = frozenset({"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsNaN"})
-_GIVE_INT64 = frozenset({"Shape", "Size", "ArgMax", "ArgMin"})
+_GIVE_INT64 = frozenset({"Shape", "Size", "ArgMax", "ArgMin", "NonZero"})
 
 
 class Value(NamedTuple):
@@ -50,6 +50,12 @@ class Graph:
         if not isinstance(if_true, Value):
             if_true = self.constant(if_true, if_false.dtype)
         return self._add("Where", (condition, if_true, if_false), if_false.dtype)
+
+    def top_positions(self, value: Value, k: Value, largest: bool) -> Value:
+        """The second output of TopK along axis 1."""
+        positions = self._add("TopK", (value, k), INT64, axis=1, largest=int(largest))
+        self._nodes[-1].output.insert(0, f"{positions.name}_values")
+        return positions
 
     def computable(self, value: Value) -> Value:
         """`value` in a type that has arithmetic kernels."""

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from functools import partial
 
-from opserve_kernels._ort import elementwise, indexing, tables
+from opserve_kernels._ort import elementwise, glue, indexing, tables
 from opserve_kernels._ort.elementwise import plain
-from opserve_kernels._ort.reduce import reduce, search
+from opserve_kernels._ort.reduce import reduce, search, top_k
 from opserve_kernels._ort.segment import segment
 
 _CONNECTIVES = ("and", "or", "xor", "not")
@@ -34,4 +34,20 @@ KERNELS: dict[str, Callable[..., None]] = {
     "embedding_bag": tables.embedding_bag,
     "scatter_nd_update": indexing.scatter_nd_update,
     "full": tables.full,
+    "top_k": top_k,
+    "add": partial(glue.arithmetic, "Add"),
+    "subtract": partial(glue.arithmetic, "Sub"),
+    "multiply": partial(glue.arithmetic, "Mul"),
+    "divide": partial(glue.arithmetic, "Div"),
+    "where": glue.where,
+    "matmul": glue.matmul,
+    "sigmoid": plain(glue.sigmoid_graph),
+    "softmax": partial(glue.along_axis, glue.softmax_graph),
+    "normalize": partial(glue.along_axis, glue.normalize_graph),
+    "concat": glue.concat,
+    "cast": glue.cast,
+    "reshape": glue.reshape,
+    "transpose": glue.transpose,
+    "unsqueeze": glue.reshape,
+    "nonzero": plain(glue.nonzero_graph),
 }

@@ -9,7 +9,7 @@ from opserve_kernels._ort.graph import Graph, Value
 from opserve_kernels._ort.sessions import run_graph
 
 
-class _MiddleAxis:
+class MiddleAxis:
     """Groups the values of [outer, count, inner] into [outer, 1, inner]."""
 
     def __init__(self, g: Graph, x: Value) -> None:
@@ -35,7 +35,7 @@ class _MiddleAxis:
 def _reduce_graph(g: Graph, name: str, long: bool, order: Shape, x: Value, layout: Value) -> Value:
     if order:
         x = g("Reshape", g("Transpose", x, perm=order), layout)
-    return reduce_groups(g, _MiddleAxis(g, x), name, x, long)
+    return reduce_groups(g, MiddleAxis(g, x), name, x, long)
 
 
 def reduce(name: str, out: Array, x: Array, axes: Shape) -> None:
@@ -62,3 +62,24 @@ def _search_graph(g: Graph, node: str, x: Value) -> Value:
 
 def search(node: str, out: Array, x: Array, layout: tuple[int, int, int]) -> None:
     run_graph(out.reshape(layout[0], 1, layout[2]), _search_graph, node, x=x.reshape(layout))
+
+
+def _top_positions_graph(g: Graph, largest: bool, x: Value, k: Value) -> Value:
+    ordered = as_ordered(g, x)
+    if x.dtype not in FLOATS:
+        return g.top_positions(ordered, k, largest)
+    # TopK misplaces NaN, but it is stable: sort without them, then by whether each was one.
+    nans = g("IsNaN", ordered)
+    by_value = g.top_positions(g.where(nans, 0, ordered), g("Shape", x, start=1, end=2), largest)
+    by_nan = g.top_positions(g("GatherElements", g.cast(nans, INT32), by_value, axis=1), k, largest)
+    return g("GatherElements", by_value, by_nan, axis=1)
+
+
+def _picked_graph(g: Graph, x: Value, positions: Value) -> Value:
+    return g("GatherElements", x, positions, axis=1)
+
+
+def top_k(values: Array, indices: Array, x: Array, layout: tuple[int, int, int], largest: bool) -> None:
+    x, positions = x.reshape(layout), indices.reshape(layout[0], -1, layout[2])
+    run_graph(positions, _top_positions_graph, largest, x=x, k=np.array(positions.shape[1:2], INT64))
+    run_graph(values.reshape(positions.shape), _picked_graph, x=x, positions=positions)

@@ -33,7 +33,7 @@ _threaded_session = lru_cache(maxsize=16)(_open)
 
 def run_graph(out: Array, build: Callable[..., Value], *options: Hashable, **inputs: Array) -> None:
     """Fill `out` from the graph that `build(graph, *options, **inputs)` describes, cast to the type of `out`."""
-    for tensor in inputs.values():
+    for tensor in (*inputs.values(), out):
         if tensor.dtype in COMPLEX:
             raise UnsupportedError(f"ONNX Runtime has no kernels for {NAMES[tensor.dtype]}; use the native back end")
     about_to_block()

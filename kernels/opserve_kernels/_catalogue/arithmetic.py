@@ -1,0 +1,94 @@
+"""Glue ops that compute: what a model's output usually needs before a core op can take it."""
+
+from functools import partial
+
+from opserve_kernels._catalogue.axes import broadcast, glue_type, normal_axis
+from opserve_kernels._catalogue.declaration import Bare, Op, Plan, Shaped, Spec, Tensor
+from opserve_kernels._catalogue.parameters import BOOLEAN, INTEGER, Parameter
+from opserve_kernels._datatypes import BOOL, COMPLEX, EVERY, FLOATS, NAMES, DType
+from opserve_kernels._errors import InvalidArgumentError
+from opserve_kernels._layout import around
+
+
+def _float_type(name: str, x: Shaped, y: Shaped) -> DType:
+    if (dtype := glue_type(x, y)) not in FLOATS:
+        raise InvalidArgumentError(f"{name} takes floats, not {NAMES[dtype]}; cast x or y first")
+    return dtype
+
+
+def _arithmetic_rule(name: str, x: Shaped, y: Shaped) -> Plan:
+    dtype = _float_type(name, x, y) if name == "divide" else glue_type(x, y)
+    if name == "subtract" and dtype == BOOL:
+        raise InvalidArgumentError("subtract does not take two BOOL tensors; cast them, or use logical_xor")
+    return Plan(Spec(dtype, broadcast(x.shape, y.shape)))
+
+
+def _where_rule(condition: Shaped, x: Shaped, y: Shaped) -> Plan:
+    return Plan(Spec(glue_type(x, y), broadcast(condition.shape, broadcast(x.shape, y.shape))))
+
+
+def _matmul_rule(x: Shaped, y: Shaped, transpose_y: bool) -> Plan:
+    dtype = _float_type("matmul", x, y)
+    if not x.shape or not y.shape:
+        raise InvalidArgumentError("x and y must have rank 1 or more, not 0")
+    transpose_y = transpose_y and len(y.shape) > 1
+    depth, *columns = y.shape[:-3:-1] if transpose_y else y.shape[-2:]
+    if x.shape[-1] != depth:
+        raise InvalidArgumentError(
+            f"x {list(x.shape)} has {x.shape[-1]} columns, but y {list(y.shape)}{', transposed,' * transpose_y}"
+            f" has {depth} rows"
+        )
+    shape = (*broadcast(x.shape[:-2], y.shape[:-2]), *x.shape[-2:-1], *columns)
+    return Plan(Spec(dtype, shape), {"transpose_y": transpose_y}, constant=None if depth else 0)
+
+
+def _along_axis_rule(x: Shaped, axis: int) -> Plan:
+    return Plan(Spec(x.dtype, x.shape), {"layout": around(x.shape or (1,), normal_axis("axis", axis, x.shape))})
+
+
+def operands(datatypes: frozenset[DType] = EVERY) -> tuple[Tensor, Tensor]:
+    return Tensor("x", datatypes, Bare.FITTED, "y"), Tensor("y", datatypes, Bare.FITTED, "x")
+
+
+def _arithmetic(name: str, doc: str, datatypes: frozenset[DType] = EVERY) -> Op:
+    example = {"x": [1.0, 6.0], "y": [2.0, 3.0]}
+    return Op(name, doc, operands(datatypes), (), partial(_arithmetic_rule, name), example=example)
+
+
+def _along_axis(name: str, doc: str) -> Op:
+    axis = Parameter("axis", INTEGER, -1, "The axis to work along.")
+    return Op(name, doc, (Tensor("x", FLOATS),), (axis,), _along_axis_rule, example={"x": [3.0, 4.0]})
+
+
+OPS = (
+    _arithmetic("add", "x + y."),
+    _arithmetic("subtract", "x - y."),
+    _arithmetic("multiply", "x * y."),
+    _arithmetic("divide", "x / y. At least one must be a float.", EVERY - COMPLEX),
+    Op(
+        "where",
+        "x where the condition is nonzero, and y elsewhere.",
+        (Tensor("condition"), *operands()),
+        (),
+        _where_rule,
+        example={"condition": [True, False], "x": [1.0, 2.0], "y": [3.0, 4.0]},
+    ),
+    Op(
+        "matmul",
+        "The matrix product, as in NumPy. At least one of x and y must be a float.",
+        operands(EVERY - COMPLEX),
+        (Parameter("transpose_y", BOOLEAN, False, "Swap the last two axes of y first."),),
+        _matmul_rule,
+        example={"x": [[1.0, 2.0]], "y": [[3.0], [4.0]]},
+    ),
+    Op(
+        "sigmoid",
+        "1 / (1 + exp(-x)).",
+        (Tensor("x", FLOATS),),
+        (),
+        lambda x: Plan(Spec(x.dtype, x.shape)),
+        example={"x": [0.0, 2.0]},
+    ),
+    _along_axis("softmax", "exp(x), scaled to sum to 1 along an axis."),
+    _along_axis("normalize", "x scaled to an L2 norm of 1 along an axis. A zero vector stays zero."),
+)

@@ -1,0 +1,119 @@
+"""The glue ops, as NumPy calls."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from opserve_kernels._datatypes import BOOL, COMPLEX, FP32, FP64, HALVES, Array, DType, Shape
+from opserve_kernels._deferral import about_to_touch
+from opserve_kernels._native.pool import split
+
+_BLOCK = 1 << 16  # Elements worked on at once, so that temporaries stay in cache.
+_MATMUL_BLOCK = 1 << 20
+_quietly = np.errstate(all="ignore")  # NaN and infinity are results here, not faults.
+
+
+def _working_type(dtype: DType) -> DType:
+    return FP32 if dtype in HALVES else dtype
+
+
+@_quietly
+def arithmetic(ufunc: np.ufunc, out: Array, x: Array, y: Array) -> None:
+    ufunc(x, y, out=out, dtype=_working_type(out.dtype), casting="unsafe")
+
+
+@_quietly
+def where(out: Array, condition: Array, x: Array, y: Array) -> None:
+    np.copyto(out, y, casting="unsafe")
+    np.copyto(out, x, casting="unsafe", where=condition if condition.dtype == BOOL else condition != 0)
+
+
+@_quietly
+def matmul(out: Array, x: Array, y: Array, transpose_y: bool) -> None:
+    about_to_touch(x.nbytes + y.nbytes + out.size * x.shape[-1] // 8)
+    if transpose_y:
+        y = y.swapaxes(-1, -2)
+    dtype = _working_type(out.dtype)
+    if x.dtype == y.dtype == dtype:
+        np.matmul(x, y, out=out)
+        return
+    # Convert a block at a time: one operand may be a table that memory cannot hold twice.
+    x, y = x[None] if x.ndim == 1 else x, y[:, None] if y.ndim == 1 else y
+    batch = np.broadcast_shapes(x.shape[:-2], y.shape[:-2])
+    out = out.reshape(*batch, x.shape[-2], y.shape[-1])
+    rows, columns = (max(_MATMUL_BLOCK * size // each.size, 1) for each, size in ((x, x.shape[-2]), (y, y.shape[-1])))
+    for left in range(0, y.shape[-1], columns):
+        block = y[..., left : left + columns].astype(dtype)
+        for top in range(0, x.shape[-2], rows):
+            out[..., top : top + rows, left : left + columns] = x[..., top : top + rows, :].astype(dtype) @ block
+
+
+def _in_blocks(function: Callable[[Array], Array], out: Array, x: Array, layout: tuple[int, int, int]) -> None:
+    """Apply `function` to blocks of [outer, length, inner] that each hold whole lengths."""
+    outer, length, inner = layout
+    x, out = x.reshape(layout), out.reshape(layout)
+    width = min(max(_BLOCK // length, 16), inner)
+    height, across = max(_BLOCK // (length * width), 1), -(-inner // width)
+
+    def work(start: int, stop: int) -> None:
+        with np.errstate(all="ignore"):
+            for row, column in (divmod(task, across) for task in range(start, stop)):
+                block = np.s_[row * height : (row + 1) * height, :, column * width : (column + 1) * width]
+                out[block] = function(x[block].astype(_working_type(x.dtype), copy=False))
+
+    split(work, -(-outer // height) * across, 4 * x.nbytes)
+
+
+def _total(values: Array) -> Array:
+    return np.asarray(values.sum(axis=1, keepdims=True, dtype=FP64), values.dtype)
+
+
+def _sigmoid(x: Array) -> Array:
+    small = np.exp(-np.abs(x))  # Never overflows, so a tiny result keeps its digits.
+    return np.asarray(np.where(x < 0, small, 1) / (1 + small))
+
+
+def _softmax(x: Array) -> Array:
+    powers = np.exp(x - x.max(axis=1, keepdims=True))
+    return np.asarray(powers / _total(powers))
+
+
+def _normalize(x: Array) -> Array:
+    largest = np.abs(x).max(axis=1, keepdims=True)  # Scaled by this, no square overflows or vanishes.
+    scaled = x / np.where(np.isfinite(largest) & (largest > 0), largest, 1)
+    norm = np.sqrt(_total(scaled * scaled))
+    return np.asarray(scaled / np.where(norm == 0, 1, norm))
+
+
+softmax = partial(_in_blocks, _softmax)
+normalize = partial(_in_blocks, _normalize)
+
+
+def sigmoid(out: Array, x: Array) -> None:
+    _in_blocks(_sigmoid, out, x, (x.size, 1, 1))
+
+
+@_quietly
+def concat(out: Array, x: Array, y: Array, axis: int) -> None:
+    np.concatenate((x, y), axis, out, casting="unsafe")
+
+
+@_quietly
+def cast(out: Array, x: Array) -> None:
+    if out.dtype == BOOL:
+        np.not_equal(x, 0, out=out)
+    else:
+        np.copyto(out, x if out.dtype in COMPLEX else x.real, casting="unsafe")
+
+
+def reshape(out: Array, x: Array) -> None:
+    out[...] = x.reshape(out.shape)
+
+
+def transpose(out: Array, x: Array, perm: Shape) -> None:
+    out[...] = x.transpose(perm)
+
+
+def nonzero(out: Array, x: Array) -> None:
+    np.stack(x.nonzero(), axis=1, out=out)

@@ -1,0 +1,95 @@
+"""`top_k`: a heap of the best so far, which vectors skip past wherever a strip holds nothing better."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from opserve_kernels._datatypes import INT64, Array, DType
+from opserve_kernels._deferral import about_to_touch
+from opserve_kernels._native.jit import INT, Loop, reads, scalar, specialised, stored, writes
+from opserve_kernels._native.pool import split
+from opserve_kernels._native.reduce import ROW_BLOCK
+from opserve_kernels._native.values import ranking
+
+_STRIP = 64
+_MAX_PARTS = 8
+
+
+@scalar
+def _sift_down(keys: Array, positions: Array, size: int, at: int, key: Any, position: int) -> None:
+    """Put an entry at or below `at`, in a heap whose root is the worst: the lowest key, then the highest position."""
+    while 2 * at + 1 < size:
+        child = 2 * at + 1
+        other = min(child + 1, size - 1)
+        child += (keys[other] < keys[child]) | ((keys[other] == keys[child]) & (positions[other] > positions[child]))
+        if key < keys[child] or (key == keys[child] and position > positions[child]):
+            break
+        keys[at], positions[at], at = keys[child], positions[child], child
+    keys[at], positions[at] = key, position
+
+
+@specialised
+def _select_loop(dtype: DType, largest: bool) -> Loop:
+    key_type, rank, _ = ranking(dtype, True)  # NaN is the largest value, whichever end is wanted.
+    integer = key_type.type
+    flip = integer(0) if largest else ~integer(0)
+    key = scalar(lambda value: integer(rank(value) ^ flip))
+
+    def select(x: Array, all_keys: Array, all_positions: Array, values: Array, start: int, stop: int) -> None:
+        """x is [rows, length]. The others are [rows, parts, k], for the best of each part of a row."""
+        _, parts, k = values.shape
+        for task in range(start, stop):
+            row, part = divmod(task, parts)
+            first, end = x.shape[1] * part // parts, x.shape[1] * (part + 1) // parts
+            keys, positions = all_keys[row, part], all_positions[row, part]
+            for i in range(k - 1, -1, -1):
+                _sift_down(keys, positions, k, i, key(x[row, first + i]), first + i)
+            for at in range(first + k, end, _STRIP):
+                strip = x[row, at : min(at + _STRIP, end)]
+                top = keys[0]
+                for i in range(strip.size):
+                    top = max(top, key(strip[i]))
+                if top > keys[0]:
+                    for i in range(strip.size):
+                        if key(strip[i]) > keys[0]:
+                            _sift_down(keys, positions, k, 0, key(strip[i]), at + i)
+            for size in range(k - 1, -1, -1):  # The worst leaves first, and goes to the back.
+                worst = positions[0]
+                _sift_down(keys, positions, size, 0, keys[size], positions[size])
+                positions[size], values[row, part, size] = worst, x[row, worst]
+
+    return Loop(select, (reads(dtype, 2), writes(key_type, 3), writes(INT64, 3), writes(dtype, 3), INT, INT))
+
+
+def _select(values: Array, positions: Array, x: Array, largest: bool) -> None:
+    """The best of each row of x, into [rows, parts, k]."""
+    keys = np.empty(values.shape, ranking(x.dtype, True).dtype)
+    work = partial(_select_loop(x.dtype, largest), stored(x), keys, positions, stored(values))
+    split(work, len(x) * values.shape[1], x.nbytes + 64 * values.size)
+
+
+def _top_of_rows(values: Array, indices: Array, x: Array, largest: bool) -> None:
+    rows, k = values.shape
+    parts = min(_MAX_PARTS // rows, x.shape[1] // max(ROW_BLOCK, 64 * k))
+    if parts < 2:
+        _select(values[:, None], indices[:, None], x, largest)
+        return
+    # Too few rows for the threads: take the best of each part, then the best of those.
+    finalists, positions = np.empty((rows, parts, k), x.dtype), np.empty((rows, parts, k), INT64)
+    _select(finalists, positions, x, largest)
+    _select(values[:, None], indices[:, None], finalists.reshape(rows, -1), largest)
+    indices[...] = np.take_along_axis(positions.reshape(rows, -1), indices, axis=1)
+
+
+def top_k(values: Array, indices: Array, x: Array, layout: tuple[int, int, int], largest: bool) -> None:
+    outer, length, inner = layout
+    if inner == 1:
+        _top_of_rows(values.reshape(outer, -1), indices.reshape(outer, -1), x.reshape(outer, length), largest)
+        return
+    about_to_touch(x.nbytes)
+    rows = np.ascontiguousarray(x.reshape(layout).swapaxes(1, 2)).reshape(-1, length)
+    results = [np.empty((len(rows), out.size // len(rows)), out.dtype) for out in (values, indices)]
+    _top_of_rows(results[0], results[1], rows, largest)
+    for out, result in zip((values, indices), results, strict=True):
+        out.reshape(outer, -1, inner)[...] = result.reshape(outer, inner, -1).swapaxes(1, 2)
