@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: run test lint generate bench bench-store demo
+.PHONY: run test lint generate bench bench-store bench-pipelines demo
 
 run: $(VENV)/.server
 	$(BIN)/opserve serve $(ARGS)
@@ -25,8 +25,12 @@ bench: $(VENV)/.server
 bench-store: $(VENV)/.server
 	$(BIN)/python -m benchmarks.store
 
+bench-pipelines: $(VENV)/.server
+	$(BIN)/python -m benchmarks.pipelines
+
 demo: $(VENV)/.demo
 	$(BIN)/python -m examples.nearest_sentence
+	$(BIN)/python -m examples.semantic_search
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

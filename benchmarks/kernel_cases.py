@@ -62,8 +62,16 @@ def truths(nbytes: int) -> Iterator[Case]:
     return _over_axes({"all": (BOOL,), "any": (BOOL, FP32)}, nbytes)
 
 
+def _top_values(x: Array, k: int) -> Array:
+    best = np.take_along_axis(x, x.argpartition(-k)[..., -k:], -1)
+    return np.sort(best)[..., ::-1]
+
+
 def searches(nbytes: int) -> Iterator[Case]:
-    return _over_axes({"argmax": (FP32, FP16, INT8, INT64), "argmin": (FP64,)}, nbytes)
+    yield from _over_axes({"argmax": (FP32, FP16, INT8, INT64), "argmin": (FP64,)}, nbytes)
+    for label, trailing, k in (("whole", (), 100), ("rows", (1024,), 5)):
+        x = tensor(FP32, nbytes, *trailing)
+        yield Case(f"FP32 {label}, k={k}", "top_k", {"x": x, "k": k}, partial(_top_values, x, k))
 
 
 def _reduce_sorted(ufunc: np.ufunc, data: Array, ids: Array) -> Array:

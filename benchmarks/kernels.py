@@ -17,6 +17,7 @@ INPUT_BYTES = 32 << 20
 def speedup(case: Case) -> float:
     ours = partial(opserve_kernels.call, case.op, **case.arguments)
     got, expected = ours(), np.asarray(case.numpy())
+    got = got["values"] if isinstance(got, dict) else got
     np.testing.assert_allclose(got.astype(np.float64), expected.astype(np.float64), rtol=1e-2, atol=1e-2)
     seconds = median_seconds({"opserve": ours, "numpy": case.numpy})
     ratio = seconds["numpy"] / seconds["opserve"]

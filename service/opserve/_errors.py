@@ -11,6 +11,10 @@ class ConflictError(OpError):
     code = "conflict"
 
 
+class DeadlineError(OpError):
+    code = "timeout"
+
+
 class StorageFullError(OpError):
     code = "storage_full"
 

@@ -31,6 +31,19 @@ def test_nearest_sentence():
         assert pair in output
 
 
+@pytest.mark.download
+@pytest.mark.usefixtures("_minilm")
+def test_semantic_search():
+    output = output_of("semantic_search")
+    for pair in ("bread? -> Knead", "match? -> The striker", "expensive? -> Interest rates"):
+        assert pair in output
+    assert re.search(r"one pipeline +1 ", output)
+
+
+def test_class_map():
+    assert float(re.search(r"([\d.]+)% of the pixels", output_of("class_map"))[1]) > 95
+
+
 def test_train_table():
     output = output_of("train_table")
     before, after = map(float, re.search(r"Loss: (\S+) -> (\S+)", output).groups())

@@ -48,6 +48,14 @@ def binary_request(inputs, parameters=None, **members):
     return header + b"".join(a.tobytes() for a in inputs.values()), {HEADER_LENGTH: str(len(header))}
 
 
+def step(name, op, /, **args):
+    return {"name": name, "op": op, "args": args}
+
+
+def model_step(name, model, /, **args):
+    return {"name": name, "model": model, "args": args}
+
+
 def refuse_constant(word):
     raise AssertionError(f"{word} is not JSON")
 
@@ -147,6 +155,11 @@ class Server:
 
     def infer(self, name, /, **arguments):
         return self.tensors(f"/v2/models/{name}/infer", **arguments)
+
+    def pipeline(self, steps, outputs=None, parameters=None, headers=None, **inputs):
+        document = {"steps": steps} | ({} if outputs is None else {"outputs": outputs})
+        body, framing = binary_request(inputs, parameters, pipeline=document)
+        return self.post("/v2/pipeline", body, framing | (headers or {}))
 
     def put(self, name, array, query="", headers=None):
         body, framing = binary_request({"any": array})

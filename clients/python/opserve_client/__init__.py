@@ -14,6 +14,7 @@ from opserve_client._errors import (
     UnsupportedError,
 )
 from opserve_client._handles import AsyncHandle, Handle
+from opserve_client._pipelines import save_pipeline
 from opserve_client._reference import is_tensor
 
 __all__ = [
@@ -31,4 +32,5 @@ __all__ = [
     "TransportError",
     "UnsupportedError",
     "is_tensor",
+    "save_pipeline",
 ]

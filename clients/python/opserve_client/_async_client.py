@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar
 from opserve_client import _calls
 from opserve_client._client import DEFAULT_RETRIES, DEFAULT_TIMEOUT, DEFAULT_URL
 from opserve_client._errors import DeadlineError, OpserveError
-from opserve_client._handles import AsyncHandle
+from opserve_client._handles import AsyncHandle, LazyMethods
 from opserve_client._op_methods import OpMethods
 from opserve_client._options import Options
 from opserve_client._transport import Attempt, Transport
@@ -19,11 +19,15 @@ from opserve_client._wire.tensors import Array
 T = TypeVar("T")
 
 
-class AsyncClient(OpMethods[Coroutine[Any, Any, Array]]):
+class AsyncClient(
+    OpMethods[Coroutine[Any, Any, Array], Coroutine[Any, Any, dict[str, Array]]], LazyMethods[AsyncHandle]
+):
     """`Client` for asyncio: the same methods, awaited.
 
     Up to `max_connections` calls run at once, each on a thread, so that moving a large tensor never stalls the loop.
     """
+
+    _handle_type = AsyncHandle
 
     def __init__(
         self,
@@ -72,6 +76,12 @@ class AsyncClient(OpMethods[Coroutine[Any, Any, Array]]):
         """See `Client.tensor`."""
         return await AsyncHandle(self, name).refresh(timeout=timeout)
 
+    async def fetch(
+        self, *handles: AsyncHandle, backend: str | None = None, timeout: float | None = None
+    ) -> tuple[Array, ...]:
+        """See `Client.fetch`."""
+        return await self._run(_calls.fetch(handles, backend), timeout)
+
     async def list_tensors(self, *, timeout: float | None = None) -> list[dict[str, Any]]:
         """See `Client.list_tensors`."""
         return await self._run(_calls.list_tensors(), timeout)
@@ -86,6 +96,9 @@ class AsyncClient(OpMethods[Coroutine[Any, Any, Array]]):
         timeout: float | None = None,
     ) -> dict[str, Array]:
         """See `Client.infer`."""
+        if not outputs and _calls.is_lazy(inputs.values()):
+            metadata = await self.model_metadata(model, version=version, timeout=timeout)
+            outputs = [output["name"] for output in metadata["outputs"]]
         return await self._run(_calls.infer(model, inputs, outputs, version), timeout)
 
     async def model_metadata(

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 from urllib.parse import quote
@@ -10,18 +10,19 @@ from urllib.parse import quote
 import numpy as np
 
 from opserve_client._errors import InvalidArgumentError, TransportError, error_from_reply
-from opserve_client._op_methods import INDEX_ARGUMENTS, TYPED_LIKE_X
+from opserve_client._handle_methods import OUTPUTS
+from opserve_client._operands import model_arguments, op_arguments, with_aliases
 from opserve_client._options import Options
-from opserve_client._reference import BaseHandle, is_tensor
+from opserve_client._pipelines import PipelineWriter
+from opserve_client._reference import Node, Reference, is_tensor, model_node
 from opserve_client._transport import Request, Response
-from opserve_client._values import TensorLike, as_indices, as_parameter, as_tensor, in_type, is_bare_number
+from opserve_client._values import TensorLike, as_parameter, as_tensor
 from opserve_client._wire.json_data import parse_object
 from opserve_client._wire.messages import HEADER_LENGTH, parameters_of, read_message, write_message
 from opserve_client._wire.tensors import NAMES, Array
 
 T = TypeVar("T")
-H = TypeVar("H", bound=BaseHandle)
-_ALIASES = {"input": "x", "other": "y"}
+H = TypeVar("H", bound=Reference)
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +61,7 @@ def response_parameters(response: Response) -> dict[str, Any]:
     return parameters_of(parse_object(response.body[: response.header_length]))
 
 
-def _tensor_path(handle: BaseHandle) -> str:
+def _tensor_path(handle: Reference) -> str:
     return f"/v2/tensors/{quote(handle.name, safe='')}"
 
 
@@ -80,7 +81,7 @@ def refresh(handle: H) -> Call[H]:
     )
 
 
-def fetch(handle: BaseHandle) -> Call[Array]:
+def _download(handle: Reference) -> Call[Array]:
     def read(response: Response) -> Array:
         values, version = outputs_of(response)["out"], response_parameters(response)["versions"].partition(":")[2]
         handle._learn({"shape": values.shape, "datatype": NAMES[values.dtype], "version": int(version)})
@@ -89,25 +90,33 @@ def fetch(handle: BaseHandle) -> Call[Array]:
     return Call(Request("GET", _tensor_path(handle)), read)
 
 
-def delete(handle: BaseHandle, if_version: int | None) -> Call[None]:
+def _pipeline(outputs: Mapping[str, Reference], last: Node | None = None, backend: str | None = None) -> Request:
+    """The request that computes `outputs`, or whose `last` step writes."""
+    writer = PipelineWriter()
+    document = writer.document(outputs, last)
+    return inference("/v2/pipeline", writer.inputs, {"backend": backend}, writes=last is not None, pipeline=document)
+
+
+def fetch(handles: Sequence[Reference], backend: str | None) -> Call[tuple[Array, ...]]:
+    if not all(map(is_tensor, handles)):
+        raise InvalidArgumentError("fetch takes handles")
+    request = _pipeline({str(position): handle for position, handle in enumerate(handles)}, backend=backend)
+    return Call(request, lambda response: tuple(outputs_of(response).values()))
+
+
+def fetch_one(handle: Reference, backend: str | None) -> Call[Array]:
+    if handle._is_resident:
+        return _download(handle)
+    return Call(_pipeline({"out": handle}, backend=backend), lambda response: outputs_of(response)["out"])
+
+
+def delete(handle: Reference, if_version: int | None) -> Call[None]:
     request = inference(_tensor_path(handle), {}, {"if_version": if_version}, writes=True)
     return Call(request._replace(method="DELETE"), lambda response: None)
 
 
 def list_tensors() -> Call[list[dict[str, Any]]]:
     return Call(Request("GET", "/v2/tensors"), lambda response: list(parse_object(response.body)["tensors"]))
-
-
-def _with_aliases(op: str, tensors: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
-    tensors = dict(tensors)
-    for option, value in options.items():
-        if option not in Options.__annotations__ or (option in _ALIASES and _ALIASES[option] not in tensors):
-            raise TypeError(f"{op}() got an unexpected keyword argument {option!r}")
-        if option in _ALIASES:
-            if tensors[_ALIASES[option]] is not None:
-                raise TypeError(f"{op}() got both {_ALIASES[option]!r} and its alias {option!r}")
-            tensors[_ALIASES[option]] = value
-    return {name: value for name, value in tensors.items() if value is not None}
 
 
 def _filled(name: str, target: Array, result: Array) -> Array:
@@ -121,49 +130,64 @@ def _filled(name: str, target: Array, result: Array) -> Array:
     return target
 
 
+def _direct(path: str, arguments: Mapping[str, Any], **options: Any) -> Request:
+    inputs = {name: value for name, value in arguments.items() if isinstance(value, np.ndarray)}
+    parameters = {
+        name: f"@{value.name}" if is_tensor(value) else value for name, value in arguments.items() if name not in inputs
+    }
+    return inference(path, inputs, parameters, **options)
+
+
+def is_lazy(values: Iterable[Any]) -> bool:
+    return any(is_tensor(value) and not value._is_resident for value in values)
+
+
+def _written_handle(op: str, x: Any, out: Any) -> Reference | None:
+    if not (isinstance(out, np.ndarray | None) or (is_tensor(out) and out._is_resident)):
+        raise InvalidArgumentError(f"out must be an array, a resident tensor's handle or a name, not {out!r:.80}")
+    if not (op.endswith("_") and is_tensor(x) and x._is_resident):
+        return out if is_tensor(out) else None
+    if isinstance(out, np.ndarray):
+        raise InvalidArgumentError(f"{op} writes @{x.name}, so it cannot also fill an array")
+    return x
+
+
 def run_op(
-    new_handle: Callable[[str], BaseHandle],
+    new_handle: Callable[[str], Reference],
     op: str,
     tensors: Mapping[str, Any],
     parameters: Mapping[str, Any],
     options: Options,
 ) -> Call[Any]:
-    tensors = _with_aliases(op, tensors, options)
-    given = {"backend": options.get("backend"), "if_version": options.get("if_version"), **parameters}
+    tensors = with_aliases(op, tensors, options)
+    arguments = op_arguments(tensors, parameters, options)
     x, out = tensors.get("x"), options.get("out")
-    inputs: dict[str, Array] = {}
-    for name, value in tensors.items():
-        if is_tensor(value):
-            given[name] = f"@{value.name}"
-        elif is_bare_number(value):
-            given[name] = value
-        elif isinstance(value, list | tuple) and name in INDEX_ARGUMENTS:
-            inputs[name] = as_indices(name, value)
-        elif isinstance(value, list | tuple) and name in TYPED_LIKE_X and (is_tensor(x) or "x" in inputs):
-            inputs[name] = in_type(name, value, x.dtype if is_tensor(x) else inputs["x"].dtype)
-        else:
-            inputs[name] = as_tensor(name, value)
     if isinstance(out, str):
         out = new_handle(out)
     if is_tensor(out):
-        given["out"] = f"@{out.name}"
-    elif not isinstance(out, np.ndarray | None):
-        raise InvalidArgumentError(f"out must be an array, a handle or a name, not {type(out).__name__}")
-    target = x if op.endswith("_") and is_tensor(x) else out if is_tensor(out) else None
-    if target is not None and isinstance(out, np.ndarray):
-        raise InvalidArgumentError(f"{op} writes @{target.name}, so it cannot also fill an array")
+        arguments["out"] = out
+    target = _written_handle(op, x, out)
+    if op in OUTPUTS and out is not None:
+        raise InvalidArgumentError(f"{op} has several outputs, so it takes no out")
 
     def read(response: Response) -> Any:
         if target is not None:
             return target._learn(response_parameters(response))
+        if op in OUTPUTS:
+            return outputs_of(response)
         result = outputs_of(response)["out"]
         if isinstance(out, np.ndarray):
             result = _filled("out", out, result)
-        if op.endswith("_") and isinstance(x, np.ndarray) and inputs["x"].dtype == result.dtype:
+        if op.endswith("_") and isinstance(x, np.ndarray) and arguments["x"].dtype == result.dtype:
             result = _filled("x", x, result)
         return result
 
-    return Call(inference(f"/v2/ops/{quote(op, safe='')}", inputs, given, writes=target is not None), read)
+    if not is_lazy(tensors.values()) and not any(map(is_tensor, parameters.values())):
+        return Call(_direct(f"/v2/ops/{quote(op, safe='')}", arguments, writes=target is not None), read)
+    node = Node({"op": op}, arguments)
+    if target is not None:
+        return Call(_pipeline({}, node), read)
+    return Call(_pipeline({name: Reference(None, node, name) for name in OUTPUTS.get(op, ["out"])}), read)
 
 
 def _model_path(model: str, version: int | str | None) -> str:
@@ -174,10 +198,13 @@ def _model_path(model: str, version: int | str | None) -> str:
 def infer(
     model: str, inputs: Mapping[str, TensorLike], outputs: Sequence[str] | None, version: int | str | None
 ) -> Call[dict[str, Array]]:
-    tensors = {name: as_tensor(name, value) for name, value in inputs.items() if not is_tensor(value)}
-    residents = {name: f"@{value.name}" for name, value in inputs.items() if is_tensor(value)}
-    wanted = [{"name": name} for name in ([outputs] if isinstance(outputs, str) else outputs or ())]
-    return Call(inference(f"{_model_path(model, version)}/infer", tensors, residents, outputs=wanted), outputs_of)
+    """With lazy inputs, `outputs` must be given."""
+    arguments, names = model_arguments(inputs), [outputs] if isinstance(outputs, str) else outputs or ()
+    if is_lazy(arguments.values()):
+        node = model_node(model, version, arguments)
+        return Call(_pipeline({name: Reference(None, node, name) for name in names}), outputs_of)
+    wanted = [{"name": name} for name in names]
+    return Call(_direct(f"{_model_path(model, version)}/infer", arguments, outputs=wanted), outputs_of)
 
 
 def model_metadata(model: str, version: int | str | None) -> Call[dict[str, Any]]:

@@ -6,7 +6,7 @@ from typing import Any, Self, TypeVar
 
 from opserve_client import _calls
 from opserve_client._errors import OpserveError
-from opserve_client._handles import Handle
+from opserve_client._handles import Handle, LazyMethods
 from opserve_client._op_methods import OpMethods
 from opserve_client._options import Options
 from opserve_client._transport import Attempt, Transport
@@ -19,12 +19,14 @@ DEFAULT_TIMEOUT = 300.0
 DEFAULT_RETRIES = 7  # about 7 s in all, enough for a server to restart
 
 
-class Client(OpMethods[Array]):
+class Client(OpMethods[Array, dict[str, Array]], LazyMethods[Handle]):
     """A connection pool to one server, with a method for each op. Safe to share between threads.
 
     `timeout` bounds each whole call, in seconds; None waits for ever. `headers` go with every request.
     A call whose connection fails is tried again up to `retries` times, and a write is still applied only once.
     """
+
+    _handle_type = Handle
 
     def __init__(
         self,
@@ -64,6 +66,10 @@ class Client(OpMethods[Array]):
         """A handle to a resident tensor that exists."""
         return Handle(self, name).refresh(timeout=timeout)
 
+    def fetch(self, *handles: Handle, backend: str | None = None, timeout: float | None = None) -> tuple[Array, ...]:
+        """The values of several handles, in one request. What they share is computed once."""
+        return self._run(_calls.fetch(handles, backend), timeout)
+
     def list_tensors(self, *, timeout: float | None = None) -> list[dict[str, Any]]:
         """The name, datatype, shape and version of each resident tensor."""
         return self._run(_calls.list_tensors(), timeout)
@@ -78,6 +84,9 @@ class Client(OpMethods[Array]):
         timeout: float | None = None,
     ) -> dict[str, Array]:
         """Run a model, by default its newest version, and return its outputs by name."""
+        if not outputs and _calls.is_lazy(inputs.values()):
+            metadata = self.model_metadata(model, version=version, timeout=timeout)
+            outputs = [output["name"] for output in metadata["outputs"]]
         return self._run(_calls.infer(model, inputs, outputs, version), timeout)
 
     def model_metadata(

@@ -1,25 +1,77 @@
-"""Handles to tensors that stay on the server."""
+"""Handles: tensors that stay on the server. Their methods and operators build a pipeline, which `.numpy()` runs."""
 
-from typing import TYPE_CHECKING, Self
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from opserve_client import _calls
-from opserve_client._reference import BaseHandle
-from opserve_client._wire.tensors import Array
+from opserve_client._errors import InvalidArgumentError
+from opserve_client._handle_methods import OUTPUTS, HandleMethods
+from opserve_client._operands import model_arguments, op_arguments, with_aliases
+from opserve_client._options import Options
+from opserve_client._reference import Node, Placeholder, Reference, model_node
+from opserve_client._values import TensorLike, as_parameter, as_tensor
+from opserve_client._wire.tensors import DATATYPES, NAMES, Array
 
 if TYPE_CHECKING:
     from opserve_client._async_client import AsyncClient
     from opserve_client._client import Client
 
+H = TypeVar("H", bound="BaseHandle")
+
+
+def _operator(op: str, reflected: bool = False) -> Callable[[H, TensorLike], H]:
+    def apply(self: H, other: TensorLike) -> H:
+        result: H = self._op(op, {"x": other, "y": self} if reflected else {"x": self, "y": other}, {}, {})
+        return result
+
+    return apply
+
+
+class BaseHandle(Reference, HandleMethods):
+    __array_ufunc__ = None  # So that `array < handle` comes here, and NumPy fetches nothing.
+
+    def _op(self, op: str, tensors: dict[str, Any], parameters: dict[str, Any], options: Options) -> Any:
+        if op.endswith("_") or options.get("out") is not None:
+            return self._client._op(op, tensors, parameters, options)
+        if "timeout" in options:
+            raise TypeError(f"{op}() on a handle sends nothing yet; give the timeout to .numpy()")
+        node = Node({"op": op}, op_arguments(with_aliases(op, tensors, options), parameters, options))
+        if op in OUTPUTS:
+            return {output: type(self)(self._client, node, output) for output in OUTPUTS[op]}
+        return type(self)(self._client, node)
+
+    __eq__ = _operator("equal")  # type: ignore[assignment]
+    __ne__ = _operator("not_equal")  # type: ignore[assignment]
+    __hash__ = object.__hash__
+    __lt__, __le__ = _operator("less_than"), _operator("less_equal")
+    __gt__, __ge__ = _operator("greater_than"), _operator("greater_equal")
+    __and__, __rand__ = _operator("bitwise_and"), _operator("bitwise_and", True)
+    __or__, __ror__ = _operator("bitwise_or"), _operator("bitwise_or", True)
+    __xor__, __rxor__ = _operator("bitwise_xor"), _operator("bitwise_xor", True)
+    __add__, __radd__ = _operator("add"), _operator("add", True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", True)
+    __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", True)
+
+    def __invert__(self) -> Self:
+        return self.bitwise_not()
+
+    def __neg__(self) -> Self:
+        return self.multiply(-1)
+
 
 class Handle(BaseHandle):
+    """A resident tensor's `shape`, `datatype` and `version` are as of the last call through this handle."""
+
     _client: "Client"
 
-    def numpy(self, *, timeout: float | None = None) -> Array:
-        """Fetch the values."""
-        return self._client._run(_calls.fetch(self), timeout)
+    def numpy(self, *, backend: str | None = None, timeout: float | None = None) -> Array:
+        """Fetch the values, in one request."""
+        return self._client._run(_calls.fetch_one(self, backend), timeout)
 
     def refresh(self, *, timeout: float | None = None) -> Self:
-        """Ask the server for the present shape, datatype and version."""
+        """Ask the server for a resident tensor's present shape, datatype and version."""
         return self._client._run(_calls.refresh(self), timeout)
 
     def delete(self, *, if_version: int | None = None, timeout: float | None = None) -> None:
@@ -27,15 +79,52 @@ class Handle(BaseHandle):
 
 
 class AsyncHandle(BaseHandle):
-    """`Handle` for an `AsyncClient`."""
+    """`Handle` for an `AsyncClient`. What sends a request is awaited; what only builds an expression is not."""
 
     _client: "AsyncClient"
 
-    async def numpy(self, *, timeout: float | None = None) -> Array:
-        return await self._client._run(_calls.fetch(self), timeout)
+    async def numpy(self, *, backend: str | None = None, timeout: float | None = None) -> Array:
+        return await self._client._run(_calls.fetch_one(self, backend), timeout)
 
     async def refresh(self, *, timeout: float | None = None) -> Self:
         return await self._client._run(_calls.refresh(self), timeout)
 
     async def delete(self, *, if_version: int | None = None, timeout: float | None = None) -> None:
         await self._client._run(_calls.delete(self, if_version), timeout)
+
+
+class ModelOutputs(Generic[H]):
+    """The outputs of a model call that has not run yet, by name."""
+
+    __iter__ = None  # Their names are on the server.
+
+    def __init__(self, handle_for: Callable[[str], H]) -> None:
+        self._handle_for = handle_for
+
+    def __getitem__(self, output: str) -> H:
+        return self._handle_for(output)
+
+
+class LazyMethods(Generic[H]):
+    """The methods of both clients that start an expression. They send nothing."""
+
+    _handle_type: type[H]
+
+    def lazy(self, tensor: TensorLike) -> H:
+        """A local tensor as a handle. It is not copied, and is sent with each request that needs it."""
+        return self._handle_type(self, as_tensor("tensor", tensor))
+
+    def placeholder(self, name: str, datatype: Any, shape: Sequence[int]) -> H:
+        """An input of a pipeline that is to be saved. A size of -1 may be any."""
+        spellings = {word: known for dtype, known in NAMES.items() for word in (known, dtype.name.upper())}
+        known = spellings.get(str(as_parameter("datatype", datatype)).upper())
+        if known is None:
+            raise InvalidArgumentError(f"datatype must be one of {', '.join(DATATYPES)}, not {datatype!r}")
+        return self._handle_type(self, Placeholder(name, known, tuple(map(int, shape))))
+
+    def lazy_infer(
+        self, model: str, inputs: Mapping[str, TensorLike], *, version: int | str | None = None
+    ) -> ModelOutputs[H]:
+        """A model call as a step of an expression."""
+        node = model_node(model, version, model_arguments(inputs))
+        return ModelOutputs(lambda output: self._handle_type(self, node, output))

@@ -1,4 +1,4 @@
-"""One method for each op. `make generate` writes this file from the op catalogue: do not edit it."""
+"""A client's method for each op. `make generate` writes this file from the op catalogue: do not edit it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -10,14 +10,15 @@ from opserve_client._options import Options
 from opserve_client._values import TensorLike
 
 Result = TypeVar("Result")
+Results = TypeVar("Results")
 
 INDEX_ARGUMENTS = frozenset(["index", "indices", "offsets", "segment_ids"])
 TYPED_LIKE_X = frozenset(["updates", "weights"])
 
 
-class OpMethods(ABC, Generic[Result]):
+class OpMethods(ABC, Generic[Result, Results]):
     @abstractmethod
-    def _op(self, op: str, tensors: dict[str, Any], parameters: dict[str, Any], options: Options) -> Result: ...
+    def _op(self, op: str, tensors: dict[str, Any], parameters: dict[str, Any], options: Options) -> Any: ...
 
     def max(
         self,
@@ -29,7 +30,10 @@ class OpMethods(ABC, Generic[Result]):
         **options: Unpack[Options],
     ) -> Result:
         """The largest value; NaN if there is one."""
-        return self._op("max", {"x": x}, {"dims": dims, "keep_dim": keep_dim, "reduce_all": reduce_all}, options)
+        result: Result = self._op(
+            "max", {"x": x}, {"dims": dims, "keep_dim": keep_dim, "reduce_all": reduce_all}, options
+        )
+        return result
 
     def min(
         self,
@@ -41,7 +45,10 @@ class OpMethods(ABC, Generic[Result]):
         **options: Unpack[Options],
     ) -> Result:
         """The smallest value; NaN if there is one."""
-        return self._op("min", {"x": x}, {"dims": dims, "keep_dim": keep_dim, "reduce_all": reduce_all}, options)
+        result: Result = self._op(
+            "min", {"x": x}, {"dims": dims, "keep_dim": keep_dim, "reduce_all": reduce_all}, options
+        )
+        return result
 
     def sum(
         self,
@@ -53,7 +60,10 @@ class OpMethods(ABC, Generic[Result]):
         **options: Unpack[Options],
     ) -> Result:
         """The sum. Integers widen to 64 bits, and wrap there."""
-        return self._op("sum", {"x": x}, {"dims": dims, "keep_dim": keep_dim, "reduce_all": reduce_all}, options)
+        result: Result = self._op(
+            "sum", {"x": x}, {"dims": dims, "keep_dim": keep_dim, "reduce_all": reduce_all}, options
+        )
+        return result
 
     def mean(
         self,
@@ -65,7 +75,10 @@ class OpMethods(ABC, Generic[Result]):
         **options: Unpack[Options],
     ) -> Result:
         """The mean. An integer mean is exact, truncated toward zero."""
-        return self._op("mean", {"x": x}, {"dims": dims, "keep_dim": keep_dim, "reduce_all": reduce_all}, options)
+        result: Result = self._op(
+            "mean", {"x": x}, {"dims": dims, "keep_dim": keep_dim, "reduce_all": reduce_all}, options
+        )
+        return result
 
     def prod(
         self,
@@ -77,7 +90,10 @@ class OpMethods(ABC, Generic[Result]):
         **options: Unpack[Options],
     ) -> Result:
         """The product. Integers widen to 64 bits, and wrap there."""
-        return self._op("prod", {"x": x}, {"dims": dims, "keep_dim": keep_dim, "reduce_all": reduce_all}, options)
+        result: Result = self._op(
+            "prod", {"x": x}, {"dims": dims, "keep_dim": keep_dim, "reduce_all": reduce_all}, options
+        )
+        return result
 
     def all(
         self,
@@ -89,7 +105,10 @@ class OpMethods(ABC, Generic[Result]):
         **options: Unpack[Options],
     ) -> Result:
         """Whether every value is nonzero."""
-        return self._op("all", {"x": x}, {"dims": dims, "keep_dim": keep_dim, "reduce_all": reduce_all}, options)
+        result: Result = self._op(
+            "all", {"x": x}, {"dims": dims, "keep_dim": keep_dim, "reduce_all": reduce_all}, options
+        )
+        return result
 
     def any(
         self,
@@ -101,7 +120,10 @@ class OpMethods(ABC, Generic[Result]):
         **options: Unpack[Options],
     ) -> Result:
         """Whether some value is nonzero."""
-        return self._op("any", {"x": x}, {"dims": dims, "keep_dim": keep_dim, "reduce_all": reduce_all}, options)
+        result: Result = self._op(
+            "any", {"x": x}, {"dims": dims, "keep_dim": keep_dim, "reduce_all": reduce_all}, options
+        )
+        return result
 
     def argmax(
         self,
@@ -114,12 +136,13 @@ class OpMethods(ABC, Generic[Result]):
         **options: Unpack[Options],
     ) -> Result:
         """The position of the first largest value, or of the first NaN."""
-        return self._op(
+        result: Result = self._op(
             "argmax",
             {"x": x},
             {"axis": axis, "output_dtype": output_dtype, "keep_dim": keep_dim, "flatten": flatten},
             options,
         )
+        return result
 
     def argmin(
         self,
@@ -132,48 +155,61 @@ class OpMethods(ABC, Generic[Result]):
         **options: Unpack[Options],
     ) -> Result:
         """The position of the first smallest value, or of the first NaN."""
-        return self._op(
+        result: Result = self._op(
             "argmin",
             {"x": x},
             {"axis": axis, "output_dtype": output_dtype, "keep_dim": keep_dim, "flatten": flatten},
             options,
         )
+        return result
+
+    def top_k(
+        self, x: TensorLike = None, *, k: int, axis: int = -1, largest: bool = True, **options: Unpack[Options]
+    ) -> Results:
+        """The k best `values` and their `indices`, sorted. Ties go to the lower index, and NaN is the largest value."""
+        result: Results = self._op("top_k", {"x": x}, {"k": k, "axis": axis, "largest": largest}, options)
+        return result
 
     def segment_sum(
         self, data: TensorLike, segment_ids: TensorLike, *, num_segments: int | None = None, **options: Unpack[Options]
     ) -> Result:
         """The sum of the rows that share an id. An empty segment is 0."""
-        return self._op(
+        result: Result = self._op(
             "segment_sum", {"data": data, "segment_ids": segment_ids}, {"num_segments": num_segments}, options
         )
+        return result
 
     def segment_mean(
         self, data: TensorLike, segment_ids: TensorLike, *, num_segments: int | None = None, **options: Unpack[Options]
     ) -> Result:
         """The mean of the rows that share an id. An empty segment is 0."""
-        return self._op(
+        result: Result = self._op(
             "segment_mean", {"data": data, "segment_ids": segment_ids}, {"num_segments": num_segments}, options
         )
+        return result
 
     def segment_min(
         self, data: TensorLike, segment_ids: TensorLike, *, num_segments: int | None = None, **options: Unpack[Options]
     ) -> Result:
         """The minimum of the rows that share an id. An empty segment is 0."""
-        return self._op(
+        result: Result = self._op(
             "segment_min", {"data": data, "segment_ids": segment_ids}, {"num_segments": num_segments}, options
         )
+        return result
 
     def segment_max(
         self, data: TensorLike, segment_ids: TensorLike, *, num_segments: int | None = None, **options: Unpack[Options]
     ) -> Result:
         """The maximum of the rows that share an id. An empty segment is 0."""
-        return self._op(
+        result: Result = self._op(
             "segment_max", {"data": data, "segment_ids": segment_ids}, {"num_segments": num_segments}, options
         )
+        return result
 
     def equal(self, x: TensorLike = None, y: TensorLike = None, **options: Unpack[Options]) -> Result:
         """Whether x == y, by exact value."""
-        return self._op("equal", {"x": x, "y": y}, {}, options)
+        result: Result = self._op("equal", {"x": x, "y": y}, {}, options)
+        return result
 
     def equal_(self, x: TensorLike = None, y: TensorLike = None, **options: Unpack[Options]) -> Any:
         """`equal` in place: `x` becomes the result."""
@@ -181,7 +217,8 @@ class OpMethods(ABC, Generic[Result]):
 
     def not_equal(self, x: TensorLike = None, y: TensorLike = None, **options: Unpack[Options]) -> Result:
         """Whether x != y, by exact value."""
-        return self._op("not_equal", {"x": x, "y": y}, {}, options)
+        result: Result = self._op("not_equal", {"x": x, "y": y}, {}, options)
+        return result
 
     def not_equal_(self, x: TensorLike = None, y: TensorLike = None, **options: Unpack[Options]) -> Any:
         """`not_equal` in place: `x` becomes the result."""
@@ -189,7 +226,8 @@ class OpMethods(ABC, Generic[Result]):
 
     def less_than(self, x: TensorLike = None, y: TensorLike = None, **options: Unpack[Options]) -> Result:
         """Whether x < y, by exact value."""
-        return self._op("less_than", {"x": x, "y": y}, {}, options)
+        result: Result = self._op("less_than", {"x": x, "y": y}, {}, options)
+        return result
 
     def less_than_(self, x: TensorLike = None, y: TensorLike = None, **options: Unpack[Options]) -> Any:
         """`less_than` in place: `x` becomes the result."""
@@ -197,7 +235,8 @@ class OpMethods(ABC, Generic[Result]):
 
     def less(self, x: TensorLike = None, y: TensorLike = None, **options: Unpack[Options]) -> Result:
         """An alias of `less_than`."""
-        return self._op("less", {"x": x, "y": y}, {}, options)
+        result: Result = self._op("less", {"x": x, "y": y}, {}, options)
+        return result
 
     def less_(self, x: TensorLike = None, y: TensorLike = None, **options: Unpack[Options]) -> Any:
         """`less_than` in place: `x` becomes the result."""
@@ -205,7 +244,8 @@ class OpMethods(ABC, Generic[Result]):
 
     def less_equal(self, x: TensorLike = None, y: TensorLike = None, **options: Unpack[Options]) -> Result:
         """Whether x <= y, by exact value."""
-        return self._op("less_equal", {"x": x, "y": y}, {}, options)
+        result: Result = self._op("less_equal", {"x": x, "y": y}, {}, options)
+        return result
 
     def less_equal_(self, x: TensorLike = None, y: TensorLike = None, **options: Unpack[Options]) -> Any:
         """`less_equal` in place: `x` becomes the result."""
@@ -213,7 +253,8 @@ class OpMethods(ABC, Generic[Result]):
 
     def greater_than(self, x: TensorLike = None, y: TensorLike = None, **options: Unpack[Options]) -> Result:
         """Whether x > y, by exact value."""
-        return self._op("greater_than", {"x": x, "y": y}, {}, options)
+        result: Result = self._op("greater_than", {"x": x, "y": y}, {}, options)
+        return result
 
     def greater_than_(self, x: TensorLike = None, y: TensorLike = None, **options: Unpack[Options]) -> Any:
         """`greater_than` in place: `x` becomes the result."""
@@ -221,7 +262,8 @@ class OpMethods(ABC, Generic[Result]):
 
     def greater_equal(self, x: TensorLike = None, y: TensorLike = None, **options: Unpack[Options]) -> Result:
         """Whether x >= y, by exact value."""
-        return self._op("greater_equal", {"x": x, "y": y}, {}, options)
+        result: Result = self._op("greater_equal", {"x": x, "y": y}, {}, options)
+        return result
 
     def greater_equal_(self, x: TensorLike = None, y: TensorLike = None, **options: Unpack[Options]) -> Any:
         """`greater_equal` in place: `x` becomes the result."""
@@ -229,7 +271,8 @@ class OpMethods(ABC, Generic[Result]):
 
     def equal_all(self, x: TensorLike = None, y: TensorLike = None, **options: Unpack[Options]) -> Result:
         """Whether the shapes are identical and every pair is equal."""
-        return self._op("equal_all", {"x": x, "y": y}, {}, options)
+        result: Result = self._op("equal_all", {"x": x, "y": y}, {}, options)
+        return result
 
     def isclose(
         self,
@@ -242,7 +285,10 @@ class OpMethods(ABC, Generic[Result]):
         **options: Unpack[Options],
     ) -> Result:
         """Whether x is within atol + rtol * abs(y) of y."""
-        return self._op("isclose", {"x": x, "y": y}, {"rtol": rtol, "atol": atol, "equal_nan": equal_nan}, options)
+        result: Result = self._op(
+            "isclose", {"x": x, "y": y}, {"rtol": rtol, "atol": atol, "equal_nan": equal_nan}, options
+        )
+        return result
 
     def allclose(
         self,
@@ -255,11 +301,15 @@ class OpMethods(ABC, Generic[Result]):
         **options: Unpack[Options],
     ) -> Result:
         """Whether `isclose` holds for every pair."""
-        return self._op("allclose", {"x": x, "y": y}, {"rtol": rtol, "atol": atol, "equal_nan": equal_nan}, options)
+        result: Result = self._op(
+            "allclose", {"x": x, "y": y}, {"rtol": rtol, "atol": atol, "equal_nan": equal_nan}, options
+        )
+        return result
 
     def logical_and(self, x: TensorLike = None, y: TensorLike = None, **options: Unpack[Options]) -> Result:
         """Whether both x and y are nonzero."""
-        return self._op("logical_and", {"x": x, "y": y}, {}, options)
+        result: Result = self._op("logical_and", {"x": x, "y": y}, {}, options)
+        return result
 
     def logical_and_(self, x: TensorLike = None, y: TensorLike = None, **options: Unpack[Options]) -> Any:
         """`logical_and` in place: `x` becomes the result."""
@@ -267,7 +317,8 @@ class OpMethods(ABC, Generic[Result]):
 
     def logical_or(self, x: TensorLike = None, y: TensorLike = None, **options: Unpack[Options]) -> Result:
         """Whether x or y is nonzero."""
-        return self._op("logical_or", {"x": x, "y": y}, {}, options)
+        result: Result = self._op("logical_or", {"x": x, "y": y}, {}, options)
+        return result
 
     def logical_or_(self, x: TensorLike = None, y: TensorLike = None, **options: Unpack[Options]) -> Any:
         """`logical_or` in place: `x` becomes the result."""
@@ -275,7 +326,8 @@ class OpMethods(ABC, Generic[Result]):
 
     def logical_xor(self, x: TensorLike = None, y: TensorLike = None, **options: Unpack[Options]) -> Result:
         """Whether exactly one of x and y is nonzero."""
-        return self._op("logical_xor", {"x": x, "y": y}, {}, options)
+        result: Result = self._op("logical_xor", {"x": x, "y": y}, {}, options)
+        return result
 
     def logical_xor_(self, x: TensorLike = None, y: TensorLike = None, **options: Unpack[Options]) -> Any:
         """`logical_xor` in place: `x` becomes the result."""
@@ -283,7 +335,8 @@ class OpMethods(ABC, Generic[Result]):
 
     def logical_not(self, x: TensorLike = None, **options: Unpack[Options]) -> Result:
         """Whether x is zero."""
-        return self._op("logical_not", {"x": x}, {}, options)
+        result: Result = self._op("logical_not", {"x": x}, {}, options)
+        return result
 
     def logical_not_(self, x: TensorLike = None, **options: Unpack[Options]) -> Any:
         """`logical_not` in place: `x` becomes the result."""
@@ -291,7 +344,8 @@ class OpMethods(ABC, Generic[Result]):
 
     def bitwise_and(self, x: TensorLike = None, y: TensorLike = None, **options: Unpack[Options]) -> Result:
         """The bitwise AND of two tensors of one type."""
-        return self._op("bitwise_and", {"x": x, "y": y}, {}, options)
+        result: Result = self._op("bitwise_and", {"x": x, "y": y}, {}, options)
+        return result
 
     def bitwise_and_(self, x: TensorLike = None, y: TensorLike = None, **options: Unpack[Options]) -> Any:
         """`bitwise_and` in place: `x` becomes the result."""
@@ -299,7 +353,8 @@ class OpMethods(ABC, Generic[Result]):
 
     def bitwise_or(self, x: TensorLike = None, y: TensorLike = None, **options: Unpack[Options]) -> Result:
         """The bitwise OR of two tensors of one type."""
-        return self._op("bitwise_or", {"x": x, "y": y}, {}, options)
+        result: Result = self._op("bitwise_or", {"x": x, "y": y}, {}, options)
+        return result
 
     def bitwise_or_(self, x: TensorLike = None, y: TensorLike = None, **options: Unpack[Options]) -> Any:
         """`bitwise_or` in place: `x` becomes the result."""
@@ -307,7 +362,8 @@ class OpMethods(ABC, Generic[Result]):
 
     def bitwise_xor(self, x: TensorLike = None, y: TensorLike = None, **options: Unpack[Options]) -> Result:
         """The bitwise XOR of two tensors of one type."""
-        return self._op("bitwise_xor", {"x": x, "y": y}, {}, options)
+        result: Result = self._op("bitwise_xor", {"x": x, "y": y}, {}, options)
+        return result
 
     def bitwise_xor_(self, x: TensorLike = None, y: TensorLike = None, **options: Unpack[Options]) -> Any:
         """`bitwise_xor` in place: `x` becomes the result."""
@@ -315,7 +371,8 @@ class OpMethods(ABC, Generic[Result]):
 
     def bitwise_not(self, x: TensorLike = None, **options: Unpack[Options]) -> Result:
         """Every bit of x inverted."""
-        return self._op("bitwise_not", {"x": x}, {}, options)
+        result: Result = self._op("bitwise_not", {"x": x}, {}, options)
+        return result
 
     def bitwise_not_(self, x: TensorLike = None, **options: Unpack[Options]) -> Any:
         """`bitwise_not` in place: `x` becomes the result."""
@@ -323,7 +380,8 @@ class OpMethods(ABC, Generic[Result]):
 
     def bitwise_invert(self, x: TensorLike = None, **options: Unpack[Options]) -> Result:
         """An alias of `bitwise_not`."""
-        return self._op("bitwise_invert", {"x": x}, {}, options)
+        result: Result = self._op("bitwise_invert", {"x": x}, {}, options)
+        return result
 
     def bitwise_invert_(self, x: TensorLike = None, **options: Unpack[Options]) -> Any:
         """`bitwise_not` in place: `x` becomes the result."""
@@ -331,7 +389,8 @@ class OpMethods(ABC, Generic[Result]):
 
     def is_empty(self, x: TensorLike = None, **options: Unpack[Options]) -> Result:
         """Whether x has no elements."""
-        return self._op("is_empty", {"x": x}, {}, options)
+        result: Result = self._op("is_empty", {"x": x}, {}, options)
+        return result
 
     def gather(
         self,
@@ -343,23 +402,29 @@ class OpMethods(ABC, Generic[Result]):
         **options: Unpack[Options],
     ) -> Result:
         """The slices of x along an axis, at the given indices."""
-        return self._op("gather", {"x": x, "indices": indices}, {"axis": axis, "batch_dims": batch_dims}, options)
+        result: Result = self._op(
+            "gather", {"x": x, "indices": indices}, {"axis": axis, "batch_dims": batch_dims}, options
+        )
+        return result
 
     def gather_nd(self, x: TensorLike = None, index: TensorLike = None, **options: Unpack[Options]) -> Result:
         """The slices of x at the coordinates along the last axis of index."""
-        return self._op("gather_nd", {"x": x, "index": index}, {}, options)
+        result: Result = self._op("gather_nd", {"x": x, "index": index}, {}, options)
+        return result
 
     def scatter_nd(
         self, index: TensorLike, updates: TensorLike, *, shape: int | Sequence[int], **options: Unpack[Options]
     ) -> Result:
         """Zeros of the given shape, with updates added at the coordinates in index."""
-        return self._op("scatter_nd", {"index": index, "updates": updates}, {"shape": shape}, options)
+        result: Result = self._op("scatter_nd", {"index": index, "updates": updates}, {"shape": shape}, options)
+        return result
 
     def scatter_nd_add(
         self, x: TensorLike = None, index: TensorLike = None, updates: TensorLike = None, **options: Unpack[Options]
     ) -> Result:
         """x with updates added at the coordinates in index. Duplicates add up."""
-        return self._op("scatter_nd_add", {"x": x, "index": index, "updates": updates}, {}, options)
+        result: Result = self._op("scatter_nd_add", {"x": x, "index": index, "updates": updates}, {}, options)
+        return result
 
     def scatter_nd_add_(
         self, x: TensorLike = None, index: TensorLike = None, updates: TensorLike = None, **options: Unpack[Options]
@@ -380,18 +445,20 @@ class OpMethods(ABC, Generic[Result]):
         **options: Unpack[Options],
     ) -> Result:
         """The rows of x at the indices, reduced bag by bag, without the gathered rows in between."""
-        return self._op(
+        result: Result = self._op(
             "embedding_bag",
             {"x": x, "indices": indices, "segment_ids": segment_ids, "offsets": offsets, "weights": weights},
             {"mode": mode, "num_segments": num_segments},
             options,
         )
+        return result
 
     def scatter_nd_update(
         self, x: TensorLike = None, index: TensorLike = None, updates: TensorLike = None, **options: Unpack[Options]
     ) -> Result:
         """x with the slices at the coordinates in index replaced by updates. The last duplicate wins."""
-        return self._op("scatter_nd_update", {"x": x, "index": index, "updates": updates}, {}, options)
+        result: Result = self._op("scatter_nd_update", {"x": x, "index": index, "updates": updates}, {}, options)
+        return result
 
     def scatter_nd_update_(
         self, x: TensorLike = None, index: TensorLike = None, updates: TensorLike = None, **options: Unpack[Options]
@@ -404,3 +471,86 @@ class OpMethods(ABC, Generic[Result]):
     ) -> Any:
         """A tensor with one value throughout."""
         return self._op("full", {}, {"shape": shape, "value": value, "datatype": datatype}, options)
+
+    def add(self, x: TensorLike = None, y: TensorLike = None, **options: Unpack[Options]) -> Result:
+        """x + y."""
+        result: Result = self._op("add", {"x": x, "y": y}, {}, options)
+        return result
+
+    def subtract(self, x: TensorLike = None, y: TensorLike = None, **options: Unpack[Options]) -> Result:
+        """x - y."""
+        result: Result = self._op("subtract", {"x": x, "y": y}, {}, options)
+        return result
+
+    def multiply(self, x: TensorLike = None, y: TensorLike = None, **options: Unpack[Options]) -> Result:
+        """x * y."""
+        result: Result = self._op("multiply", {"x": x, "y": y}, {}, options)
+        return result
+
+    def divide(self, x: TensorLike = None, y: TensorLike = None, **options: Unpack[Options]) -> Result:
+        """x / y. At least one must be a float."""
+        result: Result = self._op("divide", {"x": x, "y": y}, {}, options)
+        return result
+
+    def where(
+        self, condition: TensorLike = None, x: TensorLike = None, y: TensorLike = None, **options: Unpack[Options]
+    ) -> Result:
+        """x where the condition is nonzero, and y elsewhere."""
+        result: Result = self._op("where", {"condition": condition, "x": x, "y": y}, {}, options)
+        return result
+
+    def matmul(
+        self, x: TensorLike = None, y: TensorLike = None, *, transpose_y: bool = False, **options: Unpack[Options]
+    ) -> Result:
+        """The matrix product, as in NumPy. At least one of x and y must be a float."""
+        result: Result = self._op("matmul", {"x": x, "y": y}, {"transpose_y": transpose_y}, options)
+        return result
+
+    def sigmoid(self, x: TensorLike = None, **options: Unpack[Options]) -> Result:
+        """1 / (1 + exp(-x))."""
+        result: Result = self._op("sigmoid", {"x": x}, {}, options)
+        return result
+
+    def softmax(self, x: TensorLike = None, *, axis: int = -1, **options: Unpack[Options]) -> Result:
+        """exp(x), scaled to sum to 1 along an axis."""
+        result: Result = self._op("softmax", {"x": x}, {"axis": axis}, options)
+        return result
+
+    def normalize(self, x: TensorLike = None, *, axis: int = -1, **options: Unpack[Options]) -> Result:
+        """x scaled to an L2 norm of 1 along an axis. A zero vector stays zero."""
+        result: Result = self._op("normalize", {"x": x}, {"axis": axis}, options)
+        return result
+
+    def concat(
+        self, x: TensorLike = None, y: TensorLike = None, *, axis: int = 0, **options: Unpack[Options]
+    ) -> Result:
+        """x and y joined along an axis."""
+        result: Result = self._op("concat", {"x": x, "y": y}, {"axis": axis}, options)
+        return result
+
+    def cast(self, x: TensorLike = None, *, datatype: DTypeLike, **options: Unpack[Options]) -> Result:
+        """x in another datatype. A float that an integer type cannot hold is an error."""
+        result: Result = self._op("cast", {"x": x}, {"datatype": datatype}, options)
+        return result
+
+    def reshape(self, x: TensorLike = None, *, shape: int | Sequence[int], **options: Unpack[Options]) -> Result:
+        """The same elements, in C order, in another shape."""
+        result: Result = self._op("reshape", {"x": x}, {"shape": shape}, options)
+        return result
+
+    def transpose(
+        self, x: TensorLike = None, *, perm: int | Sequence[int] | None = None, **options: Unpack[Options]
+    ) -> Result:
+        """x with its axes in another order."""
+        result: Result = self._op("transpose", {"x": x}, {"perm": perm}, options)
+        return result
+
+    def unsqueeze(self, x: TensorLike = None, *, axis: int, **options: Unpack[Options]) -> Result:
+        """x with a new axis of size 1."""
+        result: Result = self._op("unsqueeze", {"x": x}, {"axis": axis}, options)
+        return result
+
+    def nonzero(self, x: TensorLike = None, **options: Unpack[Options]) -> Result:
+        """The coordinates of the nonzero elements, as INT64 [count, rank], ready for `gather_nd`."""
+        result: Result = self._op("nonzero", {"x": x}, {}, options)
+        return result

@@ -6,13 +6,13 @@ from opserve_client._values import TensorLike
 from opserve_client._wire.tensors import Array
 
 if TYPE_CHECKING:
-    from opserve_client._reference import BaseHandle
+    from opserve_client._reference import Reference
 
 
 class Options(TypedDict, total=False):
     input: TensorLike  # an alias of x
     other: TensorLike  # an alias of y
-    out: "Array | BaseHandle | str | None"  # an array to fill, or the resident tensor to write
+    out: "Array | Reference | str | None"  # an array to fill, or the resident tensor to write
     if_version: int | None
     backend: str | None
     timeout: float | None  # seconds

@@ -8,6 +8,7 @@ from urllib.parse import parse_qsl
 from opserve._bodies import multipart
 from opserve._bodies.npy import is_npy, read_npy
 from opserve._core.messages import Request
+from opserve_client._wire.json_data import parse_object
 from opserve_client._wire.messages import HEADER_LENGTH, named_entries, parameters_of, read_message
 from opserve_client._wire.tensors import WireError
 from opserve_kernels._catalogue.parameters import BOOLEAN, Parameter
@@ -15,7 +16,7 @@ from opserve_kernels._errors import TooLargeError, UnsupportedError, show, sugge
 
 MAX_JSON_BYTES = 1 << 28  # Parsed JSON takes many times its size.
 _MAX_FIELD_BYTES = 4096
-_MEMBERS = ("id", "inputs", "outputs", "parameters", "model_name", "model_version")
+_MEMBERS = ("id", "inputs", "outputs", "parameters", "model_name", "model_version", "pipeline")
 _UNOFFERED = ("classification", "shared_memory_region")
 _BINARY_OUTPUT = Parameter("binary_data_output", BOOLEAN, False, "")
 _BINARY_DATA = Parameter("binary_data", BOOLEAN, False, "")
@@ -79,7 +80,8 @@ def _from_protocol(body: memoryview, header_length: int | None) -> tuple[Request
         _refuse_extensions(parameters := parameters_of(entry))
         if parameters.get("binary_data") is not None:
             preferences.binary_by_output[name] = _BINARY_DATA.read(parameters["binary_data"])
-    return Request(inputs, parameters_of(header), outputs=list(outputs)), preferences
+    parameters = parameters_of(header) | ({"pipeline": header["pipeline"]} if "pipeline" in header else {})
+    return Request(inputs, parameters, outputs=list(outputs)), preferences
 
 
 def _from_form(body: memoryview, content_type: str) -> Request:
@@ -92,6 +94,8 @@ def _from_form(body: memoryview, content_type: str) -> Request:
                 request.inputs[name] = read_npy(content)
             except WireError as error:
                 raise WireError(f"part {show(name)}: {error}") from None
+        elif name == "pipeline" and len(content) <= MAX_JSON_BYTES:
+            request.parameters[name] = parse_object(content)
         elif is_file or len(content) > _MAX_FIELD_BYTES:
             raise WireError(f"part {show(name)} of the form is not a .npy file")
         else:

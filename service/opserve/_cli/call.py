@@ -8,7 +8,7 @@ from typing import Any
 import click
 import numpy as np
 
-from opserve._bodies.npy import read_npy, write_npy
+from opserve._bodies.npy import read_npy, write_npy, write_npz
 from opserve_client import Client, OpserveError, is_tensor
 from opserve_client._client import DEFAULT_URL
 from opserve_client._wire.tensors import NAMES, WireError
@@ -49,9 +49,12 @@ def _show(result: Any, output: Path | None) -> None:
     if is_tensor(result):
         click.echo(described(result))
     elif output is None:
-        click.echo(f"{NAMES[result.dtype]} {list(result.shape)}\n{np.array2string(result, separator=', ')}")
+        for name, tensor in result.items() if isinstance(result, dict) else [("", result)]:
+            click.echo(
+                f"{name} {NAMES[tensor.dtype]} {list(tensor.shape)}\n{np.array2string(tensor, separator=', ')}".lstrip()
+            )
     else:
-        parts = write_npy(result)
+        parts = write_npz(result) if isinstance(result, dict) else write_npy(result)
         with output.open("wb") as file:
             file.writelines(parts)
 
@@ -63,7 +66,12 @@ def described(handle: Any) -> str:
 @click.command()
 @click.argument("op")
 @click.argument("arguments", nargs=-1)
-@click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="Save the result as a .npy file.")
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Save the result as .npy, or several as .npz.",
+)
 @url_option
 def call(op: str, arguments: tuple[str, ...], output: Path | None, url: str) -> None:
     """Run an op on a server: opserve call sum x=a.npy dims=1

@@ -1,9 +1,11 @@
 """Parameters that steer a request, as opposed to the arguments of its op or model."""
 
-from collections.abc import Mapping
+import time
 from typing import Any, NamedTuple
 
-from opserve_kernels._catalogue.parameters import INTEGER, Parameter
+from opserve._core.messages import Request
+from opserve._errors import DeadlineError
+from opserve_kernels._catalogue.parameters import BOOLEAN, FLOAT, INTEGER, Parameter
 from opserve_kernels._engine import backend_named
 from opserve_kernels._errors import InvalidArgumentError, show
 
@@ -14,12 +16,20 @@ _PROTOCOL = frozenset(
 
 
 _IF_VERSION = Parameter("if_version", INTEGER, None, "")
+_TIMEOUT = Parameter("timeout", FLOAT, None, "")
+_FUSE = Parameter("opserve_fuse", BOOLEAN, True, "")
 
 
 class Controls(NamedTuple):
     backend: str | None = None
     out: str | None = None  # the resident tensor to store the result as
     if_version: int | None = None
+    fuse: bool = True
+    deadline: float | None = None  # on the monotonic clock
+
+    def check_deadline(self) -> None:
+        if self.deadline is not None and time.monotonic() > self.deadline:
+            raise DeadlineError("the request's timeout passed before this work began")
 
 
 def resident_name(value: object) -> str | None:
@@ -40,15 +50,25 @@ def expected_version(value: object) -> int | None:
     return version
 
 
-def split_controls(parameters: Mapping[str, Any]) -> tuple[Controls, dict[str, Any]]:
+def split_controls(request: Request) -> tuple[Controls, dict[str, Any]]:
     """The controls, and the parameters that are left."""
+    parameters = request.parameters
     rest = {
         name: value
         for name, value in parameters.items()
         if name not in _PROTOCOL and not name.startswith("triton_") and value is not None
     }
+    fuse = _FUSE.read(rest.pop(_FUSE.name)) if _FUSE.name in rest else True
     for name in rest:
         if name.startswith("opserve_"):
             raise InvalidArgumentError(f"this release has no control {show(name)}")
     backend = backend_named(rest.pop("backend")) if "backend" in rest else None
-    return Controls(backend, out_name(rest.pop("out", None)), expected_version(rest.pop("if_version", None))), rest
+    out, if_version = out_name(rest.pop("out", None)), expected_version(rest.pop("if_version", None))
+    microseconds = _TIMEOUT.read(parameters.get("timeout") or 0)
+    if microseconds < 0:
+        raise InvalidArgumentError(f"timeout must not be negative, but is {microseconds}")
+    controls = Controls(
+        backend, out, if_version, fuse, request.received_at + microseconds / 1e6 if microseconds else None
+    )
+    controls.check_deadline()
+    return controls, rest

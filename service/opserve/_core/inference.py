@@ -15,11 +15,13 @@ if TYPE_CHECKING:
 
 
 def run_model(store: Store, name: str, version: int, model: "OnnxModel", request: Request) -> Reply:
-    controls, parameters = split_controls(request.parameters)
+    controls, parameters = split_controls(request)
     if controls.out is not None or controls.if_version is not None:
         raise InvalidArgumentError(
             "a model writes no resident tensor; an input named out or if_version goes under inputs"
         )
+    if isinstance(parameters.get("pipeline"), dict):
+        raise InvalidArgumentError("a pipeline is sent to /v2/pipeline, not to a model")
     request.name_the_unnamed([port.name for port in model.inputs])
     inputs = request.inputs if request.raw is None else tensor_from_raw(model.inputs, request.raw)
     wanted = request.chosen_outputs([port.name for port in model.outputs])

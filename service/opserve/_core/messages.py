@@ -1,6 +1,6 @@
 """A request and a reply, whatever form they travel in."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +16,8 @@ class Request:
     raw: memoryview | None = None  # a tensor's bytes alone, for a model with one input
     outputs: Sequence[str] = ()  # empty: all of them
     idempotency_key: str | None = None
+    received_at: float = 0.0  # on the monotonic clock
+    rehearse: Callable[["Reply"], object] = lambda reply: None  # raises if the reply could not be sent as asked
 
     def name_the_unnamed(self, tensor_names: Sequence[str]) -> None:
         if self.unnamed is not None:

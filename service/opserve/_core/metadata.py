@@ -9,8 +9,7 @@ from opserve_client._wire.tensors import NAMES
 from opserve_kernels._catalogue import FORMS
 from opserve_kernels._catalogue.declaration import Form
 from opserve_kernels._datatypes import names_of
-from opserve_kernels._engine import prepare
-from opserve_kernels._machine import usable_memory
+from opserve_kernels._engine import outline
 
 
 def describe_op(form: Form) -> dict[str, Any]:
@@ -38,17 +37,22 @@ def describe_op(form: Form) -> dict[str, Any]:
             }
             for parameter in op.parameters
         ],
-        "outputs": ["out"],
+        "outputs": list(op.outputs),
         "example": dict(op.example),
     }
 
 
-def _ports(ports: Sequence[Port]) -> list[dict[str, Any]]:
-    return [{"name": port.name, "datatype": NAMES[port.dtype], "shape": port.shown_shape} for port in ports]
+def _ports(ports: Sequence[Port | str]) -> list[dict[str, Any]]:
+    return [
+        {"name": port, "datatype": "UNKNOWN", "shape": [-1]}
+        if isinstance(port, str)
+        else {"name": port.name, "datatype": NAMES[port.dtype], "shape": port.shown_shape}
+        for port in ports
+    ]
 
 
 def describe_model(
-    name: str, versions: Sequence[int], platform: str, inputs: Sequence[Port], outputs: Sequence[Port]
+    name: str, versions: Sequence[int], platform: str, inputs: Sequence[Port], outputs: Sequence[Port | str]
 ) -> dict[str, Any]:
     return {
         "name": name,
@@ -61,10 +65,11 @@ def describe_model(
 
 def describe_op_as_model(form: Form) -> dict[str, Any]:
     """The protocol has room for one datatype and rank, so the op's example stands for all that it takes."""
-    job = prepare(form, form.op.example, usable_memory())
+    job = outline(form, form.op.example)
     inputs = [Port(name, tensor.dtype, (None,) * tensor.ndim) for name, tensor in job.tensors.items()]
-    out = Port("out", job.plan.out.dtype, (None,) * len(job.plan.out.shape))
-    return describe_model(OP_MODEL_PREFIX + form.name, [1], "opserve_op", inputs, [out])
+    results = zip(form.op.outputs, (job.plan.out, *job.plan.further), strict=True)
+    outputs = [Port(name, spec.dtype, (None,) * len(spec.shape)) for name, spec in results]
+    return describe_model(OP_MODEL_PREFIX + form.name, [1], "opserve_op", inputs, outputs)
 
 
 def as_config(metadata: dict[str, Any]) -> dict[str, Any]:

@@ -20,8 +20,8 @@ class Backends(NamedTuple):
     named: str | None
     default: str
 
-    def run(self, job: Job, out: Array | None = None) -> tuple[Array, str]:
-        """The result, and the back end that gave it. Only a back end that the caller named may refuse."""
+    def run(self, job: Job, out: Array | None = None) -> tuple[dict[str, Array], str]:
+        """The outputs, and the back end that gave them. Only a back end that the caller named may refuse."""
         try:
             return run(job, self.named or self.default, out), self.named or self.default
         except UnsupportedError:
@@ -43,6 +43,8 @@ def resident_arguments(request: Request, parameters: Mapping[str, Any], tensor_n
 
 def written_name(form: Form, out: str | None, resident_x: str | None) -> str | None:
     """The resident tensor that a call writes, if any."""
+    if out is not None and len(form.op.outputs) > 1:
+        raise InvalidArgumentError(f"{form.name} has several outputs, so it takes no out")
     if not form.in_place or resident_x is None:
         return out
     if out not in (None, resident_x):
@@ -50,32 +52,21 @@ def written_name(form: Form, out: str | None, resident_x: str | None) -> str | N
     return resident_x
 
 
-def write_result(
-    store: Store,
-    access: Access,
-    form: Form,
-    arguments: Mapping[str, Any],
-    backends: Backends,
-    in_place: bool,
-    reply: Reply,
-) -> Reply:
-    """Run an op as the request's write, and complete `reply`. `in_place` says that its x is the tensor written."""
+def write_result(store: Store, access: Access, job: Job, backends: Backends, in_place: bool, reply: Reply) -> Reply:
+    """Run an admitted job as the request's write, and complete `reply`. `in_place` says that it writes its own x."""
 
-    def completed(result: Spec, backend: str) -> bytes:
+    def completed(backend: str) -> bytes:
         ran = dict.fromkeys([*filter(None, reply.parameters.get("backend", "").split(",")), backend])
-        reply.parameters |= {"backend": ",".join(ran), **versions_read(access), **written(access, result)}
-        return stored_form(reply)
+        reply.parameters |= {"backend": ",".join(ran), **versions_read(access), **written(access, job.plan.out)}
+        return stored_form(reply) if access.keeps_reply else b""
 
-    by_rows = in_place and form.op.writes_rows
-    job = prepare(form, arguments, arguments["x"].nbytes if by_rows else store.room)
-    if by_rows and not (store.folder and _row_bytes(job) > MAX_LOGGED_ROW_BYTES):
-        access.update_rows(job, completed(job.plan.out, NATIVE))
+    if in_place and job.op.writes_rows and not (store.folder and _row_bytes(job) > MAX_LOGGED_ROW_BYTES):
+        access.update_rows(job, completed(NATIVE))
         return reply
     with store.budget.lease(job.plan.out.nbytes, "the result") as lease:
-        result, backend = (Backends(None, NATIVE) if in_place else backends).run(job, allocate(job.plan.out))
-        stored_reply = completed(job.plan.out, backend)
-        with store.stage(result) as snapshot:
-            access.replace(result, lease, snapshot, stored_reply)
+        outputs, backend = (Backends(None, NATIVE) if in_place else backends).run(job, allocate(job.plan.out))
+        with store.stage(outputs["out"]) as snapshot:
+            access.replace(outputs["out"], lease, snapshot, completed(backend))
     return reply
 
 
@@ -87,9 +78,8 @@ def _row_bytes(job: Job) -> int:
 def _arguments(form: Form, request: Request) -> tuple[Controls, dict[str, Any]]:
     if request.raw is not None:
         raise InvalidArgumentError("an op needs its tensors' datatypes and shapes; send a .npy file, or a JSON header")
-    controls, parameters = split_controls(request.parameters)
+    controls, parameters = split_controls(request)
     request.name_the_unnamed(form.op.tensor_names)
-    request.chosen_outputs(["out"])
     for name, value in parameters.items():
         if name in request.inputs:
             raise InvalidArgumentError(f"{show(name)} is given both as an input and as a parameter")
@@ -100,6 +90,7 @@ def _arguments(form: Form, request: Request) -> tuple[Controls, dict[str, Any]]:
 
 def run_op(store: Store, default_backend: str, form: Form, request: Request) -> Reply:
     controls, parameters = _arguments(form, request)
+    wanted = request.chosen_outputs(form.op.outputs)
     backends = Backends(controls.backend, default_backend)
     references = resident_arguments(request, parameters, form.op.tensor_names)
     target = written_name(form, controls.out, references.get("x"))
@@ -110,7 +101,10 @@ def run_op(store: Store, default_backend: str, form: Form, request: Request) -> 
             return from_stored_form(access.first_reply)
         arguments = parameters | request.inputs | {name: access.read(each) for name, each in references.items()}
         if write:
-            return write_result(store, access, form, arguments, backends, form.in_place and "x" in references, reply)
-        reply.outputs["out"], backend = backends.run(prepare(form, arguments, store.room))
+            in_place = form.in_place and "x" in references
+            job = prepare(form, arguments, arguments["x"].nbytes if in_place and form.op.writes_rows else store.room)
+            return write_result(store, access, job, backends, in_place, reply)
+        outputs, backend = backends.run(prepare(form, arguments, store.room))
+    reply.outputs = {name: outputs[name] for name in wanted}
     reply.parameters = {"backend": backend, **versions_read(access)}
     return reply

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from threadpoolctl import threadpool_limits
+
 from opserve._core.inference import run_model
 from opserve._core.messages import Reply, Request
 from opserve._core.metadata import describe_model, describe_op_as_model
@@ -10,6 +12,9 @@ from opserve._core.warmup import Warmup
 from opserve._errors import NotFoundError
 from opserve._models.repository import Repository
 from opserve._names import OP_MODEL_PREFIX
+from opserve._pipelines.execution import Pipelines
+from opserve._pipelines.saved import SavedPipeline
+from opserve._pipelines.signature import linked, output_ports
 from opserve._settings import Settings
 from opserve._store.checkpoints import Checkpointer
 from opserve._store.store import Store
@@ -31,9 +36,11 @@ def _op_behind(model: str, version: str | None) -> Form | None:
 class Service:
     def __init__(self, settings: Settings) -> None:
         set_thread_count(settings.threads)
+        threadpool_limits(settings.threads)  # NumPy's matmul would otherwise use every core of the host.
         self.settings = settings
         self.store = Store(settings.max_memory_bytes, settings.data)
         self.repository = Repository(settings.models, settings.model_name, self.store)
+        self.pipelines = Pipelines(self.store, self.repository.find, settings.backend)
         self._warmup = Warmup(settings.backend)
         self._checkpointer = self.store.folder and Checkpointer(self.store, self.store.folder)
 
@@ -58,13 +65,27 @@ class Service:
         if _op_behind(name, version) is None:
             self.repository.find(name, version)
 
+    def check_ready(self, name: str, version: str | None) -> None:
+        if _op_behind(name, version) is None and (
+            problem := self.repository.problem(name, self.repository.find(name, version)[0])
+        ):
+            raise NotFoundError(f"model {name!r} is not served: {problem}")
+
     def infer(self, name: str, version: str | None, request: Request) -> Reply:
         if (form := _op_behind(name, version)) is not None:
             return self.run_op(form, request)
-        return run_model(self.store, name, *self.repository.find(name, version), request)
+        number, model = self.repository.find(name, version)
+        if isinstance(model, SavedPipeline):
+            return self.pipelines.run_saved(name, number, model, request)
+        return run_model(self.store, name, number, model, request)
 
     def model_metadata(self, name: str, version: str | None) -> dict[str, Any]:
         if (form := _op_behind(name, version)) is not None:
             return describe_op_as_model(form)
-        _, model = self.repository.find(name, version)
-        return describe_model(name, self.repository.versions(name), model.platform, model.inputs, model.outputs)
+        number, model = self.repository.find(name, version)
+        outputs = (
+            output_ports(linked(name, number, model, self.repository.find), model, self.store)
+            if isinstance(model, SavedPipeline)
+            else model.outputs
+        )
+        return describe_model(name, self.repository.versions(name), model.platform, model.inputs, outputs)

@@ -24,7 +24,7 @@ def describe_tensor(name: str, resident: Resident) -> dict[str, Any]:
 
 
 def _controls(request: Request) -> Controls:
-    controls, rest = split_controls(request.parameters)
+    controls, rest = split_controls(request)
     for name in [*rest, *(["out"] if controls.out else [])]:
         raise InvalidArgumentError(f"this route has no argument {show(name)}{suggest(name, ['if_version'])}")
     return controls

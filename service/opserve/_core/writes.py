@@ -11,9 +11,10 @@ from opserve_client._wire.messages import read_message, write_message
 from opserve_client._wire.tensors import NAMES, to_bytes
 from opserve_kernels._catalogue.declaration import Shaped
 from opserve_kernels._deferral import about_to_block
-from opserve_kernels._errors import InvalidArgumentError
+from opserve_kernels._errors import InvalidArgumentError, TooLargeError
 
 _MAX_KEY_LENGTH = 255
+_MAX_KEPT_BYTES = 1 << 24
 
 
 def _fingerprint(request: Request, meaning: Any) -> bytes:
@@ -56,6 +57,8 @@ def written(access: Access, tensor: Shaped) -> dict[str, Any]:
 def stored_form(reply: Reply) -> bytes:
     members = {"model_name": reply.model_name, "model_version": reply.model_version, "parameters": reply.parameters}
     parts, _ = write_message(members, "outputs", reply.outputs, binary=reply.outputs)
+    if sum(map(len, parts)) > _MAX_KEPT_BYTES:
+        raise TooLargeError(f"with an Idempotency-Key, a write's outputs may have at most {_MAX_KEPT_BYTES} bytes")
     return b"".join([len(parts[0]).to_bytes(4, "little"), *parts])
 
 

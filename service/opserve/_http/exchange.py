@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -35,13 +36,19 @@ class Exchange:
         return await asyncio.get_running_loop().run_in_executor(self._workers, work)
 
     async def answer(self, http: fastapi.Request, handle: Callable[[Request], Reply]) -> fastapi.Response:
+        received_at = time.monotonic()
         headers, admit = headers_of(http), at_most(self._settings.max_request_bytes)
         body = await read_body(http, headers, admit)
         encoding = headers.get("content-encoding", "")
 
         def work() -> Encoded:
             request, preferences = decode(inflated(body, encoding, admit), headers, http.scope["query_string"])
-            return encode(handle(request), preferences, headers.get("accept", ""), self._settings.max_memory_bytes)
+
+            def encoded(reply: Reply) -> Encoded:
+                return encode(reply, preferences, headers.get("accept", ""), self._settings.max_memory_bytes)
+
+            request.received_at, request.rehearse = received_at, encoded
+            return encoded(handle(request))
 
         return TensorResponse(await self.run(work, try_here=len(body) <= _QUICK_BODY_BYTES and not encoding))
 

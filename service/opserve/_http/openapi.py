@@ -45,6 +45,11 @@ _SCHEMAS = {
         id=_STRING,
         inputs=_list(_reference("Tensor")),
         parameters=_object(),
+        pipeline=_object(
+            "steps",
+            steps=_list(_object("name", name=_STRING, op=_STRING, model=_STRING, version=_STRING, args=_object())),
+            outputs=_object(),
+        ),
         outputs=_list(_object("name", name=_STRING, parameters=_object(binary_data={"type": "boolean"}))),
     ),
     "Reply": _object(

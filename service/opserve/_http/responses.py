@@ -19,6 +19,7 @@ _STATUSES = {
     "not_found": 404,
     "conflict": 409,
     "too_large": 413,
+    "timeout": 504,
     "storage_full": 507,
 }
 _JOINED_BYTES = 1 << 16  # A smaller body is sent in one write.

@@ -26,6 +26,10 @@ def add_op_routes(app: FastAPI, service: Service, exchange: Exchange) -> None:
     async def run_op(request: Request, op: str) -> Response:
         return await exchange.answer(request, partial(service.run_op, find(op)))
 
+    @app.post("/v2/pipeline", tags=["pipelines"], openapi_extra=INFERENCE)
+    async def run_pipeline(request: Request) -> Response:
+        return await exchange.answer(request, service.pipelines.run_sent)
+
     @app.get("/v2/ops", tags=["catalogue"])
     async def list_ops() -> Response:
         return json_response({"ops": [describe_op(form) for form in FORMS.values()]})
@@ -51,7 +55,7 @@ def add_model_routes(app: FastAPI, service: Service, exchange: Exchange) -> None
         return json_response(as_config(metadata))
 
     async def model_ready(request: Request) -> Response:
-        service.check_served(*target(request))
+        service.check_ready(*target(request))
         return json_response({"name": request.path_params["name"], "ready": True})
 
     for model in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}"):

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from functools import partial
 from itertools import chain
 
@@ -63,7 +64,7 @@ def add_tensor_routes(app: FastAPI, store: Store, exchange: Exchange) -> None:
     @app.put("/v2/tensors/{name}", tags=["tensors"], openapi_extra=INFERENCE)
     async def upload_tensor(request: Request, name: str) -> Response:
         store.check_writable(name)
-        headers = headers_of(request)
+        headers, received_at = headers_of(request), time.monotonic()
         with Lease(store.budget) as lease:
             body = await read_body(request, headers, partial(lease.resize, what="the upload"))
 
@@ -74,6 +75,7 @@ def add_tensor_routes(app: FastAPI, store: Store, exchange: Exchange) -> None:
                 )
                 plain = with_tensor_aligned(plain, headers)
                 decoded, preferences = decode(plain, headers, request.scope["query_string"])
+                decoded.received_at = received_at
                 return encode(put_tensor(store, name, decoded, plain, lease), preferences, "", 0)
 
             return TensorResponse(await exchange.run(work))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from opserve._names import model_name_problem
 
 _VERSION = re.compile("[1-9][0-9]{0,17}")
-_SUFFIX = ".onnx"
+_SUFFIXES = (".onnx", ".pipeline.json")
 
 
 class Source(NamedTuple):
@@ -25,7 +25,7 @@ def entries(folder: Path) -> list[Path]:
 
 def _model_files(folder: Path) -> Iterator[Path]:
     for entry in entries(folder):
-        if entry.name.lower() == "model.onnx":
+        if entry.name.lower() in ("model.onnx", "pipeline.json"):
             # Triton allows a folder of that name, with the model and its weights inside.
             yield from _model_files(entry) if entry.is_dir() else [entry]
 
@@ -38,18 +38,18 @@ def _versions(folder: Path) -> Iterator[tuple[int, Path]]:
 
 
 class _Claim(NamedTuple):
-    entry: Path
     files: list[tuple[int, Path]]
     problem: str | None = None
 
 
 def _claim(entry: Path) -> tuple[str, _Claim]:
     if not entry.is_dir():
-        return entry.stem, _Claim(entry, [(1, entry)] if entry.suffix.lower() == _SUFFIX else [])
+        suffix = next((suffix for suffix in _SUFFIXES if entry.name.lower().endswith(suffix)), None)
+        return (entry.name[: -len(suffix)], _Claim([(1, entry)])) if suffix else (entry.name, _Claim([]))
     try:
-        return entry.name, _Claim(entry, list(_versions(entry)))
+        return entry.name, _Claim(list(_versions(entry)))
     except OSError as error:
-        return entry.name, _Claim(entry, [], f"its folder cannot be read: {error.strerror}")
+        return entry.name, _Claim([], f"its folder cannot be read: {error.strerror}")
 
 
 def _source(name: str, claims: list[_Claim], root: Path) -> Source:

@@ -9,6 +9,7 @@ import numpy as np
 
 from opserve._models.signature import Port, check_inputs, expected_outputs
 from opserve_client._wire.tensors import BYTES, DATATYPES, NAMES, canonical
+from opserve_kernels._catalogue.declaration import UNKNOWN
 from opserve_kernels._datatypes import BF16, FP32, FP64, Array
 from opserve_kernels._deferral import about_to_block
 from opserve_kernels._engine import check_fits
@@ -77,7 +78,7 @@ class OnnxModel:
         about_to_block()
         check_inputs([*self.inputs, *self.optional_inputs], inputs)
         for name, spec in expected_outputs(self.inputs, self.outputs, inputs).items():
-            if name in wanted:
+            if name in wanted and UNKNOWN not in spec.shape:
                 check_fits(spec, max_bytes, f"output {name!r}")
         feeds = {name: _feed(name, tensor) for name, tensor in inputs.items()}
         try:

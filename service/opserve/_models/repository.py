@@ -3,28 +3,34 @@
 import logging
 import threading
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from opserve._errors import NotFoundError, StartupError
 from opserve._models.layout import Source, scan
 from opserve._models.table_files import TableFiles
+from opserve._pipelines.saved import SavedPipeline
+from opserve._pipelines.signature import linked
 from opserve._store.store import Store
-from opserve_kernels._errors import InvalidArgumentError, show, suggest
+from opserve_kernels._errors import InvalidArgumentError, OpError, show, suggest
 
 if TYPE_CHECKING:
     from opserve._models.onnx_model import OnnxModel
 
+Model: TypeAlias = "OnnxModel | SavedPipeline"
 _log = logging.getLogger("opserve")
 
 
 class _Entry(NamedTuple):
-    models: Mapping[int, "OnnxModel"] = {}
+    models: Mapping[int, Model] = {}
     failures: Mapping[int, str] = {}
     idle_reason: str = "not loaded"
 
 
-def _open(path: Path) -> "OnnxModel":
+def _open(path: Path) -> Model:
+    if path.suffix.lower() == ".json":
+        return SavedPipeline(path)
     from opserve._models.onnx_model import OnnxModel  # A server without models starts without ONNX Runtime.
 
     return OnnxModel(path)
@@ -36,7 +42,7 @@ def _load_versions(name: str, source: Source) -> _Entry:
         try:
             models[version] = _open(path)
         except Exception as error:
-            failures[version] = str(error)
+            failures[version] = f"{path.name}: {error}"
             _log.warning("version %d of model %r did not load: %r", version, name, failures[version])
     return _Entry(models, failures, source.problem or next(reversed(failures.values()), "not loaded"))
 
@@ -54,15 +60,32 @@ class Repository:
         for name, source in sources.items():
             if source.problem:
                 _log.warning("model %r is not served: %r", name, source.problem)
+            for version in self._entries[name].models:
+                if unlinked := self.problem(name, version):
+                    _log.warning("version %d of pipeline %r cannot run: %r", version, name, unlinked)
 
     def _scan(self) -> dict[str, Source]:
         return scan(self._root, self._only_name) if self._root is not None and self._root.exists() else {}
 
-    def find(self, name: str, version: str | None) -> tuple[int, "OnnxModel"]:
+    def find(self, name: str, version: str | None) -> tuple[int, Model]:
         """A loaded version of a model, by default the highest."""
-        entry = self._entries.get(name)
+        return self._find_among(self._entries, name, version)
+
+    def problem(self, name: str, version: int, entries: Mapping[str, _Entry] | None = None) -> str | None:
+        """Why a loaded version cannot run: a saved pipeline may name a model that is gone, or itself."""
+        entries = entries or dict(self._entries)
+        try:
+            if isinstance(model := self._find_among(entries, name, str(version))[1], SavedPipeline):
+                linked(name, version, model, partial(self._find_among, entries))
+        except OpError as error:
+            return str(error)
+        return None
+
+    @staticmethod
+    def _find_among(entries: Mapping[str, _Entry], name: str, version: str | None) -> tuple[int, Model]:
+        entry = entries.get(name)
         if entry is None:
-            raise NotFoundError(f"there is no model {show(name)}{suggest(name, list(self._entries))}")
+            raise NotFoundError(f"there is no model {show(name)}{suggest(name, list(entries))}")
         if not entry.models:
             raise NotFoundError(f"model {show(name)} is not served: {entry.idle_reason}")
         number = (
@@ -91,7 +114,10 @@ class Repository:
 
     def _load_model(self, name: str, source: Source) -> None:
         old, new = self._entries.get(name, _Entry()), _load_versions(name, source)
-        if problem := source.problem or new.failures.get(max(source.files)):
+        highest = max(source.files, default=0)
+        if highest in new.models and (unlinked := self.problem(name, highest, {**self._entries, name: new})):
+            new = new._replace(failures={**new.failures, highest: unlinked}, idle_reason=unlinked)
+        if problem := source.problem or new.failures.get(highest):
             self._entries[name] = new._replace(models=old.models)
             raise InvalidArgumentError(f"model {show(name)} did not load: {problem}")
         kept = {version: model for version, model in old.models.items() if version in new.failures}
@@ -113,9 +139,9 @@ class Repository:
             source, entry = sources.get(name, Source({})), entries.get(name, _Entry())
             for version in sorted({*source.files, *entry.models}):
                 idle = "not loaded" if entry.models or entry.failures else entry.idle_reason
-                served = version in entry.models
-                reason = entry.failures.get(version, "" if served else idle)
-                state = "READY" if served else "UNAVAILABLE"
+                problem = self.problem(name, version, entries) if version in entry.models else idle
+                reason = entry.failures.get(version, problem or "")
+                state = "UNAVAILABLE" if problem else "READY"
                 yield {"name": name, "version": str(version), "state": state, "reason": reason}
             if source.problem:
                 yield {"name": name, "version": "", "state": "UNAVAILABLE", "reason": source.problem}

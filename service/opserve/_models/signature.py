@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from opserve_client._wire.tensors import BYTES, NAMES, from_bytes
-from opserve_kernels._catalogue.declaration import Shaped, Spec
+from opserve_kernels._catalogue.declaration import UNKNOWN, Shaped, Spec
 from opserve_kernels._datatypes import Array, DType
 from opserve_kernels._errors import InvalidArgumentError, show, suggest
 
@@ -25,11 +25,15 @@ class Port(NamedTuple):
             return False
         return self.shape is None or (
             len(self.shape) == len(tensor.shape)
-            and all(wanted in (-1, size) for wanted, size in zip(self.shown_shape, tensor.shape, strict=True))
+            and all(
+                UNKNOWN in (wanted, size) or wanted == size
+                for wanted, size in zip(self.shown_shape, tensor.shape, strict=True)
+            )
         )
 
 
-def check_inputs(ports: Sequence[Port], inputs: Mapping[str, Shaped]) -> None:
+def check_inputs(ports: Sequence[Port], inputs: Mapping[str, Shaped | None]) -> None:
+    """An input of which nothing is known yet is None."""
     by_name = {port.name: port for port in ports}
     for name, tensor in inputs.items():
         if (port := by_name.get(name)) is None:
@@ -37,7 +41,7 @@ def check_inputs(ports: Sequence[Port], inputs: Mapping[str, Shaped]) -> None:
             raise InvalidArgumentError(
                 f"the model has no input {show(name)} (it takes {takes}){suggest(name, by_name)}"
             )
-        if not port.accepts(tensor):
+        if tensor is not None and not port.accepts(tensor):
             shape = "of any shape" if port.shape is None else port.shown_shape
             raise InvalidArgumentError(
                 f"input {name!r} must be {NAMES[port.dtype]} {shape}, not {NAMES[tensor.dtype]} {list(tensor.shape)}"
@@ -47,20 +51,20 @@ def check_inputs(ports: Sequence[Port], inputs: Mapping[str, Shaped]) -> None:
 
 
 def expected_outputs(
-    input_ports: Sequence[Port], output_ports: Sequence[Port], inputs: Mapping[str, Shaped]
+    input_ports: Sequence[Port], output_ports: Sequence[Port], inputs: Mapping[str, Shaped | None]
 ) -> dict[str, Spec]:
-    """The outputs whose shapes follow from those of checked inputs."""
+    """What follows for the outputs from checked inputs. A size that does not follow is UNKNOWN."""
     symbols: dict[int | str | None, set[int]] = {}
     for port in input_ports:
-        if port.shape and port.name in inputs:
-            for symbol, size in zip(port.shape, inputs[port.name].shape, strict=True):
+        if port.shape and (tensor := inputs.get(port.name)) is not None:
+            for symbol, size in zip(port.shape, tensor.shape, strict=True):
                 if isinstance(symbol, str):
                     symbols.setdefault(symbol, set()).add(size)
     known = {symbol: sizes.pop() for symbol, sizes in symbols.items() if len(sizes) == 1}
     return {
-        port.name: Spec(port.dtype, tuple(size if isinstance(size, int) else known[size] for size in port.shape))
+        port.name: Spec(port.dtype, tuple(n if isinstance(n, int) else known.get(n, UNKNOWN) for n in port.shape))
         for port in output_ports
-        if port.shape is not None and all(isinstance(size, int) or size in known for size in port.shape)
+        if port.shape is not None
     }
 
 

@@ -5,6 +5,8 @@ import time
 from collections import OrderedDict
 from typing import NamedTuple
 
+from opserve._store.budget import Lease
+
 RECEIPT_SECONDS = 15 * 60
 
 
@@ -19,15 +21,21 @@ class ReceiptsInMemory:
     """For a server without a data folder."""
 
     def __init__(self) -> None:
-        self._receipts: OrderedDict[str, Receipt] = OrderedDict()
+        self._receipts: OrderedDict[str, tuple[Receipt, Lease]] = OrderedDict()
         self._guard = threading.Lock()
 
-    def find_receipt(self, key: str) -> Receipt | None:
+    def drop_expired(self) -> bool:
+        """Whether there were any."""
         with self._guard:
-            while self._receipts and next(iter(self._receipts.values())).expires < time.time():
-                self._receipts.popitem(last=False)
-            return self._receipts.get(key)
+            count = len(self._receipts)
+            while self._receipts and next(iter(self._receipts.values()))[0].expires < time.time():
+                self._receipts.popitem(last=False)[1][1].release()
+            return len(self._receipts) < count
 
-    def add(self, receipt: Receipt) -> None:
+    def find_receipt(self, key: str) -> Receipt | None:
+        self.drop_expired()
+        return kept[0] if (kept := self._receipts.get(key)) else None
+
+    def add(self, receipt: Receipt, lease: Lease) -> None:
         with self._guard:
-            self._receipts[receipt.key] = receipt
+            self._receipts[receipt.key] = receipt, lease

@@ -20,6 +20,8 @@ from opserve_kernels._deferral import about_to_block
 from opserve_kernels._engine import Job, rows_after, write_rows, written_rows
 from opserve_kernels._errors import InvalidArgumentError, TooLargeError, show
 
+_BARE_REPLY_BYTES = 4096
+
 
 class Write(NamedTuple):
     """What a request means to write."""
@@ -32,7 +34,7 @@ class Write(NamedTuple):
 
 class Store:
     def __init__(self, max_bytes: int, data: Path | None) -> None:
-        self.budget = Budget(max_bytes, self._cut_off_a_view)
+        self.budget = Budget(max_bytes, lambda: self._receipts.drop_expired() or self._cut_off_a_view())
         self.files: Mapping[str, Resident] = {}  # read-only; replaced whole by the repository
         self.folder = DataFolder(data) if data else None
         self._tensors: dict[str, Resident] = {}
@@ -129,6 +131,10 @@ class Access:
             raise ConflictError(f"the Idempotency-Key {show(write.key)} was used for another request")
         return receipt and receipt.reply
 
+    @property
+    def keeps_reply(self) -> bool:
+        return self._write is not None and self._write.key is not None
+
     def read(self, name: str) -> Array:
         resident = self._store.find(name)
         if resident.from_file:
@@ -145,9 +151,15 @@ class Access:
         assert self._write is not None
         name, _, key, fingerprint = self._write
         receipt = None if key is None else Receipt(key, fingerprint, reply, time.time() + RECEIPT_SECONDS)
-        yield name, receipt
-        if receipt and not self._store.folder:
-            self._store._receipts.add(receipt)
+        if receipt is None or self._store.folder:
+            yield name, receipt
+            return
+        # Only a reply with outputs is worth counting.
+        with self._store.budget.lease(
+            len(reply) if len(reply) > _BARE_REPLY_BYTES else 0, "keeping the reply"
+        ) as lease:
+            yield name, receipt
+            self._store._receipts.add(receipt, lease.hand_over())
 
     def replace(self, array: Array, lease: Lease, snapshot: Snapshot | None, reply: bytes) -> None:
         """Make `array`, which nothing else may hold, the whole tensor."""

@@ -1,0 +1,104 @@
+"""Writes expressions out as pipelines."""
+
+import json
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from opserve_client._errors import InvalidArgumentError
+from opserve_client._reference import Node, Placeholder, Reference, is_tensor
+from opserve_client._wire.tensors import NAMES, Array
+
+_MAX_SAVED_VALUES = 1 << 16
+
+
+def _nodes_behind(roots: Iterable[Any]) -> list[Node]:
+    found: set[Node] = set()
+    waiting = list(roots)
+    while waiting:
+        item = waiting.pop()
+        node = item._source if is_tensor(item) else item
+        if isinstance(node, Node) and node not in found:
+            found.add(node)
+            waiting += node.args.values()
+    return sorted(found, key=lambda node: node.serial)
+
+
+class PipelineWriter:
+    """For a request: local arrays become its inputs."""
+
+    def __init__(self) -> None:
+        self.inputs: dict[str, Array] = {}
+        self._steps: list[dict[str, Any]] = []
+        self._names: dict[int, str] = {}  # by the identity of a node or an array, so that each is sent once
+
+    def document(self, outputs: Mapping[str, Reference], last: Node | None = None) -> dict[str, Any]:
+        for node in _nodes_behind([*outputs.values(), last]):
+            args = {name: self._argument(value) for name, value in node.args.items()}
+            self._names[id(node)] = self._add_step(node.action, args)
+        return {"outputs": {name: self._argument(handle) for name, handle in outputs.items()}, "steps": self._steps}
+
+    def _add_step(self, action: dict[str, Any], args: dict[str, Any]) -> str:
+        name = f"{action.get('op', 'model').rstrip('_')}_{len(self._steps)}"
+        self._steps.append({"name": name, **action, "args": args})
+        return name
+
+    def _argument(self, value: Any) -> Any:
+        source = value._source if is_tensor(value) else value
+        if is_tensor(value) and isinstance(source, str):
+            return f"@{source}"
+        if isinstance(source, Node):
+            return f"${self._names[id(source)]}" + (f".{value._output}" if value._output else "")
+        if isinstance(source, np.ndarray | Placeholder):
+            if id(source) not in self._names:
+                self._names[id(source)] = (
+                    self._array(source) if isinstance(source, np.ndarray) else self._declare(source)
+                )
+            return f"${self._names[id(source)]}"
+        return value
+
+    def _array(self, array: Array) -> str:
+        self.inputs[name := f"input_{len(self.inputs)}"] = array
+        return name
+
+    def _declare(self, placeholder: Placeholder) -> str:
+        raise InvalidArgumentError(f"the placeholder {placeholder.name!r} has no value; it is for save_pipeline")
+
+
+class _FileWriter(PipelineWriter):
+    """For a saved pipeline: placeholders become its inputs, and local arrays constants."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.declared: dict[str, dict[str, Any]] = {}
+
+    def _array(self, array: Array) -> str:
+        values = array.tolist() if array.size <= _MAX_SAVED_VALUES and array.dtype.kind not in "cO" else None
+        if values is None or not np.isfinite(array).all() or np.asarray(values).tolist() != values or not array.size:
+            raise InvalidArgumentError(
+                f"a local {NAMES[array.dtype]} {list(array.shape)} cannot be saved as JSON;"
+                " make it a placeholder or a resident tensor"
+            )
+        return self._add_step({"op": "cast"}, {"x": values, "datatype": NAMES[array.dtype]})
+
+    def _declare(self, placeholder: Placeholder) -> str:
+        entry = {"name": placeholder.name, "datatype": placeholder.datatype, "shape": list(placeholder.shape)}
+        if self.declared.setdefault(placeholder.name, entry) != entry:
+            raise InvalidArgumentError(f"two different placeholders are named {placeholder.name!r}")
+        return placeholder.name
+
+
+def save_pipeline(path: str | os.PathLike[str], outputs: Mapping[str, Reference]) -> None:
+    """Write expressions to a file that a server can serve as a model, such as `models/NAME.pipeline.json`."""
+    writer = _FileWriter()
+    body = writer.document(outputs)
+    document = {
+        "format": 1,
+        "inputs": list(writer.declared.values()),
+        "steps": body["steps"],
+        "outputs": body["outputs"],
+    }
+    Path(path).write_text(json.dumps(document, indent=1) + "\n")

@@ -1,0 +1,1 @@
+"""Pipelines: read the definition, link its names to slots, fuse steps, check every known shape, then run."""

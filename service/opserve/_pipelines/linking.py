@@ -1,0 +1,174 @@
+"""Resolves a definition's names into one flat list of steps over numbered slots. Saved pipelines are inlined."""
+
+import itertools
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from opserve._core.controls import expected_version, out_name, resident_name
+from opserve._core.ops import written_name
+from opserve._models.signature import check_inputs
+from opserve._names import OP_MODEL_PREFIX
+from opserve._pipelines.definition import MAX_STEPS, Definition, StepDefinition
+from opserve._pipelines.saved import SavedPipeline
+from opserve._pipelines.steps import ModelStep, OpStep, SignatureStep, Step
+from opserve._store.store import check_name
+from opserve_kernels._arguments import check_given
+from opserve_kernels._catalogue import find
+from opserve_kernels._engine import backend_named
+from opserve_kernels._errors import InvalidArgumentError, OpError, TooLargeError, show, suggest
+
+if TYPE_CHECKING:
+    from opserve._models.onnx_model import OnnxModel
+
+_MAX_DEPTH = 16
+FindModel: TypeAlias = Callable[[str, str | None], tuple[int, "OnnxModel | SavedPipeline"]]
+
+
+@dataclass(slots=True)
+class FinalWrite:
+    name: str
+    in_place: bool
+    if_version: int | None
+
+
+@dataclass(slots=True)
+class Program:
+    inputs: dict[str, int] = field(default_factory=dict)
+    residents: dict[str, int] = field(default_factory=dict)
+    readers: dict[str, str] = field(default_factory=dict)  # the first step that reads each resident tensor
+    steps: list[Step] = field(default_factory=list)
+    outputs: dict[str, int] = field(default_factory=dict)
+    write: FinalWrite | None = None  # by the last step
+
+
+def in_step(label: str, error: OpError) -> OpError:
+    return type(error)(f"{label}: {error}") if label else error
+
+
+class _Scope:
+    """The names that one pipeline's references can use."""
+
+    def __init__(self, inputs: Mapping[str, int]) -> None:
+        self.inputs = inputs
+        self.steps: dict[str, Mapping[str, int]] = {}
+
+    def slot(self, reference: str) -> int:
+        if reference in self.inputs:
+            return self.inputs[reference]
+        name, dot, output = reference.partition(".")
+        if name not in self.steps:
+            hint = suggest(name, [*self.inputs, *self.steps])
+            raise InvalidArgumentError(f"{show('$' + reference)} is no input and no earlier step{hint}")
+        results = self.steps[name]
+        if not dot and len(results) == 1:
+            return next(iter(results.values()))
+        if not dot or output not in results:
+            choices = ", ".join(f"${name}.{each}" for each in results) or "nothing"
+            raise InvalidArgumentError(f"{show('$' + reference)} names no one output; step {name!r} gives {choices}")
+        return results[output]
+
+
+class _Linker:
+    def __init__(self, find_model: FindModel, input_names: Iterable[str]) -> None:
+        self._find_model = find_model
+        self._slots = itertools.count()
+        self._step_count = 0
+        self.program = Program(self._new_slots(input_names))
+
+    def _new_slots(self, names: Iterable[str]) -> dict[str, int]:
+        return dict(zip(names, self._slots, strict=False))
+
+    def _reference(self, value: Any, scope: _Scope, label: str) -> int | None:
+        if type(value) is not str:
+            return None
+        if (name := resident_name(value)) is None:
+            return scope.slot(value[1:]) if value.startswith("$") else None
+        if name not in self.program.residents:
+            check_name(name)
+            self.program.residents[name], self.program.readers[name] = next(self._slots), label
+        return self.program.residents[name]
+
+    def _required_reference(self, what: str, value: Any, scope: _Scope, label: str) -> int:
+        if (slot := self._reference(value, scope, label)) is None:
+            raise InvalidArgumentError(f'{what} must be a reference, "$name" or "@name", not {show(value)}')
+        return slot
+
+    def link(
+        self, definition: Definition, inputs: dict[str, int], label: str, within: tuple[str, ...]
+    ) -> dict[str, int]:
+        """Append a pipeline's steps, and return its outputs. `within` names the saved pipelines that it lies in."""
+        if definition.inputs is not None:
+            check_inputs(definition.inputs, dict.fromkeys(inputs))
+            self.program.steps.append(SignatureStep(label, inputs, {}, definition.inputs))
+        scope = _Scope(inputs)
+        for step in definition.steps:
+            try:
+                if step.name in scope.steps or step.name in inputs:
+                    raise InvalidArgumentError("an input or an earlier step has the same name")
+                scope.steps[step.name] = self._step(
+                    step, scope, f"{label}{': ' * bool(label)}step {step.name!r}", within
+                )
+            except OpError as error:
+                raise in_step(f"step {step.name!r}", error) from None
+        return {
+            name: self._required_reference(f"output {show(name)}", value, scope, label)
+            for name, value in definition.outputs.items()
+        }
+
+    def _step(self, step: StepDefinition, scope: _Scope, label: str, within: tuple[str, ...]) -> Mapping[str, int]:
+        self._step_count += 1
+        if self._step_count > MAX_STEPS:
+            raise TooLargeError(f"with those of saved pipelines, there are more steps than the limit of {MAX_STEPS}")
+        if self.program.write is not None:
+            raise InvalidArgumentError(f"only the last step may write, but {self.program.steps[-1].label} does")
+        if step.model is None or step.model.startswith(OP_MODEL_PREFIX):
+            return self._op_step(step, scope, label)
+        version, model = self._find_model(step.model, step.version)
+        operands = {
+            name: self._required_reference(show(name), value, scope, label) for name, value in step.args.items()
+        }
+        if not isinstance(model, SavedPipeline):
+            check_inputs([*model.inputs, *model.optional_inputs], dict.fromkeys(operands))
+            results = self._new_slots(port.name for port in model.outputs)
+            self.program.steps.append(ModelStep(label, operands, results, model))
+            return results
+        path = (*within, f"{step.model}/{version}")
+        if path[-1] in within:
+            raise InvalidArgumentError(f"saved pipelines form a cycle: {' -> '.join(path)}")
+        if len(path) > _MAX_DEPTH:
+            raise TooLargeError(f"saved pipelines are nested more than {_MAX_DEPTH} deep")
+        return self.link(model.definition, operands, label, path)
+
+    def _op_step(self, step: StepDefinition, scope: _Scope, label: str) -> Mapping[str, int]:
+        form = find(step.op if step.model is None and step.op else (step.model or "").removeprefix(OP_MODEL_PREFIX))
+        literals, operands = dict(step.args), {}
+        backend, if_version = literals.pop("backend", None), expected_version(literals.pop("if_version", None))
+        resident_x = resident_name(literals.get("x"))
+        if (target := written_name(form, out_name(literals.pop("out", None)), resident_x)) is not None:
+            check_name(target)
+            self.program.write = FinalWrite(target, form.in_place and resident_x is not None, if_version)
+        elif if_version is not None:
+            raise InvalidArgumentError("if_version is for a step that writes a resident tensor")
+        for name, value in list(literals.items()):
+            if (slot := self._reference(value, scope, label)) is not None:
+                operands[name] = slot
+                literals[name] = None
+        check_given(form.op, literals, operands)
+        results = self._new_slots(form.op.outputs)
+        linked = OpStep(label, operands, results, form, literals, None if backend is None else backend_named(backend))
+        linked.allocates = not (self.program.write and self.program.write.in_place and form.op.writes_rows)
+        self.program.steps.append(linked)
+        return results
+
+
+def link(
+    definition: Definition, input_names: Iterable[str], find_model: FindModel, saved_as: str | None = None
+) -> Program:
+    """`saved_as` is "name/version", for a saved pipeline."""
+    linker = _Linker(find_model, input_names)
+    program = linker.program
+    program.outputs = linker.link(definition, program.inputs, "", (saved_as,) if saved_as else ())
+    if not program.outputs and program.write is None:
+        raise InvalidArgumentError("a pipeline needs outputs, unless its last step writes a resident tensor")
+    return program

@@ -1,0 +1,16 @@
+"""A pipeline file in the models folder."""
+
+from pathlib import Path
+
+from opserve._pipelines.definition import read_definition
+from opserve_client._wire.json_data import parse_object
+
+
+class SavedPipeline:
+    platform = "opserve_pipeline"
+
+    def __init__(self, path: Path) -> None:
+        self.definition = read_definition(parse_object(path.read_bytes()))
+        if self.definition.inputs is None:
+            raise ValueError("a saved pipeline must declare its inputs, if only as an empty list")
+        self.inputs = self.definition.inputs

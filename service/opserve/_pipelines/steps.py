@@ -1,0 +1,135 @@
+"""The kinds of step. Each can `plan` from what is known of its operands, and `run` on their values."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from opserve._core.ops import Backends
+from opserve._models.signature import Port, check_inputs, expected_outputs
+from opserve_kernels._arguments import check_given
+from opserve_kernels._catalogue.declaration import UNKNOWN, Form, Shaped, Spec
+from opserve_kernels._datatypes import Array
+from opserve_kernels._deferral import about_to_block
+from opserve_kernels._engine import Job, admit, check_fits, check_room, outline
+
+if TYPE_CHECKING:
+    from opserve._models.onnx_model import OnnxModel
+
+# Before the run, a value is at hand, or its shape is known in whole or in part, or nothing is.
+Known: TypeAlias = Shaped | None
+
+
+def has_shape(value: Known) -> bool:
+    return value is not None and UNKNOWN not in value.shape
+
+
+@dataclass(slots=True)
+class Context:
+    backends: Backends
+    room: int  # the bytes that the next result may take
+    ran: dict[str, None] = field(default_factory=dict)  # the back ends so far, in order
+
+
+@dataclass(slots=True)
+class Step(ABC):
+    label: str
+    operands: dict[str, int]  # slots, by argument
+    results: dict[str, int]  # slots, by output
+
+    @abstractmethod
+    def plan(self, known: Mapping[str, Known], room: int) -> Mapping[str, Spec]:
+        """Check what can be checked, and return what is then known of the results."""
+
+    @abstractmethod
+    def run(self, values: Mapping[str, Any], context: Context) -> Mapping[str, Any]: ...
+
+
+@dataclass(slots=True)
+class OpStep(Step):
+    form: Form
+    literals: dict[str, Any]
+    backend: str | None
+    allocates: bool = True  # False if its result takes no new memory
+    _outline: Job | None = None
+
+    def plan(self, known: Mapping[str, Known], room: int) -> Mapping[str, Spec]:
+        op = self.form.op
+        # A tensor needs only its shape, but a parameter needs its value.
+        pending = [
+            name
+            for name, value in known.items()
+            if not has_shape(value) or (type(value) is Spec and name not in op.tensor_names)
+        ]
+        if pending:
+            check_given(op, {**self.literals, **known}, pending)
+            return {}
+        job = outline(self.form, {**self.literals, **known})
+        if has_shape(job.plan.out):
+            self._outline = job
+            if self.allocates:
+                check_room(job.plan, room)
+        return dict(zip(op.outputs, (job.plan.out, *job.plan.further), strict=True))
+
+    def outlined(self, values: Mapping[str, Any]) -> Job:
+        """The planned job with its tensors swapped in, unless a model's output belied its declared shape."""
+        if (job := self._outline) is not None:
+            self._outline = None
+            tensors: dict[str, Any] = job.tensors
+            for name, planned in tensors.items():
+                if type(planned) is Spec:
+                    if planned != (values[name].dtype, values[name].shape):
+                        break
+                    tensors[name] = values[name]
+            else:
+                return job
+        return outline(self.form, {**self.literals, **values})
+
+    def backends(self, context: Context) -> Backends:
+        return context.backends._replace(named=self.backend) if self.backend else context.backends
+
+    def compute(self, job: Job, context: Context) -> Mapping[str, Any]:
+        outputs, backend = self.backends(context).run(job)
+        context.ran[backend] = None
+        return outputs
+
+    def job(self, values: Mapping[str, Any], context: Context) -> Job:
+        job = self.outlined(values)
+        return admit(job, context.room if self.allocates else job.plan.out.nbytes)
+
+    def run(self, values: Mapping[str, Any], context: Context) -> Mapping[str, Any]:
+        return self.compute(self.job(values, context), context)
+
+
+@dataclass(slots=True)
+class SignatureStep(Step):
+    """Checks a pipeline's inputs against those that it declares."""
+
+    ports: Sequence[Port]
+
+    def plan(self, known: Mapping[str, Known], room: int) -> Mapping[str, Spec]:
+        check_inputs(self.ports, known)
+        return {}
+
+    def run(self, values: Mapping[str, Any], context: Context) -> Mapping[str, Any]:
+        return self.plan(values, context.room)
+
+
+@dataclass(slots=True)
+class ModelStep(Step):
+    model: "OnnxModel"
+    wanted: set[int] = field(default_factory=set)  # the slots of the results that something reads
+
+    def plan(self, known: Mapping[str, Known], room: int) -> Mapping[str, Spec]:
+        check_inputs([*self.model.inputs, *self.model.optional_inputs], known)
+        outputs = expected_outputs(self.model.inputs, self.model.outputs, known)
+        for name, spec in outputs.items():
+            if has_shape(spec) and self.results[name] in self.wanted:
+                check_fits(spec, room, f"output {name!r}")
+        return outputs
+
+    def run(self, values: Mapping[str, Array], context: Context) -> Mapping[str, Array]:
+        about_to_block()
+        context.ran[self.model.backend] = None
+        wanted = [name for name, slot in self.results.items() if slot in self.wanted] or list(self.results)
+        return self.model.run(values, wanted, context.room)
