@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
+BENCH_VENV ?= .venv-bench
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: run test lint generate bench bench-store bench-pipelines demo
+.PHONY: run test lint generate bench bench-kernels bench-requests bench-store bench-pipelines demo
 
 run: $(VENV)/.server
 	$(BIN)/opserve serve $(ARGS)
@@ -19,14 +20,13 @@ lint: $(VENV)/.dev
 generate: $(VENV)/.dev
 	$(BIN)/python -m tools.generate
 
-bench: $(VENV)/.server
-	$(BIN)/python -m benchmarks.kernels $(ARGS)
+bench: bench-kernels bench-requests
 
-bench-store: $(VENV)/.server
-	$(BIN)/python -m benchmarks.store
+bench-kernels bench-requests: bench-%: $(BENCH_VENV)/.peers
+	$(BENCH_VENV)/bin/python -m benchmarks.$* $(ARGS)
 
-bench-pipelines: $(VENV)/.server
-	$(BIN)/python -m benchmarks.pipelines
+bench-store bench-pipelines: bench-%: $(VENV)/.server
+	$(BIN)/python -m benchmarks.$*
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m examples.nearest_sentence
@@ -41,4 +41,9 @@ $(VENV)/.server: pyproject.toml constraints.txt | $(BIN)/pip
 
 $(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) '.[$*]'
+	touch $@
+
+$(BENCH_VENV)/.peers: pyproject.toml constraints.txt benchmarks/requirements.txt
+	$(PYTHON) -m venv $(BENCH_VENV)
+	$(BENCH_VENV)/bin/pip install --quiet --constraint constraints.txt --editable '.[demo]' -r benchmarks/requirements.txt
 	touch $@

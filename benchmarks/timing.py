@@ -8,16 +8,17 @@ _ROUNDS = 3
 
 
 def median_seconds(
-    contenders: Mapping[str, Callable[[], object]], pause: float = 0.0, turn_seconds: float = 0.05
+    contenders: Mapping[str, Callable[[], object]], turn_seconds: float = 0.02, pauses: Mapping[str, float] = {}
 ) -> dict[str, float]:
-    """Each contender's median time for one call. `pause` lets another's spinning threads settle first."""
-    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    """Each contender's median time for one call, in its best turn. `pauses` lets one's spinning threads settle."""
+    medians: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(_ROUNDS):
         for name, run in contenders.items():
-            time.sleep(pause)
-            run()
+            samples: list[float] = []
             turn_ends = time.perf_counter() + turn_seconds
-            while (started := time.perf_counter()) < turn_ends:
+            while (started := time.perf_counter()) < turn_ends or len(samples) < 2:
                 run()
-                samples[name].append(time.perf_counter() - started)
-    return {name: statistics.median(times) for name, times in samples.items()}
+                samples.append(time.perf_counter() - started)
+            medians[name].append(statistics.median_low(samples))
+            time.sleep(pauses.get(name, 0))
+    return {name: min(times) for name, times in medians.items()}
