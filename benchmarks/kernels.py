@@ -16,7 +16,7 @@ from benchmarks.chart import draw
 from benchmarks.kernel_cases import FAMILIES, SIZES, Case
 from benchmarks.peers import with_numpy, with_ort, with_torch
 from benchmarks.timing import median_seconds
-from opserve_kernels._datatypes import INEXACT
+from opserve_kernels._datatypes import HALVES, INEXACT
 from opserve_kernels._machine import thread_count
 
 PEERS = {"numpy": with_numpy.calls, "torch": with_torch.calls, "ort": with_ort.calls}
@@ -41,11 +41,10 @@ def _as_array(answer: Any) -> Any:
     return np.asarray(answer).ravel()
 
 
-def _agrees(answer: Any, expected: Any) -> bool:
+def _agrees(answer: Any, expected: Any, rough: bool) -> bool:
     answer = _as_array(answer)
     if answer.shape != expected.shape or expected.dtype not in INEXACT:
         return np.array_equal(answer, expected)
-    rough = 2 in (answer.itemsize, expected.itemsize)
     return np.array_equal(answer, expected) or np.allclose(
         answer.astype(np.float32), expected.astype(np.float32), *((1e-2, 2e-2) if rough else (1e-3, 1e-3))
     )
@@ -66,12 +65,13 @@ def measure(case: Case) -> dict[str, float]:
         return run()
 
     expected = _as_array(first_answer(with_numpy.calls(case.op, case.arguments)[0])).copy()
+    rough = "x" in case.arguments and case.arguments["x"].dtype in HALVES
     ours = partial(opserve_kernels.call, case.op, **case.arguments)
-    if not _agrees(first_answer(ours), expected):
+    if not _agrees(first_answer(ours), expected, rough):
         raise SystemExit(f"{case.op} {case.label}: opserve's answer is not NumPy's")
     best: dict[str, tuple[float, Callable[[], Any]]] = {}
     for peer, calls in PEERS.items():
-        right = [run for run in calls(case.op, case.arguments) if _agrees(first_answer(run), expected)]
+        right = [run for run in calls(case.op, case.arguments) if _agrees(first_answer(run), expected, rough)]
         if right:
             best[peer] = min(((_once(run), run) for run in right), key=lambda timed: timed[0])
             time.sleep(_PAUSES.get(peer, 0))

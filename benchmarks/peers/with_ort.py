@@ -10,6 +10,7 @@ from opserve_kernels._machine import thread_count
 from opserve_kernels._ort.graph import Graph, Value
 from opserve_kernels._ort.runtime import onnxruntime
 
+_ERRORS = onnxruntime.capi.onnxruntime_pybind11_state
 _REDUCTIONS = {"sum": "Sum", "mean": "Mean", "max": "Max", "min": "Min", "all": "Min", "any": "Max"}
 _ELEMENTWISE = {"less_than": "Less", "greater_than": "Greater", "equal": "Equal", "logical_and": "And"}
 _ELEMENTWISE |= {"logical_not": "Not", "bitwise_xor": "BitwiseXor", "bitwise_and": "BitwiseAnd"}
@@ -55,6 +56,6 @@ def calls(op: str, arguments: dict[str, Any]) -> list[Callable[[], Any]]:
     model = g.serialise({name: value.dtype for name, value in feeds.items()}, result)
     try:
         session = onnxruntime.InferenceSession(model, options)
-    except onnxruntime.capi.onnxruntime_pybind11_state.NotImplemented:
+    except (_ERRORS.NotImplemented, _ERRORS.InvalidGraph):  # It has no kernel for this datatype.
         return []
     return [lambda: session.run(None, feeds)[0]]
