@@ -80,15 +80,23 @@ def _type_of(name: str | None, typed: Mapping[str, Array]) -> DType | None:
     return typed[name].dtype if name is not None and name in typed else None
 
 
+def is_plain(array: Array) -> bool:
+    """Whether kernels can read it as it is."""
+    flags = array.flags
+    return flags.c_contiguous and flags.aligned and array.dtype.isnative
+
+
 def _as_array(name: str, value: Any) -> Array:
-    if type(value) is np.ndarray and value.flags.c_contiguous and value.flags.aligned and value.dtype.isnative:
-        return value
     try:
         only_dlpack = hasattr(value, "__dlpack__") and not hasattr(value, "__array__")
         array = np.from_dlpack(value) if only_dlpack else np.asarray(value)
     except (TypeError, ValueError) as error:
         raise InvalidArgumentError(f"{name} is not a tensor: {error}") from None
-    return np.require(array, array.dtype if array.dtype.isnative else array.dtype.newbyteorder("="), ["C", "A"])
+    return (
+        array
+        if is_plain(array)
+        else np.require(array, array.dtype if array.dtype.isnative else array.dtype.newbyteorder("="), ["C", "A"])
+    )
 
 
 def _from_list(tensor: Tensor, values: object, partner: DType | None) -> Array:

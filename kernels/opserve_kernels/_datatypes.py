@@ -1,5 +1,6 @@
 """The 15 datatypes, as NumPy dtypes under their protocol names."""
 
+from functools import cache
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -36,6 +37,7 @@ COMPLEX = frozenset({COMPLEX64, COMPLEX128})
 INEXACT = FLOATS | COMPLEX
 INDICES = frozenset({INT32, INT64})
 EVERY = frozenset(NAMES)
+_COMPONENTS = {COMPLEX64: FP32, COMPLEX128: FP64}
 
 
 def names_of(dtypes: frozenset[DType]) -> list[str]:
@@ -43,6 +45,7 @@ def names_of(dtypes: frozenset[DType]) -> list[str]:
     return [name for name, dtype in DATATYPES.items() if dtype in dtypes]
 
 
+@cache
 def unsigned_like(dtype: DType) -> DType:
     """The unsigned integer type of the same width."""
     return np.dtype(f"u{dtype.itemsize}")
@@ -50,7 +53,7 @@ def unsigned_like(dtype: DType) -> DType:
 
 def component(dtype: DType) -> DType:
     """The type of a complex number's parts; any other type is its own."""
-    return {COMPLEX64: FP32, COMPLEX128: FP64}.get(dtype, dtype)
+    return _COMPONENTS.get(dtype, dtype)
 
 
 def exact_common_type(first: DType, second: DType) -> DType | None:

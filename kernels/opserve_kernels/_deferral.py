@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import TypeVar
 
 T = TypeVar("T")
-_QUICK_BYTES = 1 << 18
+TEXT_COST = 64  # A pass over text takes about as long as one over this many times as many bytes of numbers.
+_QUICK_BYTES = 1 << 22  # A pass over this much takes a fraction of a millisecond.
 
 
 class WouldBlockError(Exception):

@@ -2,21 +2,23 @@
 
 import importlib
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from opserve_kernels._arguments import check_names, read_parameters, read_tensors
-from opserve_kernels._catalogue.declaration import Form, Op, Plan, Spec
+from opserve_kernels._catalogue.declaration import UNKNOWN, Form, Op, Plan, Spec
 from opserve_kernels._catalogue.parameters import MAX_RANK
 from opserve_kernels._datatypes import NAMES, Array
 from opserve_kernels._deferral import about_to_block, about_to_touch
 from opserve_kernels._errors import InvalidArgumentError, TooLargeError, show
 from opserve_kernels._layout import as_rows
-from opserve_kernels._native.bounds import check_bounds
+from opserve_kernels._memory import empty
+from opserve_kernels._native.bounds import bounds_checker
 from opserve_kernels._native.gather import linear_rows
+from opserve_kernels._signatures import remember, shaped_arguments, signature
 
 NATIVE = "native"
 BACKENDS = {NATIVE: "opserve_kernels._native.kernels", "ort-cpu": "opserve_kernels._ort.kernels"}
@@ -28,6 +30,9 @@ class Job(NamedTuple):
     op: Op
     tensors: dict[str, Array]
     plan: Plan
+
+
+_outlines: dict[Hashable, tuple[Job, tuple[str, ...]] | None] = {}
 
 
 def backend_named(name: object) -> str:
@@ -57,8 +62,7 @@ def check_fits(result: Spec, max_bytes: int, what: str = "the result") -> None:
         raise TooLargeError(f"{what} has shape {list(result.shape)}, whose sizes are too large")
 
 
-def outline(form: Form, arguments: Mapping[str, Any]) -> Job:
-    """Check a call's arguments and shapes. A tensor may be a `Spec`, to be swapped for its values before the run."""
+def _outline(form: Form, arguments: Mapping[str, Any]) -> Job:
     op = form.op
     check_names(op, arguments)
     tensors = read_tensors(op, arguments)
@@ -68,6 +72,32 @@ def outline(form: Form, arguments: Mapping[str, Any]) -> Job:
         raise InvalidArgumentError(
             f"{form.name} cannot put a result of shape {list(plan.out.shape)} in x of shape {list(tensors['x'].shape)}"
         )
+    return Job(op, tensors, plan)
+
+
+def outline_by_shapes(form: Form, arguments: Mapping[str, Any]) -> tuple[Job, tuple[str, ...]] | None:
+    """The outline for every call of this signature, and the tensors to swap into it. None if it depends on values."""
+    shaped = shaped_arguments(form.op, arguments)
+    if shaped is None:
+        return None
+    job = _outline(form, {**arguments, **{name: Spec(arguments[name].dtype, arguments[name].shape) for name in shaped}})
+    return None if UNKNOWN in job.plan.out.shape else (job, shaped)
+
+
+def outline(form: Form, arguments: Mapping[str, Any]) -> Job:
+    """Check a call's arguments and shapes. A tensor may be a `Spec`, to be swapped for its values before the run."""
+    known = None
+    if (key := signature(form.name, arguments)) is not None:
+        try:
+            known = _outlines[key]
+        except KeyError:
+            known = remember(_outlines, key, outline_by_shapes(form, arguments))
+    if known is None:
+        return _outline(form, arguments)
+    (op, tensors, plan), shaped = known
+    tensors = tensors.copy()
+    for name in shaped:
+        tensors[name] = arguments[name]
     return Job(op, tensors, plan)
 
 
@@ -83,7 +113,8 @@ def admit(job: Job, max_bytes: int) -> Job:
     """Check what an outline leaves: that the result fits, and the values that have rules."""
     check_room(job.plan, max_bytes)
     for bounds in job.plan.bounds:
-        check_bounds(job.tensors[bounds.tensor], bounds)
+        indices = job.tensors[bounds.tensor]
+        bounds_checker(indices.dtype, bounds)(indices)
     if job.plan.check_values is not None:
         job.plan.check_values(job.tensors)
     return job
@@ -97,15 +128,19 @@ def prepare(form: Form, arguments: Mapping[str, Any], max_bytes: int) -> Job:
 def run(job: Job, backend: str, out: Array | None = None) -> dict[str, Array]:
     """The job's outputs by name, in new memory. The first may go in `out`."""
     op, tensors, plan = job
-    about_to_touch(plan.out.nbytes)
     if out is None:
-        out = np.empty(plan.out.shape, plan.out.dtype)
-    further = [np.empty(spec.shape, spec.dtype) for spec in plan.further]
+        out = empty(plan.out.shape, plan.out.dtype)
+    about_to_touch(out.nbytes)
+    outputs = {op.outputs[0]: out}
+    if plan.further:
+        outputs |= {
+            name: empty(spec.shape, spec.dtype) for name, spec in zip(op.outputs[1:], plan.further, strict=True)
+        }
     if plan.constant is not None:
         out.fill(plan.constant)
     elif out.size:
-        kernels_of(backend)[op.name](out, *further, **tensors, **plan.settings)
-    return dict(zip(op.outputs, (out, *further), strict=True))
+        kernels_of(backend)[op.name](*outputs.values(), **tensors, **plan.settings)
+    return outputs
 
 
 def write_rows(job: Job) -> None:

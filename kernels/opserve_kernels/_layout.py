@@ -27,7 +27,10 @@ def around(shape: Shape, axis: int) -> tuple[int, int, int]:
 
 def as_rows(tensor: Array, leading_axes: int) -> Array:
     """A view with the leading axes merged into rows, and the others into columns."""
-    return tensor.reshape(math.prod(tensor.shape[:leading_axes]), math.prod(tensor.shape[leading_axes:]))
+    shape = tensor.shape
+    if leading_axes == 1 and len(shape) == 2:
+        return tensor
+    return tensor.reshape(math.prod(shape[:leading_axes]), math.prod(shape[leading_axes:]))
 
 
 def row_pitches(sizes: Shape) -> Shape:

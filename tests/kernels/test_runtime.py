@@ -112,3 +112,76 @@ def test_container_limits_are_read(tmp_path, monkeypatch, membership, files):
     monkeypatch.setattr(_machine, "_MEMBERSHIP", tmp_path / "membership")
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(64)), raising=False)
     assert (_machine.usable_cores(), _machine.usable_memory.__wrapped__()) == (3, 1000)
+
+
+def test_a_result_is_not_reused_while_any_view_of_it_lives():
+    def result(value):
+        return call("full", shape=[1 << 10, 1 << 10], value=value, datatype="INT32")
+
+    views = [
+        result(0)[5:7].T,
+        memoryview(result(1)),
+        np.ndarray(4, np.int32, result(2).data),
+        result(3).view(np.uint32),
+    ]
+    addresses = {result(9).ctypes.data for _ in range(8)}
+    assert [np.unique(view).tolist() for view in views] == [[0], [1], [2], [3]]
+    assert len(addresses) == 1
+
+
+def test_a_remembered_call_is_told_from_one_that_only_looks_alike():
+    x = np.float32([[1, 2], [3, 4]])
+    for _ in range(3):
+        assert [np.signbit(call("multiply", x=x, y=zero)).all() for zero in (0.0, -0.0)] == [False, True]
+        assert [call("sum", x=each, dims=[1]).tolist() for each in (x, x.T, x.astype(">f4"))] == [
+            [3, 7],
+            [4, 6],
+            [3, 7],
+        ]
+        assert [call("sum", x=x, dims=np.array([axis])).tolist() for axis in (0, 1)] == [[4, 6], [3, 7]]
+        assert [len(call("segment_sum", data=x, segment_ids=np.array([0, last]))) for last in (0, 5)] == [1, 6]
+        assert call("gather", x=x, indices=np.array([1])).tolist() == [[3, 4]]
+        assert call("cast", x=x, datatype="INT8").sum() == 10
+        for op, bad in (("sum", {"dims": [True]}), ("gather", {"indices": np.array([2])})):
+            with pytest.raises(opserve_kernels.InvalidArgumentError):
+                call(op, x=x, **bad)
+        with pytest.raises(opserve_kernels.InvalidArgumentError):
+            call("cast", x=x * 100, datatype="INT8")
+
+
+def test_the_pool_works_after_a_fork():
+    code = """
+import os, numpy as np
+from opserve_kernels import call
+x = np.ones(1 << 22, np.int8)
+call("sum", x=x)
+if os.fork() == 0:
+    os._exit(int(call("sum", x=x) != x.size))
+print(os.wait()[1])
+"""
+    assert python(code) == "0"
+
+
+@pytest.mark.parametrize("length", [2, 3, 16])
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.int8])
+def test_many_short_rows(dtype, length):
+    x = np.random.default_rng(0).integers(-100, 100, (50_001, length)).astype(dtype)
+    for op in ("sum", "max", "argmin", "any"):
+        where = {"axis" if op == "argmin" else "dims": 1}
+        np.testing.assert_array_equal(call(op, x=x, **where), getattr(x.astype(int), op)(1))
+    np.testing.assert_array_equal(call("less_than", x=x[7], y=x), x[7] < x)
+
+
+def test_indexed_access_to_a_table_that_misses_the_cache():
+    rng = np.random.default_rng(0)
+    for width in (1, 5, 100):
+        x = rng.integers(9, size=(1_500_000 // width, width)).astype(np.float32)
+        rows = rng.integers(len(x), size=len(x) // 32 * 16)
+        added, replaced, updates = x.copy(), x.copy(), x[rows] + 1
+        np.add.at(added, rows, updates)
+        replaced[rows] = updates
+        for op, expected in (("scatter_nd_add", added), ("scatter_nd_update", replaced)):
+            np.testing.assert_array_equal(call(op, x=x, index=rows[:, None] - len(x), updates=updates), expected)
+        np.testing.assert_array_equal(call("gather", x=x, indices=rows), x[rows])
+        bags = call("embedding_bag", x=x, indices=rows, offsets=np.arange(0, len(rows), 16))
+        np.testing.assert_array_equal(bags, x[rows].reshape(-1, 16, width).sum(1))

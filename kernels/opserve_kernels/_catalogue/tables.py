@@ -19,9 +19,9 @@ def _check_offsets(count: int, tensors: Mapping[str, Array]) -> None:
     offsets = tensors["offsets"]
     if (offsets[0] if offsets.size else count) != 0:
         raise InvalidArgumentError(f"offsets must start with 0, so that each of the {count} indices is in a bag")
-    bad = np.append(False, offsets[1:] < offsets[:-1]) | (offsets > count)
-    if bad.any():
-        at = bad.argmax()
+    falls = offsets[1:] < offsets[:-1]
+    if np.count_nonzero(falls) or (offsets.size and offsets.item(-1) > count):
+        at = (np.append(False, falls) | (offsets > count)).argmax()
         raise InvalidArgumentError(f"offsets[{at}] is {offsets[at]}, outside [{offsets[at - 1]}, {count}]")
 
 

@@ -7,25 +7,34 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opserve_kernels._datatypes import (
+    BF16,
+    BOOL,
     COMPLEX,
     COMPLEX128,
     FLOATS,
+    FP16,
     FP32,
     FP64,
     INEXACT,
+    INT8,
+    INT16,
     INT64,
     INTEGERS,
     UINT8,
+    UINT16,
     UINT64,
     UNSIGNED,
     Array,
     DType,
+    unsigned_like,
 )
-from opserve_kernels._native.jit import Compiled, Loop, reads, scalar, specialised, writes
+from opserve_kernels._native.intrinsics import reinterpret_as
+from opserve_kernels._native.jit import Compiled, Loop, reads, scalar, specialised, storage, writes
 from opserve_kernels._native.values import is_nonzero, loader, ranking, storer
 
 # Plain FP64 sums of this many terms, and sums of as many of those, stay within 1e-12 of the sum of magnitudes.
 FP64_TERMS = 4096
+_PARTIAL_SUMS = {FP16: FP32, BF16: FP32, FP32: FP32, BOOL: UINT8, UINT8: UINT16, INT8: INT16}
 
 
 class Fold(NamedTuple):
@@ -35,6 +44,8 @@ class Fold(NamedTuple):
     merge: Compiled  # state, state -> state
     finish: Compiled  # state, count -> stored result
     short_circuits: bool = False  # whether any state but the identity is final
+    partial_sum: DType | None = None  # a narrower type that is enough for a sum of a few elements
+    fold_run: Compiled | None = None  # a faster way to fold a contiguous run, which is not empty
 
 
 def _wide(dtype: DType) -> DType:
@@ -50,7 +61,8 @@ def _arithmetic(state: DType, identity: int, merge: Compiled, source: DType, res
 
 
 def _sum(source: DType, result: DType) -> Fold:
-    return _arithmetic(_wide(source), 0, scalar(lambda a, b: a + b, reassociate=True), source, result)
+    fold = _arithmetic(_wide(source), 0, scalar(lambda a, b: a + b, reassociate=True), source, result)
+    return fold._replace(partial_sum=_PARTIAL_SUMS.get(source))
 
 
 def _prod(source: DType, result: DType) -> Fold:
@@ -100,17 +112,35 @@ def _compensated(divides: bool, source: DType, result: DType) -> Fold:
 def _extreme(largest: bool, source: DType, result: DType) -> Fold:
     keys, key, element = ranking(source, largest)
     lowest = keys.type(np.iinfo(keys).min)
-    return Fold(keys, lowest, key, scalar(lambda a, b: max(a, b)), scalar(lambda best, count: element(best)))
+    fold = Fold(keys, lowest, key, scalar(lambda a, b: max(a, b)), scalar(lambda best, count: element(best)))
+    if source not in (FP16, BF16, FP32):
+        return fold
+    signed, unsigned = keys.type, unsigned_like(keys).type
+    to_bits, from_bits, all_ones = reinterpret_as(keys), reinterpret_as(storage(source)), ~unsigned(0)
+
+    def top_key(run: Array) -> Any:
+        """The winner, NaN or not, is an extreme of the raw bits, and those take half the instructions of a key."""
+        most, least_unsigned, most_unsigned = lowest, all_ones, unsigned(0)
+        for i in range(run.size):
+            bits = to_bits(run[i])
+            most = max(most, bits)
+            least_unsigned, most_unsigned = min(least_unsigned, unsigned(bits)), max(most_unsigned, unsigned(bits))
+        others = max(key(from_bits(signed(least_unsigned))), key(from_bits(signed(most_unsigned))))
+        return max(key(from_bits(most)), others)
+
+    return fold._replace(fold_run=scalar(top_key))
 
 
 def _truth(every: bool, source: DType, result: DType) -> Fold:
     """The state says whether an element has decided the answer: a zero for `all`, a nonzero for `any`."""
     nonzero = is_nonzero(source)
+    flags = np.dtype(f"i{min(source.itemsize, 8)}")  # As wide as an element, so that vectors need no packing.
+    cast = flags.type
     return Fold(
-        UINT8,
-        np.uint8(0),
-        scalar(lambda element: np.uint8(nonzero(element) != every)),
-        scalar(lambda a, b: np.uint8(a | b)),
+        flags,
+        cast(0),
+        scalar(lambda element: cast(-1) if nonzero(element) != every else cast(0)),
+        scalar(lambda a, b: cast(a | b)),
         scalar(lambda decided, count: np.uint8((decided != 0) != every)),
         short_circuits=True,
     )

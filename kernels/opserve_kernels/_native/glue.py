@@ -1,5 +1,6 @@
 """The glue ops, as NumPy calls."""
 
+import itertools
 from collections.abc import Callable
 from functools import partial
 
@@ -7,7 +8,6 @@ import numpy as np
 
 from opserve_kernels._datatypes import BOOL, COMPLEX, FP32, FP64, HALVES, Array, DType, Shape
 from opserve_kernels._deferral import about_to_touch
-from opserve_kernels._native.pool import split
 
 _BLOCK = 1 << 16  # Elements worked on at once, so that temporaries stay in cache.
 _MATMUL_BLOCK = 1 << 20
@@ -49,20 +49,17 @@ def matmul(out: Array, x: Array, y: Array, transpose_y: bool) -> None:
             out[..., top : top + rows, left : left + columns] = x[..., top : top + rows, :].astype(dtype) @ block
 
 
+@_quietly
 def _in_blocks(function: Callable[[Array], Array], out: Array, x: Array, layout: tuple[int, int, int]) -> None:
     """Apply `function` to blocks of [outer, length, inner] that each hold whole lengths."""
     outer, length, inner = layout
     x, out = x.reshape(layout), out.reshape(layout)
     width = min(max(_BLOCK // length, 16), inner)
-    height, across = max(_BLOCK // (length * width), 1), -(-inner // width)
-
-    def work(start: int, stop: int) -> None:
-        with np.errstate(all="ignore"):
-            for row, column in (divmod(task, across) for task in range(start, stop)):
-                block = np.s_[row * height : (row + 1) * height, :, column * width : (column + 1) * width]
-                out[block] = function(x[block].astype(_working_type(x.dtype), copy=False))
-
-    split(work, -(-outer // height) * across, 4 * x.nbytes)
+    height = max(_BLOCK // (length * width), 1)
+    about_to_touch(16 * x.nbytes)
+    for top, left in itertools.product(range(0, outer, height), range(0, inner, width)):
+        block = np.s_[top : top + height, :, left : left + width]
+        out[block] = function(x[block].astype(_working_type(x.dtype), copy=False))
 
 
 def _total(values: Array) -> Array:
@@ -105,10 +102,6 @@ def cast(out: Array, x: Array) -> None:
         np.not_equal(x, 0, out=out)
     else:
         np.copyto(out, x if out.dtype in COMPLEX else x.real, casting="unsafe")
-
-
-def reshape(out: Array, x: Array) -> None:
-    out[...] = x.reshape(out.shape)
 
 
 def transpose(out: Array, x: Array, perm: Shape) -> None:

@@ -23,7 +23,8 @@ Compiled: TypeAlias = Callable[..., Any]
 INT = numba.int64
 FLOAT = numba.float64
 # Loops allocate nothing, so slices need no reference counts. Division follows the hardware, without a test for zero.
-_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+_OPTIONS = {"_nrt": False, "error_model": "numpy"}
+_NO_WRAPPERS = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 _IMPORTED_STEPS = re.compile(r"^from (opserve_kernels\.(?:_datatypes|_native\.(?!pool)\w+)) import", re.MULTILINE)
 _STORAGE = {BOOL: UINT8, **dict.fromkeys(HALVES, INT16)}
 
@@ -49,13 +50,14 @@ def writes(dtype: DType, rank: int = 1) -> Any:
 def scalar(function: Callable[..., Any], *, reassociate: bool = False) -> Compiled:
     """A step of a loop. It is always inlined: cached loops must not share symbols, whose names can collide."""
     flags = {"reassoc"} if reassociate else False
-    compiled: Compiled = numba.njit(forceinline=True, no_cpython_wrapper=True, fastmath=flags, **_OPTIONS)(function)
+    compiled: Compiled = numba.njit(forceinline=True, fastmath=flags, **_NO_WRAPPERS, **_OPTIONS)(function)
     return compiled
 
 
 class Loop(NamedTuple):
     function: Callable[..., Any]
     argument_types: tuple[Any, ...]
+    called_natively: bool = False  # whether it also needs an entry for C
 
 
 @cache
@@ -85,13 +87,19 @@ class _DiskCache(FunctionCache):  # type: ignore[misc]
 def _compile(loop: Loop, key: tuple[Hashable, ...]) -> Compiled:
     digest = hashlib.sha256(_build_digest(loop.function.__module__) + repr(key).encode()).hexdigest()[:20]
     loop.function.__qualname__ = f"{loop.function.__name__}_{digest}"
-    dispatcher = numba.njit(nogil=True, **_OPTIONS)(loop.function)
+    dispatcher = numba.njit(nogil=True, no_cfunc_wrapper=not loop.called_natively, **_OPTIONS)(loop.function)
     with contextlib.suppress(RuntimeError):  # No folder is writable: compile in each process.
         dispatcher._cache = _DiskCache(loop.function)
     dispatcher.compile(loop.argument_types)
     dispatcher.disable_compile()
     compiled: Compiled = dispatcher
     return compiled
+
+
+def native_address(compiled: Any) -> int:
+    """Of a loop that is `called_natively`."""
+    [result] = compiled.overloads.values()
+    return int(result.library.get_pointer_to_function(result.fndesc.llvm_cfunc_wrapper_name))
 
 
 def specialised(factory: Callable[..., Loop]) -> Callable[..., Compiled]:

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from opserve_kernels._native import elementwise, gather, glue, scatter
+from opserve_kernels._native import elementwise, filling, gather, glue, scatter
 from opserve_kernels._native.bags import embedding_bag
 from opserve_kernels._native.reduce import reduce
 from opserve_kernels._native.search import search
@@ -36,7 +36,7 @@ KERNELS: dict[str, Callable[..., None]] = {
     "scatter_nd_add": scatter.scatter_nd_add,
     "embedding_bag": embedding_bag,
     "scatter_nd_update": scatter.scatter_nd_update,
-    "full": scatter.full,
+    "full": filling.full,
     "top_k": top_k,
     **{name: partial(glue.arithmetic, getattr(np, name)) for name in ("add", "subtract", "multiply", "divide")},
     "where": glue.where,
@@ -46,8 +46,8 @@ KERNELS: dict[str, Callable[..., None]] = {
     "normalize": glue.normalize,
     "concat": glue.concat,
     "cast": glue.cast,
-    "reshape": glue.reshape,
+    "reshape": filling.copy,
     "transpose": glue.transpose,
-    "unsqueeze": glue.reshape,
+    "unsqueeze": filling.copy,
     "nonzero": glue.nonzero,
 }

@@ -6,8 +6,8 @@ import numba
 from llvmlite import ir
 from numba.extending import models, register_model
 
-from opserve_kernels._datatypes import BF16, FP16, DType
-from opserve_kernels._native.intrinsics import address, define
+from opserve_kernels._datatypes import BF16, FP16, FP32, DType
+from opserve_kernels._native.intrinsics import address, define, has_fp16_conversion
 from opserve_kernels._native.jit import Compiled
 
 _INT32 = ir.IntType(32)
@@ -29,8 +29,9 @@ register_model(_LanesType)(_LanesModel)
 
 class Lanes(NamedTuple):
     zeros: Compiled  # () -> sums
-    add: Compiled  # sums, array, weight -> sums + weight * the array's first elements
+    add: Compiled  # sums, array, offset, weight -> sums + weight * the array's elements from that offset on
     store: Compiled  # FP32 array, sums
+    total: Compiled  # sums -> their sum
 
 
 def _load_as_floats(builder: Any, start: Any, dtype: DType, count: int) -> Any:
@@ -42,6 +43,10 @@ def _load_as_floats(builder: Any, start: Any, dtype: DType, count: int) -> Any:
     return builder.fpext(values, floats) if dtype == FP16 else values
 
 
+def has_lanes(dtype: DType) -> bool:
+    return dtype in (FP32, BF16) or (dtype == FP16 and has_fp16_conversion())
+
+
 def lanes(dtype: DType, count: int) -> Lanes:
     """Steps on `count` sums of FP32, FP16 or BF16 elements. Nothing checks that an array holds that many."""
     sums, floats = _LanesType(count), ir.VectorType(ir.FloatType(), count)
@@ -49,14 +54,15 @@ def lanes(dtype: DType, count: int) -> Lanes:
     def zeros(typing: Any) -> Any:
         return sums(), lambda context, builder, signature, arguments: floats([0.0] * count)
 
-    def add(typing: Any, so_far: Any, row: Any, weight: Any) -> Any:
+    def add(typing: Any, so_far: Any, row: Any, offset: Any, weight: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            values = _load_as_floats(builder, address(context, builder, row, arguments[1]), dtype, count)
-            first_lane = builder.insert_element(floats(None), arguments[2], _INT32(0))
+            start = builder.gep(context.make_array(row)(context, builder, arguments[1]).data, [arguments[2]])
+            values = _load_as_floats(builder, start, dtype, count)
+            first_lane = builder.insert_element(floats(None), arguments[3], _INT32(0))
             weights = builder.shuffle_vector(first_lane, first_lane, ir.VectorType(_INT32, count)(None))
             return builder.fadd(arguments[0], builder.fmul(values, weights))
 
-        return sums(sums, row, numba.float32), emit
+        return sums(sums, row, numba.int64, numba.float32), emit
 
     def store(typing: Any, row: Any, totals: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
@@ -65,4 +71,17 @@ def lanes(dtype: DType, count: int) -> Lanes:
 
         return numba.void(row, sums), emit
 
-    return Lanes(define(zeros), define(add), define(store))
+    def total(typing: Any, totals: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            vector, half = arguments[0], count // 2
+            while half:
+                picks = (ir.VectorType(_INT32, half)(list(range(first, first + half))) for first in (0, half))
+                vector, half = (
+                    builder.fadd(*(builder.shuffle_vector(vector, vector, each) for each in picks)),
+                    half // 2,
+                )
+            return builder.extract_element(vector, _INT32(0))
+
+        return numba.float32(sums), emit
+
+    return Lanes(define(zeros), define(add), define(store), define(total))

@@ -1,67 +1,70 @@
 """Scatters. Each row takes its updates in index order, on any number of threads."""
 
-from functools import partial
-
 import numpy as np
 
-from opserve_kernels._datatypes import HALVES, INTEGERS, UINT8, Array, DType, component, unsigned_like
+from opserve_kernels._datatypes import HALVES, INT64, INTEGERS, UINT8, Array, DType, component, unsigned_like
 from opserve_kernels._layout import as_rows
+from opserve_kernels._native.board import shared_out
+from opserve_kernels._native.filling import copy, full
 from opserve_kernels._native.gather import FIXED_SIZES, addressed_rows, linear_rows
-from opserve_kernels._native.groups import fold_groups, sorted_groups, unsorted_groups
-from opserve_kernels._native.intrinsics import copy_bytes
-from opserve_kernels._native.jit import INT, Compiled, Loop, reads, specialised, stored, writes
+from opserve_kernels._native.grouping import sorted_groups, unsorted_groups
+from opserve_kernels._native.groups import fold_groups
+from opserve_kernels._native.intrinsics import copy_bytes, stack_array
+from opserve_kernels._native.jit import INT, Compiled, Loop, reads, scalar, specialised, writes
 from opserve_kernels._native.pool import split
 from opserve_kernels._native.values import prefetch_row, wrapped
 
 _AHEAD = 16
-_SHARED_ROW_BYTES = 64  # Every thread reads all the indices, which only pays for rows this wide.
+_STRIP = 1024
+_CACHED_BYTES = 1 << 22
+_SHARED_ROW_BYTES = 64
+
+
+def _adder(fixed_width: int) -> Compiled:
+    def add(target: Array, update: Array) -> None:
+        for column in range(fixed_width or target.size):
+            target[column] += update[column]
+
+    return scalar(add)
 
 
 @specialised
-def _add_loop(dtype: DType, index_type: DType) -> Loop:
-    def add_rows(out: Array, rows: Array, updates: Array, low: int, high: int) -> None:
+def _scatter_loop(adds: bool, dtype: DType, index_type: DType, fixed_width: int) -> Loop:
+    replace = scalar(lambda target, update: copy_bytes(target, update, fixed_width or target.size))
+    apply, new_list = _adder(fixed_width) if adds else replace, stack_array(INT64, _STRIP)
+
+    def scatter_rows(out: Array, rows: Array, updates: Array, low: int, high: int) -> None:
         """Apply the updates to rows in [low, high), which no other thread touches."""
-        count, width = out.shape
-        if width == 1:
-            for i in range(rows.size):
-                out[wrapped(rows[i], count), 0] += updates[i, 0]
+        if shared_out(low, high):
             return
-        for i in range(rows.size):
-            coming = np.int64(wrapped(rows[min(i + _AHEAD, rows.size - 1)], count))
-            if low <= coming < high:
-                prefetch_row(out[coming])
-            row = np.int64(wrapped(rows[i], count))
-            if low <= row < high:
-                target, update = out[row], updates[i]
-                for column in range(width):
-                    target[column] += update[column]
+        count = len(out)
+        if high - low == count and out.nbytes <= _CACHED_BYTES:
+            for i in range(rows.size):
+                apply(out[wrapped(rows[i], count)], updates[i])
+            return
+        mine = new_list()
+        for first in range(0, rows.size, _STRIP):
+            strip, sources, found = rows[first : first + _STRIP], updates[first:], np.uint64(0)
+            for i in range(strip.size):  # Without a branch, which would be mispredicted half the time.
+                mine[found] = i
+                found += np.uint64(wrapped(strip[i], count) - np.uint64(low) < np.uint64(high - low))
+            last = np.int64(found) - 1
+            for at in range(last + 1):
+                coming, source = np.uint64(mine[min(at + _AHEAD, last)]), np.uint64(mine[at])
+                prefetch_row(out[wrapped(strip[coming], count)][: fixed_width or out.shape[1]])
+                if not fixed_width:
+                    prefetch_row(sources[coming])
+                apply(out[wrapped(strip[source], count)], sources[source])
 
-    return Loop(add_rows, (writes(dtype, 2), reads(index_type), reads(dtype, 2), INT, INT))
-
-
-@specialised
-def _replace_loop(index_type: DType, fixed_size: int) -> Loop:
-    def replace_rows(out: Array, rows: Array, updates: Array, low: int, high: int) -> None:
-        count, size = len(out), fixed_size or out.shape[1]
-        for i in range(rows.size):
-            coming = np.int64(wrapped(rows[min(i + _AHEAD, rows.size - 1)], count))
-            if low <= coming < high:
-                prefetch_row(out[coming])
-            row = np.int64(wrapped(rows[i], count))
-            if low <= row < high:
-                copy_bytes(out[row], updates[i], size)
-
-    return Loop(replace_rows, (writes(UINT8, 2), reads(index_type), reads(UINT8, 2), INT, INT))
+    return Loop(scatter_rows, (writes(dtype, 2), reads(index_type), reads(dtype, 2), INT, INT))
 
 
-def _apply(loop: Compiled, table: Array, rows: Array, updates: Array) -> None:
-    shared = table[0].nbytes >= _SHARED_ROW_BYTES
-    split(partial(loop, table, rows, updates), len(table), 2 * updates.nbytes if shared else 0, per_thread=1)
-
-
-def _copy(out: Array, x: Array) -> None:
-    target, source = out.reshape(-1).view(UINT8), x.reshape(-1).view(UINT8)
-    split(lambda start, stop: np.copyto(target[start:stop], source[start:stop]), target.size, 2 * out.nbytes)
+def _apply(adds: bool, table: Array, rows: Array, updates: Array) -> None:
+    width = table.shape[1]
+    loop = _scatter_loop(adds, table.dtype, rows.dtype, width if width in ((1,) if adds else FIXED_SIZES) else 0)
+    # Every thread reads all the indices, which pays only for wide rows, or for a table that misses the cache.
+    shared = width * table.itemsize >= _SHARED_ROW_BYTES or table.nbytes > _CACHED_BYTES
+    split(loop, len(table), 2 * updates.nbytes if shared else 0, table, rows, updates, per_thread=1)
 
 
 def _add(out: Array, index: Array, updates: Array) -> None:
@@ -70,31 +73,24 @@ def _add(out: Array, index: Array, updates: Array) -> None:
     table, updates = as_rows(out, index.shape[-1]), as_rows(updates, index.ndim - 1)
     if out.dtype in HALVES:  # A row's updates must meet in FP32 before it is rounded.
         rows = linear_rows(index, out.shape)
-        groups = sorted_groups(rows) or unsorted_groups(rows, len(table))
+        groups = sorted_groups(rows, len(table)) or unsorted_groups(rows, len(table))
         fold_groups("ordered_fp32_sum", table, updates, groups, onto=True)
         return
-    rows = addressed_rows(index, out.shape)
     dtype = unsigned_like(out.dtype) if out.dtype in INTEGERS else component(out.dtype)
-    _apply(_add_loop(dtype, rows.dtype), table.view(dtype), rows, updates.view(dtype))
+    _apply(True, table.view(dtype), addressed_rows(index, out.shape), updates.view(dtype))
 
 
 def scatter_nd_add(out: Array, x: Array, index: Array, updates: Array) -> None:
     if out is not x:
-        _copy(out, x)
+        copy(out, x)
     _add(out, index, updates)
 
 
 def scatter_nd_update(out: Array, x: Array, index: Array, updates: Array) -> None:
     if out is not x:
-        _copy(out, x)
-    table, rows = as_rows(out, index.shape[-1]).view(UINT8), addressed_rows(index, out.shape)
-    loop = _replace_loop(rows.dtype, table.shape[1] if table.shape[1] in FIXED_SIZES else 0)
-    _apply(loop, table, rows, as_rows(updates, index.ndim - 1).view(UINT8))
-
-
-def full(out: Array, element: Array) -> None:
-    flat = stored(out).reshape(-1)
-    split(lambda start, stop: flat[start:stop].fill(stored(element)), flat.size, flat.nbytes)
+        copy(out, x)
+    table, updates = as_rows(out, index.shape[-1]).view(UINT8), as_rows(updates, index.ndim - 1).view(UINT8)
+    _apply(False, table, addressed_rows(index, out.shape), updates)
 
 
 def scatter_nd(out: Array, index: Array, updates: Array) -> None:

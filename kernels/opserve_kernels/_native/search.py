@@ -1,28 +1,34 @@
 """`argmax` and `argmin`: the first position of the top key."""
 
 import math
-from functools import partial
+from functools import lru_cache
 
 import numpy as np
 
-from opserve_kernels._datatypes import INT32, INT64, Array, DType
+from opserve_kernels._datatypes import INT32, INT64, Array, DType, Shape
+from opserve_kernels._memory import empty
+from opserve_kernels._native.board import shared_out
 from opserve_kernels._native.folds import fold_for
 from opserve_kernels._native.intrinsics import stack_array
-from opserve_kernels._native.jit import INT, Loop, reads, specialised, stored, writes
+from opserve_kernels._native.jit import INT, Compiled, Loop, reads, specialised, stored, writes
 from opserve_kernels._native.pool import split
-from opserve_kernels._native.reduce import ROW_BLOCK, TILE, column_block, run_folder
+from opserve_kernels._native.reduce_loops import ROW_BLOCK, column_block, fixed_length, run_folder
 from opserve_kernels._native.values import ranking
 
-_STRIP_BYTES = 1024
+_STRIP_BYTES = 2048
+_NARROWED_BYTES = 128
+_TILE = 2048
 
 
 @specialised
-def _row_loop(dtype: DType, largest: bool) -> Loop:
+def _row_loop(dtype: DType, largest: bool, length: int) -> Loop:
     fold = fold_for("max" if largest else "min", dtype, dtype)
-    top_of, key, lowest = run_folder(fold), fold.lift, fold.identity
-    strip = _STRIP_BYTES // dtype.itemsize
+    top_of, key, lowest = run_folder(fold, dtype), fold.lift, fold.identity
+    strip, narrowed = _STRIP_BYTES // dtype.itemsize, _NARROWED_BYTES // dtype.itemsize
 
     def search_rows(x: Array, tops: Array, positions: Array, block: int, start: int, stop: int) -> None:
+        if shared_out(start, stop):
+            return
         row, part = divmod(start, tops.shape[1])
         for _ in range(start, stop):
             run = x[row, part * block : (part + 1) * block]
@@ -33,30 +39,48 @@ def _row_loop(dtype: DType, largest: bool) -> Loop:
                 if candidate > top:
                     top, winner = candidate, first
             run = run[winner : winner + strip]
-            offset = np.int32(strip)
-            for i in range(run.size):
-                offset = min(offset, np.int32(i) if key(run[i]) == top else np.int32(strip))
+            offset = 0
+            while offset + narrowed < run.size and top_of(run[offset:][:narrowed]) != top:
+                offset += narrowed
+            while key(run[offset]) != top:
+                offset += 1
             tops[row, part], positions[row, part] = top, part * block + winner + offset
             part += 1
             if part == tops.shape[1]:
                 row, part = row + 1, 0
 
-    return Loop(search_rows, (reads(dtype, 2), writes(fold.state, 2), writes(INT64, 2), INT, INT, INT))
+    def search_short_rows(x: Array, tops: Array, positions: Array, block: int, start: int, stop: int) -> None:
+        if shared_out(start, stop):
+            return
+        rows, targets = x[start:stop].flat, positions[start:stop].flat
+        for row in range(stop - start):
+            top, winner = key(rows[row * length]), np.int32(0)
+            for i in range(1, length):
+                candidate = key(rows[row * length + i])
+                top, winner = max(top, candidate), np.int32(i) if candidate > top else winner
+            targets[row] = winner
+
+    return Loop(
+        search_short_rows if length else search_rows,
+        (reads(dtype, 2), writes(fold.state, 2), writes(INT64, 2), INT, INT, INT),
+    )
 
 
 @specialised
 def _column_loop(dtype: DType, largest: bool) -> Loop:
     keys, key, _ = ranking(dtype, largest)
     lowest = keys.type(np.iinfo(keys).min)
-    key_tile, row_tile = stack_array(keys, TILE), stack_array(INT32, TILE)
+    key_tile, row_tile = stack_array(keys, _TILE), stack_array(INT32, _TILE)
 
     def search_columns(x: Array, tops: Array, positions: Array, block: int, start: int, stop: int) -> None:
+        if shared_out(start, stop):
+            return
         best, best_rows = key_tile(), row_tile()
-        tiles = (x.shape[2] + TILE - 1) // TILE
+        tiles = (x.shape[2] + _TILE - 1) // _TILE
         for task in range(start, stop):
             rest, tile = divmod(task, tiles)
             outer, part = divmod(rest, tops.shape[1])
-            left, right, first = tile * TILE, (tile + 1) * TILE, part * block
+            left, right, first = tile * _TILE, (tile + 1) * _TILE, part * block
             tile_tops, tile_positions = tops[outer, part, left:right], positions[outer, part, left:right]
             for i in range(tile_tops.size):
                 best[i], best_rows[i] = lowest, 0
@@ -73,25 +97,37 @@ def _column_loop(dtype: DType, largest: bool) -> Loop:
     return Loop(search_columns, (reads(dtype, 3), writes(keys, 3), writes(INT64, 3), INT, INT, INT))
 
 
-def _search(x: Array, largest: bool, out: Array) -> None:
-    """Search [outer, length, inner] along its middle axis, into INT64 [outer, 1, inner]."""
-    outer, length, inner = x.shape
-    block = ROW_BLOCK if inner == 1 else column_block(inner)
-    blocks = -(-length // block)
-    tops = np.empty((outer, blocks, inner), ranking(x.dtype, largest).dtype)
-    positions = out if blocks == 1 else np.empty(tops.shape, INT64)
-    if inner == 1:
-        work = partial(_row_loop(x.dtype, largest), stored(x)[..., 0], tops[..., 0], positions[..., 0], block)
-    else:
-        work = partial(_column_loop(x.dtype, largest), stored(x), tops, positions, block)
-    split(work, outer * blocks * math.ceil(inner / TILE), x.nbytes)
-    if blocks > 1:
-        _search(tops, True, out)
-        out[...] = np.take_along_axis(positions, out, axis=1)
+@lru_cache(maxsize=1024)
+def _plan(
+    dtype: DType, largest: bool, outer: int, length: int, inner: int
+) -> tuple[Compiled, Shape, Shape, DType, int, int]:
+    """The loop, its source's and its targets' shapes, the keys' type, a block's length, and the number of tasks."""
+    block = ROW_BLOCK if inner == 1 else 2 * column_block(inner, dtype.itemsize)
+    blocks, columns = -(-length // block), () if inner == 1 else (inner,)
+    loop = _row_loop(dtype, largest, fixed_length(outer, length)) if inner == 1 else _column_loop(dtype, largest)
+    tasks = outer * blocks * math.ceil(inner / _TILE)
+    return loop, (outer, length, *columns), (outer, blocks, *columns), ranking(dtype, largest).dtype, block, tasks
+
+
+@specialised
+def _pick_loop() -> Loop:
+    def pick(positions: Array, winners: Array) -> None:
+        for outer in range(len(winners)):
+            for i in range(winners.shape[1]):
+                winners[outer, i] = positions[outer, winners[outer, i], i]
+
+    return Loop(pick, (reads(INT64, 3), writes(INT64, 2)))
 
 
 def search(largest: bool, out: Array, x: Array, layout: tuple[int, int, int]) -> None:
-    positions = out if out.dtype == INT64 else np.empty(out.shape, INT64)
-    _search(x.reshape(layout), largest, positions.reshape(layout[0], 1, layout[2]))
-    if positions is not out:
+    if out.dtype != INT64:
+        search(largest, positions := empty(out.shape, INT64), x, layout)
         out[...] = positions
+        return
+    loop, source_shape, shape, keys, block, tasks = _plan(x.dtype, largest, *layout)
+    tops, positions = empty(shape, keys), out.reshape(shape) if shape[1] == 1 else empty(shape, INT64)
+    split(loop, tasks, x.nbytes, stored(x).reshape(source_shape), tops, positions, block)
+    if shape[1] > 1:  # The first block with the top key holds the answer.
+        outer, _, inner = layout
+        search(True, out, tops, (outer, shape[1], inner))
+        _pick_loop()(positions.reshape(outer, -1, inner), out.reshape(outer, inner))

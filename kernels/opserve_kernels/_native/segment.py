@@ -1,13 +1,14 @@
 """Segment reductions."""
 
-from functools import partial
-
 import numpy as np
 
-from opserve_kernels._datatypes import FP64, INT64, Array, DType, component
+from opserve_kernels._datatypes import COMPLEX, FLOATS, FP64, INT64, Array, DType, component
 from opserve_kernels._layout import as_rows
+from opserve_kernels._memory import empty
+from opserve_kernels._native.board import shared_out
 from opserve_kernels._native.folds import FP64_TERMS, fold_for, needs_wide_mean, wide_mean
-from opserve_kernels._native.groups import Groups, fold_groups, sorted_groups, unsorted_groups
+from opserve_kernels._native.grouping import Groups, sorted_groups, unsorted_groups
+from opserve_kernels._native.groups import fold_groups
 from opserve_kernels._native.jit import INT, Loop, reads, specialised, storage, stored, writes
 from opserve_kernels._native.pool import PIECE_BYTES, split
 
@@ -15,44 +16,66 @@ _NARROW = 16  # Rows below this width cost less to scatter than to sort.
 _MAX_TABLES = 8
 
 
+def _needs_counts(name: str, dtype: DType) -> bool:
+    """Otherwise a segment is empty, and so 0, just when its state is still the identity."""
+    return name.endswith("mean") or (name in ("min", "max") and dtype not in FLOATS)
+
+
 @specialised
 def _tally_loop(name: str, dtype: DType, id_type: DType) -> Loop:
-    state, _, lift, merge, _, _ = fold_for(name, dtype, dtype)
+    state, identity, lift, merge, *_ = fold_for(name, dtype, dtype)
+    counted = _needs_counts(name, dtype)
 
     def tally(data: Array, ids: Array, tables: Array, counts: Array, start: int, stop: int) -> None:
+        if shared_out(start, stop):
+            return
+        width = data.shape[1]
         for part in range(start, stop):
             first, end = ids.size * part // len(tables), ids.size * (part + 1) // len(tables)
-            table, count, rows, part_ids = tables[part], counts[part], data[first:end], ids[first:end]
+            table, rows, part_ids = tables[part].flat, data[first:end].flat, ids[first:end]
+            for i in range(tables[part].size):
+                table[i] = identity
+            if counted:
+                for row in range(part_ids.size):
+                    counts[part, np.uint64(part_ids[row])] += 1
+            if width == 1:
+                for row in range(part_ids.size):
+                    table[part_ids[row]] = merge(table[part_ids[row]], lift(rows[row]))
+                continue
             for row in range(part_ids.size):
-                target = np.uint64(part_ids[row])
-                count[target] += 1
-                if data.shape[1] == 1:
-                    table[target, 0] = merge(table[target, 0], lift(rows[row, 0]))
-                else:
-                    for i in range(data.shape[1]):
-                        table[target, i] = merge(table[target, i], lift(rows[row, i]))
+                at = part_ids[row] * width
+                for i in range(width):
+                    table[at + i] = merge(table[at + i], lift(rows[row * width + i]))
 
     return Loop(tally, (reads(dtype, 2), reads(id_type), writes(state, 3), writes(INT64, 2), INT, INT))
 
 
 @specialised
 def _total_loop(name: str, dtype: DType) -> Loop:
-    state, identity, _, merge, finish, _ = fold_for(name, dtype, dtype)
-
+    state, identity, _, merge, finish, *_ = fold_for(name, dtype, dtype)
+    counted = _needs_counts(name, dtype)
     zero = storage(dtype).type(0)  # Numba would unify a plain 0 with UINT64 as FP64.
 
-    def total_tables(tables: Array, counts: Array, out: Array) -> None:
-        for target in range(out.shape[0]):
+    def total_tables(tables: Array, counts: Array, out: Array, start: int, stop: int) -> None:
+        if shared_out(start, stop):
+            return
+        totals, results, width = tables[0, start:stop].flat, out[start:stop].flat, out.shape[1]
+        for part in range(1, len(tables)):
+            states = tables[part, start:stop].flat
+            for i in range((stop - start) * width):
+                totals[i] = merge(totals[i], states[i])
+        if not counted:
+            for i in range((stop - start) * width):
+                results[i] = finish(totals[i], 1) if totals[i] != identity else zero
+            return
+        for target in range(stop - start):
             count = 0
             for part in range(len(tables)):
-                count += counts[part, target]
-            for i in range(out.shape[1]):
-                total = identity
-                for part in range(len(tables)):
-                    total = merge(total, tables[part, target, i])
-                out[target, i] = finish(total, count) if count else zero
+                count += counts[part, start + target]
+            for i in range(target * width, (target + 1) * width):
+                results[i] = finish(totals[i], count) if count else zero
 
-    return Loop(total_tables, (reads(state, 3), reads(INT64, 2), writes(dtype, 2)))
+    return Loop(total_tables, (writes(state, 3), reads(INT64, 2), writes(dtype, 2), INT, INT))
 
 
 def _accurate(name: str, dtype: DType, terms: int) -> str:
@@ -62,16 +85,16 @@ def _accurate(name: str, dtype: DType, terms: int) -> str:
 def _by_tables(name: str, out: Array, data: Array, ids: Array) -> None:
     """Accumulate parts of the rows into tables of states. The number of parts follows the shapes, not the threads."""
     name = _accurate(name, data.dtype, ids.size)
-    fold = fold_for(name, data.dtype, data.dtype)
     nbytes = data.nbytes + ids.nbytes
     parts = max(1, min(_MAX_TABLES, nbytes // PIECE_BYTES, ids.size // (8 * len(out))))
-    tables, counts = np.full((parts, *out.shape), fold.identity, fold.state), np.zeros((parts, len(out)), INT64)
-    split(partial(_tally_loop(name, data.dtype, ids.dtype), stored(data), ids, tables, counts), parts, nbytes)
-    _total_loop(name, data.dtype)(tables, counts, stored(out))
+    tables = empty((parts, *out.shape), fold_for(name, data.dtype, data.dtype).state)
+    counts = np.zeros((parts, len(out) * _needs_counts(name, data.dtype)), INT64)
+    split(_tally_loop(name, data.dtype, ids.dtype), parts, nbytes, stored(data), ids, tables, counts)
+    split(_total_loop(name, data.dtype), len(out), tables.nbytes, tables, counts, stored(out))
 
 
 def reduce_groups(name: str, out: Array, data: Array, groups: Groups, weights: Array | None = None) -> None:
-    if groups.targets.size < len(out):
+    if groups.targets.size:
         out.fill(0)
     if data.dtype == FP64 and groups.starts[-1] > FP64_TERMS:
         name = _accurate(name, FP64, np.diff(groups.starts).max())
@@ -79,16 +102,21 @@ def reduce_groups(name: str, out: Array, data: Array, groups: Groups, weights: A
 
 
 def _reduce_rows(name: str, out: Array, data: Array, ids: Array) -> None:
-    groups = sorted_groups(ids)
+    groups = sorted_groups(ids, len(out))
     if groups is None and data.shape[1] < _NARROW and len(out) <= ids.size:
         _by_tables(name, out, data, ids)
     else:
         reduce_groups(name, out, data, groups or unsorted_groups(ids, len(out)))
 
 
+def real_rows(tensor: Array, leading_axes: int) -> Array:
+    """Complex rows add up as real rows of twice the width."""
+    rows = as_rows(tensor, leading_axes)
+    return rows.view(component(rows.dtype)) if rows.dtype in COMPLEX else rows
+
+
 def segment(name: str, out: Array, data: Array, segment_ids: Array) -> None:
-    # Complex rows add up as real rows of twice the width.
-    out, data = (as_rows(tensor, 1).view(component(data.dtype)) for tensor in (out, data))
+    out, data = real_rows(out, 1), real_rows(data, 1)
     if needs_wide_mean(name, data.dtype):
         counts = np.bincount(segment_ids, minlength=len(out)).repeat(out.shape[1])
         wide_mean(out, lambda fold, target: _reduce_rows(fold, target, data, segment_ids), counts)

@@ -1,19 +1,18 @@
 """`top_k`: a heap of the best so far, which vectors skip past wherever a strip holds nothing better."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from opserve_kernels._datatypes import INT64, Array, DType
 from opserve_kernels._deferral import about_to_touch
+from opserve_kernels._native.board import shared_out
 from opserve_kernels._native.jit import INT, Loop, reads, scalar, specialised, stored, writes
 from opserve_kernels._native.pool import split
-from opserve_kernels._native.reduce import ROW_BLOCK
 from opserve_kernels._native.values import ranking
 
 _STRIP = 64
-_MAX_PARTS = 8
+_MAX_PARTS, _MIN_PART = 8, 1 << 16
 
 
 @scalar
@@ -38,6 +37,8 @@ def _select_loop(dtype: DType, largest: bool) -> Loop:
 
     def select(x: Array, all_keys: Array, all_positions: Array, values: Array, start: int, stop: int) -> None:
         """x is [rows, length]. The others are [rows, parts, k], for the best of each part of a row."""
+        if shared_out(start, stop):
+            return
         _, parts, k = values.shape
         for task in range(start, stop):
             row, part = divmod(task, parts)
@@ -65,13 +66,13 @@ def _select_loop(dtype: DType, largest: bool) -> Loop:
 def _select(values: Array, positions: Array, x: Array, largest: bool) -> None:
     """The best of each row of x, into [rows, parts, k]."""
     keys = np.empty(values.shape, ranking(x.dtype, True).dtype)
-    work = partial(_select_loop(x.dtype, largest), stored(x), keys, positions, stored(values))
-    split(work, len(x) * values.shape[1], x.nbytes + 64 * values.size)
+    tasks, nbytes = len(x) * values.shape[1], x.nbytes + 64 * values.size
+    split(_select_loop(x.dtype, largest), tasks, nbytes, stored(x), keys, positions, stored(values))
 
 
 def _top_of_rows(values: Array, indices: Array, x: Array, largest: bool) -> None:
     rows, k = values.shape
-    parts = min(_MAX_PARTS // rows, x.shape[1] // max(ROW_BLOCK, 64 * k))
+    parts = min(_MAX_PARTS // rows, x.shape[1] // max(_MIN_PART, 1024 * k))
     if parts < 2:
         _select(values[:, None], indices[:, None], x, largest)
         return

@@ -17,8 +17,8 @@ def open_session(model: bytes | str, threads: int, *, generated: bool = False) -
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads  # Its own default ignores container limits.
     options.log_severity_level = _FATAL_ONLY
-    # Threads that spin between runs would take cores from the native kernels.
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    # Its threads may spin between a model's nodes. Between runs, they would take cores from the native kernels.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
     if generated:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.enable_cpu_mem_arena = False
