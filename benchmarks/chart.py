@@ -4,6 +4,7 @@ import math
 from pathlib import Path
 
 _COLOURS = {"1MB": "#d95f02", "64MB": "#1b6ca8"}
+_FONT = 'font-family="sans-serif" font-size="13"'
 _LEFT, _PER_DOUBLING, _ROW, _LOWEST, _HIGHEST = 110, 80, 30, -2, 5
 
 
@@ -26,5 +27,5 @@ def draw(path: Path, points: list[tuple[str, str, float]]) -> None:
     for family, size, ratio in points:
         y = rows[family] + (5 if size == "64MB" else -5)
         shapes.append(f'<circle cx="{_x(ratio)}" cy="{y}" r="4" fill="{_COLOURS[size]}" opacity="0.6"/>')
-    head = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {bottom + 30}" font-family="sans-serif" font-size="13">'
+    head = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {bottom + 30}" {_FONT}>'
     path.write_text("\n".join([head, *shapes, "</svg>\n"]))

@@ -115,7 +115,8 @@ def summarise(results: list[Result]) -> None:
     if extra := sorted((r.seconds["opserve"] - r.seconds["numpy"]) * 1e6 for r in results if r.size == "4KB"):
         within = sum(microseconds <= 10 for microseconds in extra)
         print(
-            f"A 4 KB call takes NumPy's time {statistics.median(extra):+.1f} us at the median and {extra[-1]:+.1f} us at worst;"
+            f"A 4 KB call takes NumPy's time {statistics.median(extra):+.1f} us at the median,"
+            f" and {extra[-1]:+.1f} us at worst;"
             f" {within} of {len(extra)} are within 10 us"
         )
 

@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from benchmarks.process import peak_extra_bytes
+from benchmarks.process import peak_extra_bytes, wait_until_idle
 from benchmarks.timing import median_seconds
 from examples.local_server import local_server
 from opserve_client import Client
@@ -42,6 +42,7 @@ def fused_lookup(client: Client, pid: int) -> None:
 
 def main() -> None:
     with local_server() as server, Client(server.url) as client:
+        wait_until_idle(server.pid)
         small_steps(client)
         fused_lookup(client, server.pid)
 

@@ -1,6 +1,7 @@
-"""What a server process holds in memory, as Linux reports it."""
+"""What a server process holds in memory and uses of the CPU, as Linux reports it."""
 
 import re
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -17,3 +18,11 @@ def peak_extra_bytes(pid: int, action: Callable[[], object]) -> int:
     idle = _status_bytes(pid, "VmRSS")
     action()
     return _status_bytes(pid, "VmHWM") - idle
+
+
+def wait_until_idle(pid: int) -> None:
+    """Until the process has used no CPU for a while: a server warms its kernels after it starts."""
+    used, before = Path(f"/proc/{pid}/stat").read_text().split()[13:15], None
+    while used != before:
+        time.sleep(0.3)
+        used, before = Path(f"/proc/{pid}/stat").read_text().split()[13:15], used

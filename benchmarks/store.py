@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from benchmarks.process import peak_extra_bytes
+from benchmarks.process import peak_extra_bytes, wait_until_idle
 from benchmarks.timing import median_seconds
 from examples.local_server import local_server
 from opserve_client import Client, Handle
@@ -40,6 +40,7 @@ def transfers(client: Client, pid: int) -> None:
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as data, local_server("--data", data) as server, Client(server.url) as client:
+        wait_until_idle(server.pid)
         durable_updates(client)
         transfers(client, server.pid)
 

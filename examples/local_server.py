@@ -17,10 +17,14 @@ class LocalServer(NamedTuple):
     pid: int
 
 
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
 @contextmanager
 def local_server(*flags: str | Path) -> Iterator[LocalServer]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     url = f"http://127.0.0.1:{port}"
     with subprocess.Popen([sys.executable, "-m", "opserve", "serve", "--port", str(port), *flags]) as process:
         try:

@@ -3,7 +3,9 @@
 import gzip
 import io
 import json
+import socket
 import subprocess
+import sys
 import time
 import zlib
 from concurrent.futures import ThreadPoolExecutor
@@ -244,3 +246,45 @@ def test_health_answers_while_large_json_is_read_and_written(server):
             time.sleep(0.02)
     np.testing.assert_array_equal(pending.result().out, values)
     assert max(waits) < 1
+
+
+def raw_request(x, extra=""):
+    body = npy(x)
+    return f"POST {SUM} HTTP/1.1\r\nhost: 127.0.0.1\r\n{extra}content-length: {len(body)}\r\n\r\n".encode(), body
+
+
+def read_reply(stream):
+    status = stream.readline()
+    headers = dict(line.decode().strip().split(": ") for line in iter(stream.readline, b"\r\n"))
+    return int(status.split()[1]), stream.read(int(headers.get("content-length", 0)))
+
+
+def test_large_and_small_requests_share_a_connection(server):
+    tensors = [np.full((2, size), n, np.int32) for n, size in enumerate([300_000, 1, 4080, 4096, 9000, 2, 700_000])]
+    with socket.create_connection(("127.0.0.1", server.port)) as link, link.makefile("rb") as stream:
+        link.sendall(b"".join(part for x in tensors for part in raw_request(x)))  # All at once: pipelined.
+        for x in tensors:
+            assert np.load(io.BytesIO(read_reply(stream)[1])).tolist() == x.sum(axis=1).tolist()
+        head, body = raw_request(tensors[-1], "expect: 100-continue\r\nconnection: close\r\n")
+        link.sendall(head)
+        assert read_reply(stream)[0] == 100
+        link.sendall(body)
+        assert (read_reply(stream)[0], stream.read()) == (200, b"")
+
+
+def test_an_abandoned_upload_gives_its_memory_back():
+    with Server("--max-memory-bytes", 10_000_000) as server:
+        with socket.create_connection(("127.0.0.1", server.port)) as link:
+            link.sendall(b"PUT /v2/tensors/t HTTP/1.1\r\ncontent-length: 9000000\r\n\r\n" + bytes(8_000_000))
+        deadline = time.monotonic() + 30
+        while server.op("full", shape=[9_000_000], value=True, out="@t").status != 200:
+            assert time.monotonic() < deadline
+        assert server.fetch("t").all()
+
+
+@pytest.mark.parametrize("change", ["server.Connection = 'h11'", "sys.modules['uvloop'] = None"])
+def test_the_application_works_on_stock_parts(change):
+    code = f"import sys; from opserve._http import server; {change}; from opserve._cli import main; main()"
+    x = np.arange(1 << 20)
+    with Server(command=[sys.executable, "-c", code]) as server:
+        np.testing.assert_array_equal(server.op("add", x=x, y=1).out, x + 1)

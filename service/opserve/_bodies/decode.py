@@ -1,20 +1,30 @@
 """Reads a request in any body form. The bytes decide which, since stock clients mislabel theirs."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 from urllib.parse import parse_qsl
 
 from opserve._bodies import multipart
 from opserve._bodies.npy import is_npy, read_npy
 from opserve._core.messages import Request
 from opserve_client._wire.json_data import parse_object
-from opserve_client._wire.messages import HEADER_LENGTH, named_entries, parameters_of, read_message
-from opserve_client._wire.tensors import WireError
+from opserve_client._wire.messages import (
+    HEADER_LENGTH,
+    Description,
+    descriptions,
+    json_part,
+    named_entries,
+    parameters_of,
+    read_tensors,
+)
+from opserve_client._wire.tensors import BYTES, WireError
 from opserve_kernels._catalogue.parameters import BOOLEAN, Parameter
+from opserve_kernels._deferral import TEXT_COST, about_to_block, about_to_touch
 from opserve_kernels._errors import TooLargeError, UnsupportedError, show, suggest
 
 MAX_JSON_BYTES = 1 << 28  # Parsed JSON takes many times its size.
+_SHORT_HEADER_BYTES = 1 << 13
 _MAX_FIELD_BYTES = 4096
 _MEMBERS = ("id", "inputs", "outputs", "parameters", "model_name", "model_version", "pipeline")
 _UNOFFERED = ("classification", "shared_memory_region")
@@ -26,13 +36,12 @@ _OTHER_FILES = {
 }
 
 
-@dataclass(slots=True)
-class Preferences:
+class Preferences(NamedTuple):
     """What a request's body says about how to write its reply."""
 
     npy: bool = False
     binary: bool = False
-    binary_by_output: dict[str, bool] = field(default_factory=dict)
+    binary_by_output: Mapping[str, bool] = {}
     id: str | None = None
 
 
@@ -51,7 +60,7 @@ def _add_field(fields: dict[str, Any], name: str, value: str) -> None:
 
 def query_fields(query: bytes) -> dict[str, Any]:
     fields: dict[str, Any] = {}
-    for name, value in parse_qsl(query.decode(errors="replace"), keep_blank_values=True) if query else ():
+    for name, value in parse_qsl(query.decode(errors="replace"), keep_blank_values=True):
         _add_field(fields, name, value)
     return fields
 
@@ -62,10 +71,15 @@ def _refuse_extensions(parameters: Mapping[str, Any]) -> None:
             raise UnsupportedError(f"this server does not offer the protocol's {name} parameter")
 
 
-def _from_protocol(body: memoryview, header_length: int | None) -> tuple[Request, Preferences]:
-    if min(len(body), header_length or len(body)) > MAX_JSON_BYTES:
-        raise TooLargeError(f"the JSON is over the limit of {MAX_JSON_BYTES} bytes; send the tensors in binary")
-    header, inputs = read_message(body, header_length, "inputs")
+class _Header(NamedTuple):
+    inputs: list[Description]
+    parameters: dict[str, Any]
+    outputs: tuple[str, ...]
+    preferences: Preferences
+
+
+def _read_header(text: bytes | memoryview) -> _Header:
+    header = parse_object(text)
     for member in header:
         if member not in _MEMBERS:
             raise WireError(
@@ -74,17 +88,41 @@ def _from_protocol(body: memoryview, header_length: int | None) -> tuple[Request
             )
     if not isinstance(header.get("id"), str | None):
         raise WireError(f"id must be a string, not {show(header['id'])}")
-    preferences = Preferences(id=header.get("id"))
-    outputs = named_entries(header, "outputs")
+    outputs, binary_by_output = named_entries(header, "outputs"), {}
     for name, entry in outputs.items():
         _refuse_extensions(parameters := parameters_of(entry))
         if parameters.get("binary_data") is not None:
-            preferences.binary_by_output[name] = _BINARY_DATA.read(parameters["binary_data"])
+            binary_by_output[name] = _BINARY_DATA.read(parameters["binary_data"])
     parameters = parameters_of(header) | ({"pipeline": header["pipeline"]} if "pipeline" in header else {})
-    return Request(inputs, parameters, outputs=list(outputs)), preferences
+    preferences = _with_binary_output(Preferences(binary_by_output=binary_by_output, id=header.get("id")), parameters)
+    return _Header(descriptions(header, "inputs"), parameters, tuple(outputs), preferences)
+
+
+# A client in a loop sends the same JSON each time, before different bytes. Nothing changes what this returns.
+_read_short_header = lru_cache(maxsize=256)(_read_header)
+
+
+def _with_binary_output(preferences: Preferences, parameters: Mapping[str, Any]) -> Preferences:
+    binary = parameters.get(_BINARY_OUTPUT.name)
+    return preferences if binary is None else preferences._replace(binary=_BINARY_OUTPUT.read(binary))
+
+
+def _from_protocol(body: memoryview, header_length: int | None) -> tuple[Request, Preferences]:
+    text = json_part(body, header_length)
+    if len(text) > MAX_JSON_BYTES:
+        raise TooLargeError(f"the JSON is over the limit of {MAX_JSON_BYTES} bytes; send the tensors in binary")
+    about_to_touch(len(text) * TEXT_COST)
+    brief = len(text) <= _SHORT_HEADER_BYTES
+    inputs, parameters, outputs, preferences = _read_short_header(bytes(text)) if brief else _read_header(text)
+    if len(body) > _SHORT_HEADER_BYTES and any(each.dtype == BYTES for each in inputs):
+        about_to_block()
+    return Request(
+        read_tensors(inputs, body, len(text)), parameters.copy(), outputs=outputs, is_brief=brief
+    ), preferences
 
 
 def _from_form(body: memoryview, content_type: str) -> Request:
+    about_to_touch(len(body) * TEXT_COST)
     request = Request()
     for name, is_file, content in multipart.parts(body, content_type):
         if name in request.inputs:
@@ -104,6 +142,7 @@ def _from_form(body: memoryview, content_type: str) -> Request:
 
 
 def _from_body(body: memoryview, headers: Mapping[str, str]) -> tuple[Request, Preferences]:
+    about_to_touch(len(body))
     header_length = header_length_of(headers)
     if header_length:
         return _from_protocol(body, header_length)
@@ -127,11 +166,12 @@ def _from_body(body: memoryview, headers: Mapping[str, str]) -> tuple[Request, P
 def decode(body: memoryview, headers: Mapping[str, str], query: bytes) -> tuple[Request, Preferences]:
     """`headers` has lower-case names, and `body` is already inflated."""
     request, preferences = _from_body(body, headers)
-    for name, value in query_fields(query).items():
-        if name in request.parameters:
+    if query:
+        fields = query_fields(query)
+        for name in fields.keys() & request.parameters.keys():
             raise WireError(f"{show(name)} is given both in the query and in the body")
-        request.parameters[name] = value
-    if (binary := request.parameters.get(_BINARY_OUTPUT.name)) is not None:
-        preferences.binary = _BINARY_OUTPUT.read(binary)
+        request.parameters |= fields
+    if query or preferences.npy:
+        preferences = _with_binary_output(preferences, request.parameters)
     request.idempotency_key = headers.get("idempotency-key")
     return request, preferences

@@ -1,14 +1,16 @@
 """Writes a reply in the form that its request chose."""
 
+from collections.abc import Hashable
 from typing import NamedTuple
 
 from opserve._bodies.decode import Preferences
 from opserve._bodies.npy import write_npy, write_npz
 from opserve._core.messages import Reply
 from opserve_client._wire.messages import HEADER_LENGTH, write_message
-from opserve_client._wire.tensors import Buffer
-from opserve_kernels._deferral import about_to_touch
+from opserve_client._wire.tensors import Buffer, to_bytes
+from opserve_kernels._deferral import TEXT_COST, about_to_touch
 from opserve_kernels._errors import TooLargeError
+from opserve_kernels._signatures import remember
 
 JSON = "application/json"
 NPY = "application/x-npy"
@@ -18,6 +20,10 @@ _JSON_BYTES_PER_VALUE = 50  # The longest number, twice: once in pieces and once
 class Encoded(NamedTuple):
     parts: list[Buffer]
     headers: dict[str, str]
+
+
+_ALL_BINARY = Preferences(binary=True)
+_binary_heads: dict[Hashable, Encoded] = {}
 
 
 def _quality(options: list[str]) -> float:
@@ -42,10 +48,10 @@ def check_json_fits(values: int, max_bytes: int) -> None:
         raise TooLargeError(
             f"as JSON the result needs up to {text_bytes} bytes, over {max_bytes}; ask for it in binary"
         )
-    about_to_touch(text_bytes)
+    about_to_touch(text_bytes * TEXT_COST)
 
 
-def encode(reply: Reply, preferences: Preferences, accept: str, max_bytes: int) -> Encoded:
+def _encode(reply: Reply, preferences: Preferences, accept: str, max_bytes: int) -> Encoded:
     headers = {f"opserve-{name}": str(value) for name, value in reply.parameters.items()}
     form = accepted_form(accept)
     if reply.outputs and (form == NPY or (form is None and preferences.npy)):
@@ -65,7 +71,20 @@ def encode(reply: Reply, preferences: Preferences, accept: str, max_bytes: int) 
     return Encoded(parts, headers | {"content-type": "application/octet-stream", HEADER_LENGTH: str(header_length)})
 
 
+def encode(reply: Reply, preferences: Preferences, accept: str, max_bytes: int) -> Encoded:
+    if preferences != _ALL_BINARY or accepted_form(accept):
+        return _encode(reply, preferences, accept, max_bytes)
+    # The usual reply to a client in a loop differs from the last one only in its tensors' bytes.
+    payloads = [to_bytes(tensor) for tensor in reply.outputs.values()]
+    described = [(name, each.dtype, each.shape) for name, each in reply.outputs.items()]
+    key = (reply.model_name, reply.model_version, *reply.parameters.items(), *described, *map(len, payloads))
+    if (head := _binary_heads.get(key)) is None:
+        parts, headers = _encode(reply, preferences, accept, max_bytes)
+        head = remember(_binary_heads, key, Encoded(parts[:1], headers))
+    return Encoded(head.parts + payloads, head.headers)
+
+
 def download_head(reply: Reply, accept: str) -> Encoded:
     """A binary reply of one tensor, up to where the tensor's bytes begin."""
-    parts, headers = encode(reply, Preferences(binary=True), accept, 0)
+    parts, headers = encode(reply, _ALL_BINARY, accept, 0)
     return Encoded(parts[:-1], headers)

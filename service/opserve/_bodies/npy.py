@@ -20,6 +20,7 @@ from opserve_client._wire.tensors import (
     to_bytes,
 )
 from opserve_kernels._datatypes import BF16, Array, DType, Shape
+from opserve_kernels._deferral import TEXT_COST, about_to_touch
 
 MAGIC = b"\x93NUMPY"
 MAX_HEADER_BYTES = 10_000 + 12  # NumPy's own limit, after the magic bytes, the version and the length
@@ -59,6 +60,8 @@ def read_header(data: Buffer) -> Header:
 
 def read_npy(data: memoryview) -> Array:
     dtype, shape, fortran_order, size = read_header(data)
+    if fortran_order or dtype.kind in "SU":
+        about_to_touch(len(data) * TEXT_COST)
     try:
         if fortran_order:
             return canonical(from_bytes(data[size:], dtype, shape[::-1]).T)

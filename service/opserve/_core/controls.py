@@ -64,7 +64,7 @@ def split_controls(request: Request) -> tuple[Controls, dict[str, Any]]:
             raise InvalidArgumentError(f"this release has no control {show(name)}")
     backend = backend_named(rest.pop("backend")) if "backend" in rest else None
     out, if_version = out_name(rest.pop("out", None)), expected_version(rest.pop("if_version", None))
-    microseconds = _TIMEOUT.read(parameters.get("timeout") or 0)
+    microseconds = _TIMEOUT.read(parameters["timeout"]) if parameters.get("timeout") else 0
     if microseconds < 0:
         raise InvalidArgumentError(f"timeout must not be negative, but is {microseconds}")
     controls = Controls(

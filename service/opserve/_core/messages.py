@@ -15,6 +15,7 @@ class Request:
     unnamed: Array | None = None  # a lone .npy file, for the first tensor not given otherwise
     raw: memoryview | None = None  # a tensor's bytes alone, for a model with one input
     outputs: Sequence[str] = ()  # empty: all of them
+    is_brief: bool = False  # whether its JSON is short enough to keep
     idempotency_key: str | None = None
     received_at: float = 0.0  # on the monotonic clock
     rehearse: Callable[["Reply"], object] = lambda reply: None  # raises if the reply could not be sent as asked

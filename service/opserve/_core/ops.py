@@ -88,6 +88,12 @@ def _arguments(form: Form, request: Request) -> tuple[Controls, dict[str, Any]]:
     return controls, parameters
 
 
+def _computed(backends: Backends, job: Job, wanted: Iterable[str], reply: Reply) -> Reply:
+    outputs, reply.parameters["backend"] = backends.run(job)
+    reply.outputs = {name: outputs[name] for name in wanted}
+    return reply
+
+
 def run_op(store: Store, default_backend: str, form: Form, request: Request) -> Reply:
     controls, parameters = _arguments(form, request)
     wanted = request.chosen_outputs(form.op.outputs)
@@ -96,6 +102,8 @@ def run_op(store: Store, default_backend: str, form: Form, request: Request) -> 
     target = written_name(form, controls.out, references.get("x"))
     write = intended_write(target, controls, request, form.name, parameters)
     reply = Reply(OP_MODEL_PREFIX + form.name, "1", {}, {})
+    if not references and not write:
+        return _computed(backends, prepare(form, parameters | request.inputs, store.room), wanted, reply)
     with store.access(references.values(), write) as access:
         if access.first_reply:
             return from_stored_form(access.first_reply)
@@ -104,7 +112,5 @@ def run_op(store: Store, default_backend: str, form: Form, request: Request) -> 
             in_place = form.in_place and "x" in references
             job = prepare(form, arguments, arguments["x"].nbytes if in_place and form.op.writes_rows else store.room)
             return write_result(store, access, job, backends, in_place, reply)
-        outputs, backend = backends.run(prepare(form, arguments, store.room))
-    reply.outputs = {name: outputs[name] for name in wanted}
-    reply.parameters = {"backend": backend, **versions_read(access)}
+        _computed(backends, prepare(form, arguments, store.room), wanted, reply).parameters |= versions_read(access)
     return reply

@@ -22,6 +22,7 @@ from opserve_kernels._catalogue import find
 from opserve_kernels._catalogue.declaration import Form
 from opserve_kernels._errors import show
 from opserve_kernels._machine import set_thread_count
+from opserve_kernels._memory import DEFAULT_LIMIT, keep_at_most
 
 
 def _op_behind(model: str, version: str | None) -> Form | None:
@@ -37,6 +38,7 @@ class Service:
     def __init__(self, settings: Settings) -> None:
         set_thread_count(settings.threads)
         threadpool_limits(settings.threads)  # NumPy's matmul would otherwise use every core of the host.
+        keep_at_most(min(DEFAULT_LIMIT, settings.max_memory_bytes // 8))
         self.settings = settings
         self.store = Store(settings.max_memory_bytes, settings.data)
         self.repository = Repository(settings.models, settings.model_name, self.store)

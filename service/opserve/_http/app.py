@@ -6,15 +6,17 @@ from functools import cache, partial
 from importlib.metadata import version
 
 from fastapi import FastAPI
+from starlette.types import ASGIApp
 
 from opserve._core.service import Service
 from opserve._http import openapi, routes
 from opserve._http.exchange import Exchange
 from opserve._http.responses import install_error_form
+from opserve._http.shortcut import Shortcut
 from opserve._http.tensor_routes import add_tensor_routes
 
 
-def create_app(service: Service) -> FastAPI:
+def create_app(service: Service) -> ASGIApp:
     exchange = Exchange(service.settings)
 
     @asynccontextmanager
@@ -39,4 +41,4 @@ def create_app(service: Service) -> FastAPI:
     routes.add_repository_routes(app, service)
     routes.add_server_routes(app, service)
     app.openapi = cache(partial(openapi.document, app))  # type: ignore[method-assign]
-    return app
+    return Shortcut(app, service, exchange)

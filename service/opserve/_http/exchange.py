@@ -1,13 +1,12 @@
 """Carries a request through decode, compute and encode, keeping slow work off the event loop."""
 
 import asyncio
-import contextlib
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-import fastapi
+from starlette.types import Receive, Scope
 
 from opserve._bodies.compression import inflated
 from opserve._bodies.decode import decode
@@ -19,7 +18,6 @@ from opserve._settings import Settings
 from opserve_kernels._deferral import WouldBlockError, without_blocking
 
 T = TypeVar("T")
-_QUICK_BODY_BYTES = 1 << 16
 
 
 class Exchange:
@@ -31,18 +29,20 @@ class Exchange:
     async def run(self, work: Callable[[], T], try_here: bool = False) -> T:
         """Run `work` on a worker. With `try_here`, only if it proves slow: the hand-off costs more than a small op."""
         if try_here:
-            with contextlib.suppress(WouldBlockError):
+            try:
                 return without_blocking(work)
+            except WouldBlockError:
+                pass
         return await asyncio.get_running_loop().run_in_executor(self._workers, work)
 
-    async def answer(self, http: fastapi.Request, handle: Callable[[Request], Reply]) -> fastapi.Response:
+    async def answer(self, scope: Scope, receive: Receive, handle: Callable[[Request], Reply]) -> TensorResponse:
         received_at = time.monotonic()
-        headers, admit = headers_of(http), at_most(self._settings.max_request_bytes)
-        body = await read_body(http, headers, admit)
+        headers, admit = headers_of(scope), at_most(self._settings.max_request_bytes)
+        body = await read_body(scope, receive, headers, admit)
         encoding = headers.get("content-encoding", "")
 
         def work() -> Encoded:
-            request, preferences = decode(inflated(body, encoding, admit), headers, http.scope["query_string"])
+            request, preferences = decode(inflated(body, encoding, admit), headers, scope["query_string"])
 
             def encoded(reply: Reply) -> Encoded:
                 return encode(reply, preferences, headers.get("accept", ""), self._settings.max_memory_bytes)
@@ -50,7 +50,7 @@ class Exchange:
             request.received_at, request.rehearse = received_at, encoded
             return encoded(handle(request))
 
-        return TensorResponse(await self.run(work, try_here=len(body) <= _QUICK_BODY_BYTES and not encoding))
+        return TensorResponse(await self.run(work, try_here=not encoding))
 
     def close(self) -> None:
         self._workers.shutdown(cancel_futures=True)

@@ -10,6 +10,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from opserve._bodies.encode import JSON, Encoded
+from opserve._http.connection import CORK
 from opserve_client._wire.tensors import UnrepresentableError, WireError
 from opserve_kernels._errors import OpError, show
 
@@ -37,9 +38,12 @@ class TensorResponse(Response):
         self.raw_headers = raw_headers(encoded.headers, size)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        cork = scope[CORK]() if CORK in scope else None
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
         for count, part in enumerate(self._parts, 1):
             await send({"type": "http.response.body", "body": part, "more_body": count < len(self._parts)})
+        if cork:
+            cork.flush()
 
 
 def json_response(content: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
@@ -51,7 +55,7 @@ def error_response(status: int, code: str, message: str, headers: Mapping[str, s
     return json_response({"error": message, "code": code}, status, headers)
 
 
-async def _refusal(request: Request, error: Exception) -> Response:
+def refusal(scope: Scope, error: Exception) -> Response:
     match error:
         case OpError():
             return error_response(_STATUSES[error.code], error.code, str(error))
@@ -64,9 +68,9 @@ async def _refusal(request: Request, error: Exception) -> Response:
         case ClientDisconnect():
             return error_response(400, "invalid_argument", "the connection closed before the body ended")
         case HTTPException(status_code=404):
-            return error_response(404, "not_found", f"there is no route {show(request.scope['path'])}")
+            return error_response(404, "not_found", f"there is no route {show(scope['path'])}")
         case HTTPException(status_code=405):
-            message = f"{show(request.scope['path'])} does not take {request.method}"
+            message = f"{show(scope['path'])} does not take {scope['method']}"
             return error_response(405, "invalid_argument", message, error.headers)
     return error_response(
         500, "internal", f"a bug in opserve ({type(error).__name__}); the server's log has the details"
@@ -74,5 +78,8 @@ async def _refusal(request: Request, error: Exception) -> Response:
 
 
 def install_error_form(app: FastAPI) -> None:
+    async def handle(request: Request, error: Exception) -> Response:
+        return refusal(request.scope, error)
+
     for kind in (OpError, WireError, MemoryError, ClientDisconnect, HTTPException, Exception):
-        app.add_exception_handler(kind, _refusal)
+        app.add_exception_handler(kind, handle)

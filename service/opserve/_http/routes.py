@@ -24,11 +24,11 @@ _READY_ONLY = Parameter("ready", BOOLEAN, False, "")
 def add_op_routes(app: FastAPI, service: Service, exchange: Exchange) -> None:
     @app.post("/v2/ops/{op}", include_in_schema=False)  # The schema has a path for each op instead.
     async def run_op(request: Request, op: str) -> Response:
-        return await exchange.answer(request, partial(service.run_op, find(op)))
+        return await exchange.answer(request.scope, request.receive, partial(service.run_op, find(op)))
 
     @app.post("/v2/pipeline", tags=["pipelines"], openapi_extra=INFERENCE)
     async def run_pipeline(request: Request) -> Response:
-        return await exchange.answer(request, service.pipelines.run_sent)
+        return await exchange.answer(request.scope, request.receive, service.pipelines.run_sent)
 
     @app.get("/v2/ops", tags=["catalogue"])
     async def list_ops() -> Response:
@@ -45,7 +45,7 @@ def add_model_routes(app: FastAPI, service: Service, exchange: Exchange) -> None
 
     async def infer(request: Request) -> Response:
         service.check_served(*target(request))
-        return await exchange.answer(request, partial(service.infer, *target(request)))
+        return await exchange.answer(request.scope, request.receive, partial(service.infer, *target(request)))
 
     async def model_metadata(request: Request) -> Response:
         return json_response(await exchange.run(partial(service.model_metadata, *target(request)), try_here=True))

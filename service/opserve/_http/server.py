@@ -1,5 +1,6 @@
 """Listens, and runs the application on uvicorn."""
 
+import gc
 import ipaddress
 import logging
 import socket
@@ -9,6 +10,7 @@ import uvicorn
 from opserve._core.service import Service
 from opserve._errors import StartupError
 from opserve._http.app import create_app
+from opserve._http.connection import Connection
 from opserve._settings import Settings
 
 _log = logging.getLogger("opserve")
@@ -38,12 +40,15 @@ def serve(settings: Settings) -> None:
         _log.info("listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
         config = uvicorn.Config(
             app,
-            http="httptools",
+            http=Connection,  # type: ignore[arg-type]
+            interface="asgi3",
             ws="none",
             log_config=None,
             access_log=False,
             proxy_headers=False,
             server_header=False,
+            date_header=False,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         )
+        gc.freeze()  # Collections need not walk the libraries' objects, which would stall requests.
         uvicorn.Server(config).run([listener])

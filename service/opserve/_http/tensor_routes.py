@@ -64,9 +64,11 @@ def add_tensor_routes(app: FastAPI, store: Store, exchange: Exchange) -> None:
     @app.put("/v2/tensors/{name}", tags=["tensors"], openapi_extra=INFERENCE)
     async def upload_tensor(request: Request, name: str) -> Response:
         store.check_writable(name)
-        headers, received_at = headers_of(request), time.monotonic()
+        headers, received_at = headers_of(request.scope), time.monotonic()
         with Lease(store.budget) as lease:
-            body = await read_body(request, headers, partial(lease.resize, what="the upload"))
+            body = await read_body(
+                request.scope, request.receive, headers, partial(lease.resize, what="the upload"), kept=True
+            )
 
             def work() -> Encoded:
                 sent = len(body)
@@ -82,7 +84,7 @@ def add_tensor_routes(app: FastAPI, store: Store, exchange: Exchange) -> None:
 
     @app.delete("/v2/tensors/{name}", tags=["tensors"])
     async def remove_tensor(request: Request, name: str) -> Response:
-        return await exchange.answer(request, partial(delete_tensor, store, name))
+        return await exchange.answer(request.scope, request.receive, partial(delete_tensor, store, name))
 
     @app.get("/v2/tensors/{name}", tags=["tensors"])
     async def download_tensor(request: Request, name: str) -> Response:

@@ -1,7 +1,7 @@
 """Runs a pipeline for a request: locks first, then every check that needs no work, then the steps."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, TypeVar
 
 from opserve._core.controls import Controls, resident_name, split_controls
 from opserve._core.messages import Reply, Request
@@ -18,10 +18,12 @@ from opserve_client._wire.json_data import parse_object
 from opserve_kernels._catalogue.declaration import Spec
 from opserve_kernels._datatypes import Array
 from opserve_kernels._deferral import about_to_block, about_to_touch
-from opserve_kernels._engine import NATIVE, check_fits
+from opserve_kernels._engine import check_fits
 from opserve_kernels._errors import InvalidArgumentError, OpError, show
 
+T = TypeVar("T")
 _QUICK_STEPS = 32
+_MAX_KEPT = 256
 
 
 def _plan(program: Program, values: Mapping[int, Array], room: int) -> None:
@@ -35,18 +37,17 @@ def _plan(program: Program, values: Mapping[int, Array], room: int) -> None:
             known[step.results[name]] = spec
 
 
+def _keep(kept: dict[Hashable, T], key: Hashable, value: T) -> None:
+    if len(kept) >= _MAX_KEPT:
+        kept.clear()
+    kept[key] = value
+
+
 class _Run:
     def __init__(self, program: Program, values: dict[int, Any], context: Context, controls: Controls) -> None:
         self.values, self.context, self._controls = values, context, controls
         self._sizes: dict[int, int] = {}  # of the intermediates that are alive
-        self._last_reader: dict[int, Step | None] = {
-            slot: step for step in program.steps for slot in step.operands.values()
-        }
-        self._last_reader |= dict.fromkeys(program.outputs.values())
-        for step in program.steps:
-            if isinstance(step, ModelStep):
-                about_to_block()
-                step.wanted = self._last_reader.keys() & step.results.values()
+        self._last_reader = program.last_readers
 
     def operands(self, step: Step) -> dict[str, Any]:
         self._controls.check_deadline()
@@ -72,13 +73,16 @@ class _Run:
 class Pipelines:
     def __init__(self, store: Store, find_model: FindModel, default_backend: str) -> None:
         self._store, self._find_model, self._default_backend = store, find_model, default_backend
+        # By the identity of an object, which each entry keeps alive.
+        self._definitions: dict[Hashable, tuple[Any, Definition]] = {}
+        self._programs: dict[Hashable, tuple[Definition, Program]] = {}
 
     def run_sent(self, request: Request) -> Reply:
         controls, parameters = split_controls(request)
         document = parameters.pop("pipeline", None)
         if document is None:
             raise InvalidArgumentError("the request needs the member pipeline, with its steps and outputs")
-        definition = read_definition(parse_object(document.encode()) if isinstance(document, str) else document)
+        definition = self._definition(document, request)
         for name, value in parameters.items():
             if resident_name(value) is None:
                 raise InvalidArgumentError(f"a pipeline has no parameter {show(name)}; a step's go in its args")
@@ -97,6 +101,35 @@ class Pipelines:
             saved.definition, f"{name}/{version}", Reply(name, str(version), {}, {}), request, controls, parameters
         )
 
+    def _program(
+        self, definition: Definition, saved_as: str | None, inputs: tuple[str, ...], request: Request, fused: bool
+    ) -> Program:
+        """A program without models is kept. One with them is linked anew, since they may have been reloaded."""
+        key = id(definition), inputs, tuple(request.outputs), fused
+        if (kept := self._programs.get(key)) is not None:
+            return kept[1]
+        program = link(definition, inputs, self._find_model, saved_as)
+        program.outputs = {name: program.outputs[name] for name in request.chosen_outputs(list(program.outputs))}
+        if fused:
+            fuse(program)
+        program.last_readers = {slot: step for step in program.steps for slot in step.operands.values()}
+        program.last_readers |= dict.fromkeys(program.outputs.values())
+        for step in program.steps:
+            if isinstance(step, ModelStep):
+                step.wanted = program.last_readers.keys() & step.results.values()
+        if request.is_brief and all(step.model is None for step in definition.steps):
+            _keep(self._programs, key, (definition, program))
+        return program
+
+    def _definition(self, document: Any, request: Request) -> Definition:
+        """The decoder gives the same object for the same short JSON."""
+        if (kept := self._definitions.get(id(document))) is not None:
+            return kept[1]
+        definition = read_definition(parse_object(document.encode()) if isinstance(document, str) else document)
+        if request.is_brief:
+            _keep(self._definitions, id(document), (document, definition))
+        return definition
+
     def _run(
         self,
         definition: Definition,
@@ -109,12 +142,9 @@ class Pipelines:
         if controls.out is not None:
             raise InvalidArgumentError("out belongs in the args of a pipeline's last step")
         references = resident_arguments(request, parameters, parameters)
-        program = link(definition, [*request.inputs, *references], self._find_model, saved_as)
-        program.outputs = {name: program.outputs[name] for name in request.chosen_outputs(list(program.outputs))}
-        if len(program.steps) > _QUICK_STEPS:
+        program = self._program(definition, saved_as, (*request.inputs, *references), request, controls.fuse)
+        if len(program.steps) > _QUICK_STEPS or any(type(step) is ModelStep for step in program.steps):
             about_to_block()
-        if controls.fuse:
-            fuse(program)
         target = program.write
         if target and target.if_version is not None:
             if controls.if_version not in (None, target.if_version):
@@ -150,8 +180,6 @@ class Pipelines:
         step, target = program.steps[-1], program.write
         assert isinstance(step, OpStep)
         assert target is not None
-        if target.in_place:
-            step.backend = NATIVE
         try:
             job = step.job(run.operands(step), run.context)
             if step.results["out"] in program.outputs.values():  # The reply's own copy: the stored one may change.

@@ -11,7 +11,7 @@ from opserve._pipelines.linking import Program
 from opserve._pipelines.steps import Context, OpStep
 from opserve_kernels._catalogue import OPS
 from opserve_kernels._datatypes import INT64
-from opserve_kernels._engine import Job
+from opserve_kernels._engine import Job, check_room
 
 S = TypeVar("S", bound=OpStep)
 # A rule sees a step, the step that alone reads its result, and the argument that it is read as. It may replace both.
@@ -25,8 +25,8 @@ class _DeferredGather(OpStep):
         job = self.job(values, context)
         if job.tensors["indices"].ndim and job.plan.out.nbytes:
             return {"out": job}
-        self.allocates = True
-        return self.compute(self.job(values, context), context)
+        check_room(job.plan, context.room)
+        return self.compute(job, context)
 
 
 class _SegmentsOfGather(OpStep):

@@ -15,7 +15,7 @@ from opserve._pipelines.steps import ModelStep, OpStep, SignatureStep, Step
 from opserve._store.store import check_name
 from opserve_kernels._arguments import check_given
 from opserve_kernels._catalogue import find
-from opserve_kernels._engine import backend_named
+from opserve_kernels._engine import NATIVE, backend_named
 from opserve_kernels._errors import InvalidArgumentError, OpError, TooLargeError, show, suggest
 
 if TYPE_CHECKING:
@@ -40,6 +40,7 @@ class Program:
     steps: list[Step] = field(default_factory=list)
     outputs: dict[str, int] = field(default_factory=dict)
     write: FinalWrite | None = None  # by the last step
+    last_readers: dict[int, Step | None] = field(default_factory=dict)  # by slot; None for an output
 
 
 def in_step(label: str, error: OpError) -> OpError:
@@ -157,6 +158,8 @@ class _Linker:
         check_given(form.op, literals, operands)
         results = self._new_slots(form.op.outputs)
         linked = OpStep(label, operands, results, form, literals, None if backend is None else backend_named(backend))
+        if self.program.write and self.program.write.in_place:
+            linked.backend = NATIVE
         linked.allocates = not (self.program.write and self.program.write.in_place and form.op.writes_rows)
         self.program.steps.append(linked)
         return results

@@ -1,4 +1,7 @@
-"""The kinds of step. Each can `plan` from what is known of its operands, and `run` on their values."""
+"""The kinds of step. Each can `plan` from what is known of its operands, and `run` on their values.
+
+A linked program serves many requests at once, so neither changes the step.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -51,7 +54,6 @@ class OpStep(Step):
     literals: dict[str, Any]
     backend: str | None
     allocates: bool = True  # False if its result takes no new memory
-    _outline: Job | None = None
 
     def plan(self, known: Mapping[str, Known], room: int) -> Mapping[str, Spec]:
         op = self.form.op
@@ -65,25 +67,9 @@ class OpStep(Step):
             check_given(op, {**self.literals, **known}, pending)
             return {}
         job = outline(self.form, {**self.literals, **known})
-        if has_shape(job.plan.out):
-            self._outline = job
-            if self.allocates:
-                check_room(job.plan, room)
+        if self.allocates and has_shape(job.plan.out):
+            check_room(job.plan, room)
         return dict(zip(op.outputs, (job.plan.out, *job.plan.further), strict=True))
-
-    def outlined(self, values: Mapping[str, Any]) -> Job:
-        """The planned job with its tensors swapped in, unless a model's output belied its declared shape."""
-        if (job := self._outline) is not None:
-            self._outline = None
-            tensors: dict[str, Any] = job.tensors
-            for name, planned in tensors.items():
-                if type(planned) is Spec:
-                    if planned != (values[name].dtype, values[name].shape):
-                        break
-                    tensors[name] = values[name]
-            else:
-                return job
-        return outline(self.form, {**self.literals, **values})
 
     def backends(self, context: Context) -> Backends:
         return context.backends._replace(named=self.backend) if self.backend else context.backends
@@ -94,7 +80,7 @@ class OpStep(Step):
         return outputs
 
     def job(self, values: Mapping[str, Any], context: Context) -> Job:
-        job = self.outlined(values)
+        job = outline(self.form, {**self.literals, **values})
         return admit(job, context.room if self.allocates else job.plan.out.nbytes)
 
     def run(self, values: Mapping[str, Any], context: Context) -> Mapping[str, Any]:

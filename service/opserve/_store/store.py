@@ -69,6 +69,8 @@ class Store:
     @property
     def room(self) -> int:
         """The bytes that a result may take. What downloads hold does not count, since they give way."""
+        if not self._views:
+            return self.budget.free
         return min(self.budget.free + sum(view.extra_bytes for view in self._views.copy()), self.budget.limit)
 
     def find(self, name: str) -> Resident:

@@ -1,7 +1,7 @@
 """Whole messages: a JSON object that describes tensors, and their bytes after it."""
 
 import json
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from opserve_client._wire.json_data import from_json, parse_object, to_json
@@ -65,7 +65,7 @@ def datatype_named(name: object) -> DType:
     return DATATYPES[name.upper()]
 
 
-def describe(entry: Mapping[str, Any]) -> Description:
+def _describe(entry: Mapping[str, Any]) -> Description:
     dtype, shape = datatype_named(entry.get("datatype")), checked_shape(entry.get("shape"))
     size, data = parameters_of(entry).get("binary_data_size"), entry.get("data")
     if size is None and data is None:
@@ -77,16 +77,27 @@ def describe(entry: Mapping[str, Any]) -> Description:
     return Description(entry["name"], dtype, shape, size, data)
 
 
-def read_message(body: memoryview, header_length: int | None, member: str) -> tuple[dict[str, Any], dict[str, Array]]:
-    """The JSON object, and the tensors that its `member` describes. Binary ones are views over `body`."""
-    at = len(body) if header_length is None else header_length
-    if at > len(body):
-        raise WireError(f"Inference-Header-Content-Length is {at}, but the body has only {len(body)} bytes")
-    header = parse_object(body[:at])
-    tensors = {}
+def json_part(body: memoryview, header_length: int | None) -> memoryview:
+    if header_length is not None and header_length > len(body):
+        raise WireError(f"Inference-Header-Content-Length is {header_length}, but the body has only {len(body)} bytes")
+    return body[:header_length]
+
+
+def descriptions(header: Mapping[str, Any], member: str) -> list[Description]:
+    found = []
     for name, entry in named_entries(header, member).items():
         try:
-            _, dtype, shape, size, data = describe(entry)
+            found.append(_describe(entry))
+        except WireError as error:
+            raise WireError(f"tensor {show(name)}: {error}") from None
+    return found
+
+
+def read_tensors(described: Iterable[Description], body: memoryview, at: int) -> dict[str, Array]:
+    """Binary tensors are views over `body`, starting at `at`."""
+    tensors = {}
+    for name, dtype, shape, size, data in described:
+        try:
             if size is None:
                 tensors[name] = from_json(data, dtype, shape)
             elif at + size > len(body):
@@ -98,7 +109,13 @@ def read_message(body: memoryview, header_length: int | None, member: str) -> tu
             raise WireError(f"tensor {show(name)}: {error}") from None
     if at < len(body):
         raise WireError(f"{len(body) - at} bytes are left over after the last tensor")
-    return header, tensors
+    return tensors
+
+
+def read_message(body: memoryview, header_length: int | None, member: str) -> tuple[dict[str, Any], dict[str, Array]]:
+    """The JSON object, and the tensors that its `member` describes."""
+    header = parse_object(text := json_part(body, header_length))
+    return header, read_tensors(descriptions(header, member), body, len(text))
 
 
 def write_message(

@@ -3,6 +3,7 @@
 import math
 import reprlib
 import struct
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -41,9 +42,9 @@ def show(value: object) -> str:
     return reprlib.repr(value) if not isinstance(value, str) else repr(value[:140])
 
 
-def aligned_buffer(size: int, aligned_at: int = 0) -> memoryview:
+def aligned_buffer(size: int, aligned_at: int = 0, empty: Callable[..., Array] = np.empty) -> memoryview:
     """Unwritten memory in which the byte at `aligned_at` starts a cache line."""
-    memory = np.empty(size + ALIGNMENT, np.uint8)
+    memory = empty((size + ALIGNMENT,), DATATYPES["UINT8"])
     skip = -(memory.__array_interface__["data"][0] + aligned_at) % ALIGNMENT
     return memory.data[skip : skip + size]
 
@@ -71,8 +72,10 @@ def canonical(array: Array) -> Array:
     """`array` as the protocol has it: C order, aligned, native byte order, BOOL as 0 or 1, and text as bytes."""
     if array.dtype.kind in "OSUT":
         return np.fromiter(map(_encoded, array.ravel().tolist()), BYTES, array.size).reshape(array.shape)
-    if not (array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative):
-        array = np.require(array, array.dtype if array.dtype.isnative else array.dtype.newbyteorder("="), ["C", "A"])
+    if not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder("="), order="C")
+    elif not ((flags := array.flags).c_contiguous and flags.aligned):
+        array = array.copy()
     if array.dtype not in NAMES:
         raise WireError(f"NumPy's {array.dtype} is not a supported datatype")
     if array.dtype.kind == "b" and array.view(np.uint8).max(initial=0) > 1:

@@ -1,0 +1,61 @@
+"""The servers that requests are compared with: python -m benchmarks.peer_servers {socket,fastapi} PORT
+
+Each is told what to do by its path alone, so neither pays for reading a header of its own.
+"""
+
+import socket
+import sys
+
+import numpy as np
+import uvicorn
+from fastapi import FastAPI, Request, Response
+
+import opserve_kernels
+from opserve_kernels._datatypes import Array
+
+WIDTH = 256
+
+
+def work(path: str, body: bytes | memoryview) -> Array:
+    """The same kernels as opserve's, so that only the request path differs."""
+    x = np.frombuffer(body, np.float32).reshape(-1, WIDTH)
+    if path == "sum":
+        return np.asarray(opserve_kernels.call("sum", x=x, dims=1))
+    if path == "negate":
+        return np.asarray(opserve_kernels.call("multiply", x=x, y=-1))
+    return np.asarray(opserve_kernels.call("full", shape=[int(path)], value=1, datatype="FP32"))
+
+
+def serve_socket(port: int) -> None:
+    """Blocking, one connection at a time, with one reused buffer."""
+    buffer = np.empty(1 << 25, np.uint8).data
+    with socket.create_server(("127.0.0.1", port)) as listener:
+        while True:
+            with listener.accept()[0] as connection:
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                while head := connection.recv(1024, socket.MSG_PEEK):
+                    head = connection.recv(head.index(b"\r\n\r\n") + 4)
+                    body = buffer[: int(head.rpartition(b": ")[2])]
+                    if body:
+                        connection.recv_into(body, len(body), socket.MSG_WAITALL)
+                    result = work(head.split()[1][1:].decode(), body)
+                    connection.sendall(
+                        b"HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\n" % result.nbytes, socket.MSG_MORE
+                    )
+                    connection.sendall(result.data)
+
+
+def serve_fastapi(port: int) -> None:
+    """What one would write by hand."""
+    app = FastAPI()
+
+    @app.post("/sum")
+    async def row_sums(request: Request) -> Response:
+        x = np.frombuffer(await request.body(), np.float32).reshape(-1, WIDTH)
+        return Response(x.sum(axis=1).tobytes(), media_type="application/octet-stream")
+
+    uvicorn.run(app, port=port, log_level="warning", timeout_keep_alive=600)
+
+
+if __name__ == "__main__":
+    {"socket": serve_socket, "fastapi": serve_fastapi}[sys.argv[1]](int(sys.argv[2]))

@@ -1,0 +1,184 @@
+"""Requests on loopback, beside a bare socket, FastAPI, tritonclient and ONNX Runtime: python -m benchmarks.requests"""
+
+import multiprocessing
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import tritonclient.http as triton
+
+from benchmarks.load import Connection, request, requests_per_second
+from benchmarks.peer_servers import WIDTH, work
+from benchmarks.process import wait_until_idle
+from benchmarks.timing import median_seconds
+from examples.local_server import free_port, local_server
+from examples.minilm import QUERIES, SENTENCES, Encoder, model_file
+from opserve_client import Client
+from opserve_client._calls import inference
+from opserve_kernels._datatypes import Array
+from opserve_kernels._machine import thread_count
+from opserve_kernels._ort.runtime import onnxruntime
+
+
+def row(label: str, ours: float, theirs: float, ratio: str) -> None:
+    print(f"| {label} | {ours * 1e3:.3g} ms | {theirs * 1e3:.3g} ms | {ratio} |", flush=True)
+
+
+def matrix(nbytes: int) -> Array:
+    return np.random.default_rng(0).integers(9, size=(nbytes // 4 // WIDTH, WIDTH)).astype(np.float32)
+
+
+def op_request(op: str, inputs: dict[str, Array], **parameters: Any) -> bytes:
+    built = inference(f"/v2/ops/{op}", inputs, parameters)
+    return request(built.path, built.parts, built.headers)
+
+
+@contextmanager
+def peer(kind: str) -> Iterator[int]:
+    port = free_port()
+    with subprocess.Popen([sys.executable, "-m", "benchmarks.peer_servers", kind, str(port)]) as process:
+        try:
+            while process.poll() is None:
+                with socket.socket() as probe:
+                    if probe.connect_ex(("127.0.0.1", port)) == 0:
+                        break
+                time.sleep(0.05)
+            yield port
+        finally:
+            process.terminate()
+
+
+def round_trips(label: str, port: int, ours: bytes, peer_port: int, path: str, x: Array) -> None:
+    expected, theirs = work(path, x.data).tobytes(), request(f"/{path}", [x.tobytes()])
+    one, other = Connection(port), Connection(peer_port)
+    with one.socket, other.socket:
+        runs = {"opserve": partial(one.exchange, ours), "peer": partial(other.exchange, theirs)}
+        assert all(bytes(run()[-len(expected) :]) == expected for run in runs.values())
+        us, them = median_seconds(runs, 0.4).values()
+    row(label, us, them, f"{us / them:.2f}x the time")
+
+
+def against_bare_socket(port: int) -> None:
+    with peer("socket") as bare:
+        for megabytes in (1, 16):
+            x = matrix(megabytes << 20)
+            for what, ours, path, sent in (
+                ("in", op_request("sum", {"x": x}, dims=1), "sum", x),
+                ("out", op_request("full", {}, shape=x.size, value=1, datatype="FP32"), str(x.size), x[:0]),
+                ("in and out", op_request("multiply", {"x": x}, y=-1), "negate", x),
+            ):
+                round_trips(f"{megabytes} MB {what}, beside a bare socket", port, ours, bare, path, sent)
+
+
+def against_fastapi(port: int) -> None:
+    x = matrix(4096)
+    ours, theirs = op_request("sum", {"x": x}, dims=1), request("/sum", [x.tobytes()])
+    with peer("fastapi") as plain:
+        round_trips("4 KB, beside FastAPI", port, ours, plain, "sum", x)
+        rates = [[requests_per_second(*each, 32, 1) for each in ((port, ours), (plain, theirs))] for _ in range(3)]
+    us, them = np.max(rates, axis=0)
+    print(f"| 32 connections, beside FastAPI | {us:.0f}/s | {them:.0f}/s | {us / them:.2f}x the rate |")
+
+
+def against_tritonclient(client: Client, port: int) -> None:
+    x = matrix(16 << 20)
+    with closing(triton.InferenceServerClient(f"127.0.0.1:{port}")) as stock:
+
+        def by_triton(op: str, **parameters: Any) -> Any:
+            tensor = triton.InferInput("x", x.shape, "FP32").set_data_from_numpy(x)
+            return stock.infer(f"ops.{op}", [tensor], parameters=parameters).as_numpy("out")
+
+        for what, op, parameters in (("in", "sum", {"dims": 1}), ("in and out", "multiply", {"y": -1})):
+            runs = {
+                "sdk": partial(getattr(client, op), x, **parameters),
+                "triton": partial(by_triton, op, **parameters),
+            }
+            assert np.array_equal(*(run() for run in runs.values()))
+            us, them = median_seconds(runs, 0.4).values()
+            row(f"SDK, 16 MB {what}, beside tritonclient", us, them, f"{them / us:.2f}x the speed")
+
+
+def against_ort_in_process(client: Client) -> None:
+    inputs = Encoder()((SENTENCES + QUERIES)[:8])
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = thread_count()
+    session = onnxruntime.InferenceSession(model_file(), options)
+    runs: dict[str, Callable[[], Any]] = {
+        "opserve": lambda: client.infer("minilm", inputs)["last_hidden_state"],
+        "ort": lambda: session.run(None, inputs)[0],
+    }
+    np.testing.assert_allclose(runs["opserve"](), runs["ort"](), atol=1e-4)
+    us, them = median_seconds(runs, 1, {"ort": 0.15}).values()
+    row("MiniLM on 8 sentences, beside ONNX Runtime", us, them, f"{us / them:.2f}x the time")
+
+
+def _send_large(port: int, seconds: float) -> None:
+    connection, large, ends = (
+        Connection(port),
+        op_request("sum", {"x": matrix(64 << 20)}, dims=0),
+        time.time() + seconds,
+    )
+    while time.time() < ends:
+        connection.exchange(large)
+
+
+def tail_latency(port: int) -> None:
+    connection, small = Connection(port), op_request("sum", {"x": matrix(4096)}, dims=1)
+
+    def p99() -> float:
+        seconds = []
+        for _ in range(1000):
+            started = time.perf_counter()
+            connection.exchange(small)
+            seconds.append(time.perf_counter() - started)
+            time.sleep(0.001)
+        return float(np.percentile(seconds, 99))
+
+    idle = p99()
+    sender = multiprocessing.get_context("spawn").Process(target=_send_large, args=(port, 30))
+    sender.start()
+    time.sleep(5)
+    busy = p99()
+    sender.terminate()
+    row("p99 of 4 KB while 64 MB requests run, beside idle", busy, idle, "")
+
+
+def starting() -> None:
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["NUMBA_CACHE_DIR"] = cache  # It will hold the warm-up's kernels, and no other.
+        with local_server() as server:
+            wait_until_idle(server.pid)
+        started = time.perf_counter()
+        with local_server() as server, Client(server.url) as client:
+            print(f"| Start to ready, with a warm cache | {time.perf_counter() - started:.2f} s | | |")
+            x, seconds = np.ones((4, 4), np.int16), []
+            for first_call in (partial(client.sum, dims=1), client.max, client.argmax, partial(client.equal, y=x)):
+                started = time.perf_counter()
+                first_call(x)
+                seconds.append(time.perf_counter() - started)
+    print(f"| Then the first calls of four new kernels | {', '.join(f'{each:.2f}' for each in seconds)} s | | |")
+
+
+def main() -> None:
+    print("| Measure | opserve | Peer | Ratio |\n| --- | --- | --- | --- |")
+    with local_server("--models", model_file(), "--model-name", "minilm") as server, Client(server.url) as client:
+        wait_until_idle(server.pid)
+        port = int(server.url.rpartition(":")[2])
+        against_bare_socket(port)
+        against_fastapi(port)
+        against_tritonclient(client, port)
+        against_ort_in_process(client)
+        tail_latency(port)
+    starting()
+
+
+if __name__ == "__main__":
+    main()
