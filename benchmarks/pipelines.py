@@ -18,7 +18,7 @@ def small_steps(client: Client) -> None:
     lazy = client.lazy(x)
     rows = ((lazy * 2 + 1).gather(order) - lazy).transpose().segment_max(ids)
     ten = (rows > 0).logical_not().sum(dims=1).argmax()
-    seconds = median_seconds({"one": partial(client.sum, x, dims=1), "ten": ten.numpy}, turn_seconds=0.5)
+    seconds = median_seconds({"one": partial(client.sum, x, dims=1), "ten": ten.numpy}, turn_seconds=2)
     print(
         f"On 4 KB, one op takes {seconds['one'] * 1e6:.0f} us, and a pipeline of ten {seconds['ten'] * 1e6:.0f} us:"
         f" {seconds['ten'] / seconds['one']:.2f}x"

@@ -50,9 +50,9 @@ def kernels_of(backend: str) -> Mapping[str, Callable[..., None]]:
 
 
 def check_fits(result: Spec, max_bytes: int, what: str = "the result") -> None:
+    size = math.prod(result.shape) * result.dtype.itemsize
     if len(result.shape) > MAX_RANK:
         raise InvalidArgumentError(f"{what} would have rank {len(result.shape)}; the limit is {MAX_RANK}")
-    size = result.nbytes
     if size > max_bytes:
         raise TooLargeError(
             f"{what}, {NAMES[result.dtype]} {list(result.shape)}, needs {size} bytes; the limit is {max_bytes}"

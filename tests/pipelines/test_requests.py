@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from tests.support import models
 from tests.support.server import Server, binary_request, model_step, npy, step
 
 X = np.float32([3, 1, 2])
@@ -103,6 +104,13 @@ def test_shapes_are_followed_through_a_model(server):
     assert server.pipeline(steps[:2], {"out": "$m"}, x=X).is_invalid("step 'a'", "indices[0] is 9")
 
 
+def test_a_model_may_belie_its_declared_shape(tmp_path):
+    models.save(tmp_path / "twice.onnx", "twice (float[n] x) => (float[n] y) { y = Concat<axis=0>(x, x) }")
+    with Server("--models", tmp_path) as server:
+        steps = [model_step("m", "twice", x="$x"), step("next", "add", x="$m", y=1)]
+        assert server.pipeline(steps, {"out": "$next"}, x=X).out.tolist() == [4, 2, 3] * 2
+
+
 @pytest.mark.parametrize(
     ("document", "words"),
     [
@@ -185,3 +193,20 @@ def test_a_writing_pipeline_is_atomic_from_its_first_read(server, name):
 
     with ThreadPoolExecutor(6) as threads:
         assert sorted(threads.map(raise_the_other, range(60))) == list(range(1, 61))
+
+
+def test_a_repeated_pipeline_follows_new_values_and_shapes(server, name):
+    steps = [
+        step("top", "top_k", x=f"@{name}", k="$k"),
+        step("s", "segment_sum", data="$top.values", segment_ids="$ids"),
+    ]
+
+    def run(table, k, ids):
+        server.put(name, np.float32(table))
+        return server.pipeline(steps, {"out": "$s"}, k=np.array(k), ids=np.array(ids))
+
+    assert run([1, 2, 3], 2, [0, 0]).out.tolist() == [5]
+    assert run([1, 2, 3], 2, [2, 0]).out.tolist() == [2, 0, 3]
+    assert run([1, 2, 3], 3, [0, 0]).is_invalid("step 's'")
+    assert run([1, 2, 3, 9], 2, [0, 0]).out.tolist() == [12]
+    assert run([1], 2, [0, 0]).is_invalid("step 'top'")

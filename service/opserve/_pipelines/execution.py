@@ -11,8 +11,9 @@ from opserve._models.signature import tensor_from_raw
 from opserve._pipelines.definition import Definition, read_definition
 from opserve._pipelines.fusion import fuse
 from opserve._pipelines.linking import FindModel, Program, in_step, link
+from opserve._pipelines.planning import plan
 from opserve._pipelines.saved import SavedPipeline
-from opserve._pipelines.steps import Context, Known, ModelStep, OpStep, Step
+from opserve._pipelines.steps import Context, ModelStep, OpStep, Step
 from opserve._store.store import Access, Store
 from opserve_client._wire.json_data import parse_object
 from opserve_kernels._catalogue.declaration import Spec
@@ -24,17 +25,6 @@ from opserve_kernels._errors import InvalidArgumentError, OpError, show
 T = TypeVar("T")
 _QUICK_STEPS = 32
 _MAX_KEPT = 256
-
-
-def _plan(program: Program, values: Mapping[int, Array], room: int) -> None:
-    known: dict[int, Known] = dict(values)
-    for step in program.steps:
-        try:
-            planned = step.plan({name: known.get(slot) for name, slot in step.operands.items()}, room)
-        except OpError as error:
-            raise in_step(step.label, error) from None
-        for name, spec in planned.items():
-            known[step.results[name]] = spec
 
 
 def _keep(kept: dict[Hashable, T], key: Hashable, value: T) -> None:
@@ -157,8 +147,8 @@ class Pipelines:
                 return from_stored_form(access.first_reply)
             residents = _read_residents(program, references, access)
             values = residents | {program.inputs[name]: tensor for name, tensor in request.inputs.items()}
-            context = Context(Backends(controls.backend, self._default_backend), self._store.room)
-            _plan(program, values, context.room)
+            room = self._store.room
+            context = Context(Backends(controls.backend, self._default_backend), room, plan(program, values, room))
             run = _Run(program, values, context, controls)
             for step in program.steps[: -1 if target else None]:
                 run.step(step)

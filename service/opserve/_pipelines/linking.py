@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from opserve._core.controls import expected_version, out_name, resident_name
 from opserve._core.ops import written_name
@@ -11,10 +11,11 @@ from opserve._models.signature import check_inputs
 from opserve._names import OP_MODEL_PREFIX
 from opserve._pipelines.definition import MAX_STEPS, Definition, StepDefinition
 from opserve._pipelines.saved import SavedPipeline
-from opserve._pipelines.steps import ModelStep, OpStep, SignatureStep, Step
+from opserve._pipelines.steps import Known, ModelStep, OpStep, Outlines, SignatureStep, Step
 from opserve._store.store import check_name
 from opserve_kernels._arguments import check_given
 from opserve_kernels._catalogue import find
+from opserve_kernels._datatypes import DType, Shape
 from opserve_kernels._engine import NATIVE, backend_named
 from opserve_kernels._errors import InvalidArgumentError, OpError, TooLargeError, show, suggest
 
@@ -32,6 +33,15 @@ class FinalWrite:
     if_version: int | None
 
 
+class Planned(NamedTuple):
+    """What followed from some shapes of a program's inputs, with at least this much room."""
+
+    shapes: list[tuple[int, DType, Shape]]
+    room: int
+    known: dict[int, Known]
+    outlines: Outlines
+
+
 @dataclass(slots=True)
 class Program:
     inputs: dict[str, int] = field(default_factory=dict)
@@ -41,6 +51,7 @@ class Program:
     outputs: dict[str, int] = field(default_factory=dict)
     write: FinalWrite | None = None  # by the last step
     last_readers: dict[int, Step | None] = field(default_factory=dict)  # by slot; None for an output
+    planned: Planned | None = None
 
 
 def in_step(label: str, error: OpError) -> OpError:

@@ -37,7 +37,7 @@ def _trial(program: Program, saved: SavedPipeline, store: Store, size: int, numb
         if isinstance(step, OpStep):
             operands |= {name: np.array(number) for name in operands if name not in step.form.op.tensor_names}
         with suppress(OpError):
-            known |= {step.results[name]: settled(spec) for name, spec in step.plan(operands, _NO_LIMIT).items()}
+            known |= {step.results[name]: settled(spec) for name, spec in step.plan(operands, _NO_LIMIT, {}).items()}
     return [known.get(slot) for slot in program.outputs.values()]
 
 

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 # Before the run, a value is at hand, or its shape is known in whole or in part, or nothing is.
 Known: TypeAlias = Shaped | None
+Outlines: TypeAlias = dict[int, Job]  # of the op steps whose shapes are settled, by the step's identity
 
 
 def has_shape(value: Known) -> bool:
@@ -31,6 +32,7 @@ def has_shape(value: Known) -> bool:
 class Context:
     backends: Backends
     room: int  # the bytes that the next result may take
+    outlines: Outlines
     ran: dict[str, None] = field(default_factory=dict)  # the back ends so far, in order
 
 
@@ -41,7 +43,7 @@ class Step(ABC):
     results: dict[str, int]  # slots, by output
 
     @abstractmethod
-    def plan(self, known: Mapping[str, Known], room: int) -> Mapping[str, Spec]:
+    def plan(self, known: Mapping[str, Known], room: int, outlines: Outlines) -> Mapping[str, Spec]:
         """Check what can be checked, and return what is then known of the results."""
 
     @abstractmethod
@@ -55,7 +57,7 @@ class OpStep(Step):
     backend: str | None
     allocates: bool = True  # False if its result takes no new memory
 
-    def plan(self, known: Mapping[str, Known], room: int) -> Mapping[str, Spec]:
+    def plan(self, known: Mapping[str, Known], room: int, outlines: Outlines) -> Mapping[str, Spec]:
         op = self.form.op
         # A tensor needs only its shape, but a parameter needs its value.
         pending = [
@@ -67,8 +69,10 @@ class OpStep(Step):
             check_given(op, {**self.literals, **known}, pending)
             return {}
         job = outline(self.form, {**self.literals, **known})
-        if self.allocates and has_shape(job.plan.out):
-            check_room(job.plan, room)
+        if has_shape(job.plan.out):
+            outlines[id(self)] = job
+            if self.allocates:
+                check_room(job.plan, room)
         return dict(zip(op.outputs, (job.plan.out, *job.plan.further), strict=True))
 
     def backends(self, context: Context) -> Backends:
@@ -79,8 +83,20 @@ class OpStep(Step):
         context.ran[backend] = None
         return outputs
 
+    def _as_planned(self, values: Mapping[str, Any], context: Context) -> Job | None:
+        """The planned job with its tensors swapped in, unless a model's output belied its declared shape."""
+        if (job := context.outlines.get(id(self))) is None:
+            return None
+        tensors = job.tensors.copy()
+        for name, value in values.items():
+            if name in tensors:
+                if value.shape != tensors[name].shape or value.dtype != tensors[name].dtype:
+                    return None
+                tensors[name] = value
+        return Job(job.op, tensors, job.plan)
+
     def job(self, values: Mapping[str, Any], context: Context) -> Job:
-        job = outline(self.form, {**self.literals, **values})
+        job = self._as_planned(values, context) or outline(self.form, {**self.literals, **values})
         return admit(job, context.room if self.allocates else job.plan.out.nbytes)
 
     def run(self, values: Mapping[str, Any], context: Context) -> Mapping[str, Any]:
@@ -93,12 +109,12 @@ class SignatureStep(Step):
 
     ports: Sequence[Port]
 
-    def plan(self, known: Mapping[str, Known], room: int) -> Mapping[str, Spec]:
+    def plan(self, known: Mapping[str, Known], room: int, outlines: Outlines) -> Mapping[str, Spec]:
         check_inputs(self.ports, known)
         return {}
 
     def run(self, values: Mapping[str, Any], context: Context) -> Mapping[str, Any]:
-        return self.plan(values, context.room)
+        return self.plan(values, context.room, {})
 
 
 @dataclass(slots=True)
@@ -106,7 +122,7 @@ class ModelStep(Step):
     model: "OnnxModel"
     wanted: set[int] = field(default_factory=set)  # the slots of the results that something reads
 
-    def plan(self, known: Mapping[str, Known], room: int) -> Mapping[str, Spec]:
+    def plan(self, known: Mapping[str, Known], room: int, outlines: Outlines) -> Mapping[str, Spec]:
         check_inputs([*self.model.inputs, *self.model.optional_inputs], known)
         outputs = expected_outputs(self.model.inputs, self.model.outputs, known)
         for name, spec in outputs.items():
