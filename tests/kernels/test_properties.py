@@ -43,20 +43,23 @@ def test_the_cases_catch_a_wrong_answer(op):
     assert judge(last_element_changed, cases(op, dtype, SMALL_AND_VECTOR_SIZES)).outcome == "wrong"
 
 
+def results_by_thread_count(op, arguments):
+    results = set()
+    try:
+        for threads in (1, 2, 5):
+            set_thread_count(threads)
+            results.add(pickle.dumps(call(op, **arguments)))
+    finally:
+        set_thread_count(2)
+    return results
+
+
 @pytest.mark.parametrize("op", OPS.values(), ids=OPS)
 def test_thread_count_changes_no_bit(op):
     dtype = FP64 if FP64 in op.datatypes else INT32
     valid = [case for case in cases(op, dtype, (1 << 20,) * 4) if case.expected is not None]
     assert valid
-    try:
-        for case in valid:
-            results = set()
-            for threads in (1, 2, 5):
-                set_thread_count(threads)
-                results.add(pickle.dumps(call(op.name, **case.arguments)))
-            assert len(results) == 1
-    finally:
-        set_thread_count(2)
+    assert [len(results_by_thread_count(op.name, case.arguments)) for case in valid] == [1] * len(valid)
 
 
 @pytest.mark.parametrize("form", [form for form in FORMS.values() if form.name != form.op.name], ids=lambda f: f.name)
@@ -79,3 +82,12 @@ def test_aliases_and_in_place_forms(form, backend):
                 continue
         np.testing.assert_array_equal(x, before)
     assert answered
+
+
+@pytest.mark.parametrize("dtype", [FP32, FP64])
+@pytest.mark.parametrize(
+    ("shape", "dims"), [((100_003, 8), [1]), ((100_003, 13), [1]), ((701, 1003), [0]), ((37, 4999, 7), [0, 2])]
+)
+def test_thread_count_changes_no_bit_of_a_sum_that_rounds(dtype, shape, dims):
+    x = np.random.default_rng(0).standard_normal(shape).astype(dtype)
+    assert len(results_by_thread_count("sum", {"x": x, "dims": dims})) == 1

@@ -5,12 +5,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opserve_kernels._datatypes import INT64, Array, DType
+from opserve_kernels._deferral import about_to_touch
 from opserve_kernels._memory import empty
 from opserve_kernels._native.board import shared_out
 from opserve_kernels._native.jit import INT, Loop, reads, scalar, specialised, writes
 from opserve_kernels._native.pool import split
 
 _STRIP = 1024
+_SORT_COST = 64  # in passes over the ids
 IN_ORDER = np.empty(0, INT64)
 
 
@@ -98,6 +100,7 @@ def sorted_groups(ids: Array, targets: int) -> Groups | None:
 def unsorted_groups(ids: Array, targets: int) -> Groups:
     """The groups of ids in [0, targets), each in its rows' order. The cost follows the ids, however many targets."""
     if _is_sparse(ids, targets):
+        about_to_touch(ids.nbytes * _SORT_COST)
         order = np.argsort(ids, kind="stable")
         used, starts = np.unique(ids[order], return_index=True)
         return Groups(np.append(starts, ids.size), used.astype(INT64), order)

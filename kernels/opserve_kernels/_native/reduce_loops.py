@@ -95,11 +95,14 @@ def run_folder(fold: Fold, source: DType) -> Compiled:
 
 
 def _few_terms(fold: Fold, source: DType) -> tuple[Compiled, Compiled, Compiled]:
-    """Steps to lift, merge and then widen a handful of elements, in a narrower type than the state if one will do."""
+    """Steps to lift, merge and then widen a handful of elements, in a narrower type than the state if one will do.
+
+    They are never reordered: a loop's vector body and its remainder must round alike, wherever threads cut it.
+    """
     if fold.partial_sum is None:
-        return fold.lift, fold.merge, unchanged
+        return fold.lift, scalar(fold.merge.py_func), unchanged  # type: ignore[attr-defined]
     load, narrow, wide = loader(source), fold.partial_sum.type, fold.state.type
-    add = scalar(lambda a, b: narrow(a + b), reassociate=True)
+    add = scalar(lambda a, b: narrow(a + b))
     return scalar(lambda element: narrow(load(element))), add, scalar(lambda few: wide(few))
 
 
