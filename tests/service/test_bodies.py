@@ -47,6 +47,7 @@ GOOD_BODIES = {
     "nested json": AS_JSON.encode(),
     "bom and crlf": b"\xef\xbb\xbf" + AS_JSON.replace("\n", "\r\n").encode(),
     "lower case": AS_JSON.replace("FP32", "fp32").encode(),
+    "sizes with a point": json.dumps({"inputs": [json_tensor("x", MATRIX.tolist(), shape=[2.0, 3.0])]}).encode(),
     "flat json": json.dumps({"inputs": [json_tensor("x", list(range(6)), shape=[2, 3])]}).encode(),
 }
 

@@ -50,6 +50,8 @@ def aligned_buffer(size: int, aligned_at: int = 0, empty: Callable[..., Array] =
 
 
 def checked_shape(shape: object) -> tuple[int, ...]:
+    if isinstance(shape, list):  # Some JSON writers give every number a point.
+        shape = [int(size) if type(size) is float and size.is_integer() else size for size in shape]
     if not isinstance(shape, list | tuple) or not all(type(size) is int and size >= 0 for size in shape):
         raise WireError(f"shape must be a list of sizes that are not negative, not {show(shape)}")
     if len(shape) > MAX_RANK:
