@@ -47,9 +47,9 @@ def shaped_arguments(op: Op, arguments: Mapping[str, Any]) -> tuple[str, ...] | 
     return shaped
 
 
-def remember(memory: dict[Hashable, T], key: Hashable, value: T) -> T:
+def remember(memory: dict[Hashable, T], key: Hashable, value: T, limit: int = _MAX_REMEMBERED) -> T:
     """Keep `value` in a memory of bounded size, and return it."""
-    if len(memory) >= _MAX_REMEMBERED:
+    if len(memory) >= limit:
         memory.clear()
     if isinstance(key, tuple) and sum(map(sys.getsizeof, key)) <= _MAX_KEY_BYTES:
         memory[key] = value

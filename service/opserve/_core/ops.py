@@ -32,13 +32,10 @@ class Backends(NamedTuple):
 
 def resident_arguments(request: Request, parameters: Mapping[str, Any], tensor_names: Iterable[str]) -> dict[str, str]:
     """The tensor arguments that are given as "@name", with those names."""
-    references = {}
-    for name in tensor_names:
-        if name in parameters and name in request.inputs:
+    for name in parameters:
+        if name in request.inputs:
             raise InvalidArgumentError(f"{show(name)} is given both as an input and as a parameter")
-        if (resident := resident_name(parameters.get(name))) is not None:
-            references[name] = resident
-    return references
+    return {name: resident for name in tensor_names if (resident := resident_name(parameters.get(name))) is not None}
 
 
 def written_name(form: Form, out: str | None, resident_x: str | None) -> str | None:
@@ -81,8 +78,6 @@ def _arguments(form: Form, request: Request) -> tuple[Controls, dict[str, Any]]:
     controls, parameters = split_controls(request)
     request.name_the_unnamed(form.op.tensor_names)
     for name, value in parameters.items():
-        if name in request.inputs:
-            raise InvalidArgumentError(f"{show(name)} is given both as an input and as a parameter")
         if name in form.op.tensor_names and isinstance(value, list | dict):
             raise InvalidArgumentError(f'{name} must be a tensor under inputs, "@name" or a number, not {show(value)}')
     return controls, parameters

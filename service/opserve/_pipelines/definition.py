@@ -33,7 +33,7 @@ class Definition(NamedTuple):
 def _object(what: str, value: Any, members: tuple[str, ...] | None = None) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise InvalidArgumentError(f"{what} must be an object, not {show(value)}")
-    for member in value if members else ():
+    for member in value:
         if members and member not in members:
             raise InvalidArgumentError(f"{what} has no member {show(member)}{suggest(member, members)}")
     return value

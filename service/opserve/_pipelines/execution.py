@@ -1,7 +1,7 @@
 """Runs a pipeline for a request: locks first, then every check that needs no work, then the steps."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from opserve._core.controls import Controls, resident_name, split_controls
 from opserve._core.messages import Reply, Request
@@ -21,16 +21,10 @@ from opserve_kernels._datatypes import Array
 from opserve_kernels._deferral import about_to_block, about_to_touch
 from opserve_kernels._engine import check_fits
 from opserve_kernels._errors import InvalidArgumentError, OpError, show
+from opserve_kernels._signatures import remember
 
-T = TypeVar("T")
 _QUICK_STEPS = 32
 _MAX_KEPT = 256
-
-
-def _keep(kept: dict[Hashable, T], key: Hashable, value: T) -> None:
-    if len(kept) >= _MAX_KEPT:
-        kept.clear()
-    kept[key] = value
 
 
 class _Run:
@@ -108,16 +102,17 @@ class Pipelines:
             if isinstance(step, ModelStep):
                 step.wanted = program.last_readers.keys() & step.results.values()
         if request.is_brief and all(step.model is None for step in definition.steps):
-            _keep(self._programs, key, (definition, program))
+            remember(self._programs, key, (definition, program), _MAX_KEPT)
         return program
 
     def _definition(self, document: Any, request: Request) -> Definition:
         """The decoder gives the same object for the same short JSON."""
-        if (kept := self._definitions.get(id(document))) is not None:
+        key = (id(document),)
+        if (kept := self._definitions.get(key)) is not None:
             return kept[1]
         definition = read_definition(parse_object(document.encode()) if isinstance(document, str) else document)
         if request.is_brief:
-            _keep(self._definitions, id(document), (document, definition))
+            remember(self._definitions, key, (document, definition), _MAX_KEPT)
         return definition
 
     def _run(
