@@ -56,6 +56,11 @@ def component(dtype: DType) -> DType:
     return _COMPONENTS.get(dtype, dtype)
 
 
+def working_type(dtype: DType) -> DType:
+    """The type that arithmetic on this one is done in."""
+    return FP32 if dtype in HALVES else dtype
+
+
 def exact_common_type(first: DType, second: DType) -> DType | None:
     """A real type with arithmetic that holds every value of both types, if there is one."""
     if first in COMPLEX or second in COMPLEX:

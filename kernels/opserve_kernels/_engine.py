@@ -15,11 +15,12 @@ from opserve_kernels._datatypes import NAMES, Array
 from opserve_kernels._deferral import about_to_block, about_to_touch
 from opserve_kernels._errors import InvalidArgumentError, TooLargeError, show
 from opserve_kernels._layout import as_rows
-from opserve_kernels._memory import empty
-from opserve_kernels._native.bounds import bounds_checker
+from opserve_kernels._memory import about_to_allocate, empty
+from opserve_kernels._native.bounds import check_bounds
 from opserve_kernels._native.gather import linear_rows
 from opserve_kernels._signatures import remember, shaped_arguments, signature
 
+_UNIQUE_BYTES = 64  # of temporaries in `np.unique`, for each item
 NATIVE = "native"
 BACKENDS = {NATIVE: "opserve_kernels._native.kernels", "ort-cpu": "opserve_kernels._ort.kernels"}
 
@@ -109,14 +110,17 @@ def check_room(plan: Plan, max_bytes: int) -> None:
         check_fits(plan.intermediate, max_bytes, "an intermediate")
 
 
+def check_values(plan: Plan, tensors: Mapping[str, Array]) -> None:
+    for bounds in plan.bounds:
+        check_bounds(tensors[bounds.tensor], bounds)
+    if plan.check_values is not None:
+        plan.check_values(tensors)
+
+
 def admit(job: Job, max_bytes: int) -> Job:
     """Check what an outline leaves: that the result fits, and the values that have rules."""
     check_room(job.plan, max_bytes)
-    for bounds in job.plan.bounds:
-        indices = job.tensors[bounds.tensor]
-        bounds_checker(indices.dtype, bounds)(indices)
-    if job.plan.check_values is not None:
-        job.plan.check_values(job.tensors)
+    check_values(job.plan, job.tensors)
     return job
 
 
@@ -164,6 +168,7 @@ def written_rows(job: Job) -> tuple[Array, Array]:
 def rows_after(job: Job) -> tuple[Array, Array]:
     """The distinct rows that `write_rows` would change, and the values that it would leave there."""
     table, rows = written_rows(job)
+    about_to_allocate(rows.size * (_UNIQUE_BYTES + 2 * table.shape[1] * table.itemsize))
     distinct, positions = np.unique(rows, return_inverse=True)
     values, updates = table[distinct], job.tensors["updates"].reshape(rows.size, table.shape[1])
     write_rows(job._replace(tensors={"x": values, "index": positions.reshape(-1, 1), "updates": updates}))

@@ -1,10 +1,9 @@
-"""Reuses the memory of large results once nothing refers to them: fresh pages can cost more than filling them."""
+"""Memory for results and scratch. Large blocks are reused: fresh pages can cost more than filling them."""
 
 import math
+import sys
 import threading
-import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -15,60 +14,61 @@ _POOLED_BYTES = 1 << 18  # Below this, malloc reuses memory by itself.
 _ALIGNMENT = 64
 _MAX_BLOCKS = 32
 DEFAULT_LIMIT = 1 << 28
-
-
-@dataclass(eq=False, slots=True)
-class _Block:
-    memory: memoryview
-    loan: Callable[[], Array | None]  # A weak reference. Every view of a result has the lent array as its base.
+# The references that `_Pool.lend` sees to a block that nothing uses. Every view of a result has its block as its base.
+_UNUSED = next(sys.getrefcount(block) for block in (np.empty(0),))
 
 
 class _Pool:
+    """It needs no lock: a thread that looks at a block holds a reference, so to the others it is in use."""
+
     def __init__(self) -> None:
         self.limit = DEFAULT_LIMIT
-        self._blocks: list[_Block] = []  # newest first
-        self._guard = threading.Lock()
+        self._blocks: tuple[Array, ...] = ()  # newest first
 
-    def _block_for(self, nbytes: int) -> _Block:
+    def lend(self, shape: Shape, dtype: DType, nbytes: int) -> Array:
         for block in self._blocks:
-            if nbytes <= len(block.memory) <= nbytes + nbytes // 4 and block.loan() is None:
-                return block
-        while len(self._blocks) >= _MAX_BLOCKS or sum(len(each.memory) for each in self._blocks) + nbytes > self.limit:
-            self._blocks.pop()
+            if nbytes <= len(block) <= nbytes + nbytes // 4 and sys.getrefcount(block) == _UNUSED:
+                return np.ndarray(shape, dtype, block)
         memory = np.empty(nbytes + _ALIGNMENT, UINT8)
-        skip = -memory.ctypes.data % _ALIGNMENT
-        self._blocks.insert(0, _Block(memory.data[skip : skip + nbytes], lambda: None))
-        return self._blocks[0]
+        block = np.frombuffer(memory.data, UINT8, nbytes, -memory.ctypes.data % _ALIGNMENT)
+        if nbytes <= self.limit:
+            self.keep((block, *self._blocks[: _MAX_BLOCKS - 1]))
+        return np.ndarray(shape, dtype, block)
 
-    def lend(self, nbytes: int) -> Array | None:
-        # Never waiting keeps this safe after a fork, and on an event loop.
-        if nbytes > self.limit or not self._guard.acquire(blocking=False):
-            return None
-        try:
-            block = self._block_for(nbytes)
-            lent = np.frombuffer(block.memory, UINT8, nbytes)
-            block.loan = weakref.ref(lent)
-            return lent
-        finally:
-            self._guard.release()
+    def keep(self, blocks: tuple[Array, ...] | None = None) -> None:
+        blocks = blocks or self._blocks
+        while sum(map(len, blocks)) > self.limit:
+            blocks = blocks[:-1]
+        self._blocks = blocks
+
+
+class _Meter(threading.local):
+    charge: Callable[[int], None] | None = None
 
 
 _pool = _Pool()
+meter = _Meter()
+
+
+def about_to_allocate(nbytes: int) -> None:
+    """Call before making temporaries that grow with the input. A server counts them, and may refuse the work."""
+    if meter.charge is not None:
+        meter.charge(nbytes)
 
 
 def empty(shape: Shape, dtype: DType) -> Array:
-    """Like `np.empty`."""
-    nbytes = math.prod(shape) * dtype.itemsize
-    if nbytes < _POOLED_BYTES or (lent := _pool.lend(nbytes)) is None:
-        return np.empty(shape, dtype)
-    return np.ndarray(shape, dtype, lent)
+    """Like `np.empty`, and counted."""
+    about_to_allocate(nbytes := math.prod(shape) * dtype.itemsize)
+    return np.empty(shape, dtype) if nbytes < _POOLED_BYTES else _pool.lend(shape, dtype, nbytes)
 
 
 def allocator(shape: Shape, dtype: DType) -> Callable[[], Array]:
-    """`empty` for one shape and type, with its choice made ahead."""
-    return partial(np.empty if math.prod(shape) * dtype.itemsize < _POOLED_BYTES else empty, shape, dtype)
+    """Uncounted memory for one shape and type, with the choice of its source made ahead."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    return partial(np.empty, shape, dtype) if nbytes < _POOLED_BYTES else partial(_pool.lend, shape, dtype, nbytes)
 
 
 def keep_at_most(nbytes: int) -> None:
     """Bound the memory that is kept for reuse."""
     _pool.limit = nbytes
+    _pool.keep()

@@ -185,3 +185,42 @@ def test_indexed_access_to_a_table_that_misses_the_cache():
         np.testing.assert_array_equal(call("gather", x=x, indices=rows), x[rows])
         bags = call("embedding_bag", x=x, indices=rows, offsets=np.arange(0, len(rows), 16))
         np.testing.assert_array_equal(bags, x[rows].reshape(-1, 16, width).sum(1))
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64, np.int8, np.bool_])
+@pytest.mark.parametrize("rows", [1, 3, 5001])
+def test_rows_of_a_tensor_that_misses_the_cache(dtype, rows):
+    length = (17 << 20) // np.dtype(dtype).itemsize // rows | 1
+    x = np.zeros((rows, length), dtype)
+    x[:, 0], x[:, -1], x[:, length // 2] = np.arange(rows) % 3, np.arange(rows) % 5, 1
+    np.testing.assert_array_equal(call("sum", x=x, dims=1), x[:, [0, -1, length // 2]].astype(int).sum(1))
+    np.testing.assert_array_equal(call("max", x=x, dims=1), x[:, [0, -1, length // 2]].max(1))
+
+
+@pytest.mark.parametrize("columns", [2, 3, 64, 200, 2049])
+@pytest.mark.parametrize(("dtype", "value"), [(np.int8, -128), (np.uint8, 255), (np.bool_, 1), (np.float32, 3)])
+def test_column_sums_never_outgrow_their_partial_type(dtype, value, columns):
+    np.testing.assert_array_equal(call("sum", x=np.full((4999, columns), value, dtype), dims=0), 4999 * value)
+
+
+def test_a_sleeping_helper_is_woken_for_every_job():
+    code = """
+import time, numpy as np
+from opserve_kernels import call
+from opserve_kernels._native.board import ASLEEP, BOARD
+from opserve_kernels._native.pool import _pool
+x = np.ones(1 << 22, np.int8)
+call("sum", x=x)
+clock, worked = time.pthread_getcpuclockid(_pool._threads[0].ident), []
+for _ in range(20):
+    while not BOARD[ASLEEP]:
+        time.sleep(0.001)
+    time.sleep(0.005)
+    before = time.clock_gettime_ns(clock)
+    call("sum", x=x)
+    while not BOARD[ASLEEP]:
+        time.sleep(0.001)
+    worked.append(time.clock_gettime_ns(clock) > before)
+print(all(worked))
+"""
+    assert python(code) == "True"

@@ -59,12 +59,19 @@ class Bounds(NamedTuple):
     wraps: bool = True  # whether [-size, -1] counts from the end
 
 
+class Offsets(NamedTuple):
+    """A tensor of where the parts of some `length` items begin: from 0, and never falling."""
+
+    tensor: str
+    length: int
+
+
 class Plan(NamedTuple):
     """A shape rule's verdict on a valid call."""
 
     out: Spec
     settings: Mapping[str, Any] = {}  # the parameters in their normal form, for the kernel
-    bounds: tuple[Bounds, ...] = ()
+    bounds: tuple[Bounds | Offsets, ...] = ()
     constant: float | None = None  # every element of the result, when there are no values to read
     intermediate: Spec | None = None  # a larger tensor that the work spans; it must fit too, which bounds the time
     check_values: Callable[[Mapping[str, Array]], None] | None = None  # any other check that needs the tensors' values

@@ -14,6 +14,8 @@ from opserve_kernels._datatypes import EVERY, FP64, INEXACT, INT64, INTEGERS, NA
 from opserve_kernels._deferral import about_to_touch
 from opserve_kernels._errors import InvalidArgumentError
 
+_STRIP = 1 << 16
+
 
 def _concat_rule(x: Shaped, y: Shaped, axis: int) -> Plan:
     dtype, axis = glue_type(x, y), normal_axis("axis", axis, x.shape)
@@ -33,7 +35,8 @@ def _check_in_range(datatype: DType, tensors: Mapping[str, Array]) -> None:
 
     with np.errstate(invalid="ignore"):
         if x.size and not fits(np.array([x.min(), x.max()])).all():
-            at = np.unravel_index(fits(x).argmin(), x.shape)
+            first = next(at for at in range(0, x.size, _STRIP) if not fits(x.flat[at : at + _STRIP]).all())
+            at = np.unravel_index(first + fits(x.flat[first : first + _STRIP]).argmin(), x.shape)
             raise InvalidArgumentError(f"x{list(map(int, at))} is {x[at]}, which does not fit {NAMES[datatype]}")
 
 

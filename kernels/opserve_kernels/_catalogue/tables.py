@@ -1,28 +1,13 @@
 """Ops for embedding tables."""
 
-from collections.abc import Mapping
-from functools import partial
-
-import numpy as np
-
 from opserve_kernels._catalogue.axes import require_one_datatype, require_sizes
-from opserve_kernels._catalogue.declaration import Bare, Bounds, Op, Plan, Shaped, Spec, Tensor
+from opserve_kernels._catalogue.declaration import Bare, Bounds, Offsets, Op, Plan, Shaped, Spec, Tensor
 from opserve_kernels._catalogue.indexing import INDEX, TABLE, scatter_onto_rule
 from opserve_kernels._catalogue.numbers import Number, number_as_tensor
 from opserve_kernels._catalogue.parameters import INTEGER, INTEGER_LIST, NUMBER, Parameter, datatype_among, word_among
 from opserve_kernels._catalogue.segments import segment_rule
-from opserve_kernels._datatypes import BOOL, COMPLEX, EVERY, FLOATS, INDICES, NAMES, Array, DType, Shape
+from opserve_kernels._datatypes import BOOL, COMPLEX, EVERY, FLOATS, INDICES, NAMES, DType, Shape
 from opserve_kernels._errors import InvalidArgumentError
-
-
-def _check_offsets(count: int, tensors: Mapping[str, Array]) -> None:
-    offsets = tensors["offsets"]
-    if (offsets[0] if offsets.size else count) != 0:
-        raise InvalidArgumentError(f"offsets must start with 0, so that each of the {count} indices is in a bag")
-    falls = offsets[1:] < offsets[:-1]
-    if np.count_nonzero(falls) or (offsets.size and offsets.item(-1) > count):
-        at = (np.append(False, falls) | (offsets > count)).argmax()
-        raise InvalidArgumentError(f"offsets[{at}] is {offsets[at]}, outside [{offsets[at - 1]}, {count}]")
 
 
 def _bags_by_offsets(rows: Spec, offsets: Shaped, num_segments: int | None) -> Plan:
@@ -32,7 +17,7 @@ def _bags_by_offsets(rows: Spec, offsets: Shaped, num_segments: int | None) -> P
     if num_segments is not None and num_segments < bags:
         raise InvalidArgumentError(f"num_segments is {num_segments}, but offsets starts {bags} bags")
     out, count = Spec(rows.dtype, (num_segments or bags, *rows.shape[1:])), rows.shape[0]
-    return Plan(out, constant=None if count else 0, check_values=partial(_check_offsets, count))
+    return Plan(out, bounds=(Offsets("offsets", count),), constant=None if count else 0)
 
 
 def _embedding_bag_rule(

@@ -1,26 +1,53 @@
 """`embedding_bag`: a segment op whose groups point straight into the table."""
 
+from functools import partial
+
 import numpy as np
 
-from opserve_kernels._datatypes import INT64, Array
+from opserve_kernels._datatypes import INT64, Array, DType
+from opserve_kernels._memory import about_to_allocate
+from opserve_kernels._native.board import shared_out
+from opserve_kernels._native.filling import copy
 from opserve_kernels._native.folds import needs_wide_mean, wide_mean
-from opserve_kernels._native.grouping import Groups, sorted_groups, unsorted_groups
+from opserve_kernels._native.gather import gather
+from opserve_kernels._native.grouping import Groups, with_groups
+from opserve_kernels._native.jit import INT, Loop, reads, specialised, writes
+from opserve_kernels._native.pool import split
 from opserve_kernels._native.segment import real_rows, reduce_groups
+from opserve_kernels._native.tracing import scratch
 
 
-def _bags(indices: Array, segment_ids: Array | None, offsets: Array | None, bags: int) -> Groups:
-    """The groups of positions in the flattened `indices`."""
-    if segment_ids is None:
-        assert offsets is not None
-        if indices.ndim == 1 and bags == offsets.size:
-            starts = np.empty(bags + 1, INT64)
-            starts[:-1], starts[-1] = offsets, indices.size
-            return Groups(starts)
-        segment_ids = np.arange(offsets.size).repeat(np.diff(offsets, append=len(indices)))
-    if indices.ndim > 1:  # Each further position has bags of its own.
-        positions = indices[0].size
-        segment_ids = (segment_ids.astype(INT64)[:, None] * positions + np.arange(positions)).ravel()
-    return sorted_groups(segment_ids, bags) or unsorted_groups(segment_ids, bags)
+@specialised
+def _starts_loop(dtype: DType) -> Loop:
+    def fill_starts(starts: Array, offsets: Array, members: int, start: int, stop: int) -> None:
+        if not shared_out(start, stop):
+            for bag in range(start, stop):
+                starts[bag] = offsets[bag] if bag < offsets.size else members
+
+    return Loop(fill_starts, (writes(INT64), reads(dtype), INT, INT, INT))
+
+
+def _in_order_of(bags: Groups, values: Array) -> Array:
+    if not bags.order.size:
+        return values.ravel()
+    gather(ordered := scratch((values.size,), values.dtype), values, bags.order, (1, 1, values.size, 1))
+    return ordered
+
+
+def _reduce_bags(mode: str, out: Array, table: Array, indices: Array, weights: Array | None, bags: Groups) -> None:
+    """`bags` are groups of positions in the flattened `indices`."""
+    rows = _in_order_of(bags, indices)
+    if rows.dtype != INT64:
+        narrow, rows = rows, scratch(rows.shape, INT64)
+        copy(rows, narrow)
+    groups = bags._replace(order=rows)
+    if needs_wide_mean(mode, table.dtype):
+        about_to_allocate(2 * out.nbytes)
+        counts = np.zeros(out.shape, INT64)
+        counts[groups.targets if groups.targets.size else slice(None)] = np.diff(groups.starts)[:, None]
+        wide_mean(out, lambda fold, target: reduce_groups(fold, target, table, groups), counts.ravel())
+    else:
+        reduce_groups(mode, out, table, groups, None if weights is None else _in_order_of(bags, weights))
 
 
 def embedding_bag(
@@ -32,13 +59,19 @@ def embedding_bag(
     offsets: Array | None = None,
     weights: Array | None = None,
 ) -> None:
-    out, table = real_rows(out, indices.ndim), real_rows(x, 1)
-    bags = _bags(indices, segment_ids, offsets, len(out))
-    members = bags.order if bags.order.size else slice(None)
-    groups = Groups(bags.starts, bags.targets, indices.ravel()[members].astype(INT64, copy=False))
-    if needs_wide_mean(mode, x.dtype):
-        counts = np.zeros(out.shape, INT64)
-        counts[groups.targets if groups.targets.size else slice(None)] = np.diff(groups.starts)[:, None]
-        wide_mean(out, lambda fold, target: reduce_groups(fold, target, table, groups), counts.ravel())
-    else:
-        reduce_groups(mode, out, table, groups, None if weights is None else weights.ravel()[members])
+    out = real_rows(out, indices.ndim)
+    reduce_bags = partial(_reduce_bags, mode, out, real_rows(x, 1), indices, weights)
+    if segment_ids is None:
+        assert offsets is not None
+        if indices.ndim == 1:
+            starts = scratch((len(out) + 1,), INT64)
+            split(_starts_loop(offsets.dtype), starts.size, starts.nbytes, starts, offsets, indices.size)
+            reduce_bags(Groups(indices.size, starts))
+            return
+        about_to_allocate(8 * len(indices) + 24 * offsets.size)
+        segment_ids = np.arange(offsets.size).repeat(np.diff(offsets, append=len(indices)))
+    if indices.ndim > 1:  # Each further position has bags of its own.
+        about_to_allocate(16 * indices.size)
+        positions = indices.size // len(indices)
+        segment_ids = (np.multiply(segment_ids, positions, dtype=INT64)[:, None] + np.arange(positions)).ravel()
+    with_groups(segment_ids, len(out), reduce_bags)

@@ -16,10 +16,13 @@ from opserve_kernels._native.intrinsics import define
 
 # The board's cells. Those that threads spin on have a cache line each.
 DISPATCHER, TAKEN, UNCLAIMED, UNFINISHED, FUNCTION, ARGUMENTS, COUNT, PIECES, FAILED = 0, 8, 16, 24, 32, 33, 34, 35, 36
-BOARD = np.zeros(40, np.int64)
+HELPERS, STOPPING, MAX_HELPERS = 40, 41, 255
+ASLEEP, ALARM = 48, 48 + MAX_HELPERS  # A cell for each helper: whether it waits on its lock, and that lock.
+BOARD = np.zeros(ALARM + MAX_HELPERS, np.int64)
 
 _SYMBOL = "opserve_board"  # Cached loops find the board by name, since its address differs in each process.
 llvmlite.binding.add_symbol(_SYMBOL, BOARD.ctypes.data)
+_PIECE_SUFFIX = ".piece"
 _WORD, _STATUS = ir.IntType(64), ir.IntType(32)
 _PIECE = ir.FunctionType(_WORD, [_WORD] * 3)  # arguments, start, stop -> whether it failed
 _DISPATCH = ir.FunctionType(_WORD, [_WORD] * 4)  # piece function, arguments, count, pieces -> whether any failed
@@ -32,15 +35,22 @@ def _cell(builder: Any, index: Any) -> Any:
 
 def _piece_function(loop: Any, packed: Any) -> Any:
     """A function of a fixed type that unpacks the loop's arguments, and calls it."""
-    function = ir.Function(loop.module, _PIECE, f"{loop.name}.piece")
-    function.linkage = "internal"
+    function = ir.Function(loop.module, _PIECE, loop.name + _PIECE_SUFFIX)
     builder = ir.IRBuilder(function.append_basic_block())
     values = builder.load(builder.inttoptr(function.args[0], packed.as_pointer()))
     results = [builder.alloca(argument.type.pointee) for argument in loop.args[:2]]  # Numba's value and exception
     unpacked = [builder.extract_value(values, at) for at in range(len(packed))]
-    status = builder.call(loop, [*results, *unpacked, *function.args[1:]])
+    status = builder.call(loop, [*results, *unpacked, *function.args[1:]], attrs=("noinline",))
     builder.ret(builder.zext(builder.icmp_signed(">", status, _STATUS(0)), _WORD))
     return function
+
+
+def piece_address(loop: Any) -> int:
+    """Of the function that `run_piece` takes for a compiled loop."""
+    [result] = loop.overloads.values()
+    address = int(result.library.get_pointer_to_function(result.fndesc.llvm_func_name + _PIECE_SUFFIX))
+    assert address, "the loop must begin with shared_out"
+    return address
 
 
 @define
@@ -70,7 +80,7 @@ def run_piece(typing: Any, function: Any, arguments: Any, start: Any, stop: Any)
 @define
 def read(typing: Any, cell: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.load_atomic(_cell(builder, values[0]), "acquire", 8)
+        return builder.load_atomic(_cell(builder, values[0]), "seq_cst", 8)
 
     return numba.int64(numba.int64), emit
 
@@ -91,6 +101,23 @@ def exchanged(typing: Any, cell: Any, old: Any, new: Any) -> Any:
         return builder.extract_value(builder.cmpxchg(_cell(builder, values[0]), *values[1:], "seq_cst"), 1)
 
     return numba.boolean(*[numba.int64] * 3), emit
+
+
+def _lock_call(name: str, result: Any, *flags: int) -> Any:
+    """Python's own locks work on every system, and need no GIL."""
+
+    def call(typing: Any, lock: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+            kind = ir.FunctionType(result, [_WORD, *(_STATUS for _ in flags)])
+            builder.call(cgutils.get_or_insert_function(builder.module, kind, name), [*values, *map(_STATUS, flags)])
+
+        return numba.void(numba.int64), emit
+
+    return define(call)
+
+
+acquire = _lock_call("PyThread_acquire_lock", _STATUS, 1)
+release = _lock_call("PyThread_release_lock", ir.VoidType())
 
 
 @define

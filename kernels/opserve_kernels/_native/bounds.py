@@ -1,18 +1,18 @@
 """Checks every index before any kernel, of any back end, uses one."""
 
-from collections.abc import Callable
 from functools import lru_cache
 
 import numpy as np
 
-from opserve_kernels._catalogue.declaration import Bounds
-from opserve_kernels._datatypes import INT64, Array, DType
+from opserve_kernels._catalogue.declaration import Bounds, Offsets
+from opserve_kernels._datatypes import INT64, Array, DType, Shape
 from opserve_kernels._errors import InvalidArgumentError
 from opserve_kernels._native.board import shared_out
 from opserve_kernels._native.jit import INT, Loop, reads, specialised
 from opserve_kernels._native.pool import split
 
 _REPEATS = 256  # The sizes are repeated this often, so that short coordinates still fill vectors.
+_STRIP = 1 << 16
 
 
 @specialised
@@ -32,25 +32,51 @@ def _scan_loop(dtype: DType, wraps: bool) -> Loop:
     return Loop(find_outside, (reads(dtype), reads(INT64), INT, INT))
 
 
-def _refusal(indices: Array, bounds: Bounds) -> InvalidArgumentError:
-    coordinates, highs = indices.reshape(-1, len(bounds.sizes)), np.array(bounds.sizes)
-    lows = -highs if bounds.wraps else 0 * highs
-    at = int(((coordinates < lows) | (coordinates >= highs)).argmax())
-    position, axis = [int(each) for each in np.unravel_index(at, indices.shape)], at % len(highs)
-    return InvalidArgumentError(
-        f"{bounds.tensor}{position} is {indices.flat[at]}, outside [{lows[axis]}, {highs[axis]})"
-    )
+@specialised
+def _offsets_loop(dtype: DType) -> Loop:
+    def find_misplaced(offsets: Array, count: int, start: int, stop: int) -> None:
+        if shared_out(start, stop):
+            return
+        if (offsets[0] != 0 or offsets[-1] > count) if offsets.size else count:
+            raise RuntimeError
+        before, after, falls = offsets[start:], offsets[start + 1 : stop + 1], False
+        for i in range(after.size):
+            falls |= after[i] < before[i]
+        if falls:
+            raise RuntimeError
+
+    return Loop(find_misplaced, (reads(dtype), INT, INT, INT))
 
 
 @lru_cache(maxsize=256)
-def bounds_checker(dtype: DType, bounds: Bounds) -> Callable[[Array], None]:
-    loop, sizes = _scan_loop(dtype, bounds.wraps), np.tile(np.array(bounds.sizes, INT64), _REPEATS)
+def _repeated(sizes: Shape) -> Array:
+    return np.tile(np.array(sizes, INT64), _REPEATS)
 
-    def check(indices: Array) -> None:
-        if indices.size:
-            try:
-                split(loop, -(-indices.size // sizes.size), indices.nbytes, indices.ravel(), sizes)
-            except RuntimeError:
-                raise _refusal(indices, bounds) from None
 
-    return check
+def _first_outside(indices: Array, bounds: Bounds) -> str:
+    coordinates, highs = indices.reshape(-1, len(bounds.sizes)), np.array(bounds.sizes)
+    lows = -highs if bounds.wraps else 0 * highs
+    strips = (coordinates[row : row + _STRIP] for row in range(0, len(coordinates), _STRIP))
+    outside = ((strip < lows) | (strip >= highs) for strip in strips)
+    at = next(n * _STRIP * len(highs) + int(found.argmax()) for n, found in enumerate(outside) if found.any())
+    position, axis = [int(each) for each in np.unravel_index(at, indices.shape)], at % len(highs)
+    return f"{bounds.tensor}{position} is {indices.flat[at]}, outside [{lows[axis]}, {highs[axis]})"
+
+
+def _first_misplaced(offsets: Array, rule: Offsets) -> str:
+    if not offsets.size or offsets[0] != 0:
+        return f"{rule.tensor} must start with 0, so that each of the {rule.length} indices is in a bag"
+    at = 1 + ((offsets[1:] < offsets[:-1]) | (offsets[1:] > rule.length)).argmax()
+    return f"{rule.tensor}[{at}] is {offsets[at]}, outside [{offsets[at - 1]}, {rule.length}]"
+
+
+def check_bounds(indices: Array, rule: Bounds | Offsets) -> None:
+    try:
+        if isinstance(rule, Offsets):
+            split(_offsets_loop(indices.dtype), indices.size, indices.nbytes, indices, rule.length)
+        elif indices.size:
+            loop, sizes = _scan_loop(indices.dtype, rule.wraps), _repeated(rule.sizes)
+            split(loop, -(-indices.size // sizes.size), indices.nbytes, indices.ravel(), sizes)
+    except RuntimeError:
+        problem = _first_misplaced(indices, rule) if isinstance(rule, Offsets) else _first_outside(indices, rule)
+        raise InvalidArgumentError(problem) from None

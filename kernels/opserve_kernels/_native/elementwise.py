@@ -7,11 +7,14 @@ import numba
 import numpy as np
 
 from opserve_kernels._catalogue.axes import broadcast
-from opserve_kernels._datatypes import BOOL, INT64, Array, DType, Shape
+from opserve_kernels._datatypes import BOOL, INT64, UINT8, Array, DType, Shape
 from opserve_kernels._native.board import shared_out
+from opserve_kernels._native.filling import full
+from opserve_kernels._native.intrinsics import copy_bytes
 from opserve_kernels._native.jit import FLOAT, INT, Loop, reads, scalar, specialised, stored, writes
 from opserve_kernels._native.pairs import PAIR_STEPS
 from opserve_kernels._native.pool import split
+from opserve_kernels._native.tracing import scratch
 
 _DECIDING_STRIP = 1 << 14  # Pairs judged between looks for a mismatch.
 _SHORT_ROW, _LONG_ROW = 64, 1024
@@ -93,6 +96,24 @@ def _pair_loop(name: str, x_type: DType, y_type: DType, out_type: DType, conjunc
     return Loop(map_pairs, (reads(x_type), reads(y_type), reads(INT64, 2), tolerance, writes(out_type), INT, INT))
 
 
+@specialised
+def _repeat_loop() -> Loop:
+    def repeat_row(copies: Array, row: Array, start: int, stop: int) -> None:
+        if not shared_out(start, stop):
+            for at in range(start, stop):
+                copy_bytes(copies[at], row, row.size)
+
+    return Loop(repeat_row, (writes(UINT8, 2), reads(UINT8), INT, INT))
+
+
+def _repeated(row: Array, times: int) -> Array:
+    if times == 1:
+        return row
+    copies = scratch((times, row.size), row.dtype)
+    split(_repeat_loop(), times, 0, copies.view(UINT8), row.view(UINT8))
+    return copies.ravel()
+
+
 def map_pairs(
     name: str,
     out: Array,
@@ -105,12 +126,7 @@ def map_pairs(
 ) -> None:
     axes, pairs, x_repeats, y_repeats = _walk(x.shape, y.shape)
     loop, nbytes = _pair_loop(name, x.dtype, y.dtype, out.dtype, conjunction), pairs * max(x.itemsize, y.itemsize)
-    x, y = stored(x).ravel(), stored(y).ravel()
-    if x_repeats > 1 or y_repeats > 1:
-        x, y = (
-            each[None].repeat(times, 0).ravel() if times > 1 else each
-            for each, times in ((x, x_repeats), (y, y_repeats))
-        )
+    x, y = _repeated(stored(x).ravel(), x_repeats), _repeated(stored(y).ravel(), y_repeats)
     split(loop, pairs, nbytes, x, y, axes, (rtol, atol, float(equal_nan)), stored(out).ravel())
 
 
@@ -120,7 +136,7 @@ def map_swapped(name: str, out: Array, x: Array, y: Array) -> None:
 
 def every_pair(name: str, out: Array, x: Array, y: Array, **tolerance: Any) -> None:
     """Whether a predicate holds for all pairs, without a full-size result, stopping soon after a mismatch."""
-    out.fill(True)
+    full(out, _TRUE)
     map_pairs(name, out, x, y, **tolerance, conjunction=True)
 
 
@@ -137,4 +153,4 @@ def bitwise_not(out: Array, x: Array) -> None:
 
 
 def is_empty(out: Array, x: Array) -> None:
-    out.fill(x.size == 0)
+    full(out, np.array(x.size == 0))

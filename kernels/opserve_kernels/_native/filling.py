@@ -1,10 +1,13 @@
 """Copies and fills, on all threads."""
 
-from opserve_kernels._datatypes import UINT8, Array, DType
+import numpy as np
+
+from opserve_kernels._datatypes import INT64, UINT8, Array, DType, Shape
 from opserve_kernels._native.board import shared_out
 from opserve_kernels._native.intrinsics import copy_bytes
 from opserve_kernels._native.jit import INT, Loop, reads, specialised, stored, writes
 from opserve_kernels._native.pool import PIECE_BYTES, split
+from opserve_kernels._native.tracing import current, scratch
 
 
 @specialised
@@ -28,16 +31,44 @@ def _fill_loop(dtype: DType) -> Loop:
     return Loop(fill_range, (writes(dtype), reads(dtype), INT, INT))
 
 
+@specialised
+def _convert_loop(source: DType, target: DType) -> Loop:
+    def convert_range(out: Array, x: Array, start: int, stop: int) -> None:
+        if shared_out(start, stop):
+            return
+        results, run = out[start:stop], x[start:stop]
+        for i in range(run.size):
+            results[i] = run[i]
+
+    return Loop(convert_range, (writes(target), reads(source), INT, INT))
+
+
+def _suits_numpy(out: Array) -> bool:
+    return out.nbytes < PIECE_BYTES and current.trace is None
+
+
 def copy(out: Array, x: Array) -> None:
-    """`out` has the same bytes as `x`, in any shape."""
-    if out.nbytes < PIECE_BYTES:
+    """`out` has as many elements as `x`, in any shape. It has the same type, or both are types of index."""
+    if _suits_numpy(out):
         out[...] = x.reshape(out.shape)
-    else:
+    elif out.dtype == x.dtype:
         split(_copy_loop(), out.nbytes, 2 * out.nbytes, out.ravel().view(UINT8), x.ravel().view(UINT8))
+    else:
+        split(_convert_loop(x.dtype, out.dtype), out.size, out.nbytes + x.nbytes, out.ravel(), x.ravel())
 
 
 def full(out: Array, element: Array) -> None:
-    if out.nbytes < PIECE_BYTES:
+    if _suits_numpy(out):
         out[...] = element
     else:
         split(_fill_loop(out.dtype), out.size, out.nbytes, stored(out).ravel(), stored(element).ravel())
+
+
+def clear(out: Array) -> None:
+    full(out, np.zeros((), out.dtype))
+
+
+def zeroed(shape: Shape) -> Array:
+    """Scratch for counts."""
+    clear(counts := scratch(shape, INT64))
+    return counts

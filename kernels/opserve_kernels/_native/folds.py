@@ -28,6 +28,7 @@ from opserve_kernels._datatypes import (
     DType,
     unsigned_like,
 )
+from opserve_kernels._memory import about_to_allocate
 from opserve_kernels._native.intrinsics import reinterpret_as
 from opserve_kernels._native.jit import Compiled, Loop, reads, scalar, specialised, storage, writes
 from opserve_kernels._native.values import is_nonzero, loader, ranking, storer
@@ -35,6 +36,14 @@ from opserve_kernels._native.values import is_nonzero, loader, ranking, storer
 # Plain FP64 sums of this many terms, and sums of as many of those, stay within 1e-12 of the sum of magnitudes.
 FP64_TERMS = 4096
 _PARTIAL_SUMS = {FP16: FP32, BF16: FP32, FP32: FP32, BOOL: UINT8, UINT8: UINT16, INT8: INT16}
+
+
+class Scan(NamedTuple):
+    """A way to fold a contiguous run."""
+
+    start: Any
+    step: Compiled  # what is known so far, stored element -> what is known then
+    end: Compiled  # what is known -> state
 
 
 class Fold(NamedTuple):
@@ -45,7 +54,7 @@ class Fold(NamedTuple):
     finish: Compiled  # state, count -> stored result
     short_circuits: bool = False  # whether any state but the identity is final
     partial_sum: DType | None = None  # a narrower type that is enough for a sum of a few elements
-    fold_run: Compiled | None = None  # a faster way to fold a contiguous run, which is not empty
+    scan: Scan | None = None  # a faster one than by `lift` and `merge`, for a run that is not empty
 
 
 def _wide(dtype: DType) -> DType:
@@ -118,17 +127,16 @@ def _extreme(largest: bool, source: DType, result: DType) -> Fold:
     signed, unsigned = keys.type, unsigned_like(keys).type
     to_bits, from_bits, all_ones = reinterpret_as(keys), reinterpret_as(storage(source)), ~unsigned(0)
 
-    def top_key(run: Array) -> Any:
-        """The winner, NaN or not, is an extreme of the raw bits, and those take half the instructions of a key."""
-        most, least_unsigned, most_unsigned = lowest, all_ones, unsigned(0)
-        for i in range(run.size):
-            bits = to_bits(run[i])
-            most = max(most, bits)
-            least_unsigned, most_unsigned = min(least_unsigned, unsigned(bits)), max(most_unsigned, unsigned(bits))
-        others = max(key(from_bits(signed(least_unsigned))), key(from_bits(signed(most_unsigned))))
-        return max(key(from_bits(most)), others)
+    # The winner, NaN or not, is an extreme of the raw bits, and those take half the instructions of a key.
+    def note_extremes(extremes: Any, value: Any) -> Any:
+        bits = to_bits(value)
+        return max(extremes[0], bits), min(extremes[1], unsigned(bits)), max(extremes[2], unsigned(bits))
 
-    return fold._replace(fold_run=scalar(top_key))
+    def top_key(extremes: Any) -> Any:
+        others = max(key(from_bits(signed(extremes[1]))), key(from_bits(signed(extremes[2]))))
+        return max(key(from_bits(extremes[0])), others)
+
+    return fold._replace(scan=Scan((lowest, all_ones, unsigned(0)), scalar(note_extremes), scalar(top_key)))
 
 
 def _truth(every: bool, source: DType, result: DType) -> Fold:
@@ -191,6 +199,7 @@ def wide_mean(out: Array, reduce: Callable[[str, Array], None], counts: Array) -
 
     `reduce(fold, target)` runs a fold. `counts` has one item, or one for each of `out`.
     """
+    about_to_allocate(out.nbytes)
     high_sums = np.empty_like(out)
     reduce("high_half_sum", high_sums)
     reduce("sum", out)

@@ -6,11 +6,11 @@ import numpy as np
 
 from opserve_kernels._datatypes import INT64, UINT8, Array, DType, Shape
 from opserve_kernels._layout import as_rows
-from opserve_kernels._memory import empty
 from opserve_kernels._native.board import shared_out
 from opserve_kernels._native.intrinsics import copy_bytes
 from opserve_kernels._native.jit import INT, Compiled, Loop, reads, specialised, writes
 from opserve_kernels._native.pool import split
+from opserve_kernels._native.tracing import scratch
 from opserve_kernels._native.values import prefetch_row, wrapped
 
 FIXED_SIZES = (1, 2, 4, 8, 16, 32, 64)  # Rows of these sizes are copied without a call.
@@ -62,7 +62,7 @@ def _linear_loop(index_type: DType, depth: int) -> Loop:
 def linear_rows(index: Array, shape: Shape) -> Array:
     """The rows of `as_rows(x, depth)` that the coordinates in `index` address, counted from the front."""
     coordinates = as_rows(index, index.ndim - 1)
-    rows = empty((len(coordinates),), INT64)
+    rows = scratch((len(coordinates),), INT64)
     sizes = np.array(shape[: index.shape[-1]], INT64)
     split(_linear_loop(index.dtype, sizes.size), rows.size, index.nbytes + rows.nbytes, coordinates, sizes, rows)
     return rows
@@ -81,7 +81,10 @@ def _loop_for(index_type: DType, size: int) -> Compiled:
 def gather(out: Array, x: Array, indices: Array, layout: tuple[int, int, int, int]) -> None:
     batches, outer, rows, inner = layout
     size, count = inner * x.itemsize, out.size // inner
-    tables, targets = np.ndarray((batches * outer, rows, size), UINT8, x), np.ndarray((count, size), UINT8, out)
+    tables, targets = (
+        x.ravel().view(UINT8).reshape(batches * outer, rows, size),
+        out.ravel().view(UINT8).reshape(count, size),
+    )
     nbytes = count * (2 * size + _LOOKUP_COST)
     split(_loop_for(indices.dtype, size), count, nbytes, tables, indices.reshape(batches, -1), targets, outer)
 

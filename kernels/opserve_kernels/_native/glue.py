@@ -1,30 +1,30 @@
 """The glue ops, as NumPy calls."""
 
 import itertools
+import math
 from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 
-from opserve_kernels._datatypes import BOOL, COMPLEX, FP32, FP64, HALVES, Array, DType, Shape
+from opserve_kernels._datatypes import BOOL, COMPLEX, FP64, Array, Shape, working_type
 from opserve_kernels._deferral import about_to_touch
+from opserve_kernels._memory import about_to_allocate
 
 _BLOCK = 1 << 16  # Elements worked on at once, so that temporaries stay in cache.
+_TEMPORARIES = 5  # the most blocks that a function of one has alive
 _MATMUL_BLOCK = 1 << 20
 _quietly = np.errstate(all="ignore")  # NaN and infinity are results here, not faults.
 
 
-def _working_type(dtype: DType) -> DType:
-    return FP32 if dtype in HALVES else dtype
-
-
 @_quietly
 def arithmetic(ufunc: np.ufunc, out: Array, x: Array, y: Array) -> None:
-    ufunc(x, y, out=out, dtype=_working_type(out.dtype), casting="unsafe")
+    ufunc(x, y, out=out, dtype=working_type(out.dtype), casting="unsafe")
 
 
 @_quietly
 def where(out: Array, condition: Array, x: Array, y: Array) -> None:
+    about_to_allocate(condition.size * (condition.dtype != BOOL))
     np.copyto(out, y, casting="unsafe")
     np.copyto(out, x, casting="unsafe", where=condition if condition.dtype == BOOL else condition != 0)
 
@@ -34,7 +34,7 @@ def matmul(out: Array, x: Array, y: Array, transpose_y: bool) -> None:
     about_to_touch(x.nbytes + y.nbytes + out.size * x.shape[-1] // 8)
     if transpose_y:
         y = y.swapaxes(-1, -2)
-    dtype = _working_type(out.dtype)
+    dtype = working_type(out.dtype)
     if x.dtype == y.dtype == dtype:
         np.matmul(x, y, out=out)
         return
@@ -43,6 +43,9 @@ def matmul(out: Array, x: Array, y: Array, transpose_y: bool) -> None:
     batch = np.broadcast_shapes(x.shape[:-2], y.shape[:-2])
     out = out.reshape(*batch, x.shape[-2], y.shape[-1])
     rows, columns = (max(_MATMUL_BLOCK * size // each.size, 1) for each, size in ((x, x.shape[-2]), (y, y.shape[-1])))
+    rows, columns = min(rows, x.shape[-2]), min(columns, y.shape[-1])
+    x_block, y_block = x.size // x.shape[-2] * rows, y.size // y.shape[-1] * columns
+    about_to_allocate((x_block + 2 * y_block + math.prod(batch) * rows * columns) * dtype.itemsize)
     for left in range(0, y.shape[-1], columns):
         block = y[..., left : left + columns].astype(dtype)
         for top in range(0, x.shape[-2], rows):
@@ -57,9 +60,10 @@ def _in_blocks(function: Callable[[Array], Array], out: Array, x: Array, layout:
     width = min(max(_BLOCK // length, 16), inner)
     height = max(_BLOCK // (length * width), 1)
     about_to_touch(16 * x.nbytes)
+    about_to_allocate(_TEMPORARIES * min(height, outer) * length * width * working_type(x.dtype).itemsize)
     for top, left in itertools.product(range(0, outer, height), range(0, inner, width)):
         block = np.s_[top : top + height, :, left : left + width]
-        out[block] = function(x[block].astype(_working_type(x.dtype), copy=False))
+        out[block] = function(x[block].astype(working_type(x.dtype), copy=False))
 
 
 def _total(values: Array) -> Array:
@@ -109,4 +113,5 @@ def transpose(out: Array, x: Array, perm: Shape) -> None:
 
 
 def nonzero(out: Array, x: Array) -> None:
+    about_to_allocate(out.nbytes)
     np.stack(x.nonzero(), axis=1, out=out)

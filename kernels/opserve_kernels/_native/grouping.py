@@ -1,24 +1,29 @@
 """Sorts rows into groups by id."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from opserve_kernels._datatypes import INT64, Array, DType
 from opserve_kernels._deferral import about_to_touch
-from opserve_kernels._memory import empty
+from opserve_kernels._memory import about_to_allocate
 from opserve_kernels._native.board import shared_out
+from opserve_kernels._native.filling import zeroed
 from opserve_kernels._native.jit import INT, Loop, reads, scalar, specialised, writes
 from opserve_kernels._native.pool import split
+from opserve_kernels._native.tracing import either, scratch
 
 _STRIP = 1024
 _SORT_COST = 64  # in passes over the ids
+_SORT_BYTES = 64  # of temporaries, for each id
 IN_ORDER = np.empty(0, INT64)
 
 
 class Groups(NamedTuple):
     """Group `g` is rows `order[starts[g]:starts[g + 1]]`, and its result is row `targets[g]`."""
 
+    members: int  # in all
     starts: Array
     targets: Array = IN_ORDER  # empty when there is a group for each row of the result
     order: Array = IN_ORDER  # empty when the rows already lie group by group
@@ -43,6 +48,10 @@ def _run_loop(dtype: DType) -> Loop:
         """For each id that rises at rows start + 1 to stop, note where it and those that it skips begin."""
         if shared_out(start, stop):
             return
+        for target in range(0 if start else ids[0] + 1):
+            starts[target] = 0
+        for target in range(ids[-1] + 1, starts.size if stop == ids.size - 1 else 0):
+            starts[target] = ids.size
         for first in range(start, stop, _STRIP):
             before, after = ids[first:], ids[first + 1 : min(first + _STRIP, stop) + 1]
             steps = 0
@@ -66,7 +75,9 @@ def _run_loop(dtype: DType) -> Loop:
 
 @specialised
 def _counting_sort_loop(dtype: DType) -> Loop:
-    def counting_sort(ids: Array, starts: Array, order: Array) -> None:
+    def counting_sort(ids: Array, starts: Array, order: Array, start: int, stop: int) -> None:
+        if shared_out(start, stop):
+            return
         ends = starts[1:]
         for i in range(ids.size):
             ends[np.uint64(ids[i])] += 1
@@ -78,32 +89,33 @@ def _counting_sort_loop(dtype: DType) -> Loop:
             order[np.uint64(ends[group])] = i
             ends[group] += 1
 
-    return Loop(counting_sort, (reads(dtype), writes(INT64), writes(INT64)))
+    return Loop(counting_sort, (reads(dtype), writes(INT64), writes(INT64), INT, INT))
 
 
-def _is_sparse(ids: Array, targets: int) -> bool:
-    return targets > 8 * ids.size + 1024
+def _by_sorting(ids: Array) -> Groups:
+    about_to_touch(ids.nbytes * _SORT_COST)
+    about_to_allocate(ids.size * _SORT_BYTES)
+    order = np.argsort(ids, kind="stable")
+    used, starts = np.unique(ids[order], return_index=True)
+    return Groups(ids.size, np.append(starts, ids.size), used.astype(INT64), order)
 
 
-def sorted_groups(ids: Array, targets: int) -> Groups | None:
-    """The groups of ids in [0, targets) that never fall. None if they do, or if most groups would be empty."""
-    if _is_sparse(ids, targets):
-        return None
-    starts, fell = empty((targets + 1,), INT64), np.zeros(1, INT64)
+def _by_counting(ids: Array, targets: int) -> Groups:
+    starts, order = zeroed((targets + 1,)), scratch(ids.shape, INT64)
+    split(_counting_sort_loop(ids.dtype), 1, 0, ids, starts, order)
+    return Groups(ids.size, starts, order=order)
+
+
+def with_groups(
+    ids: Array, targets: int, use: Callable[[Groups], None], if_unsorted: Callable[[], None] | None = None
+) -> None:
+    """`use` the groups of ids in [0, targets), each in its rows' order. The cost follows the ids, however many targets.
+
+    `if_unsorted` takes the place of sorting them.
+    """
+    if targets > 8 * ids.size + 1024:
+        use(_by_sorting(ids))
+        return
+    starts, fell = scratch((targets + 1,), INT64), zeroed((1,))
     split(_run_loop(ids.dtype), ids.size - 1, ids.nbytes, ids, starts, fell)
-    if fell[0]:
-        return None
-    starts[: ids.item(0) + 1], starts[ids.item(-1) + 1 :] = 0, ids.size
-    return Groups(starts)
-
-
-def unsorted_groups(ids: Array, targets: int) -> Groups:
-    """The groups of ids in [0, targets), each in its rows' order. The cost follows the ids, however many targets."""
-    if _is_sparse(ids, targets):
-        about_to_touch(ids.nbytes * _SORT_COST)
-        order = np.argsort(ids, kind="stable")
-        used, starts = np.unique(ids[order], return_index=True)
-        return Groups(np.append(starts, ids.size), used.astype(INT64), order)
-    starts, order = np.zeros(targets + 1, INT64), empty(ids.shape, INT64)
-    _counting_sort_loop(ids.dtype)(ids, starts, order)
-    return Groups(starts, order=order)
+    either(fell, if_unsorted or (lambda: use(_by_counting(ids, targets))), lambda: use(Groups(ids.size, starts)))

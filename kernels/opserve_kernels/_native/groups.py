@@ -2,6 +2,8 @@
 
 from functools import cache
 
+import numpy as np
+
 from opserve_kernels._datatypes import FP64, INT64, Array, DType
 from opserve_kernels._native.board import shared_out
 from opserve_kernels._native.folds import fold_for
@@ -79,6 +81,7 @@ def fold_groups(
     `weights` has one for each member, in the groups' order.
     """
     loop = _loop_for(name, data.dtype, min(data.shape[1], _TILE), onto, weights is not None)
-    data, members = stored(data), groups.starts.item(-1)
-    work, nbytes = members + groups.starts.size - 1, members * data.shape[1] * data.itemsize + out.nbytes * (not onto)
-    split(loop, work, nbytes, data, stored(out), *groups, data[0] if weights is None else stored(weights))
+    members, starts, targets, order = groups
+    data, nbytes = stored(data), members * data.shape[1] * data.itemsize + out.nbytes * (not onto)
+    weights = np.empty(0, data.dtype) if weights is None else stored(weights)
+    split(loop, members + starts.size - 1, nbytes, data, stored(out), starts, targets, order, weights)

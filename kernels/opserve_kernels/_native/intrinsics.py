@@ -94,3 +94,29 @@ def prefetch(typing: Any, row: Any, offset: Any) -> Any:
         builder.call(function, [line, _INT32(0), _INT32(3), _INT32(1)])
 
     return numba.void(row, numba.int64), emit
+
+
+@define
+def word_at(typing: Any, location: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.load(builder.inttoptr(arguments[0], ir.IntType(64).as_pointer()))
+
+    return numba.int64(numba.int64), emit
+
+
+@define
+def flattened(typing: Any, matrix: Any) -> Any:
+    """A contiguous array as one row. Numba's own `reshape` calls out to C."""
+    assert matrix.layout == "C"
+    row_type = matrix.copy(ndim=1)
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        whole, row = (
+            context.make_array(matrix)(context, builder, arguments[0]),
+            context.make_array(row_type)(context, builder),
+        )
+        step = whole.itemsize
+        context.populate_array(row, data=whole.data, shape=[whole.nitems], strides=[step], itemsize=step, meminfo=None)
+        return row._getvalue()
+
+    return row_type(matrix), emit

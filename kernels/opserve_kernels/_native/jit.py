@@ -25,7 +25,7 @@ FLOAT = numba.float64
 # Loops allocate nothing, so slices need no reference counts. Division follows the hardware, without a test for zero.
 _OPTIONS = {"_nrt": False, "error_model": "numpy"}
 _NO_WRAPPERS = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-_IMPORTED_STEPS = re.compile(r"^from (opserve_kernels\.(?:_datatypes|_native\.(?!pool)\w+)) import", re.MULTILINE)
+_IMPORTED_STEPS = re.compile(r"^from (opserve_kernels\.(?:_datatypes|_native\.\w+)) import", re.MULTILINE)
 _STORAGE = {BOOL: UINT8, **dict.fromkeys(HALVES, INT16)}
 
 

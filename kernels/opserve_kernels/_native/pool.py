@@ -4,37 +4,46 @@ One caller at a time has its help. Any other runs alone meanwhile, which keeps t
 """
 
 import atexit
+import ctypes
 import os
 import threading
-from queue import SimpleQueue
 from typing import Any
 
 from opserve_kernels._deferral import about_to_touch
 from opserve_kernels._machine import thread_count
 from opserve_kernels._native.board import (
+    ALARM,
     ARGUMENTS,
+    ASLEEP,
     BOARD,
     COUNT,
     DISPATCHER,
     FAILED,
     FUNCTION,
+    HELPERS,
+    MAX_HELPERS,
     PIECES,
+    STOPPING,
     TAKEN,
     UNCLAIMED,
     UNFINISHED,
+    acquire,
     exchanged,
     give_way,
     read,
     relax,
+    release,
     run_piece,
     write,
 )
 from opserve_kernels._native.jit import INT, Compiled, Loop, native_address, scalar, specialised
+from opserve_kernels._native.tracing import Pass, current
 
 PIECE_BYTES = 1 << 17  # Below this, sharing costs more than it saves.
 _PIECES_PER_THREAD = 8
 _SPINS = 4096  # An idle thread looks for work this often, about 0.1 ms, before it sleeps. Waking it is slow.
 _SPINS_PER_YIELD = 256
+_new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
 _FRONT = 1 << 32  # UNCLAIMED holds a range of pieces, as first * _FRONT + end.
 
 
@@ -65,37 +74,67 @@ def _run_unclaimed(from_front: bool) -> Any:
             ran = True
 
 
+@scalar
+def _wake(helpers: int) -> None:
+    for helper in range(helpers):
+        if read(ASLEEP + helper) and exchanged(ASLEEP + helper, 1, 0):
+            release(read(ALARM + helper))
+
+
+@scalar
+def dispatch(function: int, arguments: int, count: int, pieces: int) -> Any:
+    """Run a loop's pieces with the helpers. Nonzero if one failed."""
+    if not exchanged(TAKEN, 0, 1):
+        return run_piece(function, arguments, 0, count)
+    for cell, value in ((FUNCTION, function), (ARGUMENTS, arguments), (COUNT, count), (PIECES, pieces)):
+        write(cell, value)
+    write(FAILED, 0)
+    write(UNFINISHED, pieces)
+    exchanged(UNCLAIMED, read(UNCLAIMED), pieces)  # Unlike a write, this is seen before the helpers are looked at.
+    _wake(min(read(HELPERS), pieces - 1))
+    _run_unclaimed(True)
+    spins = 0
+    while read(UNFINISHED):
+        spins += 1
+        _wait(spins)
+    failed = read(FAILED)
+    write(TAKEN, 0)
+    return failed
+
+
 @specialised
 def _dispatcher() -> Loop:
-    def dispatch(function: int, arguments: int, count: int, pieces: int) -> Any:
-        if not exchanged(TAKEN, 0, 1):
-            return run_piece(function, arguments, 0, count)
-        for cell, value in ((FUNCTION, function), (ARGUMENTS, arguments), (COUNT, count), (PIECES, pieces)):
-            write(cell, value)
-        write(FAILED, 0)
-        write(UNFINISHED, pieces)
-        write(UNCLAIMED, pieces)
-        _run_unclaimed(True)
-        spins = 0
-        while read(UNFINISHED):
-            spins += 1
-            _wait(spins)
-        failed = read(FAILED)
-        write(TAKEN, 0)
-        return failed
+    def dispatch_for_a_loop(function: int, arguments: int, count: int, pieces: int) -> Any:
+        return dispatch(function, arguments, count, pieces)
 
-    return Loop(dispatch, (INT,) * 4, called_natively=True)
+    return Loop(dispatch_for_a_loop, (INT,) * 4, called_natively=True)
 
 
 @specialised
 def _helper() -> Loop:
-    def help_until_idle() -> None:
-        spins = 0
-        while spins < _SPINS:
-            spins = 0 if _run_unclaimed(False) else spins + 1
-            _wait(spins)
+    def help_until_stopped(me: int) -> None:
+        acquire(read(ALARM + me))
+        while not read(STOPPING):
+            spins = 0
+            while spins < _SPINS:
+                spins = 0 if _run_unclaimed(False) else spins + 1
+                _wait(spins)
+            exchanged(ASLEEP + me, 0, 1)
+            # A job that was posted just before that found this thread awake, and rang no alarm.
+            first, end = divmod(read(UNCLAIMED), _FRONT)
+            if not ((first < end or read(STOPPING)) and exchanged(ASLEEP + me, 1, 0)):
+                acquire(read(ALARM + me))
 
-    return Loop(help_until_idle, ())
+    return Loop(help_until_stopped, (INT,))
+
+
+@specialised
+def _stopper() -> Loop:
+    def stop_helpers() -> None:
+        exchanged(STOPPING, 0, 1)
+        _wake(read(HELPERS))
+
+    return Loop(stop_helpers, ())
 
 
 class _Pool:
@@ -105,42 +144,24 @@ class _Pool:
     def reset(self) -> None:
         BOARD.fill(0)
         self._threads: list[threading.Thread] = []
-        self._asleep: list[None] = []  # an item for each sleeping thread
-        self._alarms: SimpleQueue[bool] = SimpleQueue()
         self._growing = threading.Lock()
 
-    def wake(self, helpers: int) -> None:
-        if len(self._threads) < helpers:
-            self._grow(helpers)
-        while len(self._threads) - len(self._asleep) < helpers:
-            try:
-                self._asleep.pop()
-            except IndexError:  # Another caller woke the last one.
-                return
-            self._alarms.put(True)
-
-    def _grow(self, helpers: int) -> None:
-        help_until_idle = _helper()
+    def grow(self, helpers: int) -> None:
+        if len(self._threads) >= min(helpers, MAX_HELPERS):
+            return
+        helper, self._stop_helpers = _helper(), _stopper()
         BOARD[DISPATCHER] = native_address(_dispatcher())
         with self._growing:
-            while len(self._threads) < helpers:
-                thread = threading.Thread(
-                    target=self._serve, args=[help_until_idle], name="opserve-kernel", daemon=True
-                )
+            for number in range(len(self._threads), min(helpers, MAX_HELPERS)):
+                BOARD[ALARM + number], BOARD[HELPERS] = _new_lock(), number + 1
+                thread = threading.Thread(target=helper, args=[number], name="opserve-kernel", daemon=True)
                 thread.start()
                 self._threads.append(thread)
 
-    def _serve(self, help_until_idle: Compiled) -> None:
-        while True:
-            help_until_idle()
-            self._asleep.append(None)
-            if not self._alarms.get():
-                return
-
     def stop(self) -> None:
         """A thread must not spin in compiled code while the interpreter frees it."""
-        for _ in self._threads:
-            self._alarms.put(False)
+        if self._threads:
+            self._stop_helpers()
         for thread in self._threads:
             thread.join(1)
 
@@ -148,6 +169,7 @@ class _Pool:
 _pool = _Pool()
 os.register_at_fork(after_in_child=_pool.reset)
 atexit.register(_pool.stop)
+start_helpers = _pool.grow
 
 
 def split(loop: Compiled, count: int, nbytes: int, *arguments: Any, per_thread: int = _PIECES_PER_THREAD) -> None:
@@ -155,11 +177,16 @@ def split(loop: Compiled, count: int, nbytes: int, *arguments: Any, per_thread: 
 
     The cuts depend on the thread count, so no result may depend on them.
     """
+    if (trace := current.trace) is not None:
+        trace.passes.append(
+            Pass(loop, arguments, count, min(count, nbytes // PIECE_BYTES), per_thread, trace.condition)
+        )
+        return
     if nbytes >= 2 * PIECE_BYTES:
         about_to_touch(nbytes)
         threads = thread_count()
         if threads > 1 and (pieces := min(count, nbytes // PIECE_BYTES, threads * per_thread)) > 1:
-            _pool.wake(min(threads, pieces) - 1)
+            _pool.grow(min(threads, pieces) - 1)
             loop(*arguments, -pieces, count)
             return
     loop(*arguments, 0, count)

@@ -11,19 +11,25 @@ from typing import NamedTuple
 import numpy as np
 
 from opserve_kernels._datatypes import COMPLEX128, FP64, INEXACT, INT64, Array, DType, Shape
+from opserve_kernels._deferral import about_to_touch
 from opserve_kernels._layout import around, merge_axes
-from opserve_kernels._memory import empty
+from opserve_kernels._memory import about_to_allocate
 from opserve_kernels._native.folds import FP64_TERMS, fold_for, needs_wide_mean, wide_mean
 from opserve_kernels._native.jit import Compiled, storage, stored
 from opserve_kernels._native.pool import split
 from opserve_kernels._native.reduce_loops import (
-    ROW_BLOCK,
     column_block,
     column_loop,
     fixed_length,
     row_loop,
     tile_width,
+    twin_row_loop,
 )
+from opserve_kernels._native.runs import ROW_BLOCK
+from opserve_kernels._native.tracing import scratch
+
+_CACHED_BYTES = 1 << 24
+_LONG_ROW = 64
 
 
 class _Stage(NamedTuple):
@@ -58,9 +64,16 @@ def _stages(name: str, source: DType, result: DType, shape: Shape, axes: Shape) 
         blocks = -(-length // block)
         last = blocks == 1 and len(axes) == 1
         options = name, source, result, not stages, last
-        loop = row_loop(*options, fixed_length(outer, length)) if inner == 1 else column_loop(*options)
         columns = () if inner == 1 else (inner,)
         tasks = outer * blocks * math.ceil(inner / tile_width(fold.state))
+        streams = not (stages or in_order or fold.short_circuits) and outer * length * itemsize > _CACHED_BYTES
+        if inner > 1:
+            loop = column_loop(*options)
+        elif streams and length >= _LONG_ROW:
+            # Twins keep abreast only as far as the shorter goes, so the blocks are made nearly equal.
+            loop, block, tasks = twin_row_loop(name, source, result, last), -(-length // blocks), -(-tasks // 2)
+        else:
+            loop = row_loop(*options, fixed_length(outer, length))
         state = None if last else storage(fold.state)
         stages.append(_Stage(loop, (outer, length, *columns), (outer, blocks, *columns), state, block, tasks))
         if last:
@@ -72,11 +85,13 @@ def _fold_axes(name: str, out: Array, x: Array, axes: Shape) -> None:
     count = x.size // out.size
     stages = _stages(name, x.dtype, out.dtype, x.shape, axes)
     if stages is None:
+        about_to_touch(x.nbytes)
+        about_to_allocate(x.nbytes)
         _fold_axes(name, out, np.ascontiguousarray(np.moveaxis(x, axes, range(len(axes)))).reshape(count, -1), (0,))
         return
     x = stored(x)
     for loop, source_shape, target_shape, state, block, tasks in stages:
-        target = stored(out).reshape(target_shape) if state is None else empty(target_shape, state)
+        target = stored(out).reshape(target_shape) if state is None else scratch(target_shape, state)
         split(loop, tasks, x.nbytes, x.reshape(source_shape), target, block, count)
         x = target
 

@@ -1,23 +1,18 @@
-"""The two loops of a reduction: along rows, and down columns."""
+"""The loops of a reduction: along rows, and down columns."""
 
-from typing import Any
-
-import numpy as np
-
-from opserve_kernels._datatypes import FP32, Array, DType
+from opserve_kernels._datatypes import Array, DType
 from opserve_kernels._native.board import shared_out
 from opserve_kernels._native.folds import FP64_TERMS, Fold, fold_for
-from opserve_kernels._native.intrinsics import stack_array
+from opserve_kernels._native.intrinsics import flattened, stack_array
 from opserve_kernels._native.jit import INT, Compiled, Loop, reads, scalar, specialised, writes
-from opserve_kernels._native.lanes import has_lanes, lanes
+from opserve_kernels._native.runs import run_folder, twin_folder
 from opserve_kernels._native.values import loader, unchanged
 
-ROW_BLOCK = 1 << 15
 _TILE_BYTES = 1 << 14  # The states of a tile of columns stay in the first-level cache while rows stream past.
-_DECIDING_STRIP = 4096  # How often `all` and `any` look for an early answer.
-_LANES = 32
-_LANE_STRIP = 96 * _LANES  # With the sum across lanes, no FP32 sum has over 128 terms.
 _SHORT_ROW, _MANY_ROWS = 16, 4096
+_STREAMS = 8  # Rows that are read at once, far apart. That cuts the traffic to the states, and suits the memory.
+_NARROW_STEPS = 16  # A sum of 128 rows fits its partial type.
+_SPAN = 256  # Narrower rows are taken several at a time, to fill vectors.
 
 
 def tile_width(state: DType) -> int:
@@ -38,60 +33,10 @@ def _stage(name: str, source: DType, result: DType, first: bool, last: bool) -> 
     """The fold for one stage, and the types that it reads and writes. Only the first lifts; only the last finishes."""
     fold = fold_for(name, source, result)
     if not first:
-        fold, source = fold._replace(lift=unchanged, partial_sum=None, fold_run=None), fold.state
+        fold, source = fold._replace(lift=unchanged, partial_sum=None, scan=None), fold.state
     if not last:
         fold, result = fold._replace(finish=scalar(lambda state, count: state)), fold.state
     return fold, source, result
-
-
-def _sum_in_lanes(source: DType) -> Compiled:
-    zeros, add, _, total_of = lanes(source, _LANES)
-    load = loader(source)
-
-    def sum_run(run: Array) -> Any:
-        total, whole = 0.0, run.size - run.size % _LANES
-        for first in range(0, whole, _LANE_STRIP):
-            sums = zeros()
-            for at in range(first, min(first + _LANE_STRIP, whole), _LANES):
-                sums = add(sums, run, at, np.float32(1))
-            total += total_of(sums)
-        rest, tail = np.float32(0), run[whole:]
-        for i in range(tail.size):
-            rest += load(tail[i])
-        return total + rest
-
-    return scalar(sum_run, reassociate=True)
-
-
-def run_folder(fold: Fold, source: DType) -> Compiled:
-    """A step that folds a contiguous run of at most `ROW_BLOCK` elements to one state."""
-    identity, lift, merge = fold.identity, fold.lift, fold.merge
-    if fold.fold_run is not None:
-        return fold.fold_run
-    if fold.partial_sum is FP32 and has_lanes(source):
-        return _sum_in_lanes(source)
-
-    if fold.partial_sum is not None and source.itemsize == 1:  # 32 bits hold a block's sum.
-        identity, lift, merge = np.int32(0), loader(source), scalar(lambda a, b: np.int32(a + b))
-
-    @scalar
-    def fold_run(run: Array) -> Any:
-        state = identity
-        for i in range(run.size):
-            state = merge(state, lift(run[i]))
-        return state
-
-    def fold_until_decided(run: Array) -> Any:
-        for first in range(0, run.size, _DECIDING_STRIP):
-            state = fold_run(run[first : first + _DECIDING_STRIP])
-            if state != identity:
-                return state
-        return identity
-
-    widen = fold.state.type
-    if fold.partial_sum is not None:
-        return scalar(lambda run: widen(fold_run(run)))
-    return scalar(fold_until_decided) if fold.short_circuits else fold_run
 
 
 def _few_terms(fold: Fold, source: DType) -> tuple[Compiled, Compiled, Compiled]:
@@ -137,35 +82,76 @@ def row_loop(name: str, source: DType, result: DType, first: bool, last: bool, l
 
 
 @specialised
+def twin_row_loop(name: str, source: DType, result: DType, last: bool) -> Loop:
+    """For a tensor that misses the cache: each task folds a block from its first half, and one from its second."""
+    fold, source, result = _stage(name, source, result, True, last)
+    fold_runs, lift, merge, finish = twin_folder(fold, source), fold.lift, fold.merge, fold.finish
+
+    def fold_twin_rows(x: Array, out: Array, block: int, count: int, start: int, stop: int) -> None:
+        if shared_out(start, stop):
+            return
+        for task in range(start, stop):
+            row, part = divmod(task, out.shape[1])
+            twin_row, twin_part = divmod(min(task + (out.size + 1) // 2, out.size - 1), out.shape[1])
+            run = x[row, part * block : (part + 1) * block]
+            twin = x[twin_row, twin_part * block : (twin_part + 1) * block]
+            shared = min(run.size, twin.size)
+            state, twin_state = fold_runs(run[:shared], twin[:shared])
+            for i in range(shared, run.size):
+                state = merge(state, lift(run[i]))
+            for i in range(shared, twin.size):
+                twin_state = merge(twin_state, lift(twin[i]))
+            out[row, part], out[twin_row, twin_part] = finish(state, count), finish(twin_state, count)
+
+    return Loop(fold_twin_rows, (reads(source, 2), writes(result, 2), INT, INT, INT, INT))
+
+
+@specialised
 def column_loop(name: str, source: DType, result: DType, first: bool, last: bool) -> Loop:
     fold, source, result = _stage(name, source, result, first, last)
     identity, lift, merge, finish = fold.identity, fold.lift, fold.merge, fold.finish
     few, join, widen = _few_terms(fold, source)
-    width = tile_width(fold.state)
-    new_tile = stack_array(fold.state, width)
-    regroups = name != "prod"
+    width, narrow, regroups = tile_width(fold.state), fold.partial_sum is not None, name != "prod"
+    new_states, new_partials = stack_array(fold.state, width), stack_array(fold.partial_sum or fold.state, width)
+    zero = (fold.partial_sum or fold.state).type(0)
 
     def fold_columns(x: Array, out: Array, block: int, count: int, start: int, stop: int) -> None:
         if shared_out(start, stop):
             return
-        states = new_tile()
-        tiles = (x.shape[2] + width - 1) // width
+        states = new_states()
+        partials = new_partials() if narrow else states
+        inner = x.shape[2]
+        tiles = (inner + width - 1) // width
         for task in range(start, stop):
             rest, tile = divmod(task, tiles)
             outer, part = divmod(rest, out.shape[1])
             left = tile * width
             target, rows = out[outer, part, left : left + width], x[outer, part * block : (part + 1) * block]
-            for i in range(target.size):
+            abreast = 1
+            while regroups and 2 * abreast * inner <= _SPAN and 16 * _STREAMS * abreast <= len(rows):
+                abreast *= 2
+            span, steps = abreast * target.size, len(rows) // (_STREAMS * abreast) if regroups else 0
+            for i in range(span):
                 states[i] = identity
-            grouped = len(rows) // 8 * 8 if regroups else 0
-            for row in range(0, grouped, 8):  # Eight rows at once cut the traffic to the states.
-                a, b, c, d = rows[row, left:], rows[row + 1, left:], rows[row + 2, left:], rows[row + 3, left:]
-                e, f, g, h = rows[row + 4, left:], rows[row + 5, left:], rows[row + 6, left:], rows[row + 7, left:]
-                for i in range(target.size):
+                if narrow:
+                    partials[i] = zero
+            elements, gap = flattened(rows), steps * abreast * inner
+            for step in range(steps):
+                a = elements[step * abreast * inner + left :]
+                b, c, d, e = a[gap:], a[2 * gap :], a[3 * gap :], a[4 * gap :]
+                f, g, h = a[5 * gap :], a[6 * gap :], a[7 * gap :]
+                for i in range(span):
                     upper = join(join(few(a[i]), few(b[i])), join(few(c[i]), few(d[i])))
                     lower = join(join(few(e[i]), few(f[i])), join(few(g[i]), few(h[i])))
-                    states[i] = merge(states[i], widen(join(upper, lower)))
-            for row in range(grouped, len(rows)):
+                    partials[i] = join(partials[i], join(upper, lower))
+                if narrow and (step % _NARROW_STEPS == _NARROW_STEPS - 1 or step == steps - 1):
+                    for i in range(span):
+                        states[i], partials[i] = merge(states[i], widen(partials[i])), zero
+            for copy in range(1, abreast):
+                further = states[copy * inner :]
+                for i in range(inner):
+                    states[i] = merge(states[i], further[i])
+            for row in range(_STREAMS * steps * abreast, len(rows)):
                 a = rows[row, left:]
                 for i in range(target.size):
                     states[i] = merge(states[i], lift(a[i]))

@@ -7,14 +7,14 @@ import numpy as np
 from opserve_kernels._datatypes import FP32, FP64, INT64, Array, DType
 from opserve_kernels._native.board import shared_out
 from opserve_kernels._native.grouping import groups_within
-from opserve_kernels._native.intrinsics import prefetch, stack_array
+from opserve_kernels._native.intrinsics import flattened, prefetch, stack_array
 from opserve_kernels._native.jit import INT, Compiled, Loop, reads, scalar, specialised, writes
 from opserve_kernels._native.lanes import has_lanes, lanes
 from opserve_kernels._native.values import loader, storer
 
 _LANE_COUNTS = (64, 32, 16, 8)  # 64 FP32s fill half of AVX2's registers.
 _FP32_TERMS = 128  # An FP32 sum of this many stays within 1e-5 of the sum of magnitudes.
-_AHEAD = 16
+_AHEAD = np.uint64(16)
 _CACHE_LINE = 64
 _CACHED_BYTES = 1 << 21  # A table this small gains nothing from prefetching.
 
@@ -24,26 +24,26 @@ def _sum_loop(dtype: DType, count: int, mean: bool, weighted: bool) -> Loop:
     zeros, add, store, _ = lanes(dtype, count)
     new_block, new_total = stack_array(FP32, count), stack_array(FP64, count)
     itemsize, load, finish = dtype.itemsize, loader(dtype), storer(dtype)
+    weight = scalar(lambda weights, member: load(weights[member]) if weighted else np.float32(1))
 
     @scalar
-    def sum_block(data: Array, order: Array, weights: Array, first: int, end: int, left: int) -> Any:
-        """The sums of a tile of the rows of members `first` to `end`."""
+    def sum_block(tile: Array, width: int, order: Array, weights: Array, members: Any, fetches: bool) -> Any:
+        """The sums of some members' rows, from where `tile` starts in the first row of the flattened table."""
         sums = zeros()
         if not order.size:
-            for member in range(np.uint64(first), np.uint64(end)):
-                sums = add(sums, data[member], left, load(weights[member]) if weighted else np.float32(1))
-            return sums
-        last, fetches = np.uint64(order.size - 1), data.nbytes > _CACHED_BYTES
-        for member in range(np.uint64(first), np.uint64(end)):
-            if fetches:
-                coming = data[np.uint64(order[min(member + np.uint64(_AHEAD), last)])]
+            for member in members:
+                sums = add(sums, tile, np.int64(member) * width, weight(weights, member))
+        elif not fetches:
+            for member in members:
+                sums = add(sums, tile, order[member] * width, weight(weights, member))
+        else:
+            last = np.uint64(order.size - 1)
+            for member in members:
+                coming = order[min(member + _AHEAD, last)] * (width * itemsize)
                 for offset in range(0, count * itemsize, _CACHE_LINE):
-                    prefetch(coming, left * itemsize + offset)
-                prefetch(coming, (left + count) * itemsize - 1)
-                if data.shape[1] > left + count:  # This row's next tile.
-                    for offset in range(0, count * itemsize, _CACHE_LINE):
-                        prefetch(data[np.uint64(order[member])], (left + count) * itemsize + offset + _CACHE_LINE - 1)
-            sums = add(sums, data[np.uint64(order[member])], left, load(weights[member]) if weighted else np.float32(1))
+                    prefetch(tile, coming + offset)
+                prefetch(tile, coming + count * itemsize - 1)
+                sums = add(sums, tile, order[member] * width, weight(weights, member))
         return sums
 
     def sum_rows(
@@ -52,14 +52,16 @@ def _sum_loop(dtype: DType, count: int, mean: bool, weighted: bool) -> Loop:
         if shared_out(start, stop):
             return
         block, total = new_block(), new_total()
-        width = data.shape[1]
+        table, width, fetches = flattened(data), data.shape[1], data.nbytes > _CACHED_BYTES
         for group in groups_within(starts, start, stop):
             first, end = starts[group], starts[group + 1]
+            result, divisor = out[targets[group] if targets.size else group], max(end - first, 1)
             for tile in range(0, width, count):
                 left = min(tile, width - count)  # The last tile overlaps the one before, rather than run over.
-                target, divisor = out[targets[group] if targets.size else group, left:], max(end - first, 1)
+                target = result[left:]
                 for at in range(first, max(end, first + 1), _FP32_TERMS):
-                    store(block, sum_block(data, order, weights, at, min(at + _FP32_TERMS, end), left))
+                    members = range(np.uint64(at), np.uint64(min(at + _FP32_TERMS, end)))
+                    store(block, sum_block(table[left:], width, order, weights, members, fetches))
                     if end - first > _FP32_TERMS:
                         for i in range(count):
                             total[i] = block[i] + (total[i] if at > first else 0.0)

@@ -1,13 +1,15 @@
 """Scatters. Each row takes its updates in index order, on any number of threads."""
 
+from functools import partial
+
 import numpy as np
 
 from opserve_kernels._datatypes import HALVES, INT64, INTEGERS, UINT8, Array, DType, component, unsigned_like
 from opserve_kernels._layout import as_rows
 from opserve_kernels._native.board import shared_out
-from opserve_kernels._native.filling import copy, full
+from opserve_kernels._native.filling import clear, copy
 from opserve_kernels._native.gather import FIXED_SIZES, addressed_rows, linear_rows
-from opserve_kernels._native.grouping import sorted_groups, unsorted_groups
+from opserve_kernels._native.grouping import with_groups
 from opserve_kernels._native.groups import fold_groups
 from opserve_kernels._native.intrinsics import copy_bytes, stack_array
 from opserve_kernels._native.jit import INT, Compiled, Loop, reads, scalar, specialised, writes
@@ -73,8 +75,7 @@ def _add(out: Array, index: Array, updates: Array) -> None:
     table, updates = as_rows(out, index.shape[-1]), as_rows(updates, index.ndim - 1)
     if out.dtype in HALVES:  # A row's updates must meet in FP32 before it is rounded.
         rows = linear_rows(index, out.shape)
-        groups = sorted_groups(rows, len(table)) or unsorted_groups(rows, len(table))
-        fold_groups("ordered_fp32_sum", table, updates, groups, onto=True)
+        with_groups(rows, len(table), partial(fold_groups, "ordered_fp32_sum", table, updates, onto=True))
         return
     dtype = unsigned_like(out.dtype) if out.dtype in INTEGERS else component(out.dtype)
     _apply(True, table.view(dtype), addressed_rows(index, out.shape), updates.view(dtype))
@@ -94,5 +95,5 @@ def scatter_nd_update(out: Array, x: Array, index: Array, updates: Array) -> Non
 
 
 def scatter_nd(out: Array, index: Array, updates: Array) -> None:
-    full(out, np.zeros((), out.dtype))
+    clear(out)
     _add(out, index, updates)

@@ -6,13 +6,15 @@ from functools import lru_cache
 import numpy as np
 
 from opserve_kernels._datatypes import INT32, INT64, Array, DType, Shape
-from opserve_kernels._memory import empty
 from opserve_kernels._native.board import shared_out
+from opserve_kernels._native.filling import copy
 from opserve_kernels._native.folds import fold_for
 from opserve_kernels._native.intrinsics import stack_array
 from opserve_kernels._native.jit import INT, Compiled, Loop, reads, specialised, stored, writes
 from opserve_kernels._native.pool import split
-from opserve_kernels._native.reduce_loops import ROW_BLOCK, column_block, fixed_length, run_folder
+from opserve_kernels._native.reduce_loops import column_block, fixed_length
+from opserve_kernels._native.runs import ROW_BLOCK, run_folder
+from opserve_kernels._native.tracing import scratch
 from opserve_kernels._native.values import ranking
 
 _STRIP_BYTES = 2048
@@ -111,23 +113,25 @@ def _plan(
 
 @specialised
 def _pick_loop() -> Loop:
-    def pick(positions: Array, winners: Array) -> None:
-        for outer in range(len(winners)):
+    def pick(positions: Array, winners: Array, start: int, stop: int) -> None:
+        if shared_out(start, stop):
+            return
+        for outer in range(start, stop):
             for i in range(winners.shape[1]):
                 winners[outer, i] = positions[outer, winners[outer, i], i]
 
-    return Loop(pick, (reads(INT64, 3), writes(INT64, 2)))
+    return Loop(pick, (reads(INT64, 3), writes(INT64, 2), INT, INT))
 
 
 def search(largest: bool, out: Array, x: Array, layout: tuple[int, int, int]) -> None:
     if out.dtype != INT64:
-        search(largest, positions := empty(out.shape, INT64), x, layout)
-        out[...] = positions
+        search(largest, positions := scratch(out.shape, INT64), x, layout)
+        copy(out, positions)
         return
     loop, source_shape, shape, keys, block, tasks = _plan(x.dtype, largest, *layout)
-    tops, positions = empty(shape, keys), out.reshape(shape) if shape[1] == 1 else empty(shape, INT64)
+    tops, positions = scratch(shape, keys), out.reshape(shape) if shape[1] == 1 else scratch(shape, INT64)
     split(loop, tasks, x.nbytes, stored(x).reshape(source_shape), tops, positions, block)
     if shape[1] > 1:  # The first block with the top key holds the answer.
         outer, _, inner = layout
         search(True, out, tops, (outer, shape[1], inner))
-        _pick_loop()(positions.reshape(outer, -1, inner), out.reshape(outer, inner))
+        split(_pick_loop(), outer, out.nbytes, positions.reshape(outer, -1, inner), out.reshape(outer, inner))

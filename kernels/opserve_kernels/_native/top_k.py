@@ -6,9 +6,12 @@ import numpy as np
 
 from opserve_kernels._datatypes import INT64, Array, DType
 from opserve_kernels._deferral import about_to_touch
+from opserve_kernels._memory import about_to_allocate
 from opserve_kernels._native.board import shared_out
+from opserve_kernels._native.gather import gather
 from opserve_kernels._native.jit import INT, Loop, reads, scalar, specialised, stored, writes
 from opserve_kernels._native.pool import split
+from opserve_kernels._native.tracing import scratch
 from opserve_kernels._native.values import ranking
 
 _STRIP = 64
@@ -65,7 +68,7 @@ def _select_loop(dtype: DType, largest: bool) -> Loop:
 
 def _select(values: Array, positions: Array, x: Array, largest: bool) -> None:
     """The best of each row of x, into [rows, parts, k]."""
-    keys = np.empty(values.shape, ranking(x.dtype, True).dtype)
+    keys = scratch(values.shape, ranking(x.dtype, True).dtype)
     tasks, nbytes = len(x) * values.shape[1], x.nbytes + 64 * values.size
     split(_select_loop(x.dtype, largest), tasks, nbytes, stored(x), keys, positions, stored(values))
 
@@ -74,13 +77,14 @@ def _top_of_rows(values: Array, indices: Array, x: Array, largest: bool) -> None
     rows, k = values.shape
     parts = min(_MAX_PARTS // rows, x.shape[1] // max(_MIN_PART, 1024 * k))
     if parts < 2:
-        _select(values[:, None], indices[:, None], x, largest)
+        _select(values.reshape(rows, 1, k), indices.reshape(rows, 1, k), x, largest)
         return
     # Too few rows for the threads: take the best of each part, then the best of those.
-    finalists, positions = np.empty((rows, parts, k), x.dtype), np.empty((rows, parts, k), INT64)
+    finalists, positions = scratch((rows, parts, k), x.dtype), scratch((rows, parts, k), INT64)
+    places = scratch((rows, 1, k), INT64)
     _select(finalists, positions, x, largest)
-    _select(values[:, None], indices[:, None], finalists.reshape(rows, -1), largest)
-    indices[...] = np.take_along_axis(positions.reshape(rows, -1), indices, axis=1)
+    _select(values.reshape(rows, 1, k), places, finalists.reshape(rows, -1), largest)
+    gather(indices, positions, places, (rows, 1, parts * k, 1))
 
 
 def top_k(values: Array, indices: Array, x: Array, layout: tuple[int, int, int], largest: bool) -> None:
@@ -89,6 +93,7 @@ def top_k(values: Array, indices: Array, x: Array, layout: tuple[int, int, int],
         _top_of_rows(values.reshape(outer, -1), indices.reshape(outer, -1), x.reshape(outer, length), largest)
         return
     about_to_touch(x.nbytes)
+    about_to_allocate(x.nbytes + values.nbytes + indices.nbytes)
     rows = np.ascontiguousarray(x.reshape(layout).swapaxes(1, 2)).reshape(-1, length)
     results = [np.empty((len(rows), out.size // len(rows)), out.dtype) for out in (values, indices)]
     _top_of_rows(results[0], results[1], rows, largest)

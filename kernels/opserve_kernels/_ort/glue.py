@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from opserve_kernels._datatypes import BOOL, FLOATS, FP16, FP32, FP64, HALVES, INT64, Array, DType, Shape
+from opserve_kernels._datatypes import BOOL, FLOATS, FP16, FP64, INT64, Array, DType, Shape, working_type
 from opserve_kernels._ort.folds import reduce_groups
 from opserve_kernels._ort.graph import Graph, Value
 from opserve_kernels._ort.indexing import bits
@@ -14,10 +14,6 @@ from opserve_kernels._ort.sessions import run_graph
 _FP16_OVERFLOW = 65520.0  # Halfway from the largest FP16 to what would be the next.
 
 
-def _working_type(dtype: DType) -> DType:
-    return FP32 if dtype in HALVES else dtype
-
-
 def _arithmetic_graph(g: Graph, node: str, dtype: DType, x: Value, y: Value) -> Value:
     if dtype == BOOL:
         return g("Or" if node == "Add" else "And", x, y)
@@ -25,7 +21,7 @@ def _arithmetic_graph(g: Graph, node: str, dtype: DType, x: Value, y: Value) -> 
 
 
 def arithmetic(node: str, out: Array, x: Array, y: Array) -> None:
-    run_graph(out, _arithmetic_graph, node, _working_type(out.dtype), x=x, y=y)
+    run_graph(out, _arithmetic_graph, node, working_type(out.dtype), x=x, y=y)
 
 
 def _where_graph(g: Graph, dtype: DType, condition: Value, x: Value, y: Value) -> Value:
@@ -33,7 +29,7 @@ def _where_graph(g: Graph, dtype: DType, condition: Value, x: Value, y: Value) -
 
 
 def where(out: Array, condition: Array, x: Array, y: Array) -> None:
-    dtype = _working_type(out.dtype) if out.dtype in FLOATS else INT64  # Where lacks most integer types, and BOOL.
+    dtype = working_type(out.dtype) if out.dtype in FLOATS else INT64  # Where lacks most integer types, and BOOL.
     run_graph(out, _where_graph, dtype, condition=condition, x=x, y=y)
 
 
@@ -44,7 +40,7 @@ def _matmul_graph(g: Graph, dtype: DType, y_order: Shape, x: Value, y: Value) ->
 
 def matmul(out: Array, x: Array, y: Array, transpose_y: bool) -> None:
     y_order = (*range(y.ndim - 2), y.ndim - 1, y.ndim - 2) if transpose_y else ()
-    run_graph(out, _matmul_graph, _working_type(out.dtype), y_order, x=x, y=y)
+    run_graph(out, _matmul_graph, working_type(out.dtype), y_order, x=x, y=y)
 
 
 def sigmoid_graph(g: Graph, x: Value) -> Value:

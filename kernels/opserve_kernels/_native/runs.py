@@ -1,0 +1,87 @@
+"""Steps that fold contiguous runs of elements."""
+
+from typing import Any
+
+import numpy as np
+
+from opserve_kernels._datatypes import BOOL, FP32, Array, DType
+from opserve_kernels._native.folds import Fold, Scan
+from opserve_kernels._native.jit import Compiled, scalar
+from opserve_kernels._native.lanes import has_lanes, lanes
+from opserve_kernels._native.values import loader, unchanged
+
+ROW_BLOCK = 1 << 15  # the longest run
+_DECIDING_STRIP = 4096  # How often `all` and `any` look for an early answer.
+_LANES = 32
+_LANE_STRIP = 96 * _LANES  # With the sum across lanes, no FP32 sum has over 128 terms.
+
+
+def _sums_in_lanes(source: DType, twice: bool) -> Compiled:
+    zeros, add, _, total_of = lanes(source, _LANES)
+    load = loader(source)
+
+    def sum_runs(run: Array, twin: Array) -> Any:
+        total, twin_total, whole = 0.0, 0.0, run.size - run.size % _LANES
+        for first in range(0, whole, _LANE_STRIP):
+            sums = twin_sums = zeros()
+            for at in range(first, min(first + _LANE_STRIP, whole), _LANES):
+                sums = add(sums, run, at, np.float32(1))
+                twin_sums = add(twin_sums, twin, at, np.float32(1)) if twice else twin_sums
+            total, twin_total = total + total_of(sums), twin_total + total_of(twin_sums)
+        rest = twin_rest = np.float32(0)
+        tail, twin_tail = run[whole:], twin[whole:]
+        for i in range(tail.size):
+            rest += load(tail[i])
+            twin_rest += load(twin_tail[i]) if twice else np.float32(0)
+        return total + rest, twin_total + twin_rest
+
+    return scalar(sum_runs, reassociate=True)
+
+
+def _scan_of(fold: Fold, source: DType) -> Scan:
+    if fold.scan is not None:
+        return fold.scan
+    lift, merge, widen = fold.lift, fold.merge, fold.state.type
+    if fold.partial_sum is None or source.itemsize > 1:
+        return Scan(fold.identity, scalar(lambda state, element: merge(state, lift(element))), unchanged)
+    load, enough = loader(source), np.uint16 if source == BOOL else np.int32  # for the sum of a whole run
+    return Scan(enough(0), scalar(lambda total, element: enough(total + load(element))), scalar(lambda t: widen(t)))
+
+
+def twin_folder(fold: Fold, source: DType) -> Compiled:
+    """A step that folds two runs of one length to two states. Memory serves two streams faster than one."""
+    if fold.partial_sum is FP32 and has_lanes(source):
+        return _sums_in_lanes(source, True)
+    start, step, end = _scan_of(fold, source)
+
+    def fold_runs(run: Array, twin: Array) -> Any:
+        state = twin_state = start
+        for i in range(run.size):
+            state, twin_state = step(state, run[i]), step(twin_state, twin[i])
+        return end(state), end(twin_state)
+
+    return scalar(fold_runs)
+
+
+def run_folder(fold: Fold, source: DType) -> Compiled:
+    """A step that folds a run, which is not empty, to one state."""
+    if fold.partial_sum is FP32 and has_lanes(source):
+        sum_runs = _sums_in_lanes(source, False)
+        return scalar(lambda run: sum_runs(run, run)[0])
+    identity, (start, step, end) = fold.identity, _scan_of(fold, source)
+
+    @scalar
+    def fold_run(run: Array) -> Any:
+        state = start
+        for i in range(run.size):
+            state = step(state, run[i])
+        return end(state)
+
+    def fold_until_decided(run: Array) -> Any:
+        for first in range(0, run.size, _DECIDING_STRIP):
+            state = fold_run(run[first : first + _DECIDING_STRIP])
+            if state != identity:
+                return state
+        return identity
+
+    return scalar(fold_until_decided) if fold.short_circuits else fold_run
