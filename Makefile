@@ -4,13 +4,22 @@ BENCH_VENV ?= .venv-bench
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: run test lint generate bench bench-kernels bench-requests bench-store bench-pipelines demo
+.PHONY: run test test-image fuzz soak lint generate bench bench-kernels bench-requests bench-store bench-pipelines demo
 
 run: $(VENV)/.server
 	$(BIN)/opserve serve $(ARGS)
 
 test: $(VENV)/.dev
 	$(BIN)/pytest --numprocesses auto --dist worksteal $(ARGS)
+
+test-image: $(VENV)/.dev
+	$(BIN)/pytest tests/image/test_image.py
+
+fuzz: $(VENV)/.dev
+	$(BIN)/python -m tests.operations.fuzzing $(or $(ARGS),100000)
+
+soak: $(VENV)/.dev
+	$(BIN)/python -m tests.operations.soak $(or $(ARGS),600)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

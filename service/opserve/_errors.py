@@ -3,6 +3,27 @@
 from opserve_kernels._errors import OpError
 
 
+class UnauthenticatedError(OpError):
+    code = "unauthenticated"
+
+
+class ForbiddenError(OpError):
+    code = "forbidden"
+
+
+class OverloadedError(OpError):
+    code = "overloaded"
+
+
+class AbandonedError(OpError):
+    """Nobody reads this one; it is for the log and the metrics."""
+
+    code = "disconnected"
+
+    def __init__(self, message: str = "the caller left, or stalled, before the work began") -> None:
+        super().__init__(message)
+
+
 class NotFoundError(OpError):
     code = "not_found"
 

@@ -1,6 +1,6 @@
 """What `opserve serve` was told."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 
@@ -15,4 +15,14 @@ class Settings:
     data: Path | None
     max_request_bytes: int
     max_memory_bytes: int
+    max_connections: int
+    max_queued: int
+    stall_seconds: float
+    drain_seconds: float
+    api_key: str | None = field(repr=False)
+    read_key: str | None = field(repr=False)
     no_auth: bool
+    ssl_certfile: Path | None
+    ssl_keyfile: Path | None
+    log_format: str
+    access_log: bool | None

@@ -60,9 +60,12 @@ print((opserve_kernels.call("equal", x=x, y=x.astype(np.float32)) == ~np.isnan(x
 
 def test_a_responsive_thread_never_compiles():
     code = """
-from opserve_kernels import call
+from opserve_kernels._catalogue import find
 from opserve_kernels._deferral import WouldBlockError, without_blocking
+from opserve_kernels._engine import prepare, run
 import numpy as np
+def call(op, **arguments):
+    return run(prepare(find(op), arguments, 1 << 30), "native")["out"]
 def attempt(size):
     try:
         return without_blocking(lambda: call("sum", x=np.ones(size, np.int8)))

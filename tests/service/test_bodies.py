@@ -283,9 +283,8 @@ def test_an_abandoned_upload_gives_its_memory_back():
         assert server.fetch("t").all()
 
 
-@pytest.mark.parametrize("change", ["server.Connection = 'h11'", "sys.modules['uvloop'] = None"])
-def test_the_application_works_on_stock_parts(change):
-    code = f"import sys; from opserve._http import server; {change}; from opserve._cli import main; main()"
+def test_it_works_without_uvloop():
+    code = "import sys; sys.modules['uvloop'] = None; from opserve._cli import main; main()"
     x = np.arange(1 << 20)
     with Server(command=[sys.executable, "-c", code]) as server:
         np.testing.assert_array_equal(server.op("add", x=x, y=1).out, x + 1)

@@ -5,6 +5,7 @@ import io
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -14,6 +15,7 @@ from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
+from prometheus_client.parser import text_string_to_metric_families
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
 OPSERVE = (sys.executable, "-m", "opserve")
@@ -105,15 +107,35 @@ class Reply(NamedTuple):
         return self.is_error(400, "invalid_argument", *words)
 
 
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def head(method, path, **headers):
+    """A request up to its body. An underscore in a header's name is a hyphen."""
+    lines = [f"{name.replace('_', '-')}: {value}\r\n" for name, value in {"host": "localhost", **headers}.items()]
+    return f"{method} {path} HTTP/1.1\r\n{''.join(lines)}\r\n".encode()
+
+
+def read_reply(link):
+    with http.client.HTTPResponse(link) as response:
+        response.begin()
+        return Reply(response.status, response.headers, response.read())
+
+
 class Server:
-    def __init__(self, *flags, command=OPSERVE, env=None, **options):
+    def __init__(self, *flags, command=OPSERVE, env=None, headers=None, **options):
+        self._headers = headers or {}
         self._log = tempfile.NamedTemporaryFile("w+")  # noqa: SIM115
         environment = {**os.environ, "OPSERVE_HTTP_PORT": "0", **(env or {})}
         self.process = subprocess.Popen(
             [*command, "serve", *map(str, flags)], stderr=self._log, env=environment, **options
         )
         deadline = time.monotonic() + 120
-        while not (found := re.search(r"listening on http://\S+:(\d+)", self.log)):
+        while not (found := re.search(r"listening on https?://\S+:(\d+)", self.log)):
             if self.process.poll() is not None or time.monotonic() > deadline:
                 self.process.kill()
                 raise RuntimeError(f"the server did not start: {self.log}")
@@ -132,7 +154,9 @@ class Server:
     def send(self, method, path, body=None, headers=None):
         connection = self.connect()
         try:
-            connection.request(method, path, json.dumps(body) if isinstance(body, dict) else body, headers or {})
+            connection.request(
+                method, path, json.dumps(body) if isinstance(body, dict) else body, self._headers | (headers or {})
+            )
             response = connection.getresponse()
             return Reply(response.status, response.headers, response.read())
         finally:
@@ -170,6 +194,24 @@ class Server:
 
     def delete(self, name, headers=None):
         return self.send("DELETE", f"/v2/tensors/{name}", None, headers)
+
+    def metrics(self, headers=None):
+        """Each sample, by its name and its labels' values, of which the kind and the name come first."""
+
+        def in_order(labels):
+            return [labels[name] for name in sorted(labels, key=lambda name: (name != "kind", name != "name"))]
+
+        families = text_string_to_metric_families(self.get("/metrics", headers).body.decode())
+        samples = [sample for family in families for sample in family.samples]
+        return {(sample.name.removeprefix("opserve_"), *in_order(sample.labels)): sample.value for sample in samples}
+
+    def wait_for(self, gauge, value):
+        wait_until(lambda: self.metrics().get((gauge,)) == value)
+
+    def socket(self, sent=b""):
+        link = socket.create_connection(("127.0.0.1", self.port), timeout=60)
+        link.sendall(sent)
+        return link
 
     def memory(self, field="VmRSS"):
         return int(re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{self.process.pid}/status").read_text())[1]) * 1024

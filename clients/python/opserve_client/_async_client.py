@@ -33,12 +33,13 @@ class AsyncClient(
         self,
         url: str = DEFAULT_URL,
         *,
+        api_key: str | None = None,
         timeout: float | None = DEFAULT_TIMEOUT,
         headers: Mapping[str, str] | None = None,
         retries: int = DEFAULT_RETRIES,
         max_connections: int = 32,
     ) -> None:
-        self._transport = Transport(url, headers or {})
+        self._transport = Transport(url, headers or {}, api_key)
         self._timeout = timeout
         self._retries = retries
         self._threads = ThreadPoolExecutor(max_connections, "opserve-client")

@@ -23,7 +23,8 @@ class Client(OpMethods[Array, dict[str, Array]], LazyMethods[Handle]):
     """A connection pool to one server, with a method for each op. Safe to share between threads.
 
     `timeout` bounds each whole call, in seconds; None waits for ever. `headers` go with every request.
-    A call whose connection fails is tried again up to `retries` times, and a write is still applied only once.
+    A call that meets a 502, a 503 or a failed connection is tried again up to `retries` times, and a write is still
+    applied only once. `api_key` is either of the server's keys.
     """
 
     _handle_type = Handle
@@ -32,11 +33,12 @@ class Client(OpMethods[Array, dict[str, Array]], LazyMethods[Handle]):
         self,
         url: str = DEFAULT_URL,
         *,
+        api_key: str | None = None,
         timeout: float | None = DEFAULT_TIMEOUT,
         headers: Mapping[str, str] | None = None,
         retries: int = DEFAULT_RETRIES,
     ) -> None:
-        self._transport = Transport(url, headers or {})
+        self._transport = Transport(url, headers or {}, api_key)
         self._timeout = timeout
         self._retries = retries
 

@@ -26,6 +26,24 @@ class UnsupportedError(OpserveError):
     code = "unsupported"
 
 
+class UnauthenticatedError(OpserveError):
+    """The server needs a key, and got none or a wrong one."""
+
+    code = "unauthenticated"
+
+
+class ForbiddenError(OpserveError):
+    """The request may not do this, as when a read key writes."""
+
+    code = "forbidden"
+
+
+class OverloadedError(OpserveError):
+    """The server was still full, or stopping, after the last retry."""
+
+    code = "overloaded"
+
+
 class NotFoundError(OpserveError):
     """What the request names does not exist."""
 

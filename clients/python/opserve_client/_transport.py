@@ -7,6 +7,7 @@ import os
 import random
 import selectors
 import socket
+import ssl
 import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
@@ -20,6 +21,8 @@ from opserve_client._wire.tensors import Buffer, aligned_buffer
 _JOINED_BYTES = 1 << 16  # A smaller body is sent in one write.
 _PIECE = 1 << 22  # The deadline is looked at between pieces.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 2.0
+_LONGEST_RETRY_AFTER = 30.0
+_WORTH_RETRYING = (502, 503)
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 
 
@@ -35,6 +38,7 @@ class Response(NamedTuple):
     status: int
     body: memoryview
     header_length: int | None
+    retry_after: float
 
 
 class Attempt:
@@ -55,9 +59,10 @@ class Attempt:
             raise TimeoutError
         return left
 
-    def pause(self, retry: int) -> bool:
+    def pause(self, retry: int, at_least: float = 0.0) -> bool:
         """Wait before a retry, longer each time. False if there should be none."""
         seconds = min(_FIRST_PAUSE * 2 ** min(retry, 10), _LONGEST_PAUSE) * random.uniform(0.75, 1.25)
+        seconds = max(seconds, min(at_least, _LONGEST_RETRY_AFTER) * random.uniform(1, 1.5))
         if retry >= self.retries or (self._deadline is not None and time.monotonic() + seconds >= self._deadline):
             return False
         time.sleep(seconds)
@@ -74,14 +79,14 @@ class _DroppedError(ConnectionError):
     """The connection closed before a reply began."""
 
 
-def _is_closed_by_peer(connection: http.client.HTTPConnection) -> bool:
+def _is_readable(connection: http.client.HTTPConnection) -> bool:
     with _Selector() as selector:
         selector.register(connection.sock, selectors.EVENT_READ)
         return bool(selector.select(0))
 
 
 class Transport:
-    def __init__(self, url: str, headers: Mapping[str, str]) -> None:
+    def __init__(self, url: str, headers: Mapping[str, str], api_key: str | None) -> None:
         try:
             parts = urlsplit(url if "://" in url else f"http://{url}")
             if parts.scheme not in ("http", "https") or not parts.hostname:
@@ -91,6 +96,10 @@ class Transport:
         except ValueError as error:
             raise InvalidArgumentError(f"{url!r} is not a server's URL: {error}") from None
         self._url, self._prefix, self._headers = url, parts.path.rstrip("/"), dict(headers)
+        if api_key is not None:
+            if not (api_key.strip().isascii() and api_key.strip().isprintable()):
+                raise InvalidArgumentError("api_key must be printable ASCII")
+            self._headers["authorization"] = f"Bearer {api_key.strip()}"
         self._idle: deque[http.client.HTTPConnection] = deque()
         self._process = os.getpid()
 
@@ -99,10 +108,13 @@ class Transport:
         retries = itertools.count()
         while True:
             try:
-                return self._send_once(request, attempt)
+                response = self._send_once(request, attempt)
             except TransportError:
                 if not attempt.pause(next(retries)):
                     raise
+            else:
+                if response.status not in _WORTH_RETRYING or not attempt.pause(next(retries), response.retry_after):
+                    return response
 
     def _send_once(self, request: Request, attempt: Attempt) -> Response:
         try:
@@ -114,6 +126,8 @@ class Transport:
         except TimeoutError:
             raise DeadlineError(f"no reply from {self._url} within {attempt.timeout} s") from None
         except (OSError, http.client.HTTPException) as error:
+            if isinstance(error, ssl.SSLCertVerificationError):
+                attempt.retries = 0
             raise TransportError(f"no reply from {self._url}: {error}") from error
 
     def close(self) -> None:
@@ -126,7 +140,7 @@ class Transport:
             self.close()
             self._process = os.getpid()
         with contextlib.suppress(IndexError):
-            while _is_closed_by_peer(connection := self._idle.pop()):
+            while _is_readable(connection := self._idle.pop()):
                 connection.close()
             return connection
         return None
@@ -137,8 +151,9 @@ class Transport:
                 connection.connect()
             attempt.socket = link = connection.sock
             # A server that refuses a request may answer before it has read it all.
-            with contextlib.suppress(ConnectionError):
-                self._write(connection, request, attempt)
+            sent_all = False
+            with contextlib.suppress(ConnectionError, ssl.SSLEOFError):
+                sent_all = self._write(connection, request, attempt)
             link.settimeout(attempt.seconds_left())
             try:
                 reply = connection.getresponse()
@@ -150,11 +165,14 @@ class Transport:
             raise
         finally:
             attempt.socket = None
-        if connection.sock is not None:
+        if sent_all and connection.sock is not None:
             self._idle.append(connection)
+        else:
+            connection.close()
         return response
 
-    def _write(self, connection: http.client.HTTPConnection, request: Request, attempt: Attempt) -> None:
+    def _write(self, connection: http.client.HTTPConnection, request: Request, attempt: Attempt) -> bool:
+        """False if the server answered first. Under TLS that cannot be seen, so the whole body is sent."""
         size = sum(map(len, request.parts))
         connection.putrequest(request.method, self._prefix + request.path, skip_accept_encoding=True)
         for name, value in {**self._headers, **request.headers, "content-length": str(size)}.items():
@@ -164,20 +182,25 @@ class Transport:
         sent = 0
         for part in [b"".join(request.parts)] if size <= _JOINED_BYTES else request.parts:
             for at in range(0, len(part), _PIECE):
+                if at and self._kind is http.client.HTTPConnection and _is_readable(connection):
+                    return False
                 connection.sock.settimeout(attempt.seconds_left())
                 connection.sock.sendall(piece := part[at : at + _PIECE])
                 sent += len(piece)
                 if request.progress:
                     request.progress(sent, size)
+        return True
 
 
 def _read(reply: http.client.HTTPResponse, link: socket.socket, attempt: Attempt) -> Response:
     """Read the body straight into the memory that its tensors will be views of."""
     declared = reply.getheader(HEADER_LENGTH, "")
     header_length = int(declared) if declared.isdecimal() else None
+    asked = reply.getheader("retry-after", "") if reply.status in _WORTH_RETRYING else ""
+    retry_after = float(asked) if asked.isdecimal() else 0.0
     with reply:
         if reply.length is None:  # A proxy has chunked it.
-            return Response(reply.status, memoryview(bytearray(reply.read())), header_length)
+            return Response(reply.status, memoryview(bytearray(reply.read())), header_length, retry_after)
         body, at = aligned_buffer(reply.length, header_length or 0), 0
         while at < len(body):
             link.settimeout(attempt.seconds_left())
@@ -185,4 +208,4 @@ def _read(reply: http.client.HTTPResponse, link: socket.socket, attempt: Attempt
             if not count:
                 raise ConnectionError(f"the reply ended after {at} of {len(body)} bytes")
             at += count
-    return Response(reply.status, body, header_length)
+    return Response(reply.status, body, header_length, retry_after)

@@ -14,7 +14,7 @@ from opserve_kernels._datatypes import EVERY, FP64, INEXACT, INT64, INTEGERS, NA
 from opserve_kernels._deferral import about_to_touch
 from opserve_kernels._errors import InvalidArgumentError
 
-_STRIP = 1 << 16
+_STRIP = 1 << 13
 
 
 def _concat_rule(x: Shaped, y: Shaped, axis: int) -> Plan:

@@ -7,8 +7,8 @@ from urllib.parse import parse_qsl
 
 from opserve._bodies import multipart
 from opserve._bodies.npy import is_npy, read_npy
+from opserve._bodies.request_json import check_json_size, parse_request_json
 from opserve._core.messages import Request
-from opserve_client._wire.json_data import parse_object
 from opserve_client._wire.messages import (
     HEADER_LENGTH,
     Description,
@@ -21,9 +21,9 @@ from opserve_client._wire.messages import (
 from opserve_client._wire.tensors import BYTES, WireError
 from opserve_kernels._catalogue.parameters import BOOLEAN, Parameter
 from opserve_kernels._deferral import TEXT_COST, about_to_block, about_to_touch
-from opserve_kernels._errors import TooLargeError, UnsupportedError, show, suggest
+from opserve_kernels._errors import UnsupportedError, show, suggest
+from opserve_kernels._memory import about_to_allocate
 
-MAX_JSON_BYTES = 1 << 28  # Parsed JSON takes many times its size.
 _SHORT_HEADER_BYTES = 1 << 13
 _MAX_FIELD_BYTES = 4096
 _MEMBERS = ("id", "inputs", "outputs", "parameters", "model_name", "model_version", "pipeline")
@@ -49,6 +49,7 @@ def header_length_of(headers: Mapping[str, str]) -> int | None:
     text = headers.get(HEADER_LENGTH)
     if text is not None and not (text.isascii() and text.isdigit() and len(text) < 20):
         raise WireError(f"Inference-Header-Content-Length must be a number of bytes, not {show(text)}")
+    check_json_size(int(text or 0))
     return None if text is None else int(text)
 
 
@@ -79,7 +80,7 @@ class _Header(NamedTuple):
 
 
 def _read_header(text: bytes | memoryview) -> _Header:
-    header = parse_object(text)
+    header = parse_request_json(text)
     for member in header:
         if member not in _MEMBERS:
             raise WireError(
@@ -109,15 +110,13 @@ def _with_binary_output(preferences: Preferences, parameters: Mapping[str, Any])
 
 def _from_protocol(body: memoryview, header_length: int | None) -> tuple[Request, Preferences]:
     text = json_part(body, header_length)
-    if len(text) > MAX_JSON_BYTES:
-        raise TooLargeError(f"the JSON is over the limit of {MAX_JSON_BYTES} bytes; send the tensors in binary")
     about_to_touch(len(text) * TEXT_COST)
     brief = len(text) <= _SHORT_HEADER_BYTES
     inputs, parameters, outputs, preferences = _read_short_header(bytes(text)) if brief else _read_header(text)
     if len(body) > _SHORT_HEADER_BYTES and any(each.dtype == BYTES for each in inputs):
         about_to_block()
     return Request(
-        read_tensors(inputs, body, len(text)), parameters.copy(), outputs=outputs, is_brief=brief
+        read_tensors(inputs, body, len(text), about_to_allocate), parameters.copy(), outputs=outputs, is_brief=brief
     ), preferences
 
 
@@ -132,8 +131,8 @@ def _from_form(body: memoryview, content_type: str) -> Request:
                 request.inputs[name] = read_npy(content)
             except WireError as error:
                 raise WireError(f"part {show(name)}: {error}") from None
-        elif name == "pipeline" and len(content) <= MAX_JSON_BYTES:
-            request.parameters[name] = parse_object(content)
+        elif name == "pipeline":
+            request.parameters[name] = parse_request_json(content)
         elif is_file or len(content) > _MAX_FIELD_BYTES:
             raise WireError(f"part {show(name)} of the form is not a .npy file")
         else:

@@ -10,6 +10,7 @@ from opserve_client._wire.messages import HEADER_LENGTH, write_message
 from opserve_client._wire.tensors import Buffer, to_bytes
 from opserve_kernels._deferral import TEXT_COST, about_to_touch
 from opserve_kernels._errors import TooLargeError
+from opserve_kernels._memory import about_to_allocate
 from opserve_kernels._signatures import remember
 
 JSON = "application/json"
@@ -57,11 +58,14 @@ def _encode(reply: Reply, preferences: Preferences, accept: str, max_bytes: int)
     if reply.outputs and (form == NPY or (form is None and preferences.npy)):
         if len(reply.outputs) == 1:
             return Encoded(write_npy(*reply.outputs.values()), headers | {"content-type": NPY})
+        about_to_allocate(sum(tensor.nbytes for tensor in reply.outputs.values()))
         return Encoded(write_npz(reply.outputs), headers | {"content-type": "application/x-npz"})
     binary = [
         name for name in reply.outputs if form is None and preferences.binary_by_output.get(name, preferences.binary)
     ]
-    check_json_fits(sum(tensor.size for name, tensor in reply.outputs.items() if name not in binary), max_bytes)
+    values = sum(tensor.size for name, tensor in reply.outputs.items() if name not in binary)
+    check_json_fits(values, max_bytes)
+    about_to_allocate(_JSON_BYTES_PER_VALUE * values)
     members = {"model_name": reply.model_name, "model_version": reply.model_version, "parameters": reply.parameters}
     if preferences.id is not None:
         members["id"] = preferences.id

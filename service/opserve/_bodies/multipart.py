@@ -5,9 +5,9 @@ from email.message import Message
 from email.parser import HeaderParser
 from email.utils import collapse_rfc2231_value
 
-from opserve_client._wire.tensors import WireError
+from opserve_client._wire.messages import MAX_TENSORS
+from opserve_client._wire.tensors import LimitError, WireError
 
-MAX_PARTS = 1024
 _MAX_HEADER_BYTES = 8192
 _WINDOW = 1 << 18
 
@@ -35,7 +35,7 @@ def parts(body: memoryview, content_type: str) -> Iterator[tuple[str, bool, memo
     """Each part's name, whether it is a file, and its content."""
     boundary = _boundary(body, content_type)
     at = _find(body, boundary, 0) + len(boundary)
-    for _ in range(MAX_PARTS + 1):
+    for _ in range(MAX_TENSORS + 1):
         if bytes(body[at : at + 2]) == b"--":
             return
         head, separator, _ = bytes(body[at : at + _MAX_HEADER_BYTES]).partition(b"\r\n\r\n")
@@ -49,4 +49,4 @@ def parts(body: memoryview, content_type: str) -> Iterator[tuple[str, bool, memo
         end = _find(body, b"\r\n" + boundary, start)
         yield collapse_rfc2231_value(name), headers.get_filename() is not None, body[start:end]
         at = end + 2 + len(boundary)
-    raise WireError(f"the multipart form has over {MAX_PARTS} parts")
+    raise LimitError(f"the multipart form has over {MAX_TENSORS} parts")

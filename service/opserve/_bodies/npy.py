@@ -21,6 +21,7 @@ from opserve_client._wire.tensors import (
 )
 from opserve_kernels._datatypes import BF16, Array, DType, Shape
 from opserve_kernels._deferral import TEXT_COST, about_to_touch
+from opserve_kernels._memory import about_to_allocate
 
 MAGIC = b"\x93NUMPY"
 MAX_HEADER_BYTES = 10_000 + 12  # NumPy's own limit, after the magic bytes, the version and the length
@@ -64,8 +65,8 @@ def read_npy(data: memoryview) -> Array:
         about_to_touch(len(data) * TEXT_COST)
     try:
         if fortran_order:
-            return canonical(from_bytes(data[size:], dtype, shape[::-1]).T)
-        return from_bytes(data[size:], dtype, shape)
+            return canonical(from_bytes(data[size:], dtype, shape[::-1], about_to_allocate).T, about_to_allocate)
+        return from_bytes(data[size:], dtype, shape, about_to_allocate)
     except WireError as error:
         raise WireError(f"the .npy file is not valid: {error}") from None
 

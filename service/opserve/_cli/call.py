@@ -18,6 +18,7 @@ from opserve_kernels._catalogue.parameters import read_number
 from opserve_kernels._datatypes import Array
 
 url_option = click.option("--url", default=DEFAULT_URL, envvar="OPSERVE_URL", show_default=True, show_envvar=True)
+key_option = click.option("--api-key", envvar="OPSERVE_API_KEY", show_envvar=True, help="Either key of the server.")
 
 
 def load_npy(path: Path) -> Array:
@@ -73,7 +74,8 @@ def described(handle: Any) -> str:
     help="Save the result as .npy, or several as .npz.",
 )
 @url_option
-def call(op: str, arguments: tuple[str, ...], output: Path | None, url: str) -> None:
+@key_option
+def call(op: str, arguments: tuple[str, ...], output: Path | None, url: str, api_key: str | None) -> None:
     """Run an op on a server: opserve call sum x=a.npy dims=1
 
     A tensor is a .npy file, a JSON list, a number, or @name for a resident one.
@@ -83,7 +85,7 @@ def call(op: str, arguments: tuple[str, ...], output: Path | None, url: str) -> 
         names = [name for name in find(op).op.tensor_names if name in parameters and parameters[name][:1] != "@"]
         tensors = {name: _tensor(parameters.pop(name)) for name in names}
         options: Any = {name: parameters.pop(name, None) for name in ("backend", "out")}
-        with Client(url, timeout=None) as client:
+        with Client(url, api_key=api_key, timeout=None) as client:
             for name in find(op).op.tensor_names:
                 if name in parameters:
                     tensors[name] = client.tensor(parameters.pop(name))

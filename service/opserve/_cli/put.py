@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from opserve._cli.call import described, load_npy, url_option
+from opserve._cli.call import described, key_option, load_npy, url_option
 from opserve_client import Client, OpserveError
 
 
@@ -13,11 +13,12 @@ from opserve_client import Client, OpserveError
 @click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @click.option("--if-version", type=int, help="Write only over this version; 0 means that the name must be new.")
 @url_option
-def put(name: str, file: Path, if_version: int | None, url: str) -> None:
+@key_option
+def put(name: str, file: Path, if_version: int | None, url: str, api_key: str | None) -> None:
     """Upload a .npy file as a resident tensor."""
     tensor = load_npy(file)
     try:
-        with Client(url, timeout=None) as client, click.progressbar(length=1000, label=name) as bar:
+        with Client(url, api_key=api_key, timeout=None) as client, click.progressbar(length=1000, label=name) as bar:
             handle = client.put(
                 name,
                 tensor,

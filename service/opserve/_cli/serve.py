@@ -1,6 +1,8 @@
 """`opserve serve`."""
 
 import contextlib
+import signal
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,12 +16,21 @@ from opserve_kernels._machine import usable_cores, usable_memory
 
 BACKEND = click.Choice(list(BACKENDS), case_sensitive=False)
 _POSITIVE = click.IntRange(min=1)
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_A_DAY = 86_400
 
 
 def _flag(name: str, meaning: str, variable: str | None = None, **options: Any) -> Callable[[Any], Any]:
-    variable = variable or "OPSERVE_" + name.upper().replace("-", "_")
+    variable = variable or "OPSERVE_" + name.partition("/")[0].upper().replace("-", "_")
     options.setdefault("show_default", True)
     return click.option(f"--{name}", envvar=variable, show_envvar=True, help=meaning, **options)
+
+
+def _key(context: click.Context, parameter: click.Parameter, value: str | None) -> str | None:
+    key = value and value.strip()  # One that was read from a file often ends in a line break.
+    if key is not None and not (key and key.isascii() and key.isprintable()):
+        raise click.BadParameter("a key must be printable ASCII, and not empty")
+    return key
 
 
 @click.command()
@@ -34,14 +45,31 @@ def _flag(name: str, meaning: str, variable: str | None = None, **options: Any) 
 @_flag("max-request-bytes", "The largest body, also after decompression.", default=1 << 30, type=_POSITIVE)
 @_flag(
     "max-memory-bytes",
-    "The budget for resident tensors and results.",
+    "The budget for resident tensors, bodies, results and intermediates.",
     default=lambda: usable_memory() // 2,
     type=_POSITIVE,
     show_default="half of the usable memory",
 )
-@_flag("no-auth", "Allow an address other than loopback, open to all who reach it.", is_flag=True)
+@_flag("max-connections", "Open connections; further ones get a 503.", default=4096, type=_POSITIVE)
+@_flag("max-queued", "Requests that may wait for a worker.", default=1024, type=click.IntRange(min=0))
+@_flag("stall-seconds", "How long an upload or a reader may stall.", default=30, type=click.FloatRange(0.1, _A_DAY))
+@_flag("drain-seconds", "How long requests get to finish after SIGTERM.", default=20, type=click.FloatRange(0, _A_DAY))
+@_flag("api-key", "The key that gives full access.", callback=_key)
+@_flag("read-key", "A key that may compute, but not write a tensor or load a model.", callback=_key)
+@_flag("no-auth", "Allow an address other than loopback with no key, open to all who reach it.", is_flag=True)
+@_flag("ssl-certfile", "Serve HTTPS with this PEM certificate chain.", type=_FILE)
+@_flag("ssl-keyfile", "Its private key, unless that is in the same file.", type=_FILE)
+@_flag("log-format", "How log lines are written.", default="text", type=click.Choice(["text", "json"], False))
+@_flag("access-log/--no-access-log", "Log successful requests too.", default=None, show_default="on with json")
 def serve(**flags: Any) -> None:
     """Start the server."""
+    if flags["api_key"] and flags["api_key"] == flags["read_key"]:
+        raise click.UsageError("--api-key and --read-key must differ")
+    if flags["ssl_keyfile"] and not flags["ssl_certfile"]:
+        raise click.UsageError("--ssl-keyfile needs --ssl-certfile")
+    signal.signal(
+        signal.SIGTERM, lambda *_: sys.exit(0)
+    )  # Until it serves. A container's first process has no default.
     from opserve._http.server import serve  # The other commands start faster without the web framework.
 
     try:

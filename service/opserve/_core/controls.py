@@ -1,10 +1,11 @@
 """Parameters that steer a request, as opposed to the arguments of its op or model."""
 
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from opserve._core.messages import Request
-from opserve._errors import DeadlineError
+from opserve._errors import AbandonedError, DeadlineError
 from opserve_kernels._catalogue.parameters import BOOLEAN, FLOAT, INTEGER, Parameter
 from opserve_kernels._engine import backend_named
 from opserve_kernels._errors import InvalidArgumentError, show
@@ -21,13 +22,17 @@ _FUSE = Parameter("opserve_fuse", BOOLEAN, True, "")
 
 
 class Controls(NamedTuple):
-    backend: str | None = None
-    out: str | None = None  # the resident tensor to store the result as
-    if_version: int | None = None
-    fuse: bool = True
-    deadline: float | None = None  # on the monotonic clock
+    backend: str | None
+    out: str | None  # the resident tensor to store the result as
+    if_version: int | None
+    fuse: bool
+    deadline: float | None  # on the monotonic clock
+    is_abandoned: Callable[[], bool]
 
-    def check_deadline(self) -> None:
+    def check_still_wanted(self) -> None:
+        """Call after any wait, before work begins."""
+        if self.is_abandoned():
+            raise AbandonedError
         if self.deadline is not None and time.monotonic() > self.deadline:
             raise DeadlineError("the request's timeout passed before this work began")
 
@@ -67,8 +72,7 @@ def split_controls(request: Request) -> tuple[Controls, dict[str, Any]]:
     microseconds = _TIMEOUT.read(parameters["timeout"]) if parameters.get("timeout") else 0
     if microseconds < 0:
         raise InvalidArgumentError(f"timeout must not be negative, but is {microseconds}")
-    controls = Controls(
-        backend, out, if_version, fuse, request.received_at + microseconds / 1e6 if microseconds else None
-    )
-    controls.check_deadline()
+    deadline = request.received_at + microseconds / 1e6 if microseconds else None
+    controls = Controls(backend, out, if_version, fuse, deadline, request.is_abandoned)
+    controls.check_still_wanted()
     return controls, rest

@@ -28,5 +28,7 @@ def run_model(store: Store, name: str, version: int, model: "OnnxModel", request
     # Any "@name" counts, so that one under a misspelt input name is reported.
     references = resident_arguments(request, parameters, parameters)
     with store.access(references.values()) as access:
-        outputs = model.run(inputs | {port: access.read(each) for port, each in references.items()}, wanted, store.room)
+        controls.check_still_wanted()
+        residents = {port: access.read(each) for port, each in references.items()}
+        outputs = model.run(inputs | residents, wanted, store.room(request.account))
     return Reply(name, str(version), outputs, {"backend": model.backend, **versions_read(access)})

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from opserve._store.budget import Account
 from opserve_kernels._datatypes import Array
 from opserve_kernels._errors import InvalidArgumentError, show, suggest
 
@@ -17,8 +18,13 @@ class Request:
     outputs: Sequence[str] = ()  # empty: all of them
     is_brief: bool = False  # whether its JSON is short enough to keep
     idempotency_key: str | None = None
-    received_at: float = 0.0  # on the monotonic clock
-    rehearse: Callable[["Reply"], object] = lambda reply: None  # raises if the reply could not be sent as asked
+    # The rest is not decoded, but set by what received the request.
+    body: memoryview = field(init=False)
+    account: Account = field(init=False)
+    may_write: bool = field(init=False)
+    received_at: float = field(init=False)  # on the monotonic clock
+    is_abandoned: Callable[[], bool] = field(init=False)
+    rehearse: Callable[["Reply"], object] = field(init=False)  # raises if the reply could not be sent as asked
 
     def name_the_unnamed(self, tensor_names: Sequence[str]) -> None:
         if self.unnamed is not None:

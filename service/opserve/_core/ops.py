@@ -60,10 +60,10 @@ def write_result(store: Store, access: Access, job: Job, backends: Backends, in_
     if in_place and job.op.writes_rows and not (store.folder and _row_bytes(job) > MAX_LOGGED_ROW_BYTES):
         access.update_rows(job, completed(NATIVE))
         return reply
-    with store.budget.lease(job.plan.out.nbytes, "the result") as lease:
-        outputs, backend = (Backends(None, NATIVE) if in_place else backends).run(job, allocate(job.plan.out))
-        with store.stage(outputs["out"]) as snapshot:
-            access.replace(outputs["out"], lease, snapshot, completed(backend))
+    access.set_aside(job.plan.out.nbytes, "the result")
+    outputs, backend = (Backends(None, NATIVE) if in_place else backends).run(job, allocate(job.plan.out))
+    with store.stage(outputs["out"]) as snapshot:
+        access.replace(outputs["out"], snapshot, completed(backend))
     return reply
 
 
@@ -97,15 +97,17 @@ def run_op(store: Store, default_backend: str, form: Form, request: Request) -> 
     target = written_name(form, controls.out, references.get("x"))
     write = intended_write(target, controls, request, form.name, parameters)
     reply = Reply(OP_MODEL_PREFIX + form.name, "1", {}, {})
+    room = store.room(request.account)
     if not references and not write:
-        return _computed(backends, prepare(form, parameters | request.inputs, store.room), wanted, reply)
+        return _computed(backends, prepare(form, parameters | request.inputs, room), wanted, reply)
     with store.access(references.values(), write) as access:
         if access.first_reply:
             return from_stored_form(access.first_reply)
+        controls.check_still_wanted()
         arguments = parameters | request.inputs | {name: access.read(each) for name, each in references.items()}
         if write:
             in_place = form.in_place and "x" in references
-            job = prepare(form, arguments, arguments["x"].nbytes if in_place and form.op.writes_rows else store.room)
+            job = prepare(form, arguments, arguments["x"].nbytes if in_place and form.op.writes_rows else room)
             return write_result(store, access, job, backends, in_place, reply)
-        _computed(backends, prepare(form, arguments, store.room), wanted, reply).parameters |= versions_read(access)
+        _computed(backends, prepare(form, arguments, room), wanted, reply).parameters |= versions_read(access)
     return reply

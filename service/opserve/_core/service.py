@@ -22,7 +22,6 @@ from opserve_kernels._catalogue import find
 from opserve_kernels._catalogue.declaration import Form
 from opserve_kernels._errors import show
 from opserve_kernels._machine import set_thread_count
-from opserve_kernels._memory import DEFAULT_LIMIT, keep_at_most
 
 
 def _op_behind(model: str, version: str | None) -> Form | None:
@@ -38,8 +37,8 @@ class Service:
     def __init__(self, settings: Settings) -> None:
         set_thread_count(settings.threads)
         threadpool_limits(settings.threads)  # NumPy's matmul would otherwise use every core of the host.
-        keep_at_most(min(DEFAULT_LIMIT, settings.max_memory_bytes // 8))
         self.settings = settings
+        self.stopping = False
         self.store = Store(settings.max_memory_bytes, settings.data)
         self.repository = Repository(settings.models, settings.model_name, self.store)
         self.pipelines = Pipelines(self.store, self.repository.find, settings.backend)
@@ -58,14 +57,16 @@ class Service:
 
     @property
     def ready(self) -> bool:
-        return not self._warmup.failed
+        return not (self.stopping or self._warmup.failed)
 
     def run_op(self, form: Form, request: Request) -> Reply:
         return run_op(self.store, self.settings.backend, form, request)
 
-    def check_served(self, name: str, version: str | None) -> None:
-        if _op_behind(name, version) is None:
+    def check_served(self, name: str, version: str | None) -> Form | None:
+        """Returns the op that answers to the name, if it is no model."""
+        if (form := _op_behind(name, version)) is None:
             self.repository.find(name, version)
+        return form
 
     def check_ready(self, name: str, version: str | None) -> None:
         if _op_behind(name, version) is None and (

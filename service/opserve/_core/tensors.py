@@ -7,7 +7,6 @@ import numpy as np
 from opserve._core.controls import Controls, split_controls
 from opserve._core.messages import Reply, Request
 from opserve._core.writes import from_stored_form, intended_write, stored_form, written
-from opserve._store.budget import Lease
 from opserve._store.resident import Resident, allocate
 from opserve._store.store import Store
 from opserve_client._wire.tensors import BYTES, NAMES
@@ -39,19 +38,20 @@ def _only_tensor(request: Request) -> Array:
     return tensors[0]
 
 
-def _in_own_memory(tensor: Array, body: memoryview) -> Array:
-    is_view = np.may_share_memory(tensor, np.frombuffer(body, np.uint8))
-    if tensor.flags.writeable and tensor.nbytes >= (_ADOPTED_SHARE * len(body) if is_view else 0):
+def _in_own_memory(tensor: Array, request: Request) -> Array:
+    """The request's body may be given up to the store."""
+    is_view = np.may_share_memory(tensor, np.frombuffer(request.body, np.uint8))
+    if tensor.flags.writeable and tensor.nbytes >= (_ADOPTED_SHARE * len(request.body) if is_view else 0):
+        request.account.set_aside(tensor.nbytes, "the tensor", already_held=tensor.nbytes)
         return tensor
+    request.account.set_aside(tensor.nbytes, "the tensor")
     copy = allocate(Spec(tensor.dtype, tensor.shape))
     copy[...] = tensor
     return copy
 
 
-def put_tensor(store: Store, name: str, request: Request, body: memoryview, lease: Lease) -> Reply:
-    """`lease` covers `body`, which is given up to the store."""
-    controls, tensor = _controls(request), _in_own_memory(_only_tensor(request), body)
-    lease.resize(tensor.nbytes, "the tensor")
+def put_tensor(store: Store, name: str, request: Request) -> Reply:
+    controls, tensor = _controls(request), _in_own_memory(_only_tensor(request), request)
     request.inputs = {"": tensor}
     write = intended_write(name, controls, request, "put")
     if write and (write.key is not None or write.if_version is not None):
@@ -61,15 +61,18 @@ def put_tensor(store: Store, name: str, request: Request, body: memoryview, leas
     with store.stage(tensor) as snapshot, store.access((), write) as access:
         if access.first_reply:
             return from_stored_form(access.first_reply)
+        controls.check_still_wanted()
         reply = Reply(name, "1", {}, written(access, tensor))
-        access.replace(tensor, lease, snapshot, stored_form(reply))
+        access.replace(tensor, snapshot, stored_form(reply))
     return reply
 
 
 def delete_tensor(store: Store, name: str, request: Request) -> Reply:
-    with store.access((), intended_write(name, _controls(request), request, "delete")) as access:
+    controls = _controls(request)
+    with store.access((), intended_write(name, controls, request, "delete")) as access:
         if access.first_reply:
             return from_stored_form(access.first_reply)
+        controls.check_still_wanted()
         reply = Reply(name, "1", {}, {"version": access.next_version})
         access.delete(stored_form(reply))
     return reply

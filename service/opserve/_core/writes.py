@@ -6,12 +6,13 @@ from typing import Any
 
 from opserve._core.controls import Controls
 from opserve._core.messages import Reply, Request
+from opserve._errors import ForbiddenError
 from opserve._store.store import Access, Write
 from opserve_client._wire.messages import read_message, write_message
 from opserve_client._wire.tensors import NAMES, to_bytes
 from opserve_kernels._catalogue.declaration import Shaped
 from opserve_kernels._deferral import about_to_block
-from opserve_kernels._errors import InvalidArgumentError, TooLargeError
+from opserve_kernels._errors import InvalidArgumentError, TooLargeError, show
 
 _MAX_KEY_LENGTH = 255
 _MAX_KEPT_BYTES = 1 << 24
@@ -36,12 +37,15 @@ def intended_write(name: str | None, controls: Controls, request: Request, *mean
                 "if_version is for a request that writes a resident tensor, and this one does not"
             )
         return None
+    if not request.may_write:
+        raise ForbiddenError(f"a read key may not write a tensor, and this request writes {show(name)}")
     key = request.idempotency_key
     if key is None:
-        return Write(name, controls.if_version)
+        return Write(name, request.account, controls.if_version)
     if not 0 < len(key) <= _MAX_KEY_LENGTH:
         raise InvalidArgumentError(f"an Idempotency-Key must have 1 to {_MAX_KEY_LENGTH} characters, not {len(key)}")
-    return Write(name, controls.if_version, key, _fingerprint(request, [name, controls.if_version, *meaning]))
+    fingerprint = _fingerprint(request, [name, controls.if_version, *meaning])
+    return Write(name, request.account, controls.if_version, key, fingerprint)
 
 
 def versions_read(access: Access) -> dict[str, Any]:

@@ -1,44 +1,43 @@
 """Puts the application together."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from functools import cache, partial
 from importlib.metadata import version
 
-from fastapi import FastAPI
-from starlette.types import ASGIApp
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
 
 from opserve._core.service import Service
 from opserve._http import openapi, routes
+from opserve._http.connections import Connections
 from opserve._http.exchange import Exchange
-from opserve._http.responses import install_error_form
-from opserve._http.shortcut import Shortcut
+from opserve._http.gate import Gate
+from opserve._http.responses import Sent
 from opserve._http.tensor_routes import add_tensor_routes
 
 
-def create_app(service: Service) -> ASGIApp:
-    exchange = Exchange(service.settings)
+async def _left_to_the_gate(request: Request, error: Exception) -> Response:
+    """Starlette raises an error again once this handler for it has answered."""
+    return Sent()
 
-    @asynccontextmanager
-    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        service.start()
-        yield
-        exchange.close()
-        service.stop()
 
-    app = FastAPI(
+async def _raise_again(request: Request, error: Exception) -> Response:
+    raise error
+
+
+def create_app(service: Service, exchange: Exchange, connections: Connections) -> Gate:
+    gate = Gate(service, exchange, connections)
+    gate.routes = app = FastAPI(
         title="opserve",
         version=version("opserve"),
-        lifespan=lifespan,
         redoc_url=None,
         redirect_slashes=False,  # Stock clients treat a redirect as a failure.
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+        exception_handlers={Exception: _left_to_the_gate, HTTPException: _raise_again},
     )
-    install_error_form(app)
     routes.add_op_routes(app, service, exchange)
     routes.add_model_routes(app, service, exchange)
     add_tensor_routes(app, service.store, exchange)
     routes.add_repository_routes(app, service)
-    routes.add_server_routes(app, service)
+    routes.add_server_routes(app, service, gate.metrics)
     app.openapi = cache(partial(openapi.document, app))  # type: ignore[method-assign]
-    return Shortcut(app, service, exchange)
+    return gate

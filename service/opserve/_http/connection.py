@@ -1,74 +1,42 @@
-"""A connection that reads a large body from the socket straight into its final buffer.
+"""A connection that reads a large body from the socket straight into its final buffer, and knows when it has stalled.
 
-uvicorn's own protocol copies each chunk four times on the way. This wraps it, and leans on its `cycle`, `flow` and
-`parser`. The application works without it, and so on any ASGI server.
+uvicorn's own protocol copies each chunk four times on the way. This wraps it, and leans on its `cycle` and `flow`.
 """
 
 import asyncio
-import weakref
-from functools import partial
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-import httptools
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE
 
-READ_REST = "opserve.read_rest"  # In the scope: `await read_rest(view)` fills `view` with the rest of the body.
-CORK = "opserve.cork"  # In the scope: after `cork()`, the reply's writes go out as one, at `flush()` on its result.
+from opserve._http.connections import Connections
+from opserve._http.parser import Parser
+from opserve_client._wire.tensors import Buffer
+
 _READ_BYTES = 1 << 18  # The loop reads up to 32 times in a row, and other requests wait meanwhile.
+_TLS_PIECE = 1 << 18  # TLS copies whatever it is given.
+_A_STEP = 1 << 16  # The progress that a whole request, or a drained buffer, stands for.
 _scratch = memoryview(bytearray(1 << 15))  # For all connections of the one loop: it is parsed as soon as it is read.
 
 
-class _Cork:
-    """Stands in for a reply's transport. Each write is a system call, and wakes the client."""
-
-    def __init__(self, cycle: Any) -> None:
-        self._transport, cycle.transport = cycle.transport, self
-        self._held: list[Any] = []
-        self.write = self._held.append
-
-    def flush(self) -> None:
-        if self._held and not self._transport.is_closing():
-            self._transport.writelines(self._held)
-        self._held.clear()
-
-    def close(self) -> None:
-        self.flush()
-        self._transport.close()
-
-
-class _Parser(HttpToolsProtocol):
-    connection: "Connection"
-
-    def on_message_begin(self) -> None:
-        super().on_message_begin()
-        self.scope[READ_REST] = self.connection.read_rest  # type: ignore[literal-required]
-
-    def on_headers_complete(self) -> None:
-        super().on_headers_complete()
-        self.scope[CORK] = partial(_Cork, weakref.proxy(self.cycle))  # type: ignore[literal-required]
-
-    def skip_body(self) -> None:
-        """The parser has not seen the body's end, so a new one takes the next request."""
-        self.parser = httptools.HttpRequestParser(self)
-        self.parser.set_dangerous_leniencies(lenient_data_after_close=True)
-        self.on_message_complete()
-
-
 class Connection(asyncio.BufferedProtocol):
-    def __init__(self, **options: Any) -> None:
-        self._http = _Parser(**options)
+    def __init__(self, connections: Connections, **options: Any) -> None:
+        self.is_lost = False
+        self._connections = connections
+        self._http = Parser(**options)
         self._http.connection = self
         self._unfilled: memoryview | None = None
         self._filled: asyncio.Future[bool] | None = None
+        self._moved = self._unsent = 0
 
     async def read_rest(self, rest: memoryview) -> bool:
-        """Call it right after `receive` gave a chunk with more to come. False if the client has gone."""
+        """Read the rest of a body, right after `receive` gave a chunk of it. False if the client has gone."""
         self._unfilled, self._filled = rest, self._http.loop.create_future()
         self._http.flow.resume_reading()
         try:
             return await self._filled
         except asyncio.CancelledError:  # The rest of the body would be taken for a request.
-            self._http.transport.abort()
+            self.abort()
             raise
 
     def _finish_body(self, whole: bool) -> None:
@@ -76,14 +44,67 @@ class Connection(asyncio.BufferedProtocol):
             self._filled.set_result(whole)
         self._unfilled = self._filled = None
 
+    def start_reply(self, cycle: Any, status: int, header_lines: bytes) -> bytes:
+        """The head of a reply that goes past uvicorn, which would make a system call for each part of it."""
+        cycle.response_started, cycle.waiting_for_100_continue = True, False
+        return STATUS_LINE[status] + header_lines + (b"\r\n" if cycle.keep_alive else b"connection: close\r\n\r\n")
+
+    async def write(self, parts: Sequence[Buffer]) -> None:
+        """Returns once the system has taken nearly all of them, or the client has gone."""
+        batches: Iterable[Sequence[Buffer]] = (parts,)
+        if self._http.scheme == "https" and sum(map(len, parts)) > _TLS_PIECE:
+            views = [memoryview(part) for part in parts]
+            batches = ([view[at : at + _TLS_PIECE]] for view in views for at in range(0, len(view), _TLS_PIECE))
+        for batch in batches:
+            if self._http.transport.is_closing() or self._http.has_refused:
+                return
+            self._http.transport.writelines(batch)
+            if self._http.flow.write_paused:
+                await self._http.flow.drain()
+
+    def end_reply(self, cycle: Any) -> None:
+        cycle.response_complete = True
+        cycle.message_event.set()
+        if not cycle.keep_alive:
+            self._http.transport.close()
+        cycle.on_response()
+
+    def bytes_moved(self) -> int:
+        """A measure of progress either way."""
+        unsent = self._http.transport.get_write_buffer_size()
+        self._moved, self._unsent = self._moved + max(self._unsent - unsent, 0), unsent
+        return self._moved + self._http.messages * _A_STEP
+
+    def waits_for_peer(self) -> bool:
+        """Between requests it does not: uvicorn's keep-alive timeout covers that."""
+        http, cycle = self._http, self._http.cycle
+        if self._unsent or http.flow.write_paused or http.has_refused:
+            return True
+        if cycle is None or cycle.response_complete:
+            return http.timeout_keep_alive_task is None or http.in_message
+        return bool(cycle.more_body) and not http.pipeline
+
+    def give_up(self, seconds: float) -> None:
+        if self._http.in_message and not (self._http.has_refused or self._unsent):
+            self._http.refuse(408, "timeout", f"the request stalled for {seconds:g} s before its end")
+            self._finish_body(False)
+        else:
+            self.abort()
+
+    def abort(self) -> None:
+        self._http.transport.abort()
+
     def get_buffer(self, sizehint: int) -> memoryview:
         return _scratch if self._unfilled is None else self._unfilled[:_READ_BYTES]
 
     def buffer_updated(self, nbytes: int) -> None:
+        if self._http.has_refused:
+            return
+        self._moved += nbytes
         if self._unfilled is None:
             self._http.data_received(bytes(_scratch[:nbytes]))
             cycle = self._http.cycle
-            if nbytes == len(_scratch) and cycle and cycle.more_body and not cycle.response_complete:
+            if nbytes == len(_scratch) and cycle and cycle.body and cycle.more_body and not cycle.response_started:
                 self._http.flow.pause_reading()  # Until the application has a buffer for the rest.
         elif nbytes < len(self._unfilled):
             self._unfilled = self._unfilled[nbytes:]
@@ -93,8 +114,11 @@ class Connection(asyncio.BufferedProtocol):
 
     def connection_made(self, transport: Any) -> None:
         self._http.connection_made(transport)
+        self._connections.add(self)
 
     def connection_lost(self, error: Exception | None) -> None:
+        self.is_lost = True
+        self._connections.remove(self)
         self._finish_body(False)
         self._http.connection_lost(error)
         del self._http.connection  # Ends the cycle of references.
@@ -106,4 +130,5 @@ class Connection(asyncio.BufferedProtocol):
         self._http.pause_writing()
 
     def resume_writing(self) -> None:
+        self._moved += _A_STEP
         self._http.resume_writing()

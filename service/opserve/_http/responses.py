@@ -4,82 +4,71 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from fastapi import FastAPI, Request, Response
+from fastapi import Response
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from opserve._bodies.encode import JSON, Encoded
-from opserve._http.connection import CORK
-from opserve_client._wire.tensors import UnrepresentableError, WireError
+from opserve._http.visit import Visit
+from opserve._observe.record import DISCONNECTED
+from opserve_client._wire.tensors import LimitError, UnrepresentableError, WireError
 from opserve_kernels._errors import OpError, show
 
 _STATUSES = {
     "invalid_argument": 400,
     "unsupported": 400,
+    "unauthenticated": 401,
+    "forbidden": 403,
     "not_found": 404,
     "conflict": 409,
     "too_large": 413,
+    "disconnected": DISCONNECTED,
+    "overloaded": 503,
     "timeout": 504,
     "storage_full": 507,
 }
-_JOINED_BYTES = 1 << 16  # A smaller body is sent in one write.
+_HEADERS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}
 
 
-def raw_headers(headers: Mapping[str, str], size: int) -> list[tuple[bytes, bytes]]:
-    return [*((name.encode(), value.encode()) for name, value in headers.items()), (b"content-length", b"%d" % size)]
+async def send_encoded(visit: Visit, encoded: Encoded) -> None:
+    size = sum(map(len, encoded.parts))
+    visit.account.shrink_to(size)  # A slow reader keeps nothing else alive.
+    visit.start_reply(200, encoded.headers | {"content-length": str(size)})
+    await visit.write(encoded.parts)
 
 
-class TensorResponse(Response):
-    def __init__(self, encoded: Encoded) -> None:
-        size = sum(map(len, encoded.parts))
-        self._parts = [b"".join(encoded.parts)] if size <= _JOINED_BYTES else encoded.parts
-        self.status_code, self.background = 200, None
-        self.raw_headers = raw_headers(encoded.headers, size)
+class Sent(Response):
+    """What a route returns when it has written its reply itself."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        cork = scope[CORK]() if CORK in scope else None
-        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-        for count, part in enumerate(self._parts, 1):
-            await send({"type": "http.response.body", "body": part, "more_body": count < len(self._parts)})
-        if cork:
-            cork.flush()
+        pass
 
 
 def json_response(content: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     # ASCII, since file names and callers' text may hold lone surrogates. KServe needs the type without a charset.
-    return Response(json.dumps(content), status, headers, JSON)
+    return Response(json.dumps(content), status, headers or _HEADERS.get(status), JSON)
 
 
-def error_response(status: int, code: str, message: str, headers: Mapping[str, str] | None = None) -> Response:
-    return json_response({"error": message, "code": code}, status, headers)
-
-
-def refusal(scope: Scope, error: Exception) -> Response:
+def _explained(scope: Scope, error: Exception) -> tuple[int, str, str]:
     match error:
         case OpError():
-            return error_response(_STATUSES[error.code], error.code, str(error))
+            return _STATUSES[error.code], error.code, str(error)
         case UnrepresentableError():
-            return error_response(406, "unsupported", str(error))
+            return 406, "unsupported", str(error)
+        case LimitError():
+            return 413, "too_large", str(error)
         case WireError():
-            return error_response(400, "invalid_argument", str(error))
+            return 400, "invalid_argument", str(error)
         case MemoryError():
-            return error_response(413, "too_large", "the server has too little memory for this request")
-        case ClientDisconnect():
-            return error_response(400, "invalid_argument", "the connection closed before the body ended")
+            return 413, "too_large", "the server has too little memory for this request"
         case HTTPException(status_code=404):
-            return error_response(404, "not_found", f"there is no route {show(scope['path'])}")
+            return 404, "not_found", f"there is no route {show(scope['path'])}"
         case HTTPException(status_code=405):
-            message = f"{show(scope['path'])} does not take {scope['method']}"
-            return error_response(405, "invalid_argument", message, error.headers)
-    return error_response(
-        500, "internal", f"a bug in opserve ({type(error).__name__}); the server's log has the details"
-    )
+            return 405, "invalid_argument", f"{show(scope['path'])} does not take {scope['method']}"
+    return 500, "internal", f"a bug in opserve ({type(error).__name__}); the server's log has the details"
 
 
-def install_error_form(app: FastAPI) -> None:
-    async def handle(request: Request, error: Exception) -> Response:
-        return refusal(request.scope, error)
-
-    for kind in (OpError, WireError, MemoryError, ClientDisconnect, HTTPException, Exception):
-        app.add_exception_handler(kind, handle)
+def refusal(visit: Visit, error: Exception) -> Response:
+    status, visit.record.code, visit.record.error = _explained(visit.scope, error)
+    headers = error.headers if isinstance(error, HTTPException) else None
+    return json_response({"error": visit.record.error, "code": visit.record.code}, status, headers)

@@ -3,6 +3,7 @@
 import asyncio
 from functools import partial
 from importlib.metadata import version
+from typing import Any
 
 from fastapi import FastAPI, Request, Response
 
@@ -11,7 +12,9 @@ from opserve._core.service import Service
 from opserve._http.exchange import Exchange
 from opserve._http.openapi import INFERENCE
 from opserve._http.receiving import read_control_json
-from opserve._http.responses import json_response
+from opserve._http.responses import Sent, json_response
+from opserve._http.visit import Visit
+from opserve._observe.metrics import CONTENT_TYPE, Metrics
 from opserve_client._wire.messages import parameters_of
 from opserve_kernels._catalogue import FORMS, find
 from opserve_kernels._catalogue.parameters import BOOLEAN, Parameter
@@ -24,11 +27,13 @@ _READY_ONLY = Parameter("ready", BOOLEAN, False, "")
 def add_op_routes(app: FastAPI, service: Service, exchange: Exchange) -> None:
     @app.post("/v2/ops/{op}", include_in_schema=False)  # The schema has a path for each op instead.
     async def run_op(request: Request, op: str) -> Response:
-        return await exchange.answer(request.scope, request.receive, partial(service.run_op, find(op)))
+        await exchange.answer(Visit.of(request.scope), partial(service.run_op, find(op)))
+        return Sent()
 
     @app.post("/v2/pipeline", tags=["pipelines"], openapi_extra=INFERENCE)
     async def run_pipeline(request: Request) -> Response:
-        return await exchange.answer(request.scope, request.receive, service.pipelines.run_sent)
+        await exchange.answer(Visit.of(request.scope), service.pipelines.run_sent)
+        return Sent()
 
     @app.get("/v2/ops", tags=["catalogue"])
     async def list_ops() -> Response:
@@ -45,14 +50,18 @@ def add_model_routes(app: FastAPI, service: Service, exchange: Exchange) -> None
 
     async def infer(request: Request) -> Response:
         service.check_served(*target(request))
-        return await exchange.answer(request.scope, request.receive, partial(service.infer, *target(request)))
+        await exchange.answer(Visit.of(request.scope), partial(service.infer, *target(request)))
+        return Sent()
+
+    async def described(request: Request) -> dict[str, Any]:
+        describe = partial(service.model_metadata, *target(request))
+        return await exchange.run(Visit.of(request.scope), describe, try_here=True)
 
     async def model_metadata(request: Request) -> Response:
-        return json_response(await exchange.run(partial(service.model_metadata, *target(request)), try_here=True))
+        return json_response(await described(request))
 
     async def model_config(request: Request) -> Response:
-        metadata = await exchange.run(partial(service.model_metadata, *target(request)), try_here=True)
-        return json_response(as_config(metadata))
+        return json_response(as_config(await described(request)))
 
     async def model_ready(request: Request) -> Response:
         service.check_ready(*target(request))
@@ -67,25 +76,27 @@ def add_model_routes(app: FastAPI, service: Service, exchange: Exchange) -> None
 def add_repository_routes(app: FastAPI, service: Service) -> None:
     @app.post("/v2/repository/index", tags=["repository"])
     async def repository_index(request: Request) -> Response:
-        ready_only = _READY_ONLY.read((await read_control_json(request)).get("ready") or False)
+        ready_only = _READY_ONLY.read((await read_control_json(Visit.of(request.scope))).get("ready") or False)
         index = await asyncio.to_thread(lambda: list(service.repository.index()))
         return json_response([entry for entry in index if entry["state"] == "READY" or not ready_only])
 
     @app.post("/v2/repository/models/{name}/load", tags=["repository"])
     async def load_model(request: Request, name: str) -> Response:
-        for parameter in parameters_of(await read_control_json(request)):
+        (visit := Visit.of(request.scope)).check_may_write()
+        for parameter in parameters_of(await read_control_json(visit)):
             raise UnsupportedError(f"models load from the server's folder only, so {show(parameter)} is refused")
         await asyncio.to_thread(service.repository.load, name)
         return json_response({})
 
     @app.post("/v2/repository/models/{name}/unload", tags=["repository"])
     async def unload_model(request: Request, name: str) -> Response:
-        await read_control_json(request)
+        (visit := Visit.of(request.scope)).check_may_write()
+        await read_control_json(visit)
         await asyncio.to_thread(service.repository.unload, name)
         return json_response({})
 
 
-def add_server_routes(app: FastAPI, service: Service) -> None:
+def add_server_routes(app: FastAPI, service: Service, metrics: Metrics) -> None:
     metadata = {"name": "opserve", "version": version("opserve"), "extensions": _EXTENSIONS}
 
     @app.get("/v2", tags=["server"])
@@ -99,3 +110,7 @@ def add_server_routes(app: FastAPI, service: Service) -> None:
     @app.get("/v2/health/ready", tags=["server"])
     async def ready() -> Response:
         return json_response({"ready": service.ready}, 200 if service.ready else 503)
+
+    @app.get("/metrics", tags=["server"])
+    async def prometheus_metrics() -> Response:
+        return Response(metrics.exposition(), media_type=CONTENT_TYPE)

@@ -1,55 +1,37 @@
 """The routes of resident tensors. Large ones stream in and out without a second copy."""
 
-import asyncio
 import logging
-import time
 from functools import partial
-from itertools import chain
 
 from fastapi import FastAPI, Request, Response
-from starlette.types import Receive, Scope, Send
 
-from opserve._bodies.alignment import with_tensor_aligned
-from opserve._bodies.compression import inflated
-from opserve._bodies.decode import Preferences, decode
+from opserve._bodies.decode import Preferences
 from opserve._bodies.encode import JSON, Encoded, accepted_form, check_json_fits, download_head, encode
 from opserve._core.messages import Reply
 from opserve._core.tensors import delete_tensor, describe_tensor, put_tensor
 from opserve._core.writes import versions_read
 from opserve._http.exchange import Exchange
 from opserve._http.openapi import INFERENCE
-from opserve._http.receiving import headers_of, read_body
-from opserve._http.responses import TensorResponse, json_response, raw_headers
-from opserve._store.budget import Lease
-from opserve._store.resident import CutOffError, View
+from opserve._http.responses import Sent, json_response, send_encoded
+from opserve._http.visit import Visit
+from opserve._store.resident import PIECE_BYTES, CutOffError, View
 from opserve._store.store import Store
+from opserve_kernels._memory import about_to_allocate
 
 _log = logging.getLogger("opserve")
 
 
-class Download(Response):
-    def __init__(self, head: Encoded, view: View, exchange: Exchange) -> None:
-        self._head, self._view, self._exchange = head, view, exchange
-        self.status_code, self.background = 200, None
-        self.raw_headers = raw_headers(head.headers, sum(map(len, head.parts)) + view.spec.nbytes)
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def wait_for_disconnect() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-
-        pieces = chain(self._head.parts, self._view.pieces())
-        gone = asyncio.create_task(wait_for_disconnect())
+async def _stream(visit: Visit, head: Encoded, view: View, exchange: Exchange) -> None:
+    with view:
+        visit.start_reply(200, head.headers | {"content-length": str(sum(map(len, head.parts)) + view.spec.nbytes)})
+        await visit.write(head.parts)
+        next_piece = partial(next, view.pieces(), None)
         try:
-            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-            while not gone.done() and (piece := await self._exchange.run(partial(next, pieces, None))) is not None:
-                await send({"type": "http.response.body", "body": piece, "more_body": True})
-            await send({"type": "http.response.body"})
-        except CutOffError:  # Returning closes the connection, so the client sees a short body and not a torn one.
+            while not visit.is_abandoned() and (piece := await exchange.on_worker(next_piece)) is not None:
+                await visit.write([piece])
+                del piece
+        except CutOffError:
             _log.warning("a download was cut off: what was written meanwhile outgrew --max-memory-bytes")
-        finally:
-            gone.cancel()
-            self._view.close()
 
 
 def add_tensor_routes(app: FastAPI, store: Store, exchange: Exchange) -> None:
@@ -63,40 +45,35 @@ def add_tensor_routes(app: FastAPI, store: Store, exchange: Exchange) -> None:
 
     @app.put("/v2/tensors/{name}", tags=["tensors"], openapi_extra=INFERENCE)
     async def upload_tensor(request: Request, name: str) -> Response:
+        (visit := Visit.of(request.scope)).check_may_write()
         store.check_writable(name)
-        headers, received_at = headers_of(request.scope), time.monotonic()
-        with Lease(store.budget) as lease:
-            body = await read_body(
-                request.scope, request.receive, headers, partial(lease.resize, what="the upload"), kept=True
-            )
-
-            def work() -> Encoded:
-                sent = len(body)
-                plain = inflated(
-                    body, headers.get("content-encoding", ""), lambda n: lease.resize(sent + n, "the upload")
-                )
-                plain = with_tensor_aligned(plain, headers)
-                decoded, preferences = decode(plain, headers, request.scope["query_string"])
-                decoded.received_at = received_at
-                return encode(put_tensor(store, name, decoded, plain, lease), preferences, "", 0)
-
-            return TensorResponse(await exchange.run(work))
+        await exchange.answer(visit, partial(put_tensor, store, name), is_upload=True)
+        return Sent()
 
     @app.delete("/v2/tensors/{name}", tags=["tensors"])
     async def remove_tensor(request: Request, name: str) -> Response:
-        return await exchange.answer(request.scope, request.receive, partial(delete_tensor, store, name))
+        (visit := Visit.of(request.scope)).check_may_write()
+        await exchange.answer(visit, partial(delete_tensor, store, name))
+        return Sent()
 
     @app.get("/v2/tensors/{name}", tags=["tensors"])
     async def download_tensor(request: Request, name: str) -> Response:
-        accept = request.headers.get("accept", "")
+        visit = Visit.of(request.scope)
+        accept = visit.headers.get("accept", "")
 
-        def respond() -> Response:
+        def prepare() -> tuple[Encoded, View | None]:
             with store.access([name]) as access:
-                reply = Reply(name, "1", {"out": access.read(name)}, versions_read(access))
+                tensor = access.read(name)
+                reply = Reply(name, "1", {"out": tensor}, versions_read(access))
                 if accepted_form(accept) != JSON:
-                    return Download(download_head(reply, accept), access.view(name), exchange)
-                check_json_fits(reply.outputs["out"].size, store.room)
-                reply.outputs["out"] = reply.outputs["out"].copy()  # Writers need not wait for the text.
-            return TensorResponse(encode(reply, Preferences(), accept, store.room))
+                    # However full the store is, its tensors can be fetched.
+                    about_to_allocate(min(tensor.nbytes, PIECE_BYTES, store.budget.limit - store.budget.lasting))
+                    return download_head(reply, accept), access.view(name)
+                check_json_fits(tensor.size, store.room(visit.account))
+                about_to_allocate(tensor.nbytes)
+                reply.outputs["out"] = tensor.copy()  # Writers need not wait for the text.
+            return encode(reply, Preferences(), accept, store.room(visit.account)), None
 
-        return await exchange.run(respond, try_here=True)
+        encoded, view = await exchange.run(visit, prepare, try_here=True)
+        await (send_encoded(visit, encoded) if view is None else _stream(visit, encoded, view, exchange))
+        return Sent()

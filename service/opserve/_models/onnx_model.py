@@ -15,6 +15,7 @@ from opserve_kernels._deferral import about_to_block
 from opserve_kernels._engine import check_fits
 from opserve_kernels._errors import InvalidArgumentError, TooLargeError
 from opserve_kernels._machine import thread_count
+from opserve_kernels._memory import about_to_allocate
 from opserve_kernels._ort.runtime import onnxruntime, open_session
 
 _SPELLINGS = {FP32: "float", FP64: "double", BYTES: "string"}
@@ -77,9 +78,12 @@ class OnnxModel:
     def run(self, inputs: Mapping[str, Array], wanted: Sequence[str], max_bytes: int) -> dict[str, Array]:
         about_to_block()
         check_inputs([*self.inputs, *self.optional_inputs], inputs)
+        foreseen = 0
         for name, spec in expected_outputs(self.inputs, self.outputs, inputs).items():
             if name in wanted and UNKNOWN not in spec.shape:
                 check_fits(spec, max_bytes, f"output {name!r}")
+                foreseen += spec.nbytes
+        about_to_allocate(foreseen)
         feeds = {name: _feed(name, tensor) for name, tensor in inputs.items()}
         try:
             results = self._run(list(wanted), feeds)
@@ -87,6 +91,7 @@ class OnnxModel:
             if "Failed to allocate" in str(error) or "bad_alloc" in str(error):
                 raise TooLargeError(f"the model ran out of memory: {error}") from None
             raise InvalidArgumentError(f"the model failed on these inputs: {error}") from None
+        about_to_allocate(max(sum(out.nbytes for out in results) - foreseen, 0))
         # An input that passes straight through may come back as a view, and a resident one may change later.
         owned = (out.copy() if any(np.may_share_memory(out, x) for x in inputs.values()) else out for out in results)
         return dict(zip(wanted, map(canonical, owned), strict=True))

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
+from opserve._bodies.request_json import parse_request_json
 from opserve._core.controls import Controls, resident_name, split_controls
 from opserve._core.messages import Reply, Request
 from opserve._core.ops import Backends, resident_arguments, write_result
@@ -14,13 +15,14 @@ from opserve._pipelines.linking import FindModel, Program, in_step, link
 from opserve._pipelines.planning import plan
 from opserve._pipelines.saved import SavedPipeline
 from opserve._pipelines.steps import Context, ModelStep, OpStep, Step
+from opserve._store.budget import Account
 from opserve._store.store import Access, Store
-from opserve_client._wire.json_data import parse_object
 from opserve_kernels._catalogue.declaration import Spec
 from opserve_kernels._datatypes import Array
 from opserve_kernels._deferral import about_to_block, about_to_touch
 from opserve_kernels._engine import check_fits
 from opserve_kernels._errors import InvalidArgumentError, OpError, show
+from opserve_kernels._memory import about_to_allocate
 from opserve_kernels._signatures import remember
 
 _QUICK_STEPS = 32
@@ -28,13 +30,16 @@ _MAX_KEPT = 256
 
 
 class _Run:
-    def __init__(self, program: Program, values: dict[int, Any], context: Context, controls: Controls) -> None:
-        self.values, self.context, self._controls = values, context, controls
+    def __init__(
+        self, program: Program, values: dict[int, Any], context: Context, controls: Controls, account: Account
+    ) -> None:
+        self.values, self.context, self._controls, self._account = values, context, controls, account
+        self._held_beside = account.held
         self._sizes: dict[int, int] = {}  # of the intermediates that are alive
         self._last_reader = program.last_readers
 
     def operands(self, step: Step) -> dict[str, Any]:
-        self._controls.check_deadline()
+        self._controls.check_still_wanted()
         return {name: self.values[slot] for name, slot in step.operands.items()}
 
     def keep(self, step: Step, results: Mapping[str, Any]) -> None:
@@ -52,6 +57,7 @@ class _Run:
             if self._last_reader[slot] is step:
                 self.values.pop(slot, None)
                 self.context.room += self._sizes.pop(slot, 0)
+        self._account.shrink_to(self._held_beside + sum(self._sizes.values()))
 
 
 class Pipelines:
@@ -110,7 +116,9 @@ class Pipelines:
         key = (id(document),)
         if (kept := self._definitions.get(key)) is not None:
             return kept[1]
-        definition = read_definition(parse_object(document.encode()) if isinstance(document, str) else document)
+        definition = read_definition(
+            parse_request_json(document.encode(errors="replace")) if isinstance(document, str) else document
+        )
         if request.is_brief:
             remember(self._definitions, key, (document, definition), _MAX_KEPT)
         return definition
@@ -142,9 +150,9 @@ class Pipelines:
                 return from_stored_form(access.first_reply)
             residents = _read_residents(program, references, access)
             values = residents | {program.inputs[name]: tensor for name, tensor in request.inputs.items()}
-            room = self._store.room
+            room = self._store.room(request.account)
             context = Context(Backends(controls.backend, self._default_backend), room, plan(program, values, room))
-            run = _Run(program, values, context, controls)
+            run = _Run(program, values, context, controls, request.account)
             for step in program.steps[: -1 if target else None]:
                 run.step(step)
             if target:
@@ -202,6 +210,7 @@ def _outputs(program: Program, run: _Run, residents: Mapping[int, Array]) -> dic
         tensor = residents[slot]
         check_fits(Spec(tensor.dtype, tensor.shape), run.context.room)
         about_to_touch(tensor.nbytes)
+        about_to_allocate(tensor.nbytes)
         run.values[slot] = tensor.copy()
         run.context.room -= tensor.nbytes
     return {name: run.values[slot] for name, slot in program.outputs.items()}

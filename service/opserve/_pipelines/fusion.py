@@ -12,6 +12,7 @@ from opserve._pipelines.steps import Context, OpStep
 from opserve_kernels._catalogue import OPS
 from opserve_kernels._datatypes import INT64
 from opserve_kernels._engine import Job, check_room
+from opserve_kernels._memory import about_to_allocate
 
 S = TypeVar("S", bound=OpStep)
 # A rule sees a step, the step that alone reads its result, and the argument that it is read as. It may replace both.
@@ -39,6 +40,7 @@ class _SegmentsOfGather(OpStep):
         segments = super().job({**values, "data": gather.plan.out}, context)
         x, indices = gather.tensors["x"], gather.tensors["indices"]
         if indices.min() < 0:  # A gather counts these from the end.
+            about_to_allocate(25 * indices.size)
             indices = np.where(indices < 0, indices.astype(INT64) + len(x), indices)
         tensors = {"x": x, "indices": indices, "segment_ids": segments.tensors["segment_ids"]}
         settings = {"mode": self.form.op.name.removeprefix("segment_")}

@@ -1,64 +1,70 @@
-"""Counts what resident tensors, uploads and downloads hold against `--max-memory-bytes`."""
+"""Counts what resident tensors and requests under way hold against `--max-memory-bytes`."""
 
 import threading
 from collections.abc import Callable
 from typing import Self
 
+from opserve._errors import OverloadedError
 from opserve_kernels._errors import TooLargeError
+from opserve_kernels._memory import DEFAULT_LIMIT, keep_at_most
+
+# A request may hold this much uncounted, so that a full server still takes a DELETE. The connections bound the total.
+ALLOWANCE = 1 << 16
 
 
 class Budget:
     def __init__(self, limit: int, reclaim: Callable[[], bool]) -> None:
         """`reclaim` gives up some memory that is held only for a download, or returns False if there is none."""
         self.limit = limit
-        self._used = 0
-        self._reclaim = reclaim
+        self.lasting = 0  # held by resident tensors, and whatever else outlives a request
+        self.passing = 0  # held by requests under way
+        self.reclaim = reclaim
         self._guard = threading.Lock()
+        self._reusable = 0
+        self.take(0, 0)
 
-    @property
-    def free(self) -> int:
-        return self.limit - self._used
-
-    def _take(self, nbytes: int) -> bool:
+    def take(self, lasting: int, passing: int) -> bool:
+        """Take or give back some bytes. False, with nothing changed, if they are not free."""
         with self._guard:
-            if nbytes > self.free:
+            free = self.limit - (self.lasting + lasting) - (self.passing + passing)
+            if free < 0:
                 return False
-            self._used += nbytes
+            self.lasting, self.passing = self.lasting + lasting, self.passing + passing
+            # Freed blocks that are kept for reuse give way to what is counted.
+            if (reusable := min(free, self.limit // 8, DEFAULT_LIMIT)) != self._reusable:
+                keep_at_most(reusable)
+                self._reusable = reusable
             return True
 
-    def lease(self, nbytes: int, what: str) -> "Lease":
-        lease = Lease(self)
-        lease.resize(nbytes, what)
-        return lease
+    def refusal(self, what: str, nbytes: int, room: int) -> TooLargeError:
+        return TooLargeError(
+            f"{what} needs {nbytes} bytes, but only {max(room, 0)} of the {self.limit} that --max-memory-bytes allows"
+            " are free"
+        )
 
 
 class Lease:
-    """Some bytes of the budget. As a context manager, it gives back what it still has."""
+    """Some bytes of the budget that outlive a request. As a context manager, it gives back what it still has."""
 
-    def __init__(self, budget: Budget) -> None:
+    def __init__(self, budget: Budget, nbytes: int = 0) -> None:
         self._budget = budget
-        self.nbytes = 0
+        self.nbytes = nbytes
 
     def try_resize(self, nbytes: int) -> bool:
-        if not self._budget._take(nbytes - self.nbytes):
+        if not self._budget.take(nbytes - self.nbytes, 0):
             return False
         self.nbytes = nbytes
         return True
 
     def resize(self, nbytes: int, what: str) -> None:
-        """Downloads are cut off to make room."""
         budget = self._budget
         while not self.try_resize(nbytes):
-            if nbytes > budget.limit or not budget._reclaim():
-                raise TooLargeError(
-                    f"{what} needs {nbytes} bytes, but only {budget.free + self.nbytes} of the {budget.limit}"
-                    " that --max-memory-bytes allows are free"
-                )
+            if nbytes > budget.limit or not budget.reclaim():
+                raise budget.refusal(what, nbytes, budget.limit - budget.lasting - budget.passing + self.nbytes)
 
     def hand_over(self) -> "Lease":
         """A new lease with this one's bytes, for an owner that outlives it."""
-        heir = Lease(self._budget)
-        heir.nbytes, self.nbytes = self.nbytes, 0
+        heir, self.nbytes = Lease(self._budget, self.nbytes), 0
         return heir
 
     def release(self) -> None:
@@ -69,3 +75,55 @@ class Lease:
 
     def __exit__(self, *error: object) -> None:
         self.release()
+
+
+class Account:
+    """The memory that one request holds: its body, its tensors, its results and their temporaries.
+
+    Asking for too much is a 413 if the request could not have it even alone, and otherwise a 503.
+    """
+
+    __slots__ = ("_budget", "_counted", "_set_aside", "held")
+
+    def __init__(self, budget: Budget) -> None:
+        self._budget = budget
+        self.held = 0
+        self._set_aside = 0  # for what the request will leave behind
+        self._counted = 0
+
+    @property
+    def counted(self) -> int:
+        return self._counted
+
+    def _count(self, held: int, set_aside: int, what: str, nbytes: int) -> None:
+        budget, counted = self._budget, max(held - ALLOWANCE, 0) + set_aside
+        while counted != self._counted and not budget.take(0, counted - self._counted):
+            if counted <= budget.limit - budget.lasting:
+                raise OverloadedError(f"{what} needs {nbytes} bytes, which other requests hold for now")
+            if counted > budget.limit or not budget.reclaim():  # Downloads are cut off to make room.
+                raise budget.refusal(what, nbytes, budget.limit - budget.lasting - max(counted - nbytes, 0))
+        self.held, self._set_aside, self._counted = held, set_aside, counted
+
+    def hold(self, nbytes: int, what: str = "the request") -> None:
+        """Make this the whole of what the request holds."""
+        self._count(nbytes, self._set_aside, what, nbytes)
+
+    def charge(self, nbytes: int, what: str = "the work") -> None:
+        self._count(self.held + nbytes, self._set_aside, what, nbytes)
+
+    def shrink_to(self, nbytes: int) -> None:
+        if nbytes < self.held:
+            self.hold(nbytes)
+
+    def set_aside(self, nbytes: int, what: str, already_held: int = 0) -> None:
+        """Count bytes that `bequeath` will pass on. That cannot fail, so it may follow a commit."""
+        self._count(max(self.held - already_held, 0), self._set_aside + nbytes, what, nbytes)
+
+    def bequeath(self, nbytes: int) -> Lease:
+        assert nbytes <= self._set_aside
+        self._budget.take(nbytes, -nbytes)
+        self._set_aside, self._counted = self._set_aside - nbytes, self._counted - nbytes
+        return Lease(self._budget, nbytes)
+
+    def close(self) -> None:
+        self._count(0, 0, "", 0)

@@ -12,7 +12,7 @@ from opserve_kernels._catalogue.declaration import Spec
 from opserve_kernels._datatypes import UINT8, Array
 
 _BLOCK = 256  # Old contents are kept in blocks of this many bytes, whatever the rows of a write are.
-_PIECE = 1 << 22
+PIECE_BYTES = 1 << 22
 
 
 def allocate(spec: Spec) -> Array:
@@ -104,7 +104,7 @@ class View:
         with self._guard:
             if self._resident is None:
                 raise CutOffError
-            span = slice(self._next_block, self._next_block + _PIECE // _BLOCK)
+            span = slice(self._next_block, self._next_block + PIECE_BYTES // _BLOCK)
             piece, slots = self._blocks[span].copy(), self._slots[span]
             changed = np.flatnonzero(slots)
             if changed.size:
@@ -113,7 +113,7 @@ class View:
         return piece.reshape(-1)
 
     def pieces(self) -> Iterator[bytes | memoryview]:
-        for _ in range(0, self.spec.nbytes - len(self._tail), _PIECE):
+        for _ in range(0, self.spec.nbytes - len(self._tail), PIECE_BYTES):
             yield self._next_piece().data
         yield self._tail
 

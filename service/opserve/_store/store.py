@@ -11,7 +11,7 @@ from opserve._disk.folder import DataFolder
 from opserve._disk.snapshots import Snapshot
 from opserve._errors import ConflictError, NotFoundError, StartupError
 from opserve._names import name_problem
-from opserve._store.budget import Budget, Lease
+from opserve._store.budget import Account, Budget, Lease
 from opserve._store.locks import NameLocks
 from opserve._store.receipts import RECEIPT_SECONDS, Receipt, ReceiptsInMemory
 from opserve._store.resident import Resident, View, allocate
@@ -27,6 +27,7 @@ class Write(NamedTuple):
     """What a request means to write."""
 
     name: str
+    account: Account
     if_version: int | None = None
     key: str | None = None
     fingerprint: bytes = b""
@@ -50,7 +51,7 @@ class Store:
     def _restore(self, folder: DataFolder) -> None:
         for entry in folder.entries():
             try:
-                lease = self.budget.lease(entry.spec.nbytes, f"the stored tensor {entry.name!r}")
+                (lease := Lease(self.budget)).resize(entry.spec.nbytes, f"the stored tensor {entry.name!r}")
             except TooLargeError as error:
                 raise StartupError(str(error)) from None
             array = allocate(entry.spec)
@@ -66,12 +67,10 @@ class Store:
         greediest.close()
         return True
 
-    @property
-    def room(self) -> int:
-        """The bytes that a result may take. What downloads hold does not count, since they give way."""
-        if not self._views:
-            return self.budget.free
-        return min(self.budget.free + sum(view.extra_bytes for view in self._views.copy()), self.budget.limit)
+    def room(self, account: Account) -> int:
+        """The further bytes that a request could have, if it were alone. Downloads give way, so they do not count."""
+        yielding = sum(view.extra_bytes for view in self._views.copy()) if self._views else 0
+        return self.budget.limit - max(self.budget.lasting - yielding, 0) - account.counted
 
     def find(self, name: str) -> Resident:
         """Without the name's lock, only the result's datatype, shape and version may be read."""
@@ -144,6 +143,14 @@ class Access:
         self.versions[name] = resident.version
         return resident.array
 
+    @property
+    def _account(self) -> Account:
+        assert self._write is not None
+        return self._write.account
+
+    def set_aside(self, nbytes: int, what: str) -> None:
+        self._account.set_aside(nbytes, what)
+
     def view(self, name: str) -> View:
         """A view that stays steady after this access ends."""
         return View(self._store.find(name), self._store.budget, self._store._views)
@@ -151,26 +158,24 @@ class Access:
     @contextmanager
     def _committing(self, reply: bytes) -> Iterator[tuple[str, Receipt | None]]:
         assert self._write is not None
-        name, _, key, fingerprint = self._write
+        name, account, _, key, fingerprint = self._write
         receipt = None if key is None else Receipt(key, fingerprint, reply, time.time() + RECEIPT_SECONDS)
         if receipt is None or self._store.folder:
             yield name, receipt
             return
-        # Only a reply with outputs is worth counting.
-        with self._store.budget.lease(
-            len(reply) if len(reply) > _BARE_REPLY_BYTES else 0, "keeping the reply"
-        ) as lease:
-            yield name, receipt
-            self._store._receipts.add(receipt, lease.hand_over())
+        counted = len(reply) if len(reply) > _BARE_REPLY_BYTES else 0  # Only one with outputs is worth it.
+        account.set_aside(counted, "keeping the reply")
+        yield name, receipt
+        self._store._receipts.add(receipt, account.bequeath(counted))
 
-    def replace(self, array: Array, lease: Lease, snapshot: Snapshot | None, reply: bytes) -> None:
-        """Make `array`, which nothing else may hold, the whole tensor."""
+    def replace(self, array: Array, snapshot: Snapshot | None, reply: bytes) -> None:
+        """Make `array`, which nothing else may hold, and whose bytes are set aside, the whole tensor."""
         store = self._store
         with self._committing(reply) as (name, receipt):
             if store.folder and snapshot:
                 store.folder.commit_tensor(name, self.next_version, snapshot, receipt)
             old = store._tensors.get(name)
-            store._tensors[name] = Resident(array, self.next_version, lease.hand_over())
+            store._tensors[name] = Resident(array, self.next_version, self._account.bequeath(array.nbytes))
             if old:
                 old.retire()
 

@@ -10,6 +10,8 @@ import numpy as np
 
 from opserve_client._wire.tensors import BYTES, NAMES, Array, DType, UnrepresentableError, WireError, canonical, show
 
+MAX_DEPTH = 64
+TOO_DEEP = f"the JSON is nested too deeply; the limit is {MAX_DEPTH} levels"
 _PIECE = 1 << 16
 _LARGE_TEXT = 1 << 20
 _BINARY_ONLY = ("BF16", "COMPLEX64", "COMPLEX128")
@@ -42,7 +44,7 @@ def parse_object(data: bytes | memoryview) -> dict[str, Any]:
     try:
         value = (_DECODER if len(data) < _LARGE_TEXT else _YIELDING_DECODER).decode(str(data, "utf-8-sig"))
     except RecursionError:
-        raise WireError("the JSON is nested too deeply") from None
+        raise WireError(TOO_DEEP) from None
     except ValueError as error:
         raise WireError(f"the JSON is not valid: {error}") from None
     if not isinstance(value, dict):

@@ -8,10 +8,13 @@ from opserve_client._wire.json_data import from_json, parse_object, to_json
 from opserve_client._wire.tensors import (
     DATATYPES,
     NAMES,
+    Admit,
     Array,
     Buffer,
     DType,
+    LimitError,
     WireError,
+    admit_all,
     checked_shape,
     from_bytes,
     show,
@@ -19,6 +22,7 @@ from opserve_client._wire.tensors import (
 )
 
 HEADER_LENGTH = "inference-header-content-length"
+MAX_TENSORS = 4096
 _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
 
@@ -49,6 +53,8 @@ def named_entries(header: Mapping[str, Any], member: str) -> dict[str, dict[str,
     entries = header.get(member)
     if not isinstance(entries, list | None):
         raise WireError(f"{member} must be a list, not {show(entries)}")
+    if entries and len(entries) > MAX_TENSORS:
+        raise LimitError(f"there are {len(entries)} {member}; the limit is {MAX_TENSORS}")
     named: dict[str, dict[str, Any]] = {}
     for entry in entries or ():
         if not isinstance(entry, dict) or not isinstance(entry.get("name"), str):
@@ -93,7 +99,9 @@ def descriptions(header: Mapping[str, Any], member: str) -> list[Description]:
     return found
 
 
-def read_tensors(described: Iterable[Description], body: memoryview, at: int) -> dict[str, Array]:
+def read_tensors(
+    described: Iterable[Description], body: memoryview, at: int, admit: Admit = admit_all
+) -> dict[str, Array]:
     """Binary tensors are views over `body`, starting at `at`."""
     tensors = {}
     for name, dtype, shape, size, data in described:
@@ -103,7 +111,7 @@ def read_tensors(described: Iterable[Description], body: memoryview, at: int) ->
             elif at + size > len(body):
                 raise WireError(f"binary_data_size is {size}, but only {len(body) - at} bytes are left in the body")
             else:
-                tensors[name] = from_bytes(body[at : at + size], dtype, shape)
+                tensors[name] = from_bytes(body[at : at + size], dtype, shape, admit)
                 at += size
         except WireError as error:
             raise WireError(f"tensor {show(name)}: {error}") from None

@@ -13,6 +13,7 @@ import numpy.typing as npt
 Array: TypeAlias = npt.NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
 Buffer: TypeAlias = bytes | memoryview
+Admit: TypeAlias = Callable[[int], object]  # Told the bytes that a copy is about to take. It may refuse them.
 
 MAX_RANK = 32
 BYTES: DType = np.dtype(object)
@@ -27,6 +28,7 @@ DATATYPES: dict[str, DType] = {
 NAMES = {dtype: name for name, dtype in DATATYPES.items()}
 
 ALIGNMENT = 64
+_BYTES_PER_STRING = 128  # beside its characters
 _LENGTH = struct.Struct("<I")
 
 
@@ -36,6 +38,14 @@ class WireError(ValueError):
 
 class UnrepresentableError(WireError):
     """A tensor cannot be written in the chosen form."""
+
+
+class LimitError(WireError):
+    """A message is over a limit."""
+
+
+def admit_all(nbytes: int) -> None:
+    pass
 
 
 def show(value: object) -> str:
@@ -70,30 +80,35 @@ def _encoded(item: object) -> bytes:
         raise WireError(f"{show(item)} is not valid Unicode") from None
 
 
-def canonical(array: Array) -> Array:
+def canonical(array: Array, admit: Admit = admit_all) -> Array:
     """`array` as the protocol has it: C order, aligned, native byte order, BOOL as 0 or 1, and text as bytes."""
     if array.dtype.kind in "OSUT":
+        admit(array.size * _BYTES_PER_STRING + 2 * array.nbytes)
         return np.fromiter(map(_encoded, array.ravel().tolist()), BYTES, array.size).reshape(array.shape)
     if not array.dtype.isnative:
+        admit(array.nbytes)
         array = array.astype(array.dtype.newbyteorder("="), order="C")
     elif not ((flags := array.flags).c_contiguous and flags.aligned):
+        admit(array.nbytes)
         array = array.copy()
     if array.dtype not in NAMES:
         raise WireError(f"NumPy's {array.dtype} is not a supported datatype")
     if array.dtype.kind == "b" and array.view(np.uint8).max(initial=0) > 1:
+        admit(array.nbytes)
         return np.asarray(array.view(np.uint8) != 0)
     return array
 
 
-def from_bytes(data: memoryview, dtype: DType, shape: tuple[int, ...]) -> Array:
+def from_bytes(data: memoryview, dtype: DType, shape: tuple[int, ...], admit: Admit = admit_all) -> Array:
     """A view over `data`, or a copy where a view would not be canonical."""
     count = math.prod(shape)
     if dtype == BYTES:
+        admit(min(count, len(data)) * _BYTES_PER_STRING + len(data))
         return _strings_from_bytes(data, count).reshape(shape)
     if len(data) != count * dtype.itemsize:
         name = NAMES.get(dtype, dtype)
         raise WireError(f"{name} {list(shape)} takes {count * dtype.itemsize} bytes, but {len(data)} were sent")
-    return canonical(np.ndarray(shape, dtype, data))
+    return canonical(np.ndarray(shape, dtype, data), admit)
 
 
 def _strings_from_bytes(data: memoryview, count: int) -> Array:

@@ -1,0 +1,1 @@
+"""What an operator sees of the server: a record of each request, the metrics and the log."""

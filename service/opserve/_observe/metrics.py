@@ -1,0 +1,89 @@
+"""The numbers behind /metrics. Only the event loop touches them, so they are plain, and cost a request little."""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import accumulate
+
+from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+
+from opserve._observe.record import PHASES, Record
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 60.0)
+_MAX_TARGETS = 1024  # Models may come and go for ever. Further ones share an empty name.
+_TARGET = ("kind", "name")
+_GAUGES = {
+    "memory_budget_bytes": "The value of --max-memory-bytes.",
+    "memory_used_bytes": "The part of the budget that is in use.",
+    "memory_request_bytes": "The part of the memory in use that requests under way hold.",
+    "requests_in_flight": "Requests that have been accepted, and not yet answered in full.",
+    "requests_queued": "Requests that wait for a worker.",
+    "connections": "Open connections.",
+}
+
+
+@dataclass(slots=True)
+class _Totals:
+    statuses: Counter[int] = field(default_factory=Counter)
+    codes: Counter[str] = field(default_factory=Counter)
+    received: int = 0
+    sent: int = 0
+    seconds: float = 0.0
+    phases: list[float] = field(default_factory=lambda: [0.0] * len(PHASES))
+    buckets: list[int] = field(default_factory=lambda: [0] * (len(_BUCKETS) + 1))
+
+
+class Metrics:
+    def __init__(self, read_gauges: Callable[[], Mapping[str, int]]) -> None:
+        self._read_gauges = read_gauges
+        self._totals: dict[tuple[str, str], _Totals] = {}
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+        ProcessCollector(registry=self._registry)
+
+    def count(self, record: Record, seconds: float) -> None:
+        if (totals := self._totals.get((record.kind, record.name))) is None:
+            name = "" if record.kind == "model" and len(self._totals) >= _MAX_TARGETS else record.name
+            totals = self._totals.setdefault((record.kind, name), _Totals())
+        totals.statuses[record.status] += 1
+        if record.code:
+            totals.codes[record.code] += 1
+        totals.received += record.received
+        totals.sent += record.sent
+        totals.seconds += seconds
+        totals.buckets[bisect_left(_BUCKETS, seconds)] += 1
+        for phase, spent in enumerate(record.seconds):
+            totals.phases[phase] += spent
+
+    def collect(self) -> Iterator[Metric]:
+        def counter(name: str, meaning: str, *labels: str) -> CounterMetricFamily:
+            return CounterMetricFamily(f"opserve_{name}", meaning, labels=(*_TARGET, *labels))
+
+        requests = counter("requests", "Requests, by their reply's status.", "status")
+        errors = counter("errors", "Requests that were refused or failed, by the error's code.", "code")
+        received = counter("received_bytes", "Bytes of request bodies.")
+        sent = counter("sent_bytes", "Bytes of reply bodies.")
+        phases = counter("phase_seconds", "Time spent queued, decoding, computing and encoding.", "phase")
+        durations = HistogramMetricFamily(
+            "opserve_request_seconds", "From a request's headers to the end of its reply.", labels=_TARGET
+        )
+        for target, totals in self._totals.items():
+            for status, count in totals.statuses.items():
+                requests.add_metric((*target, str(status)), count)
+            for code, count in totals.codes.items():
+                errors.add_metric((*target, code), count)
+            for phase, seconds in zip(PHASES, totals.phases, strict=True):
+                phases.add_metric((*target, phase), seconds)
+            received.add_metric(target, totals.received)
+            sent.add_metric(target, totals.sent)
+            bounds = zip((*map(str, _BUCKETS), "+Inf"), accumulate(totals.buckets), strict=True)
+            durations.add_metric(target, list(bounds), totals.seconds)
+        yield from (requests, errors, received, sent, phases, durations)
+        for name, value in self._read_gauges().items():
+            yield GaugeMetricFamily(f"opserve_{name}", _GAUGES[name], value)
+
+    def exposition(self) -> bytes:
+        return generate_latest(self._registry)

@@ -1,0 +1,112 @@
+"""Builds the image from the real Dockerfile, and runs it. It needs root, buildah and debootstrap, but no registry."""
+
+import json
+import os
+import shutil
+import signal
+import ssl
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.support import models
+from tests.support.server import Server
+from tools.generate import ROOT
+
+KEY = {"Authorization": "Bearer image-key"}
+
+
+def output(*words):
+    done = subprocess.run(list(map(str, words)), capture_output=True, text=True, cwd=ROOT)
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    return done.stdout.strip()
+
+
+class Container:
+    def __init__(self, folder):
+        self.folder = folder
+        self._buildah = ("buildah", "--storage-driver=vfs", f"--root={folder}/storage", f"--runroot={folder}/run")
+        build = ("--isolation=chroot", "--format=docker", "--pull-never", f"--build-arg=BASE={self._base()}")
+        output(*self._buildah, "build", *build, "--file=docker/Dockerfile", "--tag=opserve", ".")
+        self.config = json.loads(output(*self._buildah, "inspect", "--type=image", "opserve"))["Docker"]["config"]
+        self._name = output(*self._buildah, "from", "--pull-never", "opserve")
+        self.root = Path(output(*self._buildah, "mount", self._name))
+        for mount_point in ("run/.containerenv", "etc/hosts", "etc/hostname", "etc/resolv.conf"):
+            (self.root / mount_point).touch()
+
+    def _base(self):
+        name = output(*self._buildah, "from", "scratch")
+        root = Path(output(*self._buildah, "mount", name))
+        output("debootstrap", "--variant=minbase", "--include=python3-venv,ca-certificates", "bookworm", root)
+        # pip must trust what this machine trusts, which may include a company's proxy.
+        shutil.copy(ssl.get_default_verify_paths().cafile, root / "etc/ssl/certs/ca-certificates.crt")
+        output(*self._buildah, "config", "--env=PATH=/usr/sbin:/usr/bin", name)
+        output(*self._buildah, "commit", "--rm", name, "base")
+        return "base"
+
+    def command(self, *words, volumes=(), **variables):
+        """Runs as the image's user. The root file system is mounted read-only, in a namespace of the command's own."""
+        options = [*(f"--volume={each}" for each in volumes), *(f"--env={k}={v}" for k, v in variables.items())]
+        run = [*self._buildah, "run", "--isolation=chroot", *options, self._name, "--"]
+        read_only = 'mount --bind -o ro "$0" "$0" && exec "$@"'
+        return ["unshare", "--mount", "sh", "-c", read_only, str(self.root), *run, *words]
+
+
+@pytest.fixture(scope="module")
+def container(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("image")
+    try:
+        yield Container(folder)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def entry_process(server):
+    """buildah's last descendant."""
+    pid = server.process.pid
+    while children := [
+        child for path in Path(f"/proc/{pid}/task").glob("*/children") for child in path.read_text().split()
+    ]:
+        pid = int(children[0])
+    return pid
+
+
+def test_it_is_not_root_and_cannot_write(container):
+    assert output(*container.command("id", "-u")) == "10001"
+    done = subprocess.run(container.command("touch", "/tmp/file"), capture_output=True, text=True)
+    assert "Read-only file system" in done.stderr
+
+
+def test_it_refuses_to_start_open(container):
+    done = subprocess.run(container.command(*container.config["Entrypoint"], "serve"), capture_output=True, text=True)
+    assert done.returncode != 0
+    assert "--api-key" in done.stderr
+
+
+def test_it_serves_keeps_its_data_and_stops(container, tmp_path):
+    models.scale(tmp_path / "models" / "double.onnx", 2)
+    (tmp_path / "data").mkdir()
+    os.chown(tmp_path / "data", 10001, 0)
+    assert container.config["Cmd"] == ["serve"]  # which `Server` adds
+    command = container.command(
+        *container.config["Entrypoint"],
+        volumes=[f"{tmp_path}/models:/models:ro", f"{tmp_path}/data:/data"],
+        OPSERVE_HOST="127.0.0.1",
+        OPSERVE_HTTP_PORT=0,
+        OPSERVE_API_KEY="image-key",
+        OPSERVE_DATA="/data",
+    )
+    x = np.float32([1, 2, 4])
+    for is_first_run in (True, False):
+        with Server(command=command, headers=KEY) as server:
+            if is_first_run:
+                assert server.put("table", x).status == 200
+            assert server.op("sum", x="@table").out == 7
+            assert server.infer("double", x=x).outputs["y"].tolist() == [2, 4, 8]
+            health = container.command(*container.config["Healthcheck"]["Test"][1:], OPSERVE_HTTP_PORT=server.port)
+            output(*health)
+            os.kill(entry_process(server), signal.SIGTERM)
+            assert server.process.wait(60) == 0
+        assert subprocess.run(health, capture_output=True).returncode == 1
