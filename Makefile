@@ -1,10 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 BENCH_VENV ?= .venv-bench
+CUDA_VENV ?= .venv-cuda
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: run test test-image fuzz soak lint generate bench bench-kernels bench-requests bench-store bench-pipelines demo
+.PHONY: run test test-image test-cuda cuda-install fuzz soak lint generate bench bench-kernels bench-requests bench-store bench-pipelines bench-cuda demo
 
 run: $(VENV)/.server
 	$(BIN)/opserve serve $(ARGS)
@@ -14,6 +15,20 @@ test: $(VENV)/.dev
 
 test-image: $(VENV)/.dev
 	$(BIN)/pytest tests/image/test_image.py
+
+# The check comes first, so that without a GPU this fails rather than skips.
+test-cuda: cuda-install
+	$(CUDA_VENV)/bin/opserve check --backend ort-cuda is_empty
+	$(CUDA_VENV)/bin/pytest -m cuda tests/cuda $(ARGS)
+
+bench-cuda: cuda-install
+	$(CUDA_VENV)/bin/opserve check --backend ort-cuda is_empty
+	$(CUDA_VENV)/bin/pip install --quiet --constraint constraints.txt -r benchmarks/requirements-cuda.txt
+	$(CUDA_VENV)/bin/python -m benchmarks.cuda
+
+cuda-install:
+	$(PYTHON) -m venv $(CUDA_VENV)
+	$(CUDA_VENV)/bin/python tools/install_cuda.py dev demo
 
 fuzz: $(VENV)/.dev
 	$(BIN)/python -m tests.operations.fuzzing $(or $(ARGS),100000)

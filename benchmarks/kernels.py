@@ -19,7 +19,11 @@ from benchmarks.timing import median_seconds
 from opserve_kernels._datatypes import HALVES, INEXACT
 from opserve_kernels._machine import thread_count
 
-PEERS = {"numpy": with_numpy.calls, "torch": with_torch.calls, "ort": with_ort.calls}
+PEERS: dict[str, Callable[..., list[Callable[[], Any]]]] = {
+    "numpy": with_numpy.calls,
+    "torch": with_torch.calls,
+    "ort": with_ort.calls,
+}
 _PAUSES = {"opserve": 0.002, "torch": 0.02, "ort": 0.15}  # Their threads spin for a while after a call.
 _HOPELESS = 4  # A peer's call that is this many times slower than the fastest is timed only once.
 
@@ -34,15 +38,15 @@ class Result(NamedTuple):
         return min(self.seconds[peer] for peer in peers or PEERS if peer in self.seconds) / self.seconds["opserve"]
 
 
-def _as_array(answer: Any) -> Any:
+def as_array(answer: Any) -> Any:
     answer = answer["values"] if isinstance(answer, dict) else answer
     if isinstance(answer, torch.Tensor):
-        answer = (answer.float() if answer.dtype == torch.bfloat16 else answer).numpy()
+        answer = (answer.float() if answer.dtype == torch.bfloat16 else answer).cpu().numpy()
     return np.asarray(answer).ravel()
 
 
-def _agrees(answer: Any, expected: Any, rough: bool) -> bool:
-    answer = _as_array(answer)
+def agrees(answer: Any, expected: Any, rough: bool) -> bool:
+    answer = as_array(answer)
     if answer.shape != expected.shape or expected.dtype not in INEXACT:
         return np.array_equal(answer, expected)
     return np.array_equal(answer, expected) or np.allclose(
@@ -64,14 +68,14 @@ def measure(case: Case) -> dict[str, float]:
             case.arguments["x"][...] = original
         return run()
 
-    expected = _as_array(first_answer(with_numpy.calls(case.op, case.arguments)[0])).copy()
+    expected = as_array(first_answer(with_numpy.calls(case.op, case.arguments)[0])).copy()
     rough = "x" in case.arguments and case.arguments["x"].dtype in HALVES
     ours = partial(opserve_kernels.call, case.op, **case.arguments)
-    if not _agrees(first_answer(ours), expected, rough):
+    if not agrees(first_answer(ours), expected, rough):
         raise SystemExit(f"{case.op} {case.label}: opserve's answer is not NumPy's")
     best: dict[str, tuple[float, Callable[[], Any]]] = {}
     for peer, calls in PEERS.items():
-        right = [run for run in calls(case.op, case.arguments) if _agrees(first_answer(run), expected, rough)]
+        right = [run for run in calls(case.op, case.arguments) if agrees(first_answer(run), expected, rough)]
         if right:
             best[peer] = min(((_once(run), run) for run in right), key=lambda timed: timed[0])
             time.sleep(_PAUSES.get(peer, 0))

@@ -1,8 +1,9 @@
 # OPSERVE_API_KEY=... docker compose -f docker/compose.yaml up
+# On a GPU, add `opserve-cuda` to that command: naming it turns its profile on, and starts only it.
 name: opserve
 
 services:
-  opserve:
+  opserve: &server
     build: {context: .., dockerfile: docker/Dockerfile}
     image: opserve
     ports: ["8000:8000"]
@@ -20,6 +21,14 @@ services:
     security_opt: ["no-new-privileges:true"]
     stop_grace_period: 30s
     restart: unless-stopped
+
+  opserve-cuda:
+    <<: *server
+    profiles: [cuda]
+    build: {context: .., dockerfile: docker/Dockerfile.cuda}
+    image: opserve-cuda
+    mem_limit: 16g
+    deploy: {resources: {reservations: {devices: [{driver: nvidia, count: 1, capabilities: [gpu]}]}}}
 
 volumes:
   data:

@@ -10,12 +10,13 @@ from opserve_kernels._datatypes import BF16
 _RENAMED = {"max": "amax", "min": "amin", "less_than": "lt", "greater_than": "gt", "equal": "eq", "equal_all": "equal"}
 
 
-def _shared(value: Any) -> Any:
+def _shared(value: Any, device: str) -> Any:
     if not isinstance(value, np.ndarray):
         return value
-    return (
+    tensor = (
         torch.from_numpy(value.view(np.int16)).view(torch.bfloat16) if value.dtype == BF16 else torch.from_numpy(value)
     )
+    return tensor.to(device)
 
 
 def _segment_calls(mode: str, data: Any, ids: Any, count: int) -> list[Callable[[], Any]]:
@@ -41,8 +42,8 @@ def _scatter_calls(op: str, x: Any, rows: Any, updates: Any) -> list[Callable[[]
     ]
 
 
-def calls(op: str, arguments: dict[str, Any]) -> list[Callable[[], Any]]:
-    a = {name: _shared(value) for name, value in arguments.items()}
+def calls(op: str, arguments: dict[str, Any], device: str = "cpu") -> list[Callable[[], Any]]:
+    a = {name: _shared(value, device) for name, value in arguments.items()}
     x: Any = a.get("x")
     if "dims" in a or op.startswith("arg"):
         axis = a.get("dims", a.get("axis"))

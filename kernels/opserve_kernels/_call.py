@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from opserve_kernels._backends import NATIVE, backend_named
 from opserve_kernels._catalogue import find
 from opserve_kernels._catalogue.declaration import Form
 from opserve_kernels._datatypes import Array
-from opserve_kernels._engine import NATIVE, backend_named, prepare, run, write_rows
+from opserve_kernels._engine import prepare, run, write_rows
 from opserve_kernels._errors import InvalidArgumentError
 from opserve_kernels._machine import usable_memory
 from opserve_kernels._shortcuts import Shortcut, shortcut_for

@@ -1,28 +1,26 @@
 """Checks a call against its op's declaration, then runs it on a back end."""
 
-import importlib
 import math
-from collections.abc import Callable, Hashable, Mapping
-from functools import cache
+from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from opserve_kernels._arguments import check_names, read_parameters, read_tensors
+from opserve_kernels._backends import NATIVE, ORT_CUDA, cuda_device, kernels_of
 from opserve_kernels._catalogue.declaration import UNKNOWN, Form, Op, Plan, Spec
 from opserve_kernels._catalogue.parameters import MAX_RANK
 from opserve_kernels._datatypes import NAMES, Array
-from opserve_kernels._deferral import about_to_block, about_to_touch
-from opserve_kernels._errors import InvalidArgumentError, TooLargeError, show
+from opserve_kernels._deferral import about_to_touch
+from opserve_kernels._errors import InvalidArgumentError, TooLargeError
 from opserve_kernels._layout import as_rows
 from opserve_kernels._memory import about_to_allocate, empty
 from opserve_kernels._native.bounds import check_bounds
 from opserve_kernels._native.gather import linear_rows
+from opserve_kernels._placement import Allocation, DeviceTensor, on_device, on_host
 from opserve_kernels._signatures import remember, shaped_arguments, signature
 
 _UNIQUE_BYTES = 64  # of temporaries in `np.unique`, for each item
-NATIVE = "native"
-BACKENDS = {NATIVE: "opserve_kernels._native.kernels", "ort-cpu": "opserve_kernels._ort.kernels"}
 
 
 class Job(NamedTuple):
@@ -34,20 +32,6 @@ class Job(NamedTuple):
 
 
 _outlines: dict[Hashable, tuple[Job, tuple[str, ...]] | None] = {}
-
-
-def backend_named(name: object) -> str:
-    if not isinstance(name, str) or name.strip().lower() not in BACKENDS:
-        raise InvalidArgumentError(f"backend must be one of {', '.join(BACKENDS)}, not {show(name)}")
-    return name.strip().lower()
-
-
-@cache
-def kernels_of(backend: str) -> Mapping[str, Callable[..., None]]:
-    """A back end's kernels by op name. It is imported on first use."""
-    about_to_block()
-    kernels: Mapping[str, Callable[..., None]] = importlib.import_module(BACKENDS[backend]).KERNELS
-    return kernels
 
 
 def check_fits(result: Spec, max_bytes: int, what: str = "the result") -> None:
@@ -112,9 +96,9 @@ def check_room(plan: Plan, max_bytes: int) -> None:
 
 def check_values(plan: Plan, tensors: Mapping[str, Array]) -> None:
     for bounds in plan.bounds:
-        check_bounds(tensors[bounds.tensor], bounds)
+        check_bounds(on_host(tensors[bounds.tensor]), bounds)
     if plan.check_values is not None:
-        plan.check_values(tensors)
+        plan.check_values({name: on_host(tensor) for name, tensor in tensors.items()})
 
 
 def admit(job: Job, max_bytes: int) -> Job:
@@ -129,9 +113,28 @@ def prepare(form: Form, arguments: Mapping[str, Any], max_bytes: int) -> Job:
     return admit(outline(form, arguments), max_bytes)
 
 
-def run(job: Job, backend: str, out: Array | None = None) -> dict[str, Array]:
-    """The job's outputs by name, in new memory. The first may go in `out`."""
+def with_host_tensors(job: Job) -> Job:
+    if DeviceTensor not in map(type, job.tensors.values()):
+        return job
+    return job._replace(tensors={name: on_host(tensor) for name, tensor in job.tensors.items()})
+
+
+def run_on_device(job: Job) -> dict[str, Array]:
+    """The job's outputs by name, left on the CUDA device. Its tensors may lie there, or on the host."""
     op, tensors, plan = job
+    if plan.constant is not None or not plan.out.nbytes:
+        return run(job._replace(tensors={}), ORT_CUDA)  # No kernel runs.
+    device, specs = cuda_device(), zip(op.outputs, (plan.out, *plan.further), strict=True)
+    outputs = {name: on_device(dtype, shape, Allocation(device)) for name, (dtype, shape) in specs}
+    kernels_of(ORT_CUDA)[op.name](*outputs.values(), **tensors, **plan.settings)
+    return outputs
+
+
+def run(job: Job, backend: str, out: Array | None = None) -> dict[str, Array]:
+    """The job's outputs by name, in new memory of the host. The first may go in `out`."""
+    if backend == ORT_CUDA and job.plan.constant is None and job.plan.out.nbytes:
+        return {name: on_host(each, None if n else out) for n, (name, each) in enumerate(run_on_device(job).items())}
+    op, tensors, plan = with_host_tensors(job)
     if out is None:
         out = empty(plan.out.shape, plan.out.dtype)
     about_to_touch(out.nbytes)

@@ -5,9 +5,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from opserve_kernels._backends import NATIVE, kernels_of
 from opserve_kernels._catalogue.declaration import Form
 from opserve_kernels._datatypes import Array
-from opserve_kernels._engine import NATIVE, Job, check_values, kernels_of, outline_by_shapes
+from opserve_kernels._engine import Job, check_values, outline_by_shapes
 from opserve_kernels._errors import OpError
 from opserve_kernels._memory import allocator
 from opserve_kernels._native.replay import Replay, recorded

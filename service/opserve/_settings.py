@@ -15,6 +15,7 @@ class Settings:
     data: Path | None
     max_request_bytes: int
     max_memory_bytes: int
+    max_device_bytes: int | None
     max_connections: int
     max_queued: int
     stall_seconds: float

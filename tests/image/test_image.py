@@ -2,8 +2,8 @@
 
 import json
 import os
+import shlex
 import shutil
-import signal
 import ssl
 import subprocess
 from pathlib import Path
@@ -26,15 +26,11 @@ def output(*words):
 
 class Container:
     def __init__(self, folder):
-        self.folder = folder
         self._buildah = ("buildah", "--storage-driver=vfs", f"--root={folder}/storage", f"--runroot={folder}/run")
         build = ("--isolation=chroot", "--format=docker", "--pull-never", f"--build-arg=BASE={self._base()}")
         output(*self._buildah, "build", *build, "--file=docker/Dockerfile", "--tag=opserve", ".")
         self.config = json.loads(output(*self._buildah, "inspect", "--type=image", "opserve"))["Docker"]["config"]
-        self._name = output(*self._buildah, "from", "--pull-never", "opserve")
-        self.root = Path(output(*self._buildah, "mount", self._name))
-        for mount_point in ("run/.containerenv", "etc/hosts", "etc/hostname", "etc/resolv.conf"):
-            (self.root / mount_point).touch()
+        self.root = Path(output(*self._buildah, "mount", output(*self._buildah, "from", "--pull-never", "opserve")))
 
     def _base(self):
         name = output(*self._buildah, "from", "scratch")
@@ -47,11 +43,14 @@ class Container:
         return "base"
 
     def command(self, *words, volumes=(), **variables):
-        """Runs as the image's user. The root file system is mounted read-only, in a namespace of the command's own."""
-        options = [*(f"--volume={each}" for each in volumes), *(f"--env={k}={v}" for k, v in variables.items())]
-        run = [*self._buildah, "run", "--isolation=chroot", *options, self._name, "--"]
-        read_only = 'mount --bind -o ro "$0" "$0" && exec "$@"'
-        return ["unshare", "--mount", "sh", "-c", read_only, str(self.root), *run, *words]
+        """Runs as the image's user, on a read-only root, which `buildah run` cannot give."""
+        binds = [(self.root, "", "ro"), ("/dev", "/dev", "rw"), ("/proc", "/proc", "rw"), *volumes]
+        mounts = [
+            shlex.join(["mount", "--rbind", "-o", mode, str(host), f"{self.root}{at}"]) for host, at, mode in binds
+        ]
+        environment = [*self.config["Env"], *(f"{name}={value}" for name, value in variables.items())]
+        inside = ["chroot", f"--userspec={self.config['User']}", str(self.root), "env", "-i", *environment, *words]
+        return ["unshare", "--mount", "sh", "-c", " && ".join([*mounts, 'exec "$@"']), "sh", *inside]
 
 
 @pytest.fixture(scope="module")
@@ -61,16 +60,6 @@ def container(tmp_path_factory):
         yield Container(folder)
     finally:
         shutil.rmtree(folder, ignore_errors=True)
-
-
-def entry_process(server):
-    """buildah's last descendant."""
-    pid = server.process.pid
-    while children := [
-        child for path in Path(f"/proc/{pid}/task").glob("*/children") for child in path.read_text().split()
-    ]:
-        pid = int(children[0])
-    return pid
 
 
 def test_it_is_not_root_and_cannot_write(container):
@@ -92,7 +81,7 @@ def test_it_serves_keeps_its_data_and_stops(container, tmp_path):
     assert container.config["Cmd"] == ["serve"]  # which `Server` adds
     command = container.command(
         *container.config["Entrypoint"],
-        volumes=[f"{tmp_path}/models:/models:ro", f"{tmp_path}/data:/data"],
+        volumes=[(tmp_path / "models", "/models", "ro"), (tmp_path / "data", "/data", "rw")],
         OPSERVE_HOST="127.0.0.1",
         OPSERVE_HTTP_PORT=0,
         OPSERVE_API_KEY="image-key",
@@ -107,6 +96,6 @@ def test_it_serves_keeps_its_data_and_stops(container, tmp_path):
             assert server.infer("double", x=x).outputs["y"].tolist() == [2, 4, 8]
             health = container.command(*container.config["Healthcheck"]["Test"][1:], OPSERVE_HTTP_PORT=server.port)
             output(*health)
-            os.kill(entry_process(server), signal.SIGTERM)
+            server.process.terminate()
             assert server.process.wait(60) == 0
         assert subprocess.run(health, capture_output=True).returncode == 1

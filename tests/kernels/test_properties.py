@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from opserve_kernels import InvalidArgumentError, call
+from opserve_kernels._backends import kernels_of
 from opserve_kernels._catalogue import FORMS, OPS
 from opserve_kernels._check import CASE_MAKERS
 from opserve_kernels._check.runner import SMALL_AND_VECTOR_SIZES, THREADED_BYTES, cases, datatypes_of, difference, judge
 from opserve_kernels._datatypes import COMPLEX, FP32, FP64, INT32, NAMES
-from opserve_kernels._engine import kernels_of
 from opserve_kernels._machine import set_thread_count
 
 MOVES_VALUES = {"gather", "gather_nd", "is_empty", "scatter_nd_update", "full", "reshape", "transpose", "unsqueeze"}

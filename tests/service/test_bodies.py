@@ -288,3 +288,11 @@ def test_it_works_without_uvloop():
     x = np.arange(1 << 20)
     with Server(command=[sys.executable, "-c", code]) as server:
         np.testing.assert_array_equal(server.op("add", x=x, y=1).out, x + 1)
+
+
+@pytest.mark.parametrize("order", "<>")
+def test_a_file_of_text_that_is_not_unicode(server, order):
+    file = npy(np.array(["a", "é"], f"{order}U1"))
+    as_json = {"Accept": "application/json"}
+    assert server.post("/v2/models/text/infer", file, as_json).json["outputs"][0]["data"] == ["aa", "éé"]
+    assert server.post("/v2/models/text/infer", file[:-4] + b"\x7f" * 4).is_invalid("0x7f7f7f7f", "Unicode")

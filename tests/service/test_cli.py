@@ -7,7 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 from opserve._cli import main
-from opserve_kernels._engine import kernels_of
+from opserve_kernels._backends import kernels_of
 from tests.support.server import OPSERVE, Server, run_cli
 
 

@@ -231,7 +231,8 @@ class Server:
             self.kill()
         log = self.log
         self._log.close()
-        assert "Traceback" not in log, log
+        _, traceback, rest = log.partition("Traceback")
+        assert not traceback, rest[:5000]
 
 
 def run_cli(*words, **options):

@@ -16,6 +16,7 @@ class Case(NamedTuple):
     arguments: dict[str, Any]
     expected: Array | dict[str, Array] | None  # None: the call must be refused
     tolerance: Array | float = 0.0  # the absolute error allowed in each element
+    reordering: Array | float = 0.0  # and further, on a back end that adds in no fixed order
 
 
 CaseMaker: TypeAlias = Callable[[Rng, DType, int], Case]  # for a datatype, and about that many elements

@@ -5,8 +5,18 @@ from functools import partial
 
 import numpy as np
 
-from opserve_kernels._check.case import Case, CaseMaker, Rng, pick, random_indices, random_shape, random_tensor
-from opserve_kernels._datatypes import FP32, HALVES, Array, DType
+from opserve_kernels._check.case import (
+    Case,
+    CaseMaker,
+    Rng,
+    pick,
+    random_indices,
+    random_shape,
+    random_tensor,
+    rounded,
+    widened,
+)
+from opserve_kernels._datatypes import FLOATS, FP32, HALVES, Array, DType
 
 
 def _indices_into(rng: Rng, sizes: int | tuple[int, ...], shape: tuple[int, ...]) -> tuple[Array, bool]:
@@ -62,8 +72,14 @@ def _scatter_add(onto_zeros: bool, rng: Rng, dtype: DType, size: int) -> Case:
     if positions is None:
         return Case(arguments, None)
     total = (np.zeros_like(x) if onto_zeros else x).astype(FP32 if dtype in HALVES else dtype).reshape(-1)
-    np.add.at(total, positions.reshape(-1), updates.astype(total.dtype).reshape(-1))
-    return Case(arguments, total.astype(dtype).reshape(x.shape))
+    magnitudes = np.abs(widened(total))
+    np.add.at(total, targets := positions.reshape(-1), updates.astype(total.dtype).reshape(-1))
+    case = Case(arguments, total.astype(dtype).reshape(x.shape))
+    if dtype not in FLOATS:
+        return case
+    np.add.at(magnitudes, targets, np.abs(widened(updates)).reshape(-1))
+    plain_loop_error = np.bincount(targets, minlength=x.size) * np.finfo(total.dtype).eps * magnitudes
+    return case._replace(reordering=rounded(widened(total), dtype, plain_loop_error)[1].reshape(x.shape))
 
 
 CASES: dict[str, CaseMaker] = {

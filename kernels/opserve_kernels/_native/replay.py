@@ -99,7 +99,7 @@ def recorded(work: Callable[..., None], tensors: Sequence[Any]) -> Replay | None
     constants: list[Array] = []
     try:
         with tracing() as trace:
-            work(*(Traced(slot, 0, each.dtype, each.shape) for slot, each in enumerate(tensors, SCRATCH + 1)))
+            work(*(Traced(each.dtype, each.shape, slot, 0) for slot, each in enumerate(tensors, SCRATCH + 1)))
         constants.append(np.array([word for one in trace.passes for word in _encoded(one, constants)], INT64))
     except TypeError:
         return None

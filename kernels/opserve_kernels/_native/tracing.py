@@ -4,68 +4,26 @@ The kernel runs on `Traced` tensors, which have no values. So a record cannot de
 one gets a `TypeError`, and is simply not recorded.
 """
 
-import math
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, NoReturn, cast
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, cast
 
 from opserve_kernels._datatypes import Array, DType, Shape
 from opserve_kernels._memory import empty
+from opserve_kernels._opaque import Opaque
 
 SCRATCH = 0  # the slot of the memory that passes share
 _ALIGNMENT = 64
 
 
 @dataclass(frozen=True, eq=False)
-class Traced:
-    """A contiguous tensor at some offset into one of a call's slots of memory."""
+class Traced(Opaque):
+    """A tensor at some offset into one of a call's slots of memory."""
 
     slot: int
     offset: int
-    dtype: DType
-    shape: Shape
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def itemsize(self) -> int:
-        return self.dtype.itemsize
-
-    @property
-    def nbytes(self) -> int:
-        return self.size * self.itemsize
-
-    def __len__(self) -> int:
-        return self.shape[0]
-
-    def reshape(self, *sizes: Any) -> "Traced":
-        shape = sizes[0] if isinstance(sizes[0], tuple) else sizes
-        rest = self.size // max(abs(math.prod(shape)), 1)
-        reshaped = replace(self, shape=tuple(rest if size < 0 else size for size in shape))
-        assert reshaped.size == self.size
-        return reshaped
-
-    def ravel(self) -> "Traced":
-        return self.reshape(-1)
-
-    def view(self, dtype: DType) -> "Traced":
-        last = (size * self.itemsize // dtype.itemsize for size in self.shape[-1:])
-        viewed = replace(self, dtype=dtype, shape=(*self.shape[:-1], *last))
-        assert viewed.nbytes == self.nbytes
-        return viewed
-
-    def _needs_values(self, *arguments: Any, **options: Any) -> NoReturn:
-        raise TypeError("a traced tensor has no values")
-
-    __array__ = __bool__ = __eq__ = __getattr__ = __getitem__ = __setitem__ = _needs_values
 
 
 class Pass(NamedTuple):
@@ -104,7 +62,7 @@ def scratch(shape: Shape, dtype: DType) -> Array:
     """Unwritten memory for one pass to leave its results to the next."""
     if (trace := current.trace) is None:
         return empty(shape, dtype)
-    tensor = Traced(SCRATCH, trace.scratch_bytes, dtype, shape)
+    tensor = Traced(dtype, shape, SCRATCH, trace.scratch_bytes)
     trace.scratch_bytes += -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
     return cast(Array, tensor)
 

@@ -1,10 +1,11 @@
 """Graphs for comparison, logical and bitwise ops."""
 
+import math
 from collections.abc import Callable, Hashable
 
 import numpy as np
 
-from opserve_kernels._datatypes import BOOL, FP64, INT32, INT64, UINT64, Array, exact_common_type
+from opserve_kernels._datatypes import BOOL, FP32, FP64, INT64, UINT8, UINT64, Array, exact_common_type
 from opserve_kernels._ort.graph import Graph, Value
 from opserve_kernels._ort.sessions import run_graph
 
@@ -33,11 +34,19 @@ def not_equal(g: Graph, x: Value, y: Value) -> Value:
 
 
 def _every(g: Graph, verdicts: Value) -> Value:
-    return g("ReduceMin", g.cast(verdicts, INT32), keepdims=0)
+    return g("ReduceMin", g("Reshape", g.cast(verdicts, FP32), g.constant([-1])), keepdims=0)
 
 
-def equal_all(g: Graph, x: Value, y: Value) -> Value:
+def _pairs(x: Array, y: Array) -> int:
+    return math.prod(np.broadcast_shapes(x.shape, y.shape))
+
+
+def _all_equal(g: Graph, x: Value, y: Value) -> Value:
     return _every(g, compare(g, "Equal", x, y))
+
+
+def equal_all(out: Array, x: Array, y: Array) -> None:
+    run_graph(out, _all_equal, spans=_pairs(x, y), x=x, y=y)
 
 
 def _closeness(g: Graph, conjunction: bool, equal_nan: bool, x: Value, y: Value, rtol: Value, atol: Value) -> Value:
@@ -50,7 +59,9 @@ def _closeness(g: Graph, conjunction: bool, equal_nan: bool, x: Value, y: Value,
 
 
 def closeness(conjunction: bool, out: Array, x: Array, y: Array, rtol: float, atol: float, equal_nan: bool) -> None:
-    run_graph(out, _closeness, conjunction, equal_nan, x=x, y=y, rtol=np.array(rtol), atol=np.array(atol))
+    run_graph(
+        out, _closeness, conjunction, equal_nan, spans=_pairs(x, y), x=x, y=y, rtol=np.array(rtol), atol=np.array(atol)
+    )
 
 
 def logical(g: Graph, node: str, **operands: Value) -> Value:
@@ -66,7 +77,7 @@ def _is_empty(g: Graph, x: Value) -> Value:
 
 
 def is_empty(out: Array, x: Array) -> None:
-    run_graph(out, _is_empty, x=x.reshape(-1).view(np.uint8))
+    run_graph(out, _is_empty, x=x.reshape(-1).view(UINT8))
 
 
 def plain(build: Callable[..., Value], *options: Hashable) -> Callable[..., None]:

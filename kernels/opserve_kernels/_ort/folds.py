@@ -1,23 +1,33 @@
 """Exact reductions out of ONNX Runtime's inexact ones. Axes and segments differ only in how they group values."""
 
-from typing import Protocol
+from abc import ABC, abstractmethod
 
 import numpy as np
 
-from opserve_kernels._datatypes import FLOATS, FP64, INT32, INT64, INTEGERS, UINT32, UINT64, UNSIGNED
+from opserve_kernels._datatypes import FLOATS, FP32, FP64, INT32, INT64, INTEGERS, UINT32, UINT64, UNSIGNED
 from opserve_kernels._ort.graph import Graph, Value
 
 PLAIN_FP64_TERMS = 4096  # A plain sum of more could err by over 1e-12 of the sum of magnitudes.
 _TOP_BIT = -(2**63)
 
 
-class Grouping(Protocol):
+class Grouping(ABC):
+    def __init__(self, g: Graph) -> None:
+        self._g = g
+
     def fold(self, how: str, values: Value) -> Value:
         """Each group's "add", "mul", "max" or "min". Integers are exact, and NaN may be mishandled."""
+        return self._g.exact_fold(how, values, self.plain_fold, self.spread)
 
+    @abstractmethod
+    def plain_fold(self, how: str, values: Value) -> Value:
+        """`fold` for the CPU provider. On any provider, it is right for finite floats."""
+
+    @abstractmethod
     def spread(self, per_group: Value) -> Value:
         """Each group's value, beside each of its members."""
 
+    @abstractmethod
     def count(self) -> Value:
         """Each group's size as INT64, at least 1."""
 
@@ -31,15 +41,15 @@ def as_ordered(g: Graph, x: Value) -> Value:
     return g.cast(x, INT64 if x.dtype in (INT64, UINT32) else INT32)
 
 
-def _any(g: Graph, groups: Grouping, flags: Value) -> Value:
-    return g("Greater", groups.fold("max", g.cast(flags, INT32)), 0)
+def any_of(g: Graph, groups: Grouping, flags: Value) -> Value:
+    return g("Greater", groups.plain_fold("max", g.cast(flags, FP32)), 0)
 
 
 def _extreme(g: Graph, groups: Grouping, how: str, x: Value) -> Value:
     ordered = as_ordered(g, x)
     best = groups.fold(how, ordered)
     if x.dtype in FLOATS:
-        return g.where(_any(g, groups, g("IsNaN", ordered)), np.nan, best)
+        return g.where(any_of(g, groups, g("IsNaN", ordered)), np.nan, best)
     return g("BitwiseXor", best, _TOP_BIT) if x.dtype == UINT64 else best
 
 
@@ -90,8 +100,8 @@ def reduce_groups(g: Graph, groups: Grouping, name: str, x: Value, long: bool) -
         case "prod":
             return groups.fold("mul", g.cast(x, FP64 if x.dtype in FLOATS else INT64))
         case "any":
-            return _any(g, groups, g.is_nonzero(x))
+            return any_of(g, groups, g.is_nonzero(x))
         case "all":
-            return g("Not", _any(g, groups, g("Not", g.is_nonzero(x))))
+            return g("Not", any_of(g, groups, g("Not", g.is_nonzero(x))))
         case _:
             return _extreme(g, groups, name, x)

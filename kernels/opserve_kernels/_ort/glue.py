@@ -99,8 +99,8 @@ def _reshape_graph(g: Graph, x: Value, shape: Value) -> Value:
 
 
 def reshape(out: Array, x: Array) -> None:
-    target = bits(out[..., None])
-    run_graph(target, _reshape_graph, x=bits(x[..., None]), shape=np.array(target.shape, INT64))
+    target = bits(out.reshape(*out.shape, 1))
+    run_graph(target, _reshape_graph, x=bits(x.reshape(*x.shape, 1)), shape=np.array(target.shape, INT64))
 
 
 def _transpose_graph(g: Graph, perm: Shape, x: Value) -> Value:
@@ -108,7 +108,7 @@ def _transpose_graph(g: Graph, perm: Shape, x: Value) -> Value:
 
 
 def transpose(out: Array, x: Array, perm: Shape) -> None:
-    run_graph(bits(out[..., None]), _transpose_graph, perm, x=bits(x[..., None]))
+    run_graph(bits(out.reshape(*out.shape, 1)), _transpose_graph, perm, x=bits(x.reshape(*x.shape, 1)))
 
 
 def nonzero_graph(g: Graph, x: Value) -> Value:

@@ -1,7 +1,7 @@
 """A small builder for ONNX graphs whose inputs may have any shape."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from onnx import NodeProto, helper, numpy_helper
@@ -12,13 +12,21 @@ OUTPUT = "out"
 # Pinned: ONNX Runtime refuses the newest versions that the onnx package writes.
 _OPSET = 21
 _IR_VERSION = 10
-_GIVE_BOOL = frozenset({"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsNaN"})
+COMPARISONS = frozenset({"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"})
+_GIVE_BOOL = COMPARISONS | {"IsNaN"}
+_READ_SHAPES = ("Shape", "Size")
+_GROW = ("Expand", "Range")
+_ONLY_RENAME = ("Reshape", "Flatten", "Unsqueeze")
 _GIVE_INT64 = frozenset({"Shape", "Size", "ArgMax", "ArgMin", "NonZero"})
 
 
 class Value(NamedTuple):
     name: str
     dtype: DType
+
+
+# Reduces each group of some values by "add", "mul", "max" or "min", as the provider's own node does.
+Fold: TypeAlias = Callable[[str, Value], Value]
 
 
 def onnx_type(dtype: DType) -> int:
@@ -28,10 +36,15 @@ def onnx_type(dtype: DType) -> int:
 class Graph:
     def __init__(self) -> None:
         self._nodes: list[NodeProto] = []
+        self._itemsizes: dict[str, int] = {}
+        self.shape_nodes: set[str] = set()  # those that read only shapes and constants
 
     def _add(self, op: str, inputs: tuple[Value, ...], dtype: DType, **attributes: Any) -> Value:
         name = f"_{len(self._nodes)}"
-        self._nodes.append(helper.make_node(op, [value.name for value in inputs], [name], **attributes))
+        self._nodes.append(helper.make_node(op, [value.name for value in inputs], [name], name, **attributes))
+        self._itemsizes[name] = dtype.itemsize
+        if op in _READ_SHAPES or (op not in _GROW and all(value.name in self.shape_nodes for value in inputs)):
+            self.shape_nodes.add(name)
         return Value(name, dtype)
 
     def __call__(self, op: str, first: Value, *others: Value | float, **attributes: Any) -> Value:
@@ -57,6 +70,18 @@ class Graph:
         self._nodes[-1].output.insert(0, f"{positions.name}_values")
         return positions
 
+    def first_extreme(self, how: str, values: Value, fold: Fold) -> Value:
+        """The first position along axis 1 of the "max" or "min". `fold` reduces that axis. NaN may be mishandled."""
+        return self(f"Arg{how.title()}", values, axis=1)
+
+    def exact_fold(self, how: str, values: Value, fold: Fold, spread: Callable[[Value], Value]) -> Value:
+        """`fold(how, values)`, exact for integers. `spread` puts each group's value beside each of its members."""
+        return fold(how, values)
+
+    def added_onto(self, table: Value, updates: Value, scatter: Callable[[Value, Value], Value]) -> Value:
+        """`scatter(table, updates)`, which adds, in a type that is at least as wide."""
+        return scatter(table, updates)
+
     def computable(self, value: Value) -> Value:
         """`value` in a type that has arithmetic kernels."""
         return self.cast(value, FP32 if value.dtype in HALVES else UINT8 if value.dtype == BOOL else value.dtype)
@@ -67,9 +92,29 @@ class Graph:
     def is_finite(self, value: Value) -> Value:
         return self("Less", self("Abs", value), np.inf)
 
+    def read_in_full(self) -> set[str]:
+        """The values that some node does more with than pick from."""
+        return {name for node in self._nodes for name in node.input[node.op_type in ("Gather", *_READ_SHAPES) :]}
+
+    def temporary_bytes_per_element(self) -> int:
+        """An estimate of the memory that a run takes, if every value were as large as the largest."""
+        last_reader = {name: node.name for node in self._nodes for name in node.input}
+        alive: dict[str, int] = {}
+        most = 0
+        for node in self._nodes:
+            if node.name not in self.shape_nodes and node.output[-1] != OUTPUT:
+                is_a_view = node.op_type in _ONLY_RENAME and node.input[0] not in alive
+                alive[node.name] = 0 if is_a_view else self._itemsizes[node.name]
+            most = max(most, sum(alive.values()))
+            alive = {name: size for name, size in alive.items() if last_reader.get(name) != node.name}
+        return most
+
     def serialise(self, inputs: Mapping[str, DType], result: Value) -> bytes:
+        if not self._nodes or self._nodes[-1].name != result.name:
+            self("Identity", result)
+        self._nodes[-1].output[-1] = OUTPUT  # A further node would copy it.
         graph = helper.make_graph(
-            [*self._nodes, helper.make_node("Identity", [result.name], [OUTPUT])],
+            self._nodes,
             "op",
             [helper.make_tensor_value_info(name, onnx_type(dtype), None) for name, dtype in inputs.items()],
             [helper.make_tensor_value_info(OUTPUT, onnx_type(result.dtype), None)],

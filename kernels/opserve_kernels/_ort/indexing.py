@@ -1,8 +1,11 @@
 """Gathers and scatters, all on the rows of a matrix. The indices have been checked."""
 
+from functools import partial, reduce
+from typing import Any
+
 import numpy as np
 
-from opserve_kernels._datatypes import INT64, Array, Shape, component, unsigned_like
+from opserve_kernels._datatypes import FP64, INT64, Array, Shape, component, unsigned_like
 from opserve_kernels._layout import as_rows, row_pitches
 from opserve_kernels._ort.graph import Graph, Value
 from opserve_kernels._ort.sessions import run_graph
@@ -18,11 +21,12 @@ def _from_front(g: Graph, indices: Value, sizes: Value) -> Value:
     return g.where(g("Less", indices, 0), g("Add", indices, sizes), indices)
 
 
-def _linear_rows(g: Graph, index: Value, sizes: Value, pitches: Value) -> Value:
-    return g("MatMul", _from_front(g, index, sizes), pitches)
+def _linear_rows(g: Graph, depth: int, index: Value, sizes: Value, pitches: Value) -> Value:
+    steps = g("Mul", _from_front(g, index, sizes), pitches)
+    return reduce(partial(g, "Add"), (g("Gather", steps, axis, axis=1) for axis in range(max(depth, 1))))
 
 
-def _coordinates(index: Array, shape: Shape) -> dict[str, Array]:
+def _coordinates(index: Array, shape: Shape) -> dict[str, Any]:
     """The inputs of `_linear_rows`."""
     coordinates, sizes = as_rows(index, index.ndim - 1), shape[: index.shape[-1]]
     if not sizes:  # No coordinates address the only row.
@@ -62,45 +66,51 @@ def gather(out: Array, x: Array, indices: Array, layout: tuple[int, int, int, in
     )
 
 
-def _gather_nd_graph(g: Graph, x: Value, **coordinates: Value) -> Value:
-    return g("Gather", x, _linear_rows(g, **coordinates))
+def _gather_nd_graph(g: Graph, depth: int, x: Value, **coordinates: Value) -> Value:
+    return g("Gather", x, _linear_rows(g, depth, **coordinates))
 
 
 def gather_nd(out: Array, x: Array, index: Array) -> None:
     table = bits(as_rows(x, index.shape[-1]))
-    run_graph(bits(as_rows(out, index.ndim - 1)), _gather_nd_graph, x=table, **_coordinates(index, x.shape))
+    run_graph(
+        bits(as_rows(out, index.ndim - 1)), _gather_nd_graph, index.shape[-1], x=table, **_coordinates(index, x.shape)
+    )
 
 
-def _scatter_add_graph(g: Graph, x: Value, updates: Value, **coordinates: Value) -> Value:
-    return scatter_rows(g, g.computable(x), _linear_rows(g, **coordinates), g.computable(updates), "add")
+def _scatter_add_graph(g: Graph, depth: int, x: Value, updates: Value, **coordinates: Value) -> Value:
+    rows = _linear_rows(g, depth, **coordinates)
+    return g.added_onto(
+        g.computable(x), g.computable(updates), lambda table, each: scatter_rows(g, table, rows, each, "add")
+    )
 
 
 def scatter_nd_add(out: Array, x: Array, index: Array, updates: Array) -> None:
     depth, coordinates = index.shape[-1], _coordinates(index, x.shape)
     updates = as_rows(updates, index.ndim - 1)
-    run_graph(as_rows(out, depth), _scatter_add_graph, x=as_rows(x, depth), updates=updates, **coordinates)
+    run_graph(as_rows(out, depth), _scatter_add_graph, depth, x=as_rows(x, depth), updates=updates, **coordinates)
 
 
-def _scatter_nd_graph(g: Graph, shape: Value, updates: Value, **coordinates: Value) -> Value:
+def _scatter_nd_graph(g: Graph, depth: int, shape: Value, updates: Value, **coordinates: Value) -> Value:
     updates = g.computable(updates)
-    return _scatter_add_graph(g, g("Expand", g.constant(0, updates.dtype), shape), updates, **coordinates)
+    return _scatter_add_graph(g, depth, g("Expand", g.constant(0, updates.dtype), shape), updates, **coordinates)
 
 
 def scatter_nd(out: Array, index: Array, updates: Array) -> None:
     table, updates = as_rows(out, index.shape[-1]), as_rows(updates, index.ndim - 1)
     shape = np.array(table.shape, INT64)
-    run_graph(table, _scatter_nd_graph, shape=shape, updates=updates, **_coordinates(index, out.shape))
+    run_graph(table, _scatter_nd_graph, index.shape[-1], shape=shape, updates=updates, **_coordinates(index, out.shape))
 
 
-def _scatter_update_graph(g: Graph, x: Value, updates: Value, **coordinates: Value) -> Value:
+def _scatter_update_graph(g: Graph, depth: int, x: Value, updates: Value, **coordinates: Value) -> Value:
     """ONNX leaves the winner among duplicates open, so each of them carries the last one's values."""
-    rows = _linear_rows(g, **coordinates)
-    positions = g("Range", g.constant(0), g("Size", rows), 1)
-    last = g("ScatterElements", g("Expand", g.constant(0), g("Shape", x, end=1)), rows, positions, reduction="max")
+    rows = _linear_rows(g, depth, **coordinates)
+    positions = g.cast(g("Range", g.constant(0), g("Size", rows), 1), FP64)
+    zeros = g("Expand", g.constant(0, FP64), g("Shape", x, end=1))
+    last = g.cast(g("ScatterElements", zeros, rows, positions, reduction="max"), INT64)
     return scatter_rows(g, x, rows, g("Gather", updates, g("Gather", last, rows)), "none")
 
 
 def scatter_nd_update(out: Array, x: Array, index: Array, updates: Array) -> None:
     table, result = (bits(as_rows(tensor, index.shape[-1])) for tensor in (x, out))
     updates = bits(as_rows(updates, index.ndim - 1))
-    run_graph(result, _scatter_update_graph, x=table, updates=updates, **_coordinates(index, x.shape))
+    run_graph(result, _scatter_update_graph, index.shape[-1], x=table, updates=updates, **_coordinates(index, x.shape))

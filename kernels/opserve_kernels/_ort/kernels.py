@@ -12,8 +12,8 @@ _CONNECTIVES = ("and", "or", "xor", "not")
 
 KERNELS: dict[str, Callable[..., None]] = {
     **{name: partial(reduce, name) for name in ("max", "min", "sum", "mean", "prod", "all", "any")},
-    "argmax": partial(search, "ArgMax"),
-    "argmin": partial(search, "ArgMin"),
+    "argmax": partial(search, "max"),
+    "argmin": partial(search, "min"),
     **{f"segment_{name}": partial(segment, name) for name in ("sum", "mean", "min", "max")},
     "equal": plain(elementwise.compare, "Equal"),
     "not_equal": plain(elementwise.not_equal),
@@ -21,7 +21,7 @@ KERNELS: dict[str, Callable[..., None]] = {
     "less_equal": plain(elementwise.compare, "LessOrEqual"),
     "greater_than": plain(elementwise.compare, "Greater"),
     "greater_equal": plain(elementwise.compare, "GreaterOrEqual"),
-    "equal_all": plain(elementwise.equal_all),
+    "equal_all": elementwise.equal_all,
     "isclose": partial(elementwise.closeness, False),
     "allclose": partial(elementwise.closeness, True),
     **{f"logical_{name}": plain(elementwise.logical, name.title()) for name in _CONNECTIVES},

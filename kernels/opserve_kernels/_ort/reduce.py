@@ -2,21 +2,21 @@
 
 import numpy as np
 
-from opserve_kernels._datatypes import FLOATS, INT32, INT64, Array, Shape
+from opserve_kernels._datatypes import FLOATS, FP32, INT32, INT64, Array, Shape
 from opserve_kernels._layout import around, merge_axes
-from opserve_kernels._ort.folds import PLAIN_FP64_TERMS, as_ordered, reduce_groups
+from opserve_kernels._ort.folds import PLAIN_FP64_TERMS, Grouping, any_of, as_ordered, reduce_groups
 from opserve_kernels._ort.graph import Graph, Value
 from opserve_kernels._ort.sessions import run_graph
 
 
-class MiddleAxis:
+class MiddleAxis(Grouping):
     """Groups the values of [outer, count, inner] into [outer, 1, inner]."""
 
     def __init__(self, g: Graph, x: Value) -> None:
-        self._g = g
+        super().__init__(g)
         self._shape = g("Shape", x)
 
-    def fold(self, how: str, values: Value) -> Value:
+    def plain_fold(self, how: str, values: Value) -> Value:
         g = self._g
         if how == "mul":  # ReduceProd rounds integers, and regroups floats.
             ones = g("Expand", g.constant(1, values.dtype), g("Min", self._shape, g.constant([2**62, 1, 2**62])))
@@ -51,17 +51,17 @@ def reduce(name: str, out: Array, x: Array, axes: Shape) -> None:
     run_graph(out.reshape(outer, 1, inner), _reduce_graph, *options, x=x.reshape(shape), layout=np.array(layout, INT64))
 
 
-def _search_graph(g: Graph, node: str, x: Value) -> Value:
-    ordered = as_ordered(g, x)
-    position = g(node, ordered, axis=1)
+def _search_graph(g: Graph, how: str, x: Value) -> Value:
+    ordered, axis = as_ordered(g, x), MiddleAxis(g, x)
+    position = g.first_extreme(how, ordered, axis.plain_fold)
     if x.dtype not in FLOATS:
         return position
-    nans = g.cast(g("IsNaN", ordered), INT32)
-    return g.where(g("Greater", g("ReduceMax", nans, g.constant([1])), 0), g("ArgMax", nans, axis=1), position)
+    nans = g("IsNaN", ordered)
+    return g.where(any_of(g, axis, nans), g.first_extreme("max", g.cast(nans, FP32), axis.plain_fold), position)
 
 
-def search(node: str, out: Array, x: Array, layout: tuple[int, int, int]) -> None:
-    run_graph(out.reshape(layout[0], 1, layout[2]), _search_graph, node, x=x.reshape(layout))
+def search(how: str, out: Array, x: Array, layout: tuple[int, int, int]) -> None:
+    run_graph(out.reshape(layout[0], 1, layout[2]), _search_graph, how, x=x.reshape(layout))
 
 
 def _top_positions_graph(g: Graph, largest: bool, x: Value, k: Value) -> Value:

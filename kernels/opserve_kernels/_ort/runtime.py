@@ -1,26 +1,56 @@
 """The one place that imports ONNX Runtime, so that its telemetry is always off."""
 
 import os
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # The Python switch comes too late for the first event.
 
 import onnxruntime
 
-__all__ = ["onnxruntime", "open_session"]
+__all__ = ["CPU", "Provider", "nodes_elsewhere", "onnxruntime", "open_session", "ran_out_of_memory"]
 
-_FATAL_ONLY = 4  # Errors reach the caller as exceptions; logging them too would let any request fill the log.
+FATAL_ONLY = 4  # Errors reach the caller as exceptions; logging them too would let any request fill the log.
+_OUT_OF_MEMORY = ("failed to allocate", "bad_alloc", "out of memory", "alloc_failed", "smaller than requested bytes")
 
 
-def open_session(model: bytes | str, threads: int, *, generated: bool = False) -> Any:
-    """A CPU session for a model's bytes or path. A `generated` graph runs as written, and keeps no memory."""
+class Provider(NamedTuple):
+    name: str
+    memory: str  # ONNX Runtime's word for where its tensors lie
+    options: Mapping[str, str] = {}
+    session_settings: Mapping[str, str] = {}
+
+
+CPU = Provider("CPUExecutionProvider", "cpu")
+
+
+def open_session(model: bytes | str, threads: int, provider: Provider = CPU, *, generated: bool = False) -> Any:
+    """A session for a model's bytes or path. A `generated` graph runs as written, and keeps no memory."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads  # Its own default ignores container limits.
-    options.log_severity_level = _FATAL_ONLY
+    options.log_severity_level = FATAL_ONLY
     # Its threads may spin between a model's nodes. Between runs, they would take cores from the native kernels.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    for name, value in provider.session_settings.items():
+        options.add_session_config_entry(name, value)
     if generated:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.enable_cpu_mem_arena = False
         options.enable_mem_pattern = False
-    return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"], enable_fallback=0)
+    session = onnxruntime.InferenceSession(model, options, [provider.name], [dict(provider.options)], enable_fallback=0)
+    if provider.name not in session.get_providers():  # It only warns, and goes on with the CPU.
+        raise RuntimeError(f"ONNX Runtime could not start {provider.name}")
+    return session
+
+
+def nodes_elsewhere(session: Any, provider: Provider) -> tuple[list[Any], int]:
+    """The nodes that ONNX Runtime did not give to `provider`, and so to the CPU; and the number of all nodes."""
+    placed = [
+        (part.ep_name, node) for part in session.get_provider_graph_assignment_info() for node in part.get_nodes()
+    ]
+    return [node for name, node in placed if name != provider.name], len(placed)
+
+
+def ran_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or any(words in str(error).lower() for words in _OUT_OF_MEMORY)

@@ -2,24 +2,27 @@
 
 import numpy as np
 
-from opserve_kernels._datatypes import FLOATS, INT64, Array
+from opserve_kernels._datatypes import FLOATS, FP64, INT64, Array
 from opserve_kernels._layout import as_rows
-from opserve_kernels._ort.folds import PLAIN_FP64_TERMS, reduce_groups
+from opserve_kernels._ort.folds import PLAIN_FP64_TERMS, Grouping, reduce_groups
 from opserve_kernels._ort.graph import Graph, Value
 from opserve_kernels._ort.indexing import scatter_rows
 from opserve_kernels._ort.sessions import run_graph
 
 
-class _Segments:
+class _Segments(Grouping):
     """Groups the rows of [rows, width] into a table of `shape`, by their ids."""
 
     def __init__(self, g: Graph, ids: Value, shape: Value) -> None:
-        self._g, self._ids, self._shape = g, ids, shape
-        ones = g("Expand", g.constant(1), g("Shape", g("Unsqueeze", ids, g.constant([1]))))
-        zeros = g("Expand", g.constant(0), g("Min", shape, g.constant([2**62, 1])))
-        self.sizes = scatter_rows(g, zeros, ids, ones, "add")
+        super().__init__(g)
+        self._ids, self._shape = ids, shape
+        ones = g("Expand", g.constant(1, FP64), g("Shape", g("Unsqueeze", ids, g.constant([1]))))
+        zeros = g(
+            "Expand", g.constant(0, FP64), g("Concat", g("Gather", shape, g.constant([0])), g.constant([1]), axis=0)
+        )
+        self.sizes = g.cast(scatter_rows(g, zeros, ids, ones, "add"), INT64)
 
-    def fold(self, how: str, values: Value) -> Value:
+    def plain_fold(self, how: str, values: Value) -> Value:
         dtype = values.dtype
         low, high = (-np.inf, np.inf) if dtype in FLOATS else (np.iinfo(dtype).min, np.iinfo(dtype).max)
         start = self._g("Expand", self._g.constant({"add": 0, "max": low, "min": high}[how], dtype), self._shape)

@@ -2,28 +2,36 @@
 
 from collections.abc import Callable, Hashable
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from opserve_kernels._datatypes import COMPLEX, NAMES, Array, DType
 from opserve_kernels._deferral import about_to_block
 from opserve_kernels._errors import UnsupportedError
 from opserve_kernels._machine import thread_count
+from opserve_kernels._memory import about_to_allocate
 from opserve_kernels._ort.graph import OUTPUT, Graph, Value, onnx_type
 from opserve_kernels._ort.runtime import open_session
+from opserve_kernels._placement import DeviceTensor
 
 _THREADED_BYTES = 1 << 20
 
 
-def _open(
-    build: Callable[..., Value],
-    options: tuple[Hashable, ...],
-    inputs: tuple[tuple[str, DType], ...],
-    result: DType,
-    threads: int,
-) -> Any:
-    graph = Graph()
-    value = build(graph, *options, **{name: Value(name, dtype) for name, dtype in inputs})
-    return open_session(graph.serialise(dict(inputs), graph.cast(value, result)), threads, generated=True)
+class Recipe(NamedTuple):
+    """All that decides a graph."""
+
+    build: Callable[..., Value]
+    options: tuple[Hashable, ...]
+    inputs: tuple[tuple[str, DType], ...]
+    result: DType
+
+    def model(self, graph: Graph) -> bytes:
+        value = self.build(graph, *self.options, **{name: Value(name, dtype) for name, dtype in self.inputs})
+        return graph.serialise(dict(self.inputs), graph.cast(value, self.result))
+
+
+def _open(recipe: Recipe, threads: int) -> tuple[Any, int, set[str]]:
+    session = open_session(recipe.model(graph := Graph()), threads, generated=True)
+    return session, graph.temporary_bytes_per_element(), graph.read_in_full()
 
 
 # A threaded session owns a pool of threads, so fewer of those are kept.
@@ -31,19 +39,38 @@ _serial_session = lru_cache(maxsize=512)(_open)
 _threaded_session = lru_cache(maxsize=16)(_open)
 
 
-def run_graph(out: Array, build: Callable[..., Value], *options: Hashable, **inputs: Array) -> None:
-    """Fill `out` from the graph that `build(graph, *options, **inputs)` describes, cast to the type of `out`."""
-    for tensor in (*inputs.values(), out):
-        if tensor.dtype in COMPLEX:
-            raise UnsupportedError(f"ONNX Runtime has no kernels for {NAMES[tensor.dtype]}; use the native back end")
-    about_to_block()
-    key = build, options, tuple((name, tensor.dtype) for name, tensor in inputs.items()), out.dtype
-    if out.nbytes + sum(tensor.nbytes for tensor in inputs.values()) < _THREADED_BYTES:
-        session = _serial_session(*key, 1)
+def bind_input(binding: Any, name: str, tensor: Array | DeviceTensor) -> None:
+    """Where it lies. ONNX Runtime copies it if its first node runs elsewhere."""
+    if isinstance(tensor, DeviceTensor):
+        memory, address = tensor.allocation.device.provider.memory, tensor.allocation.value.data_ptr()
     else:
-        session = _threaded_session(*key, thread_count())
+        memory, address = "cpu", tensor.ctypes.data
+    binding.bind_input(name, memory, 0, onnx_type(tensor.dtype), tensor.shape, address)
+
+
+def fill(out: Array, session: Any, **inputs: Array | DeviceTensor) -> None:
     binding = session.io_binding()
     for name, tensor in inputs.items():
-        binding.bind_input(name, "cpu", 0, onnx_type(tensor.dtype), tensor.shape, tensor.ctypes.data)
+        bind_input(binding, name, tensor)
     binding.bind_output(OUTPUT, "cpu", 0, onnx_type(out.dtype), out.shape, out.ctypes.data)
     session.run_with_iobinding(binding)
+
+
+def run_graph(
+    out: Array | DeviceTensor, build: Callable[..., Value], *options: Hashable, spans: int = 0, **inputs: Array
+) -> None:
+    """Fill `out` from the graph that `build(graph, *options, **inputs)` describes, cast to the type of `out`.
+
+    It runs where `out` lies. `spans` is the size of its largest value, if that can outgrow its inputs and output.
+    """
+    for dtype in COMPLEX.intersection([out.dtype, *(tensor.dtype for tensor in inputs.values())]):
+        raise UnsupportedError(f"ONNX Runtime has no kernels for {NAMES[dtype]}; use the native back end")
+    about_to_block()
+    recipe = Recipe(build, options, tuple((name, tensor.dtype) for name, tensor in inputs.items()), out.dtype)
+    if isinstance(out, DeviceTensor):
+        out.allocation.device.run_graph(recipe, out, inputs, spans)
+        return
+    is_small = out.nbytes + sum(tensor.nbytes for tensor in inputs.values()) < _THREADED_BYTES
+    session, width, read_in_full = _serial_session(recipe, 1) if is_small else _threaded_session(recipe, thread_count())
+    about_to_allocate(width * max(spans, out.size, *(inputs[name].size for name in read_in_full & inputs.keys())))
+    fill(out, session, **inputs)

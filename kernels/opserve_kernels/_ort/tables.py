@@ -4,34 +4,42 @@ import numpy as np
 
 from opserve_kernels._datatypes import FP64, INT64, Array
 from opserve_kernels._layout import as_rows
+from opserve_kernels._memory import about_to_allocate
 from opserve_kernels._ort.folds import PLAIN_FP64_TERMS
 from opserve_kernels._ort.graph import Graph, Value
 from opserve_kernels._ort.indexing import bits
 from opserve_kernels._ort.segment import segment_graph
 from opserve_kernels._ort.sessions import run_graph
+from opserve_kernels._placement import on_host
 
 
-def _ids_from_offsets(g: Graph, offsets: Value, count: Value) -> Value:
-    """Mark where each bag starts, and count the marks so far."""
-    ones = g("Expand", g.constant(1), g("Shape", offsets))
-    marks = g("ScatterElements", g("Expand", g.constant(0), g("Add", count, 1)), offsets, ones, reduction="add")
-    return g("Slice", g("Sub", g("CumSum", marks, 0), 1), g.constant([0]), count)
-
-
-def _bag_graph(g: Graph, mode: str, long: bool, x: Value, indices: Value, shape: Value, **given: Value) -> Value:
+def _bag_graph(
+    g: Graph, mode: str, long: bool, x: Value, indices: Value, ids: Value, shape: Value, weights: Value | None = None
+) -> Value:
     rows = g("Gather", x, indices)
-    if "weights" in given:
-        rows = g("Mul", g.cast(rows, FP64), g.cast(given["weights"], FP64))
-    ids = given.get("segment_ids") or _ids_from_offsets(g, given["offsets"], g("Shape", indices, end=1))
+    if weights is not None:
+        rows = g("Mul", g.cast(rows, FP64), g.cast(weights, FP64))
     return segment_graph(g, mode, long, g("Flatten", rows), ids, shape)
 
 
-def embedding_bag(out: Array, x: Array, indices: Array, mode: str, **given: Array) -> None:
-    if "weights" in given:
-        given["weights"] = given["weights"].reshape(len(indices), -1, 1)
-    result = as_rows(out, 1)
-    inputs = {"x": as_rows(x, 1), "indices": as_rows(indices, 1), "shape": np.array(result.shape, INT64)}
-    run_graph(result, _bag_graph, mode, len(indices) > PLAIN_FP64_TERMS, **inputs, **given)
+def embedding_bag(
+    out: Array,
+    x: Array,
+    indices: Array,
+    mode: str,
+    segment_ids: Array | None = None,
+    offsets: Array | None = None,
+    weights: Array | None = None,
+) -> None:
+    if segment_ids is None:  # In a graph this would need CumSum, which takes quadratic time on CUDA.
+        starts = on_host(offsets)
+        about_to_allocate(8 * len(indices) + 24 * starts.size)
+        segment_ids = np.arange(starts.size).repeat(np.diff(starts, append=len(indices)))
+    result, table = as_rows(out, 1), as_rows(x, 1)
+    inputs = {"x": table, "indices": as_rows(indices, 1), "ids": segment_ids, "shape": np.array(result.shape, INT64)}
+    if weights is not None:
+        inputs["weights"] = weights.reshape(len(indices), -1, 1)
+    run_graph(result, _bag_graph, mode, len(indices) > PLAIN_FP64_TERMS, spans=indices.size * table.shape[1], **inputs)
 
 
 def _full_graph(g: Graph, element: Value, shape: Value) -> Value:

@@ -7,17 +7,17 @@ import click
 
 from opserve._cli.serve import BACKEND
 from opserve_kernels import OpError, call
+from opserve_kernels._backends import NATIVE, backend_named
 from opserve_kernels._catalogue import OPS, find
 from opserve_kernels._catalogue.declaration import Op
 from opserve_kernels._check.runner import SMALL_AND_VECTOR_SIZES, THREADED_BYTES, Verdict, cases, datatypes_of, judge
 from opserve_kernels._datatypes import NAMES, DType
-from opserve_kernels._engine import NATIVE
 
 
 def _verdict(op: Op, dtype: DType, backend: str) -> Verdict:
     sizes = (*SMALL_AND_VECTOR_SIZES, THREADED_BYTES // dtype.itemsize)
     try:
-        return judge(partial(call, op.name, backend=backend), cases(op, dtype, sizes))
+        return judge(partial(call, op.name, backend=backend), cases(op, dtype, sizes, backend=backend))
     except Exception as error:
         return Verdict("wrong", f"{type(error).__name__}: {error}")
 
@@ -31,6 +31,7 @@ def check(names: tuple[str, ...], backend: str) -> None:
     The first run on native compiles each loop, which takes minutes, and leaves them cached.
     """
     try:
+        backend_named(backend)
         chosen = [find(name).op for name in names] or list(OPS.values())
     except OpError as error:
         raise click.ClickException(str(error)) from None

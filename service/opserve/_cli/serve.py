@@ -11,7 +11,7 @@ import click
 
 from opserve._errors import StartupError
 from opserve._settings import Settings
-from opserve_kernels._engine import BACKENDS, NATIVE
+from opserve_kernels._backends import BACKENDS, NATIVE
 from opserve_kernels._machine import usable_cores, usable_memory
 
 BACKEND = click.Choice(list(BACKENDS), case_sensitive=False)
@@ -37,7 +37,12 @@ def _key(context: click.Context, parameter: click.Parameter, value: str | None) 
 @_flag("host", "The address to listen on.", default="127.0.0.1")
 # Kubernetes sets OPSERVE_PORT to a URL for a service named opserve.
 @_flag("port", "The port; 0 picks a free one.", "OPSERVE_HTTP_PORT", default=8000, type=click.IntRange(0, 65535))
-@_flag("backend", "The back end for ops that name none.", default=NATIVE, type=BACKEND)
+@_flag(
+    "backend",
+    "The back end for ops that name none. With ort-cuda, models run on the GPU too.",
+    default=NATIVE,
+    type=BACKEND,
+)
 @_flag("threads", "Threads for one op or model.", default=usable_cores, type=_POSITIVE, show_default="usable cores")
 @_flag("models", "A folder of models, or one ONNX file.", type=click.Path(exists=True, path_type=Path))
 @_flag("model-name", "The name to serve under, when --models holds one model.")
@@ -49,6 +54,12 @@ def _key(context: click.Context, parameter: click.Parameter, value: str | None) 
     default=lambda: usable_memory() // 2,
     type=_POSITIVE,
     show_default="half of the usable memory",
+)
+@_flag(
+    "max-device-bytes",
+    "What copies of resident tensors may take of the GPU's memory.",
+    type=click.IntRange(min=0),
+    show_default="half of it",
 )
 @_flag("max-connections", "Open connections; further ones get a 503.", default=4096, type=_POSITIVE)
 @_flag("max-queued", "Requests that may wait for a worker.", default=1024, type=click.IntRange(min=0))

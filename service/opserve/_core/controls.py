@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from opserve._core.messages import Request
 from opserve._errors import AbandonedError, DeadlineError
+from opserve_kernels._backends import backend_named
 from opserve_kernels._catalogue.parameters import BOOLEAN, FLOAT, INTEGER, Parameter
-from opserve_kernels._engine import backend_named
 from opserve_kernels._errors import InvalidArgumentError, show
 
 # The protocol reserves these, and Triton's prefix. They are accepted.

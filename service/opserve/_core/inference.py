@@ -8,7 +8,9 @@ from opserve._core.ops import resident_arguments
 from opserve._core.writes import versions_read
 from opserve._models.signature import tensor_from_raw
 from opserve._store.store import Store
-from opserve_kernels._errors import InvalidArgumentError
+from opserve_kernels._backends import ORT_CUDA
+from opserve_kernels._errors import InvalidArgumentError, UnsupportedError
+from opserve_kernels._placement import on_host
 
 if TYPE_CHECKING:
     from opserve._models.onnx_model import OnnxModel
@@ -20,6 +22,8 @@ def run_model(store: Store, name: str, version: int, model: "OnnxModel", request
         raise InvalidArgumentError(
             "a model writes no resident tensor; an input named out or if_version goes under inputs"
         )
+    if controls.backend == ORT_CUDA != model.backend:
+        raise UnsupportedError("models run on CUDA only in a server that was started with --backend ort-cuda")
     if isinstance(parameters.get("pipeline"), dict):
         raise InvalidArgumentError("a pipeline is sent to /v2/pipeline, not to a model")
     request.name_the_unnamed([port.name for port in model.inputs])
@@ -30,5 +34,6 @@ def run_model(store: Store, name: str, version: int, model: "OnnxModel", request
     with store.access(references.values()) as access:
         controls.check_still_wanted()
         residents = {port: access.read(each) for port, each in references.items()}
-        outputs = model.run(inputs | residents, wanted, store.room(request.account))
+        results = model.run(inputs | residents, wanted, store.room(request.account), access)
+    outputs = {name: on_host(tensor) for name, tensor in results.items()}
     return Reply(name, str(version), outputs, {"backend": model.backend, **versions_read(access)})

@@ -10,20 +10,32 @@ from opserve._disk.folder import MAX_LOGGED_ROW_BYTES
 from opserve._names import OP_MODEL_PREFIX
 from opserve._store.resident import allocate
 from opserve._store.store import Access, Store
+from opserve_kernels._backends import NATIVE, ORT_CUDA
 from opserve_kernels._catalogue.declaration import Form, Spec
 from opserve_kernels._datatypes import Array
-from opserve_kernels._engine import NATIVE, Job, prepare, run
+from opserve_kernels._engine import Job, prepare, run, run_on_device, with_host_tensors
 from opserve_kernels._errors import InvalidArgumentError, UnsupportedError, show
 
 
 class Backends(NamedTuple):
     named: str | None
     default: str
+    access: Access | None = None  # to the resident tensors among a job's
 
-    def run(self, job: Job, out: Array | None = None) -> tuple[dict[str, Array], str]:
-        """The outputs, and the back end that gave them. Only a back end that the caller named may refuse."""
+    def _run_on(self, backend: str, job: Job, out: Array | None, may_stay: bool) -> dict[str, Array]:
+        if backend != ORT_CUDA:
+            return run(job, backend, out)
+        if self.access is not None:
+            job = job._replace(tensors={name: self.access.on_device(each) for name, each in job.tensors.items()})
+        return run_on_device(job) if may_stay else run(job, backend, out)
+
+    def run(self, job: Job, out: Array | None = None, may_stay: bool = False) -> tuple[dict[str, Array], str]:
+        """The outputs, and the back end that gave them. Only a back end that the caller named may refuse.
+
+        With `may_stay`, outputs that were computed on a device are left there.
+        """
         try:
-            return run(job, self.named or self.default, out), self.named or self.default
+            return self._run_on(self.named or self.default, job, out, may_stay), self.named or self.default
         except UnsupportedError:
             if self.named:
                 raise
@@ -58,7 +70,7 @@ def write_result(store: Store, access: Access, job: Job, backends: Backends, in_
         return stored_form(reply) if access.keeps_reply else b""
 
     if in_place and job.op.writes_rows and not (store.folder and _row_bytes(job) > MAX_LOGGED_ROW_BYTES):
-        access.update_rows(job, completed(NATIVE))
+        access.update_rows(with_host_tensors(job), completed(NATIVE))
         return reply
     access.set_aside(job.plan.out.nbytes, "the result")
     outputs, backend = (Backends(None, NATIVE) if in_place else backends).run(job, allocate(job.plan.out))
@@ -104,6 +116,7 @@ def run_op(store: Store, default_backend: str, form: Form, request: Request) -> 
         if access.first_reply:
             return from_stored_form(access.first_reply)
         controls.check_still_wanted()
+        backends = backends._replace(access=access)
         arguments = parameters | request.inputs | {name: access.read(each) for name, each in references.items()}
         if write:
             in_place = form.in_place and "x" in references

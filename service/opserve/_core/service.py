@@ -9,7 +9,7 @@ from opserve._core.messages import Reply, Request
 from opserve._core.metadata import describe_model, describe_op_as_model
 from opserve._core.ops import run_op
 from opserve._core.warmup import Warmup
-from opserve._errors import NotFoundError
+from opserve._errors import NotFoundError, StartupError
 from opserve._models.repository import Repository
 from opserve._names import OP_MODEL_PREFIX
 from opserve._pipelines.execution import Pipelines
@@ -18,9 +18,10 @@ from opserve._pipelines.signature import linked, output_ports
 from opserve._settings import Settings
 from opserve._store.checkpoints import Checkpointer
 from opserve._store.store import Store
+from opserve_kernels._backends import ORT_CUDA, backend_named
 from opserve_kernels._catalogue import find
 from opserve_kernels._catalogue.declaration import Form
-from opserve_kernels._errors import show
+from opserve_kernels._errors import UnsupportedError, show
 from opserve_kernels._machine import set_thread_count
 
 
@@ -37,10 +38,14 @@ class Service:
     def __init__(self, settings: Settings) -> None:
         set_thread_count(settings.threads)
         threadpool_limits(settings.threads)  # NumPy's matmul would otherwise use every core of the host.
+        try:
+            backend_named(settings.backend)
+        except UnsupportedError as error:
+            raise StartupError(str(error)) from None
         self.settings = settings
         self.stopping = False
-        self.store = Store(settings.max_memory_bytes, settings.data)
-        self.repository = Repository(settings.models, settings.model_name, self.store)
+        self.store = Store(settings.max_memory_bytes, settings.data, settings.max_device_bytes)
+        self.repository = Repository(settings.models, settings.model_name, self.store, settings.backend == ORT_CUDA)
         self.pipelines = Pipelines(self.store, self.repository.find, settings.backend)
         self._warmup = Warmup(settings.backend)
         self._checkpointer = self.store.folder and Checkpointer(self.store, self.store.folder)
@@ -91,4 +96,6 @@ class Service:
             if isinstance(model, SavedPipeline)
             else model.outputs
         )
-        return describe_model(name, self.repository.versions(name), model.platform, model.inputs, outputs)
+        described = describe_model(name, self.repository.versions(name), model.platform, model.inputs, outputs)
+        placement = None if isinstance(model, SavedPipeline) else model.placement
+        return described | {"parameters": placement} if placement else described

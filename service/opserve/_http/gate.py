@@ -27,14 +27,16 @@ class Gate:
         self._service, self._exchange, self._connections = service, exchange, connections
         self._access, self._targets = Access(service.settings), Targets(service)
         self._log = RequestLog(service.settings)
-        self.metrics = Metrics(self._gauges)
+        self.metrics = Metrics(self._readings)
 
-    def _gauges(self) -> dict[str, int]:
+    def _readings(self) -> dict[str, int]:
         budget = self._service.store.budget
         return {
             "memory_budget_bytes": budget.limit,
             "memory_used_bytes": budget.lasting + budget.passing,
             "memory_request_bytes": budget.passing,
+            "device_resident_bytes": self._service.store.device_copies.nbytes,
+            "device_copied_bytes_total": self._service.store.device_copies.copied_bytes,
             "requests_in_flight": self.in_flight,
             "requests_queued": self._exchange.queued,
             "connections": len(self._connections),

@@ -9,10 +9,10 @@ from fastapi.openapi.utils import get_openapi
 
 from opserve._bodies.encode import JSON, NPY
 from opserve_client._wire.tensors import DATATYPES, NAMES
+from opserve_kernels._backends import BACKENDS
 from opserve_kernels._catalogue import FORMS
 from opserve_kernels._catalogue.declaration import Form
 from opserve_kernels._datatypes import names_of
-from opserve_kernels._engine import BACKENDS
 
 _STRING = {"type": "string"}
 _FILE = {"type": "string", "format": "binary"}

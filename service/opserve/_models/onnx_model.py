@@ -8,15 +8,18 @@ from typing import Any
 import numpy as np
 
 from opserve._models.signature import Port, check_inputs, expected_outputs
+from opserve._store.store import Access
 from opserve_client._wire.tensors import BYTES, DATATYPES, NAMES, canonical
+from opserve_kernels._backends import ORT_CPU, ORT_CUDA, cuda_device
 from opserve_kernels._catalogue.declaration import UNKNOWN
 from opserve_kernels._datatypes import BF16, FP32, FP64, Array
 from opserve_kernels._deferral import about_to_block
 from opserve_kernels._engine import check_fits
-from opserve_kernels._errors import InvalidArgumentError, TooLargeError
+from opserve_kernels._errors import InvalidArgumentError, TooLargeError, UnsupportedError
 from opserve_kernels._machine import thread_count
 from opserve_kernels._memory import about_to_allocate
-from opserve_kernels._ort.runtime import onnxruntime, open_session
+from opserve_kernels._ort.runtime import CPU, nodes_elsewhere, onnxruntime, open_session, ran_out_of_memory
+from opserve_kernels._placement import on_host
 
 _SPELLINGS = {FP32: "float", FP64: "double", BYTES: "string"}
 _DTYPES = {f"tensor({_SPELLINGS.get(dtype, dtype.name)})": dtype for dtype in DATATYPES.values()}
@@ -59,13 +62,25 @@ def _fetched(value: Any) -> Any:
     return result
 
 
+def _on_device_if_it_fits(tensor: Array, access: Access) -> Array:
+    """A model has no other back end to go to, so a resident tensor that is too large is copied for each run."""
+    try:
+        return access.on_device(tensor)
+    except UnsupportedError:
+        return tensor
+
+
 class OnnxModel:
     platform = "onnxruntime_onnx"
-    backend = "ort-cpu"
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, on_cuda: bool) -> None:
+        self.backend = ORT_CUDA if on_cuda else ORT_CPU
+        self._device = cuda_device() if on_cuda else None
+        provider = self._device.provider if self._device else CPU
         # By path, so that external weights are found beside it.
-        self._session = session = open_session(str(path), thread_count())
+        self._session = session = open_session(str(path), thread_count(), provider)
+        elsewhere, nodes = nodes_elsewhere(session, provider)
+        self.placement = {"backend": self.backend, "nodes": nodes, "cpu_nodes": len(elsewhere)} if on_cuda else {}
         inputs, outputs = session.get_inputs(), session.get_outputs()
         any_rank = set() if all(node.shape for node in (*inputs, *outputs)) else _of_unknown_rank(path)
         self.inputs = [_port(node, any_rank) for node in inputs]
@@ -75,7 +90,10 @@ class OnnxModel:
         if self._gives_bf16 and any(port.dtype == BYTES for port in self.inputs):
             raise ValueError(f"ONNX Runtime cannot take {NAMES[BYTES]} and give BF16 in one call")
 
-    def run(self, inputs: Mapping[str, Array], wanted: Sequence[str], max_bytes: int) -> dict[str, Array]:
+    def run(
+        self, inputs: Mapping[str, Array], wanted: Sequence[str], max_bytes: int, access: Access
+    ) -> dict[str, Array]:
+        """The inputs may lie on a device, and so may the outputs."""
         about_to_block()
         check_inputs([*self.inputs, *self.optional_inputs], inputs)
         foreseen = 0
@@ -83,12 +101,23 @@ class OnnxModel:
             if name in wanted and UNKNOWN not in spec.shape:
                 check_fits(spec, max_bytes, f"output {name!r}")
                 foreseen += spec.nbytes
+        dtypes = {port.name: port.dtype for port in self.outputs}
+        # Text cannot be bound to a device.
+        if self._device and BYTES not in (
+            *(tensor.dtype for tensor in inputs.values()),
+            *(dtypes[name] for name in wanted),
+        ):
+            placed = {name: _on_device_if_it_fits(tensor, access) for name, tensor in inputs.items()}
+            return self._device.run_model(self._session, placed, {name: dtypes[name] for name in wanted})
         about_to_allocate(foreseen)
+        return self._run_on_arrays({name: on_host(tensor) for name, tensor in inputs.items()}, wanted, foreseen)
+
+    def _run_on_arrays(self, inputs: Mapping[str, Array], wanted: Sequence[str], foreseen: int) -> dict[str, Array]:
         feeds = {name: _feed(name, tensor) for name, tensor in inputs.items()}
         try:
             results = self._run(list(wanted), feeds)
         except Exception as error:  # The model loaded, so it is these inputs that it cannot take.
-            if "Failed to allocate" in str(error) or "bad_alloc" in str(error):
+            if ran_out_of_memory(error):
                 raise TooLargeError(f"the model ran out of memory: {error}") from None
             raise InvalidArgumentError(f"the model failed on these inputs: {error}") from None
         about_to_allocate(max(sum(out.nbytes for out in results) - foreseen, 0))

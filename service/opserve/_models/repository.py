@@ -28,19 +28,19 @@ class _Entry(NamedTuple):
     idle_reason: str = "not loaded"
 
 
-def _open(path: Path) -> Model:
+def _open(path: Path, on_cuda: bool) -> Model:
     if path.suffix.lower() == ".json":
         return SavedPipeline(path)
     from opserve._models.onnx_model import OnnxModel  # A server without models starts without ONNX Runtime.
 
-    return OnnxModel(path)
+    return OnnxModel(path, on_cuda)
 
 
-def _load_versions(name: str, source: Source) -> _Entry:
+def _load_versions(name: str, source: Source, on_cuda: bool) -> _Entry:
     models, failures = {}, {}
     for version, path in source.files.items():
         try:
-            models[version] = _open(path)
+            models[version] = _open(path, on_cuda)
         except Exception as error:
             failures[version] = f"{path.name}: {error}"
             _log.warning("version %d of model %r did not load: %r", version, name, failures[version])
@@ -48,7 +48,8 @@ def _load_versions(name: str, source: Source) -> _Entry:
 
 
 class Repository:
-    def __init__(self, root: Path | None, only_name: str | None, store: Store) -> None:
+    def __init__(self, root: Path | None, only_name: str | None, store: Store, on_cuda: bool) -> None:
+        self._on_cuda = on_cuda
         self._root = root.absolute() if root else None
         self._only_name = only_name
         self._loading = threading.Lock()
@@ -56,7 +57,7 @@ class Repository:
         sources = self._scan()
         if only_name is not None and (problem := sources[only_name].problem if sources else "there is no model"):
             raise StartupError(f"--model-name needs --models to hold one model, under a valid name: {problem}")
-        self._entries = {name: _load_versions(name, source) for name, source in sources.items()}
+        self._entries = {name: _load_versions(name, source, self._on_cuda) for name, source in sources.items()}
         for name, source in sources.items():
             if source.problem:
                 _log.warning("model %r is not served: %r", name, source.problem)
@@ -113,7 +114,7 @@ class Repository:
                 raise InvalidArgumentError(f"table {show(name)} did not load: {problem}")
 
     def _load_model(self, name: str, source: Source) -> None:
-        old, new = self._entries.get(name, _Entry()), _load_versions(name, source)
+        old, new = self._entries.get(name, _Entry()), _load_versions(name, source, self._on_cuda)
         highest = max(source.files, default=0)
         if highest in new.models and (unlinked := self.problem(name, highest, {**self._entries, name: new})):
             new = new._replace(failures={**new.failures, highest: unlinked}, idle_reason=unlinked)

@@ -15,10 +15,12 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 60.0)
 _MAX_TARGETS = 1024  # Models may come and go for ever. Further ones share an empty name.
 _TARGET = ("kind", "name")
-_GAUGES = {
+_READINGS = {
     "memory_budget_bytes": "The value of --max-memory-bytes.",
     "memory_used_bytes": "The part of the budget that is in use.",
     "memory_request_bytes": "The part of the memory in use that requests under way hold.",
+    "device_resident_bytes": "What copies of resident tensors take of the GPU's memory.",
+    "device_copied_bytes_total": "Bytes of resident tensors that have been copied to the GPU.",
     "requests_in_flight": "Requests that have been accepted, and not yet answered in full.",
     "requests_queued": "Requests that wait for a worker.",
     "connections": "Open connections.",
@@ -37,8 +39,8 @@ class _Totals:
 
 
 class Metrics:
-    def __init__(self, read_gauges: Callable[[], Mapping[str, int]]) -> None:
-        self._read_gauges = read_gauges
+    def __init__(self, take_readings: Callable[[], Mapping[str, int]]) -> None:
+        self._take_readings = take_readings
         self._totals: dict[tuple[str, str], _Totals] = {}
         self._registry = CollectorRegistry()
         self._registry.register(self)
@@ -82,8 +84,9 @@ class Metrics:
             bounds = zip((*map(str, _BUCKETS), "+Inf"), accumulate(totals.buckets), strict=True)
             durations.add_metric(target, list(bounds), totals.seconds)
         yield from (requests, errors, received, sent, phases, durations)
-        for name, value in self._read_gauges().items():
-            yield GaugeMetricFamily(f"opserve_{name}", _GAUGES[name], value)
+        for name, value in self._take_readings().items():
+            family = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+            yield family(f"opserve_{name}", _READINGS[name], value)
 
     def exposition(self) -> bytes:
         return generate_latest(self._registry)

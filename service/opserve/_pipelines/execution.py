@@ -23,6 +23,7 @@ from opserve_kernels._deferral import about_to_block, about_to_touch
 from opserve_kernels._engine import check_fits
 from opserve_kernels._errors import InvalidArgumentError, OpError, show
 from opserve_kernels._memory import about_to_allocate
+from opserve_kernels._placement import on_host
 from opserve_kernels._signatures import remember
 
 _QUICK_STEPS = 32
@@ -151,7 +152,9 @@ class Pipelines:
             residents = _read_residents(program, references, access)
             values = residents | {program.inputs[name]: tensor for name, tensor in request.inputs.items()}
             room = self._store.room(request.account)
-            context = Context(Backends(controls.backend, self._default_backend), room, plan(program, values, room))
+            context = Context(
+                Backends(controls.backend, self._default_backend, access), access, room, plan(program, values, room)
+            )
             run = _Run(program, values, context, controls, request.account)
             for step in program.steps[: -1 if target else None]:
                 run.step(step)
@@ -213,4 +216,4 @@ def _outputs(program: Program, run: _Run, residents: Mapping[int, Array]) -> dic
         about_to_allocate(tensor.nbytes)
         run.values[slot] = tensor.copy()
         run.context.room -= tensor.nbytes
-    return {name: run.values[slot] for name, slot in program.outputs.items()}
+    return {name: on_host(run.values[slot]) for name, slot in program.outputs.items()}

@@ -13,6 +13,7 @@ from opserve_kernels._catalogue import OPS
 from opserve_kernels._datatypes import INT64
 from opserve_kernels._engine import Job, check_room
 from opserve_kernels._memory import about_to_allocate
+from opserve_kernels._placement import on_host
 
 S = TypeVar("S", bound=OpStep)
 # A rule sees a step, the step that alone reads its result, and the argument that it is read as. It may replace both.
@@ -38,7 +39,7 @@ class _SegmentsOfGather(OpStep):
         if not isinstance(gather, Job):
             return super().job(values, context)
         segments = super().job({**values, "data": gather.plan.out}, context)
-        x, indices = gather.tensors["x"], gather.tensors["indices"]
+        x, indices = gather.tensors["x"], on_host(gather.tensors["indices"])
         if indices.min() < 0:  # A gather counts these from the end.
             about_to_allocate(25 * indices.size)
             indices = np.where(indices < 0, indices.astype(INT64) + len(x), indices)

@@ -14,9 +14,9 @@ from opserve._pipelines.saved import SavedPipeline
 from opserve._pipelines.steps import Known, ModelStep, OpStep, Outlines, SignatureStep, Step
 from opserve._store.store import check_name
 from opserve_kernels._arguments import check_given
+from opserve_kernels._backends import NATIVE, backend_named
 from opserve_kernels._catalogue import find
 from opserve_kernels._datatypes import DType, Shape
-from opserve_kernels._engine import NATIVE, backend_named
 from opserve_kernels._errors import InvalidArgumentError, OpError, TooLargeError, show, suggest
 
 if TYPE_CHECKING:

@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from opserve._core.ops import Backends
 from opserve._models.signature import Port, check_inputs, expected_outputs
+from opserve._store.store import Access
 from opserve_kernels._arguments import check_given
 from opserve_kernels._catalogue.declaration import UNKNOWN, Form, Shaped, Spec
 from opserve_kernels._datatypes import Array
 from opserve_kernels._deferral import about_to_block
 from opserve_kernels._engine import Job, admit, check_fits, check_room, outline
+from opserve_kernels._placement import DeviceTensor, on_host
 
 if TYPE_CHECKING:
     from opserve._models.onnx_model import OnnxModel
@@ -31,6 +33,7 @@ def has_shape(value: Known) -> bool:
 @dataclass(slots=True)
 class Context:
     backends: Backends
+    access: Access
     room: int  # the bytes that the next result may take
     outlines: Outlines
     ran: dict[str, None] = field(default_factory=dict)  # the back ends so far, in order
@@ -79,7 +82,7 @@ class OpStep(Step):
         return context.backends._replace(named=self.backend) if self.backend else context.backends
 
     def compute(self, job: Job, context: Context) -> Mapping[str, Any]:
-        outputs, backend = self.backends(context).run(job)
+        outputs, backend = self.backends(context).run(job, may_stay=True)
         context.ran[backend] = None
         return outputs
 
@@ -95,8 +98,22 @@ class OpStep(Step):
                 tensors[name] = value
         return Job(job.op, tensors, job.plan)
 
+    def _outlined(self, values: Mapping[str, Any]) -> Job:
+        """Data that lies on a device stays there, unless its values decide the result's shape."""
+        op = self.form.op
+        data: dict[str, Any] = {
+            name: value
+            for name, value in values.items()
+            if type(value) is DeviceTensor and name in op.tensor_names and name not in op.index_names
+        }
+        known = {name: Spec(v.dtype, v.shape) if name in data else on_host(v) for name, v in values.items()}
+        job = outline(self.form, {**self.literals, **known})
+        if data and not has_shape(job.plan.out):
+            job = outline(self.form, {**self.literals, **{name: on_host(value) for name, value in values.items()}})
+        return job._replace(tensors={**job.tensors, **data})
+
     def job(self, values: Mapping[str, Any], context: Context) -> Job:
-        job = self._as_planned(values, context) or outline(self.form, {**self.literals, **values})
+        job = self._as_planned(values, context) or self._outlined(values)
         return admit(job, context.room if self.allocates else job.plan.out.nbytes)
 
     def run(self, values: Mapping[str, Any], context: Context) -> Mapping[str, Any]:
@@ -134,4 +151,4 @@ class ModelStep(Step):
         about_to_block()
         context.ran[self.model.backend] = None
         wanted = [name for name, slot in self.results.items() if slot in self.wanted] or list(self.results)
-        return self.model.run(values, wanted, context.room)
+        return self.model.run(values, wanted, context.room, context.access)

@@ -12,6 +12,7 @@ from opserve._disk.snapshots import Snapshot
 from opserve._errors import ConflictError, NotFoundError, StartupError
 from opserve._names import name_problem
 from opserve._store.budget import Account, Budget, Lease
+from opserve._store.device_copies import DeviceCopies
 from opserve._store.locks import NameLocks
 from opserve._store.receipts import RECEIPT_SECONDS, Receipt, ReceiptsInMemory
 from opserve._store.resident import Resident, View, allocate
@@ -34,7 +35,8 @@ class Write(NamedTuple):
 
 
 class Store:
-    def __init__(self, max_bytes: int, data: Path | None) -> None:
+    def __init__(self, max_bytes: int, data: Path | None, max_device_bytes: int | None) -> None:
+        self.device_copies = DeviceCopies(max_device_bytes)
         self.budget = Budget(max_bytes, lambda: self._receipts.drop_expired() or self._cut_off_a_view())
         self.files: Mapping[str, Resident] = {}  # read-only; replaced whole by the repository
         self.folder = DataFolder(data) if data else None
@@ -115,6 +117,7 @@ class Access:
     def __init__(self, store: Store, write: Write | None) -> None:
         self._store = store
         self._write = write
+        self._read: dict[int, Resident] = {}  # by the identity of their arrays
         self.versions: dict[str, int] = {}  # of what was read
         self.first_reply = None if write is None else self._first_reply(write)
         if write is not None and self.first_reply is None:
@@ -141,7 +144,13 @@ class Access:
         if resident.from_file:
             about_to_block()  # Its pages may be on disk.
         self.versions[name] = resident.version
+        self._read[id(resident.array)] = resident
         return resident.array
+
+    def on_device(self, tensor: Array) -> Array:
+        """The device's copy of a tensor that this access has read. Any other tensor stays as it is."""
+        resident = self._read.get(id(tensor))
+        return tensor if resident is None else self._store.device_copies.of(resident)
 
     @property
     def _account(self) -> Account:

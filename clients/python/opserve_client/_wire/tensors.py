@@ -3,6 +3,7 @@
 import math
 import reprlib
 import struct
+import sys
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -83,6 +84,10 @@ def _encoded(item: object) -> bytes:
 def canonical(array: Array, admit: Admit = admit_all) -> Array:
     """`array` as the protocol has it: C order, aligned, native byte order, BOOL as 0 or 1, and text as bytes."""
     if array.dtype.kind in "OSUT":
+        if array.dtype.kind == "U":  # A file may hold any number there, and NumPy does not check.
+            characters = np.frombuffer(array.ravel(), np.dtype(np.uint32).newbyteorder(array.dtype.byteorder))
+            if (highest := int(characters.max(initial=0))) > sys.maxunicode:
+                raise WireError(f"the text holds {highest:#x}, which is not valid Unicode")
         admit(array.size * _BYTES_PER_STRING + 2 * array.nbytes)
         return np.fromiter(map(_encoded, array.ravel().tolist()), BYTES, array.size).reshape(array.shape)
     if not array.dtype.isnative:

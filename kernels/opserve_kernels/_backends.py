@@ -1,0 +1,52 @@
+"""The back ends by name. Each is imported on first use."""
+
+import importlib
+import threading
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import TYPE_CHECKING
+
+from opserve_kernels._deferral import about_to_block
+from opserve_kernels._errors import InvalidArgumentError, UnsupportedError, show
+
+if TYPE_CHECKING:
+    from opserve_kernels._ort.device import Device
+
+NATIVE, ORT_CPU, ORT_CUDA = "native", "ort-cpu", "ort-cuda"
+_ORT_KERNELS = "opserve_kernels._ort.kernels"
+BACKENDS = {NATIVE: "opserve_kernels._native.kernels", ORT_CPU: _ORT_KERNELS, ORT_CUDA: _ORT_KERNELS}
+
+_opening = threading.Lock()
+_cuda: "Device | str | None" = None  # or why there is none
+
+
+def cuda_device() -> "Device":
+    """Raises `UnsupportedError`, saying what to install, if CUDA cannot be used."""
+    global _cuda
+    if _cuda is None:
+        about_to_block()
+        with _opening:
+            try:
+                _cuda = _cuda or importlib.import_module("opserve_kernels._ort.cuda").open_device()
+            except UnsupportedError as error:
+                _cuda = str(error)
+    if isinstance(_cuda, str):
+        raise UnsupportedError(_cuda)
+    return _cuda
+
+
+def backend_named(name: object) -> str:
+    """A back end that this machine has."""
+    if not isinstance(name, str) or (backend := name.strip().lower()) not in BACKENDS:
+        raise InvalidArgumentError(f"backend must be one of {', '.join(BACKENDS)}, not {show(name)}")
+    if backend == ORT_CUDA:
+        cuda_device()
+    return backend
+
+
+@cache
+def kernels_of(backend: str) -> Mapping[str, Callable[..., None]]:
+    """A back end's kernels by op name."""
+    about_to_block()
+    kernels: Mapping[str, Callable[..., None]] = importlib.import_module(BACKENDS[backend]).KERNELS
+    return kernels

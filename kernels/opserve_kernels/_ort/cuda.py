@@ -1,0 +1,69 @@
+"""Finds the CUDA device, or says what to install."""
+
+import contextlib
+import ctypes
+import io
+from importlib.metadata import distributions
+
+from opserve_kernels._errors import UnsupportedError
+from opserve_kernels._ort.cuda_graph import CudaGraph
+from opserve_kernels._ort.device import Device
+from opserve_kernels._ort.runtime import FATAL_ONLY, Provider, onnxruntime
+
+_PROVIDER = Provider(
+    "CUDAExecutionProvider",
+    "cuda",
+    # TF32 keeps 10 bits of an FP32's 23. The exhaustive search runs again for each new shape.
+    {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"},
+    {"session.use_env_allocators": "1"},
+)
+_INSTALL = "in opserve's source folder, run `python tools/install_cuda.py`, which installs onnxruntime-gpu[cuda,cudnn]"
+_SAME_AS_REQUESTED = 1
+
+
+def _unusable(why: str) -> UnsupportedError:
+    return UnsupportedError(f"the back end ort-cuda cannot use CUDA: {why}")
+
+
+def _is_installed(name: str) -> bool:
+    return any(True for _ in distributions(name=name))
+
+
+def _total_bytes() -> int:
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        raise _unusable("there is no NVIDIA driver; install one for CUDA 13, and give a container the GPU") from None
+    device, total = ctypes.c_int(), ctypes.c_size_t()
+    status = driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(device), 0)
+    if status := status or driver.cuDeviceTotalMem_v2(ctypes.byref(total), device):
+        raise _unusable(f"the NVIDIA driver finds no GPU (error {status}); see nvidia-smi and CUDA_VISIBLE_DEVICES")
+    return total.value
+
+
+def _share_one_arena() -> None:
+    """Otherwise each session would keep its own peak."""
+    kind, default = onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, onnxruntime.OrtMemType.DEFAULT
+    memory, growth = (
+        onnxruntime.OrtMemoryInfo("Cuda", kind, 0, default),
+        onnxruntime.OrtArenaCfg(0, _SAME_AS_REQUESTED, -1, -1),
+    )
+    onnxruntime.create_and_register_allocator_v2(_PROVIDER.name, memory, {}, growth)
+
+
+def open_device() -> Device:
+    if _is_installed("onnxruntime") and _is_installed("onnxruntime-gpu"):
+        raise _unusable(
+            f"onnxruntime and onnxruntime-gpu are both installed, and overwrite each other; {_INSTALL} alone"
+        )
+    if _PROVIDER.name not in onnxruntime.get_available_providers():
+        raise _unusable(f"this ONNX Runtime is built for the CPU only; {_INSTALL}")
+    total_bytes = _total_bytes()
+    onnxruntime.set_default_logger_severity(FATAL_ONLY)
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):  # It prints what it misses, and the next call raises that.
+            onnxruntime.preload_dlls()
+        _share_one_arena()
+        return Device("CUDA", _PROVIDER, CudaGraph, total_bytes)
+    except Exception as error:
+        raise _unusable(f"{error}. It needs a driver for CUDA 13, and NVIDIA's libraries: {_INSTALL}") from None

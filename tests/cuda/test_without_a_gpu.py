@@ -1,0 +1,70 @@
+"""Nothing pretends: without a usable provider, whatever names `ort-cuda` is refused."""
+
+import os
+
+import numpy as np
+import pytest
+
+from opserve_kernels import UnsupportedError
+from opserve_kernels._ort import cuda
+from opserve_kernels._ort.graph import Graph, Value
+from opserve_kernels._ort.runtime import Provider, onnxruntime, open_session
+from tests.support import models
+from tests.support.server import Server, run_cli, step
+from tools.install_cuda import requirements
+
+NO_GPU = {"CUDA_VISIBLE_DEVICES": "-1"}
+
+
+@pytest.mark.parametrize("command", [["serve", "--port", 0], ["check"]])
+def test_the_commands_exit_with_a_plain_message(command):
+    done = run_cli(*command, "--backend", "ort-cuda", env=os.environ | NO_GPU)
+    assert (done.returncode, done.stdout) == (1, "")
+    [message] = done.stderr.splitlines()
+    assert "cannot use CUDA" in message
+    assert "install" in message or "nvidia-smi" in message
+
+
+def test_requests_are_refused(tmp_path):
+    models.scale(tmp_path / "double.onnx", 2)
+    x, named = np.ones(3, np.float32), {"backend": "ORT-CUDA"}
+    with Server("--models", tmp_path, env=NO_GPU) as server:
+        version = server.put("t", x).version
+        for reply in (
+            server.op("sum", x=x, **named),
+            server.op("sum", x=x[:0], **named),
+            server.op("equal_", x="@t", y=1, **named),
+            server.infer("double", x=x, **named),
+            server.pipeline([step("s", "sum", x="$x")], {"out": "$s"}, named, x=x),
+            server.pipeline([step("s", "sum", x="$x", **named)], {"out": "$s"}, x=x),
+        ):
+            assert reply.is_error(400, "unsupported", "CUDA")
+        assert server.get("/v2/tensors/t/metadata").json["version"] == version
+
+
+@pytest.mark.parametrize(
+    ("installed", "providers", "words"),
+    [
+        ({"onnxruntime"}, [], "CPU only.*install_cuda.py"),
+        ({"onnxruntime", "onnxruntime-gpu"}, ["CUDAExecutionProvider"], "both installed"),
+    ],
+)
+def test_a_wrong_install_is_named(installed, providers, words, monkeypatch):
+    monkeypatch.setattr(cuda, "_is_installed", installed.__contains__)
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: providers)
+    with pytest.raises(UnsupportedError, match=words):
+        cuda.open_device()
+
+
+@pytest.mark.filterwarnings("ignore:Specified provider")
+def test_a_provider_that_is_missing_is_an_error_and_not_a_warning():
+    model = Graph().serialise({"x": np.dtype("f4")}, Value("x", np.dtype("f4")))
+    with pytest.raises(RuntimeError, match="could not start"):
+        open_session(model, 1, Provider("OpenVINOExecutionProvider", "cpu"))
+
+
+def test_the_install_leaves_the_cpu_wheel_out():
+    listed = requirements(["dev", "demo"])
+    assert [each.partition(">")[0] for each in listed if "onnxruntime" in each or "opserve" in each] == [
+        "onnxruntime-gpu[cuda,cudnn]"
+    ]
