@@ -1,11 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BENCH_VENV ?= .venv-bench
-CUDA_VENV ?= .venv-cuda
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: run test test-image test-cuda cuda-install fuzz soak lint generate bench bench-kernels bench-requests bench-store bench-pipelines bench-cuda demo
+.PHONY: run test test-image test-cuda fuzz soak lint generate bench bench-kernels bench-requests bench-store bench-pipelines bench-cuda demo
 
 run: $(VENV)/.server
 	$(BIN)/opserve serve $(ARGS)
@@ -16,19 +15,18 @@ test: $(VENV)/.dev
 test-image: $(VENV)/.dev
 	$(BIN)/pytest tests/image/test_image.py
 
-# The check comes first, so that without a GPU this fails rather than skips.
-test-cuda: cuda-install
-	$(CUDA_VENV)/bin/opserve check --backend ort-cuda is_empty
-	$(CUDA_VENV)/bin/pytest -m cuda tests/cuda $(ARGS)
+# The check makes these fail without a GPU, rather than skip. PyTorch pins NVIDIA's libraries, so it has its own venv.
+install_cuda = $(PYTHON) -m venv $(1) && $(1)/bin/python tools/install_cuda.py dev demo \
+	&& $(1)/bin/opserve check --backend ort-cuda is_empty
 
-bench-cuda: cuda-install
-	$(CUDA_VENV)/bin/opserve check --backend ort-cuda is_empty
-	$(CUDA_VENV)/bin/pip install --quiet --constraint constraints.txt -r benchmarks/requirements-cuda.txt
-	$(CUDA_VENV)/bin/python -m benchmarks.cuda
+test-cuda:
+	$(call install_cuda,.venv-cuda)
+	.venv-cuda/bin/pytest -m cuda tests/cuda $(ARGS)
 
-cuda-install:
-	$(PYTHON) -m venv $(CUDA_VENV)
-	$(CUDA_VENV)/bin/python tools/install_cuda.py dev demo
+bench-cuda:
+	$(call install_cuda,.venv-bench-cuda)
+	.venv-bench-cuda/bin/pip install --quiet --constraint constraints.txt -r benchmarks/requirements-cuda.txt
+	.venv-bench-cuda/bin/python -m benchmarks.cuda
 
 fuzz: $(VENV)/.dev
 	$(BIN)/python -m tests.operations.fuzzing $(or $(ARGS),100000)

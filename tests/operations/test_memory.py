@@ -14,6 +14,8 @@ import pytest
 
 from benchmarks.process import peak_extra_bytes, wait_until_idle
 from opserve._bodies.decode import decode
+from opserve._store.budget import Budget, Lease
+from opserve._store.receipts import Receipt, ReceiptsInMemory
 from opserve_client import Client, OverloadedError
 from opserve_kernels import OpError, _memory
 from opserve_kernels._catalogue import OPS, find
@@ -121,6 +123,15 @@ def test_a_full_store_can_be_read_and_emptied(small):
     assert small.metrics()["memory_used_bytes",] == 20 * MB
     assert small.fetch("all").sum() == 20 * MB
     assert small.delete("all").status == 200
+
+
+def test_receipts_in_memory_are_bounded(monkeypatch):
+    monkeypatch.setattr(_memory, "_pool", _memory._Pool())  # A budget sets the pool's limit.
+    budget, receipts = Budget(1000, lambda: False), ReceiptsInMemory(1000)
+    for number in range(100_001):
+        (lease := Lease(budget)).resize(0 if number else 900, "the first reply")
+        receipts.add(Receipt(str(number), b"", b"", float("inf")), lease)
+    assert (receipts.find_receipt("0"), receipts.find_receipt("1").key, budget.lasting) == (None, "1", 0)
 
 
 def uncounted_bytes(work, monkeypatch):

@@ -66,4 +66,4 @@ def open_device() -> Device:
         _share_one_arena()
         return Device("CUDA", _PROVIDER, CudaGraph, total_bytes)
     except Exception as error:
-        raise _unusable(f"{error}. It needs a driver for CUDA 13, and NVIDIA's libraries: {_INSTALL}") from None
+        raise _unusable(f"it needs a driver for CUDA 13, and NVIDIA's libraries; {_INSTALL}.\n{error}") from None

@@ -10,11 +10,12 @@ from opserve._disk.folder import MAX_LOGGED_ROW_BYTES
 from opserve._names import OP_MODEL_PREFIX
 from opserve._store.resident import allocate
 from opserve._store.store import Access, Store
-from opserve_kernels._backends import NATIVE, ORT_CUDA
+from opserve_kernels._backends import NATIVE, ORT_CPU, ORT_CUDA
 from opserve_kernels._catalogue.declaration import Form, Spec
 from opserve_kernels._datatypes import Array
 from opserve_kernels._engine import Job, prepare, run, run_on_device, with_host_tensors
 from opserve_kernels._errors import InvalidArgumentError, UnsupportedError, show
+from opserve_kernels._memory import empty
 
 
 class Backends(NamedTuple):
@@ -34,8 +35,10 @@ class Backends(NamedTuple):
 
         With `may_stay`, outputs that were computed on a device are left there.
         """
+        if (backend := self.named or self.default) == ORT_CPU and out is None:  # Once, even if it refuses.
+            out = empty(job.plan.out.shape, job.plan.out.dtype)
         try:
-            return self._run_on(self.named or self.default, job, out, may_stay), self.named or self.default
+            return self._run_on(backend, job, out, may_stay), backend
         except UnsupportedError:
             if self.named:
                 raise

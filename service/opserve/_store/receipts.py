@@ -8,6 +8,8 @@ from typing import NamedTuple
 from opserve._store.budget import Lease
 
 RECEIPT_SECONDS = 15 * 60
+_BUDGET_BYTES_PER_RECEIPT = 8192  # One takes under a tenth of that.
+_FEWEST = 100_000
 
 
 class Receipt(NamedTuple):
@@ -20,7 +22,9 @@ class Receipt(NamedTuple):
 class ReceiptsInMemory:
     """For a server without a data folder."""
 
-    def __init__(self) -> None:
+    def __init__(self, budget_bytes: int) -> None:
+        """Small receipts are outside the budget, so that a full server can take a DELETE. This bounds them."""
+        self._most = max(budget_bytes // _BUDGET_BYTES_PER_RECEIPT, _FEWEST)
         self._receipts: OrderedDict[str, tuple[Receipt, Lease]] = OrderedDict()
         self._guard = threading.Lock()
 
@@ -39,3 +43,5 @@ class ReceiptsInMemory:
     def add(self, receipt: Receipt, lease: Lease) -> None:
         with self._guard:
             self._receipts[receipt.key] = receipt, lease
+            if len(self._receipts) > self._most:
+                self._receipts.popitem(last=False)[1][1].release()

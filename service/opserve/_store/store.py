@@ -43,7 +43,7 @@ class Store:
         self._tensors: dict[str, Resident] = {}
         self._locks = NameLocks()
         self._views: set[View] = set()
-        self._receipts = ReceiptsInMemory()
+        self._receipts = ReceiptsInMemory(max_bytes)
         # New names start above every deleted tensor's version, so no name has one twice, and nothing is kept per name.
         self._version_floor = 0
         self._floor_guard = threading.Lock()
