@@ -66,6 +66,24 @@ def test_a_crowd_of_large_requests_stays_within_the_budget(op, parameters):
         server.wait_for("memory_used_bytes", 0)
 
 
+def test_so_do_requests_of_mixed_sizes():
+    x, budget = np.ones(8 * MB, np.float32), 1 << 28
+
+    def send(seed):
+        sizes = np.random.default_rng(seed).integers(100_000, x.size, 8)
+        return {
+            server.op("multiply", x=x[:size], y=2, backend="ort-cpu" if size % 3 else "native").status for size in sizes
+        }
+
+    with Server("--max-memory-bytes", budget) as server, ThreadPoolExecutor(32) as clients:
+        statuses = send(99)
+        wait_until_idle(server.process.pid)
+        assert (
+            peak_extra_bytes(server.process.pid, lambda: statuses.update(*clients.map(send, range(32)))) < 1.2 * budget
+        )
+        assert statuses <= {200, 503}
+
+
 def test_what_others_hold_is_a_503_and_what_can_never_fit_a_413(small):
     eight = np.ones(2 * MB, np.float32)
     with small.socket(head("POST", "/v2/ops/sum", content_length=15 * MB)):

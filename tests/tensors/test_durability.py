@@ -167,10 +167,17 @@ def test_checkpoints_bound_the_folder(tmp_path):
 
 def test_a_checkpoint_finishes_with_no_memory_to_spare(tmp_path):
     index, ones = np.arange(0, 8192, 32)[:, None], np.ones((256, 1024), np.float32)
-    with Server("--data", tmp_path, "--max-memory-bytes", 33 << 20) as server, ThreadPoolExecutor(4) as threads:
+
+    def add_when_there_is_room(n):
+        while (status := add(server, "t", index + n % 32, ones).status) == 503:
+            time.sleep(0.01)
+        return status
+
+    # The tensor has 32 MiB, and one write needs 3.
+    with Server("--data", tmp_path, "--max-memory-bytes", 36 << 20) as server, ThreadPoolExecutor(4) as threads:
         server.op("full", shape=[8192, 1024], value=0, datatype="FP32", out="@t")
         [first] = (tmp_path / "snapshots").iterdir()
-        assert set(threads.map(lambda n: add(server, "t", index + n % 32, ones).status, range(96))) == {200}
+        assert set(threads.map(add_when_there_is_room, range(96))) == {200}
         deadline = time.monotonic() + 60
         while first.exists():
             assert time.monotonic() < deadline, "no checkpoint finished"

@@ -111,9 +111,16 @@ def column_loop(name: str, source: DType, result: DType, first: bool, last: bool
     fold, source, result = _stage(name, source, result, first, last)
     identity, lift, merge, finish = fold.identity, fold.lift, fold.merge, fold.finish
     few, join, widen = _few_terms(fold, source)
-    width, narrow, regroups = tile_width(fold.state), fold.partial_sum is not None, name != "prod"
-    new_states, new_partials = stack_array(fold.state, width), stack_array(fold.partial_sum or fold.state, width)
-    zero = (fold.partial_sum or fold.state).type(0)
+    width, regroups = tile_width(fold.state), name != "prod"
+    # Sums of narrow types stay in their partial type for some steps. For FP32 that would cost the result a digit.
+    narrow = fold.partial_sum is not None and source.itemsize < 4
+    partial_type = fold.partial_sum if fold.partial_sum is not None and narrow else fold.state
+    new_states, new_partials, zero = (
+        stack_array(fold.state, width),
+        stack_array(partial_type, width),
+        partial_type.type(0),
+    )
+    accumulate = join if narrow or fold.partial_sum is None else scalar(lambda total, few: total + widen(few))
 
     def fold_columns(x: Array, out: Array, block: int, count: int, start: int, stop: int) -> None:
         if shared_out(start, stop):
@@ -143,7 +150,7 @@ def column_loop(name: str, source: DType, result: DType, first: bool, last: bool
                 for i in range(span):
                     upper = join(join(few(a[i]), few(b[i])), join(few(c[i]), few(d[i])))
                     lower = join(join(few(e[i]), few(f[i])), join(few(g[i]), few(h[i])))
-                    partials[i] = join(partials[i], join(upper, lower))
+                    partials[i] = accumulate(partials[i], join(upper, lower))
                 if narrow and (step % _NARROW_STEPS == _NARROW_STEPS - 1 or step == steps - 1):
                     for i in range(span):
                         states[i], partials[i] = merge(states[i], widen(partials[i])), zero

@@ -16,6 +16,7 @@ from opserve._pipelines.execution import Pipelines
 from opserve._pipelines.saved import SavedPipeline
 from opserve._pipelines.signature import linked, output_ports
 from opserve._settings import Settings
+from opserve._store.allocator import stop_hoarding
 from opserve._store.checkpoints import Checkpointer
 from opserve._store.store import Store
 from opserve_kernels._backends import ORT_CUDA, backend_named
@@ -36,6 +37,7 @@ def _op_behind(model: str, version: str | None) -> Form | None:
 
 class Service:
     def __init__(self, settings: Settings) -> None:
+        stop_hoarding()
         set_thread_count(settings.threads)
         threadpool_limits(settings.threads)  # NumPy's matmul would otherwise use every core of the host.
         try:
