@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from opserve_kernels._catalogue import FORMS
-from tests.support.server import Server, dtype_named, json_tensor, npy
+from tests.support.server import Server, binary_request, dtype_named, json_tensor, npy
 
 NAN = float("nan")
 MATRIX = np.array([[1, 2], [3, 4]], np.float32)
@@ -164,3 +164,20 @@ def test_server_routes(server):
     assert server.get("/docs").status == 200
     assert server.get("/v2/nothing").is_error(404, "not_found")
     assert server.send("DELETE", "/v2/ops/sum").is_error(405, "invalid_argument", "DELETE")
+
+
+def test_the_same_json_before_other_bytes(server, name):
+    def gather(indices, query=""):
+        return server.post(f"/v2/ops/gather{query}", *binary_request({"x": x, "indices": np.array(indices)}))
+
+    for round_ in range(6):
+        x = np.arange(9).reshape(3, 3) + round_
+        assert gather([2, round_ % 3]).out.tolist() == x[[2, round_ % 3]].tolist()
+        assert gather([0, 3]).is_invalid("indices[1] is 3")
+        assert gather([2, 0], "?axis=1").out.tolist() == x[:, [2, 0]].tolist()
+        assert gather([2, 0], f"?out=@{name}").version
+        assert server.op("segment_sum", data=x, segment_ids=np.array([0, 0, round_])).out.shape == (round_ + 1, 3)
+        assert server.op("sum", x=f"@{name}").out == x[[2, 0]].sum()
+        assert server.op("sum", x=x, backend="ort-cpu").headers["Opserve-Backend"] == "ort-cpu"
+        reply = server.post("/v2/ops/top_k", *binary_request({"x": x[0]}, {"k": 1}, outputs=[{"name": "values"}]))
+        assert reply.outputs == {"values": round_ + 2}

@@ -111,13 +111,12 @@ def _with_binary_output(preferences: Preferences, parameters: Mapping[str, Any])
 def _from_protocol(body: memoryview, header_length: int | None) -> tuple[Request, Preferences]:
     text = json_part(body, header_length)
     about_to_touch(len(text) * TEXT_COST)
-    brief = len(text) <= _SHORT_HEADER_BYTES
-    inputs, parameters, outputs, preferences = _read_short_header(bytes(text)) if brief else _read_header(text)
+    brief = bytes(text) if len(text) <= _SHORT_HEADER_BYTES else None
+    inputs, parameters, outputs, preferences = _read_header(text) if brief is None else _read_short_header(brief)
     if len(body) > _SHORT_HEADER_BYTES and any(each.dtype == BYTES for each in inputs):
         about_to_block()
-    return Request(
-        read_tensors(inputs, body, len(text), about_to_allocate), parameters.copy(), outputs=outputs, is_brief=brief
-    ), preferences
+    tensors = read_tensors(inputs, body, len(text), about_to_allocate)
+    return Request(tensors, parameters.copy(), None, None, outputs, brief is not None, brief), preferences
 
 
 def _from_form(body: memoryview, content_type: str) -> Request:
@@ -170,6 +169,7 @@ def decode(body: memoryview, headers: Mapping[str, str], query: bytes) -> tuple[
         for name in fields.keys() & request.parameters.keys():
             raise WireError(f"{show(name)} is given both in the query and in the body")
         request.parameters |= fields
+        request.whole_json = None
     if query or preferences.npy:
         preferences = _with_binary_output(preferences, request.parameters)
     request.idempotency_key = headers.get("idempotency-key")

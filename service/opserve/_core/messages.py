@@ -17,6 +17,7 @@ class Request:
     raw: memoryview | None = None  # a tensor's bytes alone, for a model with one input
     outputs: Sequence[str] = ()  # empty: all of them
     is_brief: bool = False  # whether its JSON is short enough to keep
+    whole_json: bytes | None = None  # that short JSON, if no query adds to it
     idempotency_key: str | None = None
     # The rest is not decoded, but set by what received the request.
     body: memoryview = field(init=False)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from opserve._core.controls import Controls, resident_name, split_controls
 from opserve._core.messages import Reply, Request
+from opserve._core.repeats import Repeats
 from opserve._core.writes import from_stored_form, intended_write, stored_form, versions_read, written
 from opserve._disk.folder import MAX_LOGGED_ROW_BYTES
 from opserve._names import OP_MODEL_PREFIX
@@ -104,7 +105,9 @@ def _computed(backends: Backends, job: Job, wanted: Iterable[str], reply: Reply)
     return reply
 
 
-def run_op(store: Store, default_backend: str, form: Form, request: Request) -> Reply:
+def run_op(store: Store, default_backend: str, repeats: Repeats, form: Form, request: Request) -> Reply:
+    if (repeated := repeats.answer(form, request)) is not None:
+        return repeated
     controls, parameters = _arguments(form, request)
     wanted = request.chosen_outputs(form.op.outputs)
     backends = Backends(controls.backend, default_backend)
@@ -114,7 +117,10 @@ def run_op(store: Store, default_backend: str, form: Form, request: Request) -> 
     reply = Reply(OP_MODEL_PREFIX + form.name, "1", {}, {})
     room = store.room(request.account)
     if not references and not write:
-        return _computed(backends, prepare(form, parameters | request.inputs, room), wanted, reply)
+        _computed(backends, job := prepare(form, parameters | request.inputs, room), wanted, reply)
+        if (controls.backend or default_backend) == NATIVE and controls.deadline is None:
+            repeats.note(form, request, parameters, job, wanted)
+        return reply
     with store.access(references.values(), write) as access:
         if access.first_reply:
             return from_stored_form(access.first_reply)

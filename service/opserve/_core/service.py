@@ -8,6 +8,7 @@ from opserve._core.inference import run_model
 from opserve._core.messages import Reply, Request
 from opserve._core.metadata import describe_model, describe_op_as_model
 from opserve._core.ops import run_op
+from opserve._core.repeats import Repeats
 from opserve._core.warmup import Warmup
 from opserve._errors import NotFoundError, StartupError
 from opserve._models.repository import Repository
@@ -49,6 +50,7 @@ class Service:
         self.store = Store(settings.max_memory_bytes, settings.data, settings.max_device_bytes)
         self.repository = Repository(settings.models, settings.model_name, self.store, settings.backend == ORT_CUDA)
         self.pipelines = Pipelines(self.store, self.repository.find, settings.backend)
+        self._repeats = Repeats()
         self._warmup = Warmup(settings.backend)
         self._checkpointer = self.store.folder and Checkpointer(self.store, self.store.folder)
 
@@ -67,7 +69,7 @@ class Service:
         return not (self.stopping or self._warmup.failed)
 
     def run_op(self, form: Form, request: Request) -> Reply:
-        return run_op(self.store, self.settings.backend, form, request)
+        return run_op(self.store, self.settings.backend, self._repeats, form, request)
 
     def check_served(self, name: str, version: str | None) -> Form | None:
         """Returns the op that answers to the name, if it is no model."""

@@ -15,7 +15,8 @@ from opserve_client._wire.tensors import Buffer
 
 _READ_BYTES = 1 << 18  # The loop reads up to 32 times in a row, and other requests wait meanwhile.
 _TLS_PIECE = 1 << 18  # TLS copies whatever it is given.
-_A_STEP = 1 << 16  # The progress that a whole request, or a drained buffer, stands for.
+_IDLE_SECONDS = 75  # Longer than the 60 s for which proxies usually keep an idle connection.
+_A_STEP = 1 << 16  # The progress that a request's start or end, or a drained buffer, stands for.
 _scratch = memoryview(bytearray(1 << 15))  # For all connections of the one loop: it is parsed as soon as it is read.
 
 
@@ -67,29 +68,32 @@ class Connection(asyncio.BufferedProtocol):
         cycle.message_event.set()
         if not cycle.keep_alive:
             self._http.transport.close()
+        self._http.steps += 1
         cycle.on_response()
 
     def bytes_moved(self) -> int:
         """A measure of progress either way."""
         unsent = self._http.transport.get_write_buffer_size()
         self._moved, self._unsent = self._moved + max(self._unsent - unsent, 0), unsent
-        return self._moved + self._http.messages * _A_STEP
+        return self._moved + self._http.steps * _A_STEP
 
-    def waits_for_peer(self) -> bool:
-        """Between requests it does not: uvicorn's keep-alive timeout covers that."""
+    def patience(self, stall_seconds: float) -> float | None:
+        """How long the peer may now do nothing. None while it is the server's turn."""
         http, cycle = self._http, self._http.cycle
-        if self._unsent or http.flow.write_paused or http.has_refused:
-            return True
-        if cycle is None or cycle.response_complete:
-            return http.timeout_keep_alive_task is None or http.in_message
-        return bool(cycle.more_body) and not http.pipeline
+        if self._unsent or http.flow.write_paused or http.has_refused or cycle is None:
+            return stall_seconds
+        if cycle.response_complete:
+            return stall_seconds if http.in_message else _IDLE_SECONDS
+        return stall_seconds if cycle.more_body and not http.pipeline else None
 
     def give_up(self, seconds: float) -> None:
         if self._http.in_message and not (self._http.has_refused or self._unsent):
             self._http.refuse(408, "timeout", f"the request stalled for {seconds:g} s before its end")
             self._finish_body(False)
-        else:
+        elif self._unsent or self._http.flow.write_paused or self._http.transport.is_closing():
             self.abort()
+        else:
+            self._http.transport.close()
 
     def abort(self) -> None:
         self._http.transport.abort()

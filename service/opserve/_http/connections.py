@@ -1,4 +1,4 @@
-"""Bounds the open connections, and drops those that have stalled."""
+"""Bounds the open connections, and ends those that have stalled or are idle."""
 
 import asyncio
 import logging
@@ -61,8 +61,8 @@ class Connections:
             await asyncio.sleep(min(self.stall_seconds / 4, 1))
             now = time.monotonic()
             for connection, (before, since) in list(self._progress.items()):
-                moved = connection.bytes_moved()
-                if moved - before >= _MIN_PROGRESS or not connection.waits_for_peer():
+                moved, patience = connection.bytes_moved(), connection.patience(self.stall_seconds)
+                if patience is None or moved - before >= _MIN_PROGRESS:
                     self._progress[connection] = moved, now
-                elif now - since > self.stall_seconds:
+                elif now - since > patience:
                     connection.give_up(self.stall_seconds)

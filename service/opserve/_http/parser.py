@@ -13,12 +13,11 @@ LINK = "opserve.link"  # in the scope: the connection, and uvicorn's state of th
 class Parser(HttpToolsProtocol):
     connection: Any
     in_message = False
-    messages = 0
+    steps = 0  # requests begun, read and answered
     has_refused = False
     _head_bytes = 0  # read since the last byte of a body, so trailers count too
 
     def data_received(self, data: bytes) -> None:
-        self._unset_keepalive_if_required()
         self._head_bytes += len(data)
         while data and not self.has_refused:
             try:
@@ -71,8 +70,15 @@ class Parser(HttpToolsProtocol):
         if self.transport.can_write_eof():
             self.transport.write_eof()
 
+    def on_response_complete(self) -> None:
+        """Unlike uvicorn's, it sets no timer for each reply: `Connections` ends idle connections."""
+        if not self.transport.is_closing():
+            self.flow.resume_reading()
+            if self.pipeline:
+                self._start_asgi_task(*self.pipeline.pop())
+
     def on_message_begin(self) -> None:
-        self.in_message = True
+        self.in_message, self.steps = True, self.steps + 1
         super().on_message_begin()
 
     def on_headers_complete(self) -> None:
@@ -85,5 +91,5 @@ class Parser(HttpToolsProtocol):
         super().on_body(body)
 
     def on_message_complete(self) -> None:
-        self.in_message, self.messages = False, self.messages + 1
+        self.in_message, self.steps = False, self.steps + 1
         super().on_message_complete()

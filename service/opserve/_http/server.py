@@ -22,7 +22,6 @@ from opserve._observe.logs import start_logging
 from opserve._settings import Settings
 
 _log = logging.getLogger("opserve")
-_KEEP_ALIVE_SECONDS = 75  # Longer than the 60 s for which proxies usually keep an idle connection.
 _CLOSING_SECONDS = 1  # for the last bytes of replies, and for clients that were refused
 
 
@@ -59,7 +58,6 @@ class _Server(uvicorn.Server):
             log_config=None,
             access_log=False,
             proxy_headers=False,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             ssl_certfile=settings.ssl_certfile,
             ssl_keyfile=settings.ssl_keyfile,
         )

@@ -83,33 +83,35 @@ class Account:
     Asking for too much is a 413 if the request could not have it even alone, and otherwise a 503.
     """
 
-    __slots__ = ("_budget", "_counted", "_set_aside", "held")
+    __slots__ = ("_budget", "_set_aside", "counted", "held")
 
     def __init__(self, budget: Budget) -> None:
         self._budget = budget
         self.held = 0
         self._set_aside = 0  # for what the request will leave behind
-        self._counted = 0
-
-    @property
-    def counted(self) -> int:
-        return self._counted
+        self.counted = 0
 
     def _count(self, held: int, set_aside: int, what: str, nbytes: int) -> None:
         budget, counted = self._budget, max(held - ALLOWANCE, 0) + set_aside
-        while counted != self._counted and not budget.take(0, counted - self._counted):
+        while counted != self.counted and not budget.take(0, counted - self.counted):
             if counted <= budget.limit - budget.lasting:
                 raise OverloadedError(f"{what} needs {nbytes} bytes, which other requests hold for now")
             if counted > budget.limit or not budget.reclaim():  # Downloads are cut off to make room.
                 raise budget.refusal(what, nbytes, budget.limit - budget.lasting - max(counted - nbytes, 0))
-        self.held, self._set_aside, self._counted = held, set_aside, counted
+        self.held, self._set_aside, self.counted = held, set_aside, counted
 
     def hold(self, nbytes: int, what: str = "the request") -> None:
         """Make this the whole of what the request holds."""
-        self._count(nbytes, self._set_aside, what, nbytes)
+        if nbytes <= ALLOWANCE and not self.counted:
+            self.held = nbytes
+        else:
+            self._count(nbytes, self._set_aside, what, nbytes)
 
     def charge(self, nbytes: int, what: str = "the work") -> None:
-        self._count(self.held + nbytes, self._set_aside, what, nbytes)
+        if self.held + nbytes <= ALLOWANCE:
+            self.held += nbytes
+        else:
+            self._count(self.held + nbytes, self._set_aside, what, nbytes)
 
     def shrink_to(self, nbytes: int) -> None:
         if nbytes < self.held:
@@ -122,8 +124,9 @@ class Account:
     def bequeath(self, nbytes: int) -> Lease:
         assert nbytes <= self._set_aside
         self._budget.take(nbytes, -nbytes)
-        self._set_aside, self._counted = self._set_aside - nbytes, self._counted - nbytes
+        self._set_aside, self.counted = self._set_aside - nbytes, self.counted - nbytes
         return Lease(self._budget, nbytes)
 
     def close(self) -> None:
-        self._count(0, 0, "", 0)
+        if self.counted:
+            self._count(0, 0, "", 0)

@@ -1,0 +1,51 @@
+"""A short way for a client in a loop, which sends the same JSON before different bytes.
+
+Once that JSON has run as a small, plain op, all that it says has been checked. So it goes straight to `call`, which
+checks the values and replays the op's passes.
+"""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from opserve._core.messages import Reply, Request
+from opserve._names import OP_MODEL_PREFIX
+from opserve_kernels import call
+from opserve_kernels._backends import NATIVE
+from opserve_kernels._catalogue.declaration import Form
+from opserve_kernels._engine import Job, outline_by_shapes
+from opserve_kernels._signatures import remember
+
+_SMALL_BYTES = 1 << 22  # A replay cannot be deferred, nor its scratch counted.
+_MAX_KEPT = 256
+
+
+class _Repeat(NamedTuple):
+    parameters: Mapping[str, Any]
+    wanted: Sequence[str]
+    result_bytes: int
+
+
+class Repeats:
+    def __init__(self) -> None:
+        self._known: dict[Hashable, _Repeat | None] = {}
+
+    def note(
+        self, form: Form, request: Request, parameters: Mapping[str, Any], job: Job, wanted: Sequence[str]
+    ) -> None:
+        """For a request that ran on `native`, with no resident tensor and no timeout."""
+        key = form.name, request.whole_json
+        if request.whole_json is None or form.in_place or key in self._known:
+            return
+        result_bytes = sum(spec.nbytes for spec in (job.plan.out, *job.plan.further))
+        spanned = len(request.body) + result_bytes + (job.plan.intermediate or job.plan.out).nbytes
+        suits = spanned <= _SMALL_BYTES and outline_by_shapes(form, {**parameters, **request.inputs}) is not None
+        remember(self._known, key, _Repeat(parameters, wanted, result_bytes) if suits else None, _MAX_KEPT)
+
+    def answer(self, form: Form, request: Request) -> Reply | None:
+        if (repeat := self._known.get((form.name, request.whole_json))) is None:
+            return None
+        held = request.account.held
+        result = call(form.name, backend=NATIVE, **repeat.parameters, **request.inputs)
+        request.account.hold(held + repeat.result_bytes)
+        outputs = {name: result[name] for name in repeat.wanted} if type(result) is dict else {"out": result}
+        return Reply(OP_MODEL_PREFIX + form.name, "1", outputs, {"backend": NATIVE})
