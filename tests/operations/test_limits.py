@@ -2,6 +2,7 @@
 
 import json
 import socket
+import sys
 import time
 from contextlib import ExitStack, suppress
 
@@ -133,6 +134,16 @@ def test_a_slow_upload_and_an_idle_connection_do_not(impatient):
         time.sleep(2)
         link.sendall(head("GET", "/v2"))
         assert read_reply(link).status == 200
+
+
+def test_an_idle_connection_is_closed_in_the_end():
+    sooner = "import opserve._cli, opserve._http.connection as c; c._IDLE_SECONDS = 0.5; opserve._cli.main()"
+    with (
+        Server("--stall-seconds", 600, command=[sys.executable, "-c", sooner]) as server,
+        server.socket(head("GET", "/v2")) as link,
+    ):
+        assert read_reply(link).status == 200
+        assert link.recv(1) == b""
 
 
 @pytest.mark.parametrize("path", ["/v2/ops/add?x=@wide&y=1&binary_data_output=true", "/v2/tensors/wide"])

@@ -25,7 +25,7 @@ from opserve_kernels._native.reduce_loops import (
     tile_width,
     twin_row_loop,
 )
-from opserve_kernels._native.runs import ROW_BLOCK
+from opserve_kernels._native.runs import DECIDING_STRIP, ROW_BLOCK
 from opserve_kernels._native.tracing import scratch
 
 _CACHED_BYTES = 1 << 24
@@ -66,7 +66,8 @@ def _stages(name: str, source: DType, result: DType, shape: Shape, axes: Shape) 
         options = name, source, result, not stages, last
         columns = () if inner == 1 else (inner,)
         tasks = outer * blocks * math.ceil(inner / tile_width(fold.state))
-        streams = not (stages or in_order or fold.short_circuits) and outer * length * itemsize > _CACHED_BYTES
+        may_stop_early = fold.short_circuits and length > DECIDING_STRIP
+        streams = not (stages or in_order or may_stop_early) and outer * length * itemsize > _CACHED_BYTES
         if inner > 1:
             loop = column_loop(*options)
         elif streams and length >= _LONG_ROW:

@@ -11,7 +11,7 @@ from opserve_kernels._native.lanes import has_lanes, lanes
 from opserve_kernels._native.values import loader, unchanged
 
 ROW_BLOCK = 1 << 15  # the longest run
-_DECIDING_STRIP = 4096  # How often `all` and `any` look for an early answer.
+DECIDING_STRIP = 4096  # How often `all` and `any` look for an early answer.
 _LANES = 32
 _LANE_STRIP = 96 * _LANES  # With the sum across lanes, no FP32 sum has over 128 terms.
 
@@ -78,8 +78,8 @@ def run_folder(fold: Fold, source: DType) -> Compiled:
         return end(state)
 
     def fold_until_decided(run: Array) -> Any:
-        for first in range(0, run.size, _DECIDING_STRIP):
-            state = fold_run(run[first : first + _DECIDING_STRIP])
+        for first in range(0, run.size, DECIDING_STRIP):
+            state = fold_run(run[first : first + DECIDING_STRIP])
             if state != identity:
                 return state
         return identity

@@ -4,20 +4,20 @@ from functools import partial
 
 import numpy as np
 
-from opserve_kernels._datatypes import HALVES, INT64, INTEGERS, UINT8, Array, DType, component, unsigned_like
+from opserve_kernels._datatypes import HALVES, INTEGERS, UINT8, UINT64, Array, DType, component, unsigned_like
 from opserve_kernels._layout import as_rows
 from opserve_kernels._native.board import shared_out
 from opserve_kernels._native.filling import clear, copy
 from opserve_kernels._native.gather import FIXED_SIZES, addressed_rows, linear_rows
 from opserve_kernels._native.grouping import with_groups
 from opserve_kernels._native.groups import fold_groups
-from opserve_kernels._native.intrinsics import copy_bytes, stack_array
+from opserve_kernels._native.intrinsics import copy_bytes, prefetch, stack_array
 from opserve_kernels._native.jit import INT, Compiled, Loop, reads, scalar, specialised, writes
 from opserve_kernels._native.pool import split
 from opserve_kernels._native.values import prefetch_row, wrapped
 
 _AHEAD = 16
-_STRIP = 1024
+_STRIP = 4096
 _CACHED_BYTES = 1 << 22
 _SHARED_ROW_BYTES = 64
 
@@ -33,7 +33,8 @@ def _adder(fixed_width: int) -> Compiled:
 @specialised
 def _scatter_loop(adds: bool, dtype: DType, index_type: DType, fixed_width: int) -> Loop:
     replace = scalar(lambda target, update: copy_bytes(target, update, fixed_width or target.size))
-    apply, new_list = _adder(fixed_width) if adds else replace, stack_array(INT64, _STRIP)
+    apply, new_list = _adder(fixed_width) if adds else replace, stack_array(UINT64, _STRIP)
+    ahead, fixed_bytes = 4 * _AHEAD if fixed_width else _AHEAD, fixed_width * dtype.itemsize
 
     def scatter_rows(out: Array, rows: Array, updates: Array, low: int, high: int) -> None:
         """Apply the updates to rows in [low, high), which no other thread touches."""
@@ -44,19 +45,22 @@ def _scatter_loop(adds: bool, dtype: DType, index_type: DType, fixed_width: int)
             for i in range(rows.size):
                 apply(out[wrapped(rows[i], count)], updates[i])
             return
-        mine = new_list()
+        targets, sources = new_list(), new_list()
         for first in range(0, rows.size, _STRIP):
-            strip, sources, found = rows[first : first + _STRIP], updates[first:], np.uint64(0)
+            strip, found = rows[first : first + _STRIP], np.uint64(0)
             for i in range(strip.size):  # Without a branch, which would be mispredicted half the time.
-                mine[found] = i
-                found += np.uint64(wrapped(strip[i], count) - np.uint64(low) < np.uint64(high - low))
+                row = wrapped(strip[i], count)
+                targets[found], sources[found] = row, first + i
+                found += np.uint64(row - np.uint64(low) < np.uint64(high - low))
             last = np.int64(found) - 1
             for at in range(last + 1):
-                coming, source = np.uint64(mine[min(at + _AHEAD, last)]), np.uint64(mine[at])
-                prefetch_row(out[wrapped(strip[coming], count)][: fixed_width or out.shape[1]])
-                if not fixed_width:
-                    prefetch_row(sources[coming])
-                apply(out[wrapped(strip[source], count)], sources[source])
+                coming = np.uint64(min(at + ahead, last))
+                if fixed_width:
+                    prefetch(out, np.int64(targets[coming]) * fixed_bytes)
+                else:
+                    prefetch_row(out[targets[coming]])
+                    prefetch_row(updates[sources[coming]])
+                apply(out[targets[at]], updates[sources[at]])
 
     return Loop(scatter_rows, (writes(dtype, 2), reads(index_type), reads(dtype, 2), INT, INT))
 
