@@ -14,7 +14,7 @@ from opserve_kernels._native.values import loader, storer
 
 _LANE_COUNTS = (64, 32, 16, 8)  # 64 FP32s fill half of AVX2's registers.
 _FP32_TERMS = 128  # An FP32 sum of this many stays within 1e-5 of the sum of magnitudes.
-_AHEAD = np.uint64(16)
+_AHEAD_BYTES = 8192  # Narrow rows are done sooner, so more of them must be on their way.
 _CACHE_LINE = 64
 _CACHED_BYTES = 1 << 21  # A table this small gains nothing from prefetching.
 
@@ -25,6 +25,7 @@ def _sum_loop(dtype: DType, count: int, mean: bool, weighted: bool) -> Loop:
     new_block, new_total = stack_array(FP32, count), stack_array(FP64, count)
     itemsize, load, finish = dtype.itemsize, loader(dtype), storer(dtype)
     weight = scalar(lambda weights, member: load(weights[member]) if weighted else np.float32(1))
+    ahead = np.uint64(_AHEAD_BYTES // max(count * itemsize, _CACHE_LINE))
 
     @scalar
     def sum_block(tile: Array, width: int, order: Array, weights: Array, members: Any, fetches: bool) -> Any:
@@ -39,7 +40,7 @@ def _sum_loop(dtype: DType, count: int, mean: bool, weighted: bool) -> Loop:
         else:
             last = np.uint64(order.size - 1)
             for member in members:
-                coming = order[min(member + _AHEAD, last)] * (width * itemsize)
+                coming = order[min(member + ahead, last)] * (width * itemsize)
                 for offset in range(0, count * itemsize, _CACHE_LINE):
                     prefetch(tile, coming + offset)
                 prefetch(tile, coming + count * itemsize - 1)
