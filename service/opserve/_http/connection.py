@@ -15,9 +15,21 @@ from opserve_client._wire.tensors import Buffer
 
 _READ_BYTES = 1 << 18  # The loop reads up to 32 times in a row, and other requests wait meanwhile.
 _TLS_PIECE = 1 << 18  # TLS copies whatever it is given.
+_LONG_PART, _LEAD = 1 << 19, 1 << 12
 _IDLE_SECONDS = 75  # Longer than the 60 s for which proxies usually keep an idle connection.
 _A_STEP = 1 << 16  # The progress that a request's start or end, or a drained buffer, stands for.
 _scratch = memoryview(bytearray(1 << 15))  # For all connections of the one loop: it is parsed as soon as it is read.
+
+
+def _batches(parts: Sequence[Buffer], over_tls: bool) -> Iterable[Sequence[Buffer]]:
+    """What to give the transport at a time."""
+    if over_tls and sum(map(len, parts)) > _TLS_PIECE:
+        views = [memoryview(part) for part in parts]
+        return ([view[at : at + _TLS_PIECE]] for view in views for at in range(0, len(view), _TLS_PIECE))
+    if len(parts[-1]) > _LONG_PART:  # On Linux's loopback, a megabyte arrives sooner after a short first write.
+        last = memoryview(parts[-1])
+        return [*parts[:-1], last[:_LEAD]], [last[_LEAD:]]
+    return (parts,)
 
 
 class Connection(asyncio.BufferedProtocol):
@@ -52,11 +64,7 @@ class Connection(asyncio.BufferedProtocol):
 
     async def write(self, parts: Sequence[Buffer]) -> None:
         """Returns once the system has taken nearly all of them, or the client has gone."""
-        batches: Iterable[Sequence[Buffer]] = (parts,)
-        if self._http.scheme == "https" and sum(map(len, parts)) > _TLS_PIECE:
-            views = [memoryview(part) for part in parts]
-            batches = ([view[at : at + _TLS_PIECE]] for view in views for at in range(0, len(view), _TLS_PIECE))
-        for batch in batches:
+        for batch in _batches(parts, self._http.scheme == "https"):
             if self._http.transport.is_closing() or self._http.has_refused:
                 return
             self._http.transport.writelines(batch)
