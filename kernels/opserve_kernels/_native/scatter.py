@@ -1,6 +1,7 @@
 """Scatters. Each row takes its updates in index order, on any number of threads."""
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -52,7 +53,7 @@ def _scatter_loop(adds: bool, dtype: DType, index_type: DType, fixed_width: int)
                 row = wrapped(strip[i], count)
                 targets[found], sources[found] = row, first + i
                 found += np.uint64(row - np.uint64(low) < np.uint64(high - low))
-            last = np.int64(found) - 1
+            last: Any = np.int64(found) - 1
             for at in range(last + 1):
                 coming = np.uint64(min(at + ahead, last))
                 if fixed_width:

@@ -18,7 +18,6 @@ from opserve_kernels._native.tracing import scratch
 from opserve_kernels._native.values import ranking
 
 _STRIP_BYTES = 2048
-_NARROWED_BYTES = 128
 _TILE = 2048
 
 
@@ -26,7 +25,7 @@ _TILE = 2048
 def _row_loop(dtype: DType, largest: bool, length: int) -> Loop:
     fold = fold_for("max" if largest else "min", dtype, dtype)
     top_of, key, lowest = run_folder(fold, dtype), fold.lift, fold.identity
-    strip, narrowed = _STRIP_BYTES // dtype.itemsize, _NARROWED_BYTES // dtype.itemsize
+    strip, place = _STRIP_BYTES // dtype.itemsize, np.int16 if dtype.itemsize < 4 else np.int32
 
     def search_rows(x: Array, tops: Array, positions: Array, block: int, start: int, stop: int) -> None:
         if shared_out(start, stop):
@@ -41,11 +40,9 @@ def _row_loop(dtype: DType, largest: bool, length: int) -> Loop:
                 if candidate > top:
                     top, winner = candidate, first
             run = run[winner : winner + strip]
-            offset = 0
-            while offset + narrowed < run.size and top_of(run[offset:][:narrowed]) != top:
-                offset += narrowed
-            while key(run[offset]) != top:
-                offset += 1
+            offset = place(strip)
+            for i in range(run.size):  # To its end, in vectors: that beats a branch which is mispredicted.
+                offset = min(offset, place(i) if key(run[i]) == top else place(strip))
             tops[row, part], positions[row, part] = top, part * block + winner + offset
             part += 1
             if part == tops.shape[1]:
