@@ -200,6 +200,24 @@ def test_rows_of_a_tensor_that_misses_the_cache(dtype, rows):
     np.testing.assert_array_equal(call("max", x=x, dims=1), x[:, [0, -1, length // 2]].max(1))
 
 
+@pytest.mark.parametrize("dtype", [np.bool_, np.float16, np.float64])
+def test_one_value_decides_a_short_row_of_a_tensor_that_misses_the_cache(dtype):
+    length = 301
+    rows = np.arange((17 << 20) // np.dtype(dtype).itemsize // length | 1)
+    marked = rows % 3 != 1
+    x = np.zeros((rows.size, length), bool)
+    x[rows, rows % length] = marked
+    np.testing.assert_array_equal(call("any", x=x.astype(dtype), dims=1), marked)
+    np.testing.assert_array_equal(call("all", x=(~x).astype(dtype), dims=1), ~marked)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.float16, np.float32, np.int64])
+def test_the_first_of_equal_values_wins_at_every_position(dtype):
+    x = np.triu(np.ones((2100, 2100), dtype))
+    np.testing.assert_array_equal(call("argmax", x=x, axis=1), np.arange(2100))
+    np.testing.assert_array_equal(call("argmin", x=-x, axis=1), np.arange(2100))
+
+
 @pytest.mark.parametrize("columns", [2, 3, 64, 200, 2049])
 @pytest.mark.parametrize(("dtype", "value"), [(np.int8, -128), (np.uint8, 255), (np.bool_, 1), (np.float32, 3)])
 def test_column_sums_never_outgrow_their_partial_type(dtype, value, columns):
