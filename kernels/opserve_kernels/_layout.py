@@ -4,7 +4,10 @@ import math
 from functools import lru_cache
 from itertools import groupby
 
+import numpy as np
+
 from opserve_kernels._datatypes import Array, Shape
+from opserve_kernels._memory import about_to_allocate
 
 
 @lru_cache(maxsize=1024)
@@ -36,3 +39,9 @@ def as_rows(tensor: Array, leading_axes: int) -> Array:
 def row_pitches(sizes: Shape) -> Shape:
     """How many rows a step along each of the addressed axes moves."""
     return tuple(math.prod(sizes[axis + 1 :]) for axis in range(len(sizes)))
+
+
+def ids_from_offsets(offsets: Array, count: int) -> Array:
+    """The part that each of `count` items is in, given where the parts begin."""
+    about_to_allocate(8 * count + 24 * offsets.size)
+    return np.arange(offsets.size).repeat(np.diff(offsets, append=count))

@@ -7,16 +7,15 @@ import pytest
 
 from opserve_kernels import InvalidArgumentError, UnsupportedError, call
 from opserve_kernels._backends import ORT_CUDA
-from opserve_kernels._catalogue import OPS, find
-from opserve_kernels._check.runner import SMALL_AND_VECTOR_SIZES, cases, datatypes_of, judge
-from opserve_kernels._datatypes import COMPLEX, NAMES
+from opserve_kernels._catalogue import find
+from opserve_kernels._check.runner import SMALL_AND_VECTOR_SIZES, cases, judge
+from opserve_kernels._datatypes import COMPLEX
 from opserve_kernels._engine import prepare, run
 from opserve_kernels._ort import device as device_module
 from opserve_kernels._ort.cuda_graph import CudaGraph
 from opserve_kernels._ort.runtime import CPU
-from tests.kernels.test_properties import MOVES_VALUES
+from tests.kernels.test_properties import MATRIX, MOVES_VALUES
 
-MATRIX = [pytest.param(op, dtype, id=f"{op.name}-{NAMES[dtype]}") for op in OPS.values() for dtype in datatypes_of(op)]
 on_cuda = partial(call, backend=ORT_CUDA)
 
 

@@ -18,10 +18,10 @@ from opserve._store.budget import Budget, Lease
 from opserve._store.receipts import Receipt, ReceiptsInMemory
 from opserve_client import Client, OverloadedError
 from opserve_kernels import OpError, _memory
-from opserve_kernels._catalogue import OPS, find
+from opserve_kernels._catalogue import find
 from opserve_kernels._check.runner import cases
-from opserve_kernels._datatypes import FP16, FP32, INT64, NAMES
 from opserve_kernels._engine import prepare, run
+from tests.kernels.test_replay import MATRIX
 from tests.support.server import Server, binary_request, head, json_tensor, npy, read_reply, step
 
 MB = 1_000_000
@@ -166,15 +166,7 @@ def uncounted_bytes(work, monkeypatch):
             tracemalloc.stop()
 
 
-@pytest.mark.parametrize(
-    ("op", "dtype"),
-    [
-        pytest.param(op, dtype, id=f"{op.name}-{NAMES[dtype]}")
-        for op in OPS.values()
-        for dtype in (FP16, FP32, INT64)
-        if dtype in op.datatypes
-    ],
-)
+@pytest.mark.parametrize(("op", "dtype"), MATRIX)
 def test_a_kernel_declares_its_temporaries(op, dtype, monkeypatch):
     def work():
         with suppress(OpError):

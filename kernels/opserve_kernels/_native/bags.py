@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 
 from opserve_kernels._datatypes import INT64, Array, DType
+from opserve_kernels._layout import ids_from_offsets
 from opserve_kernels._memory import about_to_allocate
 from opserve_kernels._native.board import shared_out
 from opserve_kernels._native.filling import copy
@@ -68,8 +69,7 @@ def embedding_bag(
             split(_starts_loop(offsets.dtype), starts.size, starts.nbytes, starts, offsets, indices.size)
             reduce_bags(Groups(indices.size, starts))
             return
-        about_to_allocate(8 * len(indices) + 24 * offsets.size)
-        segment_ids = np.arange(offsets.size).repeat(np.diff(offsets, append=len(indices)))
+        segment_ids = ids_from_offsets(offsets, len(indices))
     if indices.ndim > 1:  # Each further position has bags of its own.
         about_to_allocate(16 * indices.size)
         positions = indices.size // len(indices)

@@ -14,7 +14,7 @@ from opserve_kernels._native.board import piece_address, run_piece
 from opserve_kernels._native.intrinsics import stack_array, word_at
 from opserve_kernels._native.jit import INT, Loop, specialised
 from opserve_kernels._native.pool import dispatch, start_helpers
-from opserve_kernels._native.tracing import SCRATCH, Pass, Traced, tracing
+from opserve_kernels._native.tracing import SCRATCH, SCRATCH_ALIGNMENT, Pass, Traced, tracing
 
 # Takes a list of tensors like those that were traced. False if a pass raised an error.
 Replay: TypeAlias = Callable[[list[Array]], bool]
@@ -24,7 +24,6 @@ _MAX_SLOTS = 16
 _MAX_CONSTANT_BYTES = 1 << 14
 _MAX_SCRATCH_BYTES = 1 << 24  # Work that needs more has nothing to gain.
 _FIRST_FIELD = object.__basicsize__  # In the C interfaces of both, an ndarray's data; and a list's length, then items.
-_ALIGNMENT = 64
 # A pass in a program: this head, the loop's arguments as words, and pairs of a word and the slot that it points into.
 _FUNCTION, _EXTENT, _MOST_PIECES, _PER_THREAD, _FLAG, _WANTED, _WORDS, _POINTERS, _HEAD = range(9)
 
@@ -38,7 +37,8 @@ def _player() -> Loop:
         count, items = word_at(tensors + _FIRST_FIELD), word_at(tensors + _FIRST_FIELD + 8)
         for i in range(count):
             bases[i + 1] = word_at(word_at(items + 8 * i) + _FIRST_FIELD)
-        bases[SCRATCH] = (bases[count] + _ALIGNMENT - 1) & -_ALIGNMENT  # If there is any, it comes last.
+        # If there is any scratch, it comes last.
+        bases[SCRATCH] = (bases[count] + SCRATCH_ALIGNMENT - 1) & -SCRATCH_ALIGNMENT
         for _ in range(passes):
             function, head, at = word_at(at + 8 * _FUNCTION), at, at + 8 * _HEAD
             for i in range(word_at(head + 8 * _WORDS)):
@@ -107,7 +107,7 @@ def recorded(work: Callable[..., None], tensors: Sequence[Any]) -> Replay | None
         return None
     player: Any = _player()
     play, program = player.get_overload(player.signatures[0]), constants[-1].ctypes.data
-    new_scratch = allocator((trace.scratch_bytes + _ALIGNMENT,), UINT8) if trace.scratch_bytes else None
+    new_scratch = allocator((trace.scratch_bytes + SCRATCH_ALIGNMENT,), UINT8) if trace.scratch_bytes else None
     passes, most_pieces = len(trace.passes), max((one.most_pieces for one in trace.passes), default=1)
 
     def replay(tensors: list[Array], _alive: object = constants) -> bool:

@@ -15,7 +15,7 @@ from opserve_kernels._memory import empty
 from opserve_kernels._opaque import Opaque
 
 SCRATCH = 0  # the slot of the memory that passes share
-_ALIGNMENT = 64
+SCRATCH_ALIGNMENT = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +63,7 @@ def scratch(shape: Shape, dtype: DType) -> Array:
     if (trace := current.trace) is None:
         return empty(shape, dtype)
     tensor = Traced(dtype, shape, SCRATCH, trace.scratch_bytes)
-    trace.scratch_bytes += -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
+    trace.scratch_bytes += -(-tensor.nbytes // SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
     return cast(Array, tensor)
 
 

@@ -3,8 +3,7 @@
 import numpy as np
 
 from opserve_kernels._datatypes import FP64, INT64, Array
-from opserve_kernels._layout import as_rows
-from opserve_kernels._memory import about_to_allocate
+from opserve_kernels._layout import as_rows, ids_from_offsets
 from opserve_kernels._ort.folds import PLAIN_FP64_TERMS
 from opserve_kernels._ort.graph import Graph, Value
 from opserve_kernels._ort.indexing import bits
@@ -32,9 +31,7 @@ def embedding_bag(
     weights: Array | None = None,
 ) -> None:
     if segment_ids is None:  # In a graph this would need CumSum, which takes quadratic time on CUDA.
-        starts = on_host(offsets)
-        about_to_allocate(8 * len(indices) + 24 * starts.size)
-        segment_ids = np.arange(starts.size).repeat(np.diff(starts, append=len(indices)))
+        segment_ids = ids_from_offsets(on_host(offsets), len(indices))
     result, table = as_rows(out, 1), as_rows(x, 1)
     inputs = {"x": table, "indices": as_rows(indices, 1), "ids": segment_ids, "shape": np.array(result.shape, INT64)}
     if weights is not None:

@@ -116,7 +116,8 @@ def _from_protocol(body: memoryview, header_length: int | None) -> tuple[Request
     if len(body) > _SHORT_HEADER_BYTES and any(each.dtype == BYTES for each in inputs):
         about_to_block()
     tensors = read_tensors(inputs, body, len(text), about_to_allocate)
-    return Request(tensors, parameters.copy(), None, None, outputs, brief is not None, brief), preferences
+    request = Request(tensors, parameters.copy(), outputs=outputs, is_brief=brief is not None, whole_json=brief)
+    return request, preferences
 
 
 def _from_form(body: memoryview, content_type: str) -> Request:

@@ -79,8 +79,10 @@ class OnnxModel:
         provider = self._device.provider if self._device else CPU
         # By path, so that external weights are found beside it.
         self._session = session = open_session(str(path), thread_count(), provider)
-        elsewhere, nodes = nodes_elsewhere(session, provider)
-        self.placement = {"backend": self.backend, "nodes": nodes, "cpu_nodes": len(elsewhere)} if on_cuda else {}
+        self.placement: dict[str, str | int] = {}
+        if on_cuda:
+            elsewhere, nodes = nodes_elsewhere(session, provider)
+            self.placement = {"backend": self.backend, "nodes": nodes, "cpu_nodes": len(elsewhere)}
         inputs, outputs = session.get_inputs(), session.get_outputs()
         any_rank = set() if all(node.shape for node in (*inputs, *outputs)) else _of_unknown_rank(path)
         self.inputs = [_port(node, any_rank) for node in inputs]
@@ -101,14 +103,13 @@ class OnnxModel:
             if name in wanted and UNKNOWN not in spec.shape:
                 check_fits(spec, max_bytes, f"output {name!r}")
                 foreseen += spec.nbytes
-        dtypes = {port.name: port.dtype for port in self.outputs}
-        # Text cannot be bound to a device.
-        if self._device and BYTES not in (
-            *(tensor.dtype for tensor in inputs.values()),
-            *(dtypes[name] for name in wanted),
-        ):
-            placed = {name: _on_device_if_it_fits(tensor, access) for name, tensor in inputs.items()}
-            return self._device.run_model(self._session, placed, {name: dtypes[name] for name in wanted})
+        if self._device:
+            ports = {port.name: port for port in self.outputs}
+            dtypes = {name: ports[name].dtype for name in wanted}
+            # Text cannot be bound to a device.
+            if BYTES not in (*dtypes.values(), *(tensor.dtype for tensor in inputs.values())):
+                placed = {name: _on_device_if_it_fits(tensor, access) for name, tensor in inputs.items()}
+                return self._device.run_model(self._session, placed, dtypes)
         about_to_allocate(foreseen)
         return self._run_on_arrays({name: on_host(tensor) for name, tensor in inputs.items()}, wanted, foreseen)
 
