@@ -7,10 +7,10 @@ import numpy as np
 from opserve_kernels._datatypes import FP32, FP64, INT64, Array, DType
 from opserve_kernels._native.board import shared_out
 from opserve_kernels._native.grouping import groups_within
-from opserve_kernels._native.intrinsics import flattened, prefetch, stack_array
+from opserve_kernels._native.intrinsics import flattened, stack_array
 from opserve_kernels._native.jit import INT, Compiled, Loop, reads, scalar, specialised, writes
 from opserve_kernels._native.lanes import has_lanes, lanes
-from opserve_kernels._native.values import loader, storer
+from opserve_kernels._native.values import loader, prefetch_span, storer
 
 _LANE_COUNTS = (64, 32, 16, 8)  # 64 FP32s fill half of AVX2's registers.
 _FP32_TERMS = 128  # An FP32 sum of this many stays within 1e-5 of the sum of magnitudes.
@@ -40,10 +40,7 @@ def _sum_loop(dtype: DType, count: int, mean: bool, weighted: bool) -> Loop:
         else:
             last = np.uint64(order.size - 1)
             for member in members:
-                coming = order[min(member + ahead, last)] * (width * itemsize)
-                for offset in range(0, count * itemsize, _CACHE_LINE):
-                    prefetch(tile, coming + offset)
-                prefetch(tile, coming + count * itemsize - 1)
+                prefetch_span(tile, order[min(member + ahead, last)] * (width * itemsize), count * itemsize)
                 sums = add(sums, tile, order[member] * width, weight(weights, member))
         return sums
 

@@ -12,10 +12,10 @@ from opserve_kernels._native.filling import clear, copy
 from opserve_kernels._native.gather import FIXED_SIZES, addressed_rows, linear_rows
 from opserve_kernels._native.grouping import with_groups
 from opserve_kernels._native.groups import fold_groups
-from opserve_kernels._native.intrinsics import copy_bytes, prefetch, stack_array
+from opserve_kernels._native.intrinsics import copy_bytes, stack_array
 from opserve_kernels._native.jit import INT, Compiled, Loop, reads, scalar, specialised, writes
 from opserve_kernels._native.pool import split
-from opserve_kernels._native.values import prefetch_row, wrapped
+from opserve_kernels._native.values import prefetch_row, prefetch_span, wrapped
 
 _AHEAD = 16
 _STRIP = 4096
@@ -57,7 +57,7 @@ def _scatter_loop(adds: bool, dtype: DType, index_type: DType, fixed_width: int)
             for at in range(last + 1):
                 coming = np.uint64(min(at + ahead, last))
                 if fixed_width:
-                    prefetch(out, np.int64(targets[coming]) * fixed_bytes)
+                    prefetch_span(out, np.int64(targets[coming]) * fixed_bytes, fixed_bytes)
                 else:
                     prefetch_row(out[targets[coming]])
                     prefetch_row(updates[sources[coming]])

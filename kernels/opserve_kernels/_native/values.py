@@ -123,6 +123,13 @@ def wrapped(index: Any, size: Any) -> Any:
 
 
 @scalar
+def prefetch_span(array: Any, first: int, nbytes: int) -> None:
+    for offset in range(0, nbytes, _CACHE_LINE):
+        prefetch(array, first + offset)
+    if nbytes > 8:  # More than one number may end in a further line, since a table can start anywhere.
+        prefetch(array, first + nbytes - 1)
+
+
+@scalar
 def prefetch_row(row: Any) -> None:
-    for offset in range(0, min(row.size * row.itemsize, _PREFETCHED_BYTES), _CACHE_LINE):
-        prefetch(row, offset)
+    prefetch_span(row, 0, min(row.size * row.itemsize, _PREFETCHED_BYTES))
