@@ -35,6 +35,11 @@ def cuda_device() -> "Device":
     return _cuda
 
 
+def device_failure() -> str | None:
+    """Return why this process can never use its GPU again, or None if nothing is wrong."""
+    return None if _cuda is None or isinstance(_cuda, str) else _cuda.failure
+
+
 def backend_named(name: object) -> str:
     """A back end that this machine has."""
     if not isinstance(name, str) or (backend := name.strip().lower()) not in BACKENDS:

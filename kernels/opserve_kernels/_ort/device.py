@@ -26,6 +26,7 @@ def _unchanged(g: Graph, x: Value) -> Value:
 class Device:
     def __init__(self, label: str, provider: Provider, graph: type[Graph], total_bytes: int) -> None:
         self.label, self.provider, self.total_bytes = label, provider, total_bytes
+        self.failure: str | None = None
         self._graph = graph
         self._session = lru_cache(maxsize=_SESSIONS)(self._open)
         self._copier = open_session(

@@ -20,7 +20,7 @@ from opserve._settings import Settings
 from opserve._store.allocator import stop_hoarding
 from opserve._store.checkpoints import Checkpointer
 from opserve._store.store import Store
-from opserve_kernels._backends import ORT_CUDA, backend_named
+from opserve_kernels._backends import ORT_CUDA, backend_named, device_failure
 from opserve_kernels._catalogue import find
 from opserve_kernels._catalogue.declaration import Form
 from opserve_kernels._errors import UnsupportedError, show
@@ -65,8 +65,13 @@ class Service:
             self._checkpointer.stop()
 
     @property
+    def live(self) -> bool:
+        """Only a restart brings a failed GPU back."""
+        return device_failure() is None
+
+    @property
     def ready(self) -> bool:
-        return not (self.stopping or self._warmup.failed)
+        return self.live and not (self.stopping or self._warmup.failed)
 
     def run_op(self, form: Form, request: Request) -> Reply:
         return run_op(self.store, self.settings.backend, self._repeats, form, request)

@@ -105,7 +105,7 @@ def add_server_routes(app: FastAPI, service: Service, metrics: Metrics) -> None:
 
     @app.get("/v2/health/live", tags=["server"])
     async def live() -> Response:
-        return json_response({"live": True})
+        return json_response({"live": service.live}, 200 if service.live else 503)
 
     @app.get("/v2/health/ready", tags=["server"])
     async def ready() -> Response:
