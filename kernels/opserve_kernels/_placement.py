@@ -31,6 +31,13 @@ def on_device(dtype: DType, shape: Shape, allocation: Allocation) -> Array:
     return cast(Array, DeviceTensor(dtype, shape, allocation))
 
 
+def empty_beside(tensor: Any, shape: Shape) -> Array:
+    """Return a tensor for a kernel to fill, of the same type as `tensor` and in the same memory."""
+    if type(tensor) is DeviceTensor:
+        return on_device(tensor.dtype, shape, Allocation(tensor.allocation.device))
+    return empty(shape, tensor.dtype)
+
+
 def on_host(tensor: Any, out: Array | None = None) -> Array:
     """A device's tensor as an array, perhaps in `out`. Anything else stays as it is."""
     if type(tensor) is not DeviceTensor:

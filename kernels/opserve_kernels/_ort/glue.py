@@ -4,12 +4,13 @@ from collections.abc import Callable
 
 import numpy as np
 
-from opserve_kernels._datatypes import BOOL, FLOATS, FP16, FP64, INT64, Array, DType, Shape, working_type
+from opserve_kernels._datatypes import BOOL, FLOATS, FP16, FP64, INT32, INT64, Array, DType, Shape, working_type
 from opserve_kernels._ort.folds import reduce_groups
 from opserve_kernels._ort.graph import Graph, Value
 from opserve_kernels._ort.indexing import bits
 from opserve_kernels._ort.reduce import MiddleAxis
 from opserve_kernels._ort.sessions import run_graph
+from opserve_kernels._placement import empty_beside
 
 _FP16_OVERFLOW = 65520.0  # Halfway from the largest FP16 to what would be the next.
 
@@ -28,8 +29,18 @@ def _where_graph(g: Graph, dtype: DType, condition: Value, x: Value, y: Value) -
     return g.where(g.is_nonzero(condition), g.cast(x, dtype), g.cast(y, dtype))
 
 
+def _in_type_of(out: Array, x: Array) -> Array:
+    if x.dtype == out.dtype:
+        return x
+    cast(converted := empty_beside(out, x.shape), x)
+    return converted
+
+
 def where(out: Array, condition: Array, x: Array, y: Array) -> None:
-    dtype = working_type(out.dtype) if out.dtype in FLOATS else INT64  # Where lacks most integer types, and BOOL.
+    if out.dtype in FLOATS:  # As integers they keep their bits: Where loses -0.0, and Cast a NaN's payload.
+        signed = np.dtype(f"i{out.itemsize}")
+        out, x, y = (_in_type_of(out, each).view(signed) for each in (out, x, y))
+    dtype = INT32 if np.can_cast(out.dtype, INT32) else INT64  # Where lacks most integer types, and BOOL.
     run_graph(out, _where_graph, dtype, condition=condition, x=x, y=y)
 
 
@@ -81,10 +92,13 @@ def _rounded_once_to_fp16(g: Graph, x: Value) -> Value:
     outer, inner = (g.cast(g.cast(g("Mul", x, factor), FP16), FP64) for factor in (1 + 2**-20, 1 - 2**-20))
     tie, magnitude = g("Abs", g("Mul", g("Add", outer, inner), 0.5)), g("Abs", x)
     tie = g.where(g("Greater", tie, _FP16_OVERFLOW), _FP16_OVERFLOW, tie)
-    return g.where(g("Greater", magnitude, tie), outer, g.where(g("Less", magnitude, tie), inner, x))
+    nearest = g.where(g("Greater", magnitude, tie), outer, g.where(g("Less", magnitude, tie), inner, x))
+    return g.where(g.is_nonzero(nearest), nearest, g("Mul", x, 0))  # A zero takes the sign of x, which Where lost.
 
 
 def _cast_graph(g: Graph, dtype: DType, x: Value) -> Value:
+    if x.dtype == dtype:
+        return x
     if (x.dtype, dtype) == (FP64, FP16):
         return _rounded_once_to_fp16(g, x)
     return g.is_nonzero(x) if dtype == BOOL else g.computable(x)

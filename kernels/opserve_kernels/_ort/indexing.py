@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from opserve_kernels._datatypes import FP64, INT64, Array, Shape, component, unsigned_like
+from opserve_kernels._datatypes import FLOATS, FP64, INT64, Array, Shape, component, unsigned_like
 from opserve_kernels._layout import as_rows, row_pitches
 from opserve_kernels._ort.graph import Graph, Value
 from opserve_kernels._ort.sessions import run_graph
@@ -79,9 +79,13 @@ def gather_nd(out: Array, x: Array, index: Array) -> None:
 
 def _scatter_add_graph(g: Graph, depth: int, x: Value, updates: Value, **coordinates: Value) -> Value:
     rows = _linear_rows(g, depth, **coordinates)
-    return g.added_onto(
+    sums = g.added_onto(
         g.computable(x), g.computable(updates), lambda table, each: scatter_rows(g, table, rows, each, "add")
     )
+    if x.dtype not in FLOATS or sums.dtype == x.dtype:
+        return sums
+    # The other rows come straight from x, since a cast there and back would change their NaNs' bits.
+    return scatter_rows(g, x, rows, g.cast(g("Gather", sums, rows), x.dtype), "none")
 
 
 def scatter_nd_add(out: Array, x: Array, index: Array, updates: Array) -> None:
