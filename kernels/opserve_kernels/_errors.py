@@ -29,6 +29,12 @@ class TooLargeError(OpError):
     code = "too_large"
 
 
+class DeviceFailedError(OpError):
+    """This process can never use its GPU again. The code tells a caller to try another server."""
+
+    code = "overloaded"
+
+
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = 140
 

@@ -13,6 +13,7 @@ from opserve_kernels._ort.device import Device
 from opserve_kernels._ort.graph import Graph
 from opserve_kernels._ort.runtime import CPU
 
+FATAL_BYTES = 70_007
 FLOATS, WIDE = {"float32", "float64"}, {"int32", "int64", "uint32", "uint64"}
 INTEGERS = WIDE | {"int8", "int16", "uint8", "uint16"}
 EVERY = FLOATS | INTEGERS | {"bool", "float16", "bfloat16"}
@@ -45,8 +46,12 @@ class StrictGraph(CudaGraph):
         return result
 
 
+def _illegal_access():
+    raise RuntimeError("CUDA failure 700: an illegal memory access was encountered")
+
+
 class StandIn(Device):
-    """It notes the size of each download, and has no room for a result of 77,777 bytes."""
+    """It notes each download's size, and has no room for a result of 77,777 bytes. One of `FATAL_BYTES` breaks it."""
 
     def __init__(self):
         super().__init__("CUDA", CPU, StrictGraph, 1 << 30)
@@ -61,6 +66,9 @@ class StandIn(Device):
             raise RuntimeError(
                 "BFCArena::AllocateRawInternal Failed to allocate memory for requested buffer of size 77777"
             )
+        if any(value.tensor_size_in_bytes() == FATAL_BYTES for value in values):
+            self._copier.probe = _illegal_access
+            _illegal_access()
         return values
 
 

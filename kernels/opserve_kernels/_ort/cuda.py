@@ -5,10 +5,16 @@ import ctypes
 import io
 from importlib.metadata import distributions
 
+import numpy as np
+
+from opserve_kernels._datatypes import FP32
 from opserve_kernels._errors import UnsupportedError
 from opserve_kernels._ort.cuda_graph import CudaGraph
 from opserve_kernels._ort.device import Device
+from opserve_kernels._ort.graph import Graph, Value
 from opserve_kernels._ort.runtime import FATAL_ONLY, Provider, onnxruntime
+from opserve_kernels._ort.sessions import run_graph
+from opserve_kernels._placement import Allocation, on_device
 
 _PROVIDER = Provider(
     "CUDAExecutionProvider",
@@ -51,6 +57,18 @@ def _share_one_arena() -> None:
     onnxruntime.create_and_register_allocator_v2(_PROVIDER.name, memory, {}, growth)
 
 
+def _largest(g: Graph, x: Value) -> Value:
+    return g("ReduceMax", x, g.constant([1]))
+
+
+def _check_cudnn(device: Device) -> None:
+    """ONNX Runtime starts without cuDNN, and misses it only in a node that needs it, as this one does."""
+    try:
+        run_graph(on_device(FP32, (2, 1, 2), Allocation(device)), _largest, x=np.zeros((2, 2, 2), FP32))
+    except UnsupportedError as error:
+        raise _unusable(f"it needs cuDNN 9; {_INSTALL}.\n{error}") from None
+
+
 def open_device() -> Device:
     if _is_installed("onnxruntime") and _is_installed("onnxruntime-gpu"):
         raise _unusable(
@@ -64,6 +82,10 @@ def open_device() -> Device:
         with contextlib.redirect_stdout(io.StringIO()):  # It prints what it misses, and the next call raises that.
             onnxruntime.preload_dlls()
         _share_one_arena()
-        return Device("CUDA", _PROVIDER, CudaGraph, total_bytes)
+        device = Device("CUDA", _PROVIDER, CudaGraph, total_bytes)
+        _check_cudnn(device)
+    except UnsupportedError:
+        raise
     except Exception as error:
         raise _unusable(f"it needs a driver for CUDA 13, and NVIDIA's libraries; {_INSTALL}.\n{error}") from None
+    return device

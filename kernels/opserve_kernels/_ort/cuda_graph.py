@@ -1,6 +1,6 @@
 """Writes the same graphs in the nodes and types that ONNX Runtime's CUDA provider has, and gets right."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,13 @@ _HALF = 2**32
 
 
 class CudaGraph(Graph):
+    copy_options: Mapping[str, str] = {"enable_cudnn": "0"}
+
+    def provider_options(self) -> Mapping[str, str]:
+        """By default, a session holds a cuBLAS and a cuDNN handle, and one more of each for every run at once."""
+        uses_cudnn = any(node.op_type.startswith("Reduce") for node in self._nodes)
+        return {"use_ep_level_unified_stream": "1", "enable_cudnn": str(int(uses_cudnn))}
+
     def __call__(self, op: str, first: Value, *others: Value | float, **attributes: Any) -> Value:
         if op in COMPARISONS and first.dtype.itemsize < 4 and (op, first.dtype) != ("Equal", BOOL):
             first = self.cast(first, INT32)

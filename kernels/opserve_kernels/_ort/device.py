@@ -1,76 +1,111 @@
 """A provider with memory of its own: it runs graphs there, and moves tensors in and out. Nothing here is CUDA's."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+import logging
+import threading
+from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from opserve_kernels._datatypes import UINT8, Array, DType
+from opserve_kernels._datatypes import Array, DType
 from opserve_kernels._deferral import about_to_block
-from opserve_kernels._errors import InvalidArgumentError, OpError, TooLargeError, UnsupportedError
-from opserve_kernels._ort.graph import OUTPUT, Graph, Value
-from opserve_kernels._ort.runtime import Provider, nodes_elsewhere, onnxruntime, open_session, ran_out_of_memory
-from opserve_kernels._ort.sessions import Recipe, bind_input, fill
+from opserve_kernels._errors import DeviceFailedError, InvalidArgumentError, OpError, TooLargeError, UnsupportedError
+from opserve_kernels._memory import empty
+from opserve_kernels._ort.copier import Copier
+from opserve_kernels._ort.graph import OUTPUT, Graph
+from opserve_kernels._ort.runtime import Provider, input_memories, nodes_elsewhere, open_session, ran_out_of_memory
+from opserve_kernels._ort.sessions import Recipe, address_of, bind_input
 from opserve_kernels._placement import Allocation, DeviceTensor, on_device
 
+T = TypeVar("T")
 MAX_ELEMENTS = 2**31 - 1  # Many kernels index with 32 bits.
 _SESSIONS = 128  # Each holds some of the device's memory.
+_QUICK_COPY_BYTES = 1 << 20  # This much may be copied with the GIL held.
 
-
-def _unchanged(g: Graph, x: Value) -> Value:
-    return x
+_log = logging.getLogger("opserve")
 
 
 class Device:
     def __init__(self, label: str, provider: Provider, graph: type[Graph], total_bytes: int) -> None:
         self.label, self.provider, self.total_bytes = label, provider, total_bytes
         self.failure: str | None = None
+        self._failing = threading.Lock()
         self._graph = graph
         self._session = lru_cache(maxsize=_SESSIONS)(self._open)
-        self._copier = open_session(
-            Recipe(_unchanged, (), (("x", UINT8),), UINT8).model(Graph()), 1, provider, generated=True
-        )
+        self._copier = Copier(provider.with_options(graph.copy_options))
 
-    def _open(self, recipe: Recipe) -> Any:
-        """Only arithmetic on shapes may run on the CPU. ONNX Runtime's own switch would forbid that too."""
-        session = open_session(recipe.model(graph := self._graph()), 1, self.provider, generated=True)
+    def _open(self, recipe: Recipe) -> tuple[Any, threading.Lock]:
+        """Return a graph's session, and the lock that its runs take, since they share one set of library handles."""
+        model = recipe.model(graph := self._graph())
+        session = open_session(model, 1, self.provider.with_options(graph.provider_options()), generated=True)
+        # Only arithmetic on shapes may run on the CPU. ONNX Runtime's own switch would forbid that too.
         for node in nodes_elsewhere(session, self.provider)[0]:
             if node.name not in graph.shape_nodes:
                 raise UnsupportedError(f"{self.label} has no {node.op_type} for this op's datatypes")
-        return session
+        return session, threading.Lock()
 
-    @contextmanager
-    def _failing_one_request(self, otherwise: type[OpError], prefix: str) -> Iterator[None]:
+    def attempt(self, work: Callable[[], T], otherwise: type[OpError], prefix: str) -> T:
+        """Do work that uses the device. It raises `otherwise`, unless the device has failed or is out of memory.
+
+        The arena keeps blocks that fit only earlier work. So work that runs out of memory runs again without them.
+        """
         about_to_block()
-        try:
-            yield
-        except OpError:
-            raise
-        except Exception as error:
-            if not ran_out_of_memory(error):
-                raise otherwise(f"{prefix}: {error}") from None
-            self._release_unused_memory()
-            raise TooLargeError(f"{self.label} ran out of memory: {error}") from None
+        for _ in range(2):
+            self._raise_if_failed()
+            try:
+                return work()
+            except OpError:
+                raise
+            except Exception as error:
+                self._probe()
+                if not ran_out_of_memory(error):
+                    raise otherwise(f"{prefix}: {error}") from None
+                shortage = str(error)
+            self._copier.shrink_arena()  # Until here, the traceback held the failed work's tensors.
+        raise TooLargeError(f"{self.label} ran out of memory: {shortage}")
 
-    def _release_unused_memory(self) -> None:
-        """An arena keeps what it took for the work that failed."""
-        options = onnxruntime.RunOptions()
-        options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "gpu:0")
-        with suppress(Exception):
-            self._copier.run(None, {"x": np.zeros(1, UINT8)}, options)
+    def _probe(self) -> None:
+        """Ask the device whether it still works. A fatal error has many codes, and libraries report it as their own."""
+        try:
+            self._copier.probe()
+        except Exception as error:
+            with self._failing:
+                if self.failure is None:
+                    self.failure = f"{self.label} has failed, and only a restart brings it back: {error}"
+                    _log.error("%s", self.failure)
+        self._raise_if_failed()
+
+    def _raise_if_failed(self) -> None:
+        if self.failure is not None:
+            raise DeviceFailedError(self.failure) from None
 
     def upload(self, array: Array) -> Array:
         """A copy of an array that is not empty. The array must not change while the copy is in use."""
-        with self._failing_one_request(UnsupportedError, f"{self.label} cannot take the tensor"):
-            value = onnxruntime.OrtValue.ortvalue_from_shape_and_type([array.nbytes], np.uint8, self.provider.memory, 0)
-            value.update_inplace(array.reshape(-1).view(UINT8))
+        value = self.attempt(
+            lambda: self._copier.upload(array, self._copier.allocate(array.nbytes)),
+            UnsupportedError,
+            f"{self.label} cannot take the tensor",
+        )
         return on_device(array.dtype, array.shape, Allocation(self, value, array))
 
     def download(self, tensor: DeviceTensor, out: Array) -> None:
-        with self._failing_one_request(UnsupportedError, f"{self.label} cannot return the tensor"):
-            fill(out.reshape(-1).view(UINT8), self._copier, x=tensor.ravel().view(UINT8))
+        prefix = f"{self.label} cannot return the tensor"
+        self.attempt(lambda: self._copier.download(tensor, out), UnsupportedError, prefix)
+
+    def _placed(self, session: Any, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        """Return the inputs, with each large one where the session reads it. Binding would copy it with the GIL."""
+        placed, here = dict(inputs), self.provider.memory
+        large: dict[str, Any] = {name: each for name, each in inputs.items() if each.nbytes > _QUICK_COPY_BYTES}
+        memories = input_memories(session) if large else {}
+        for name, tensor in large.items():
+            is_here, is_read_here = isinstance(tensor, DeviceTensor), memories.get(name, here) == here
+            if is_read_here and not is_here:
+                placed[name] = on_device(tensor.dtype, tensor.shape, Allocation(self, self._copier.upload(tensor)))
+            elif is_here and not is_read_here:
+                placed[name] = empty(tensor.shape, tensor.dtype)
+                self._copier.download(tensor, placed[name])
+        return placed
 
     def _run(self, session: Any, inputs: Mapping[str, Array], wanted: Iterable[str]) -> list[Any]:
         binding = session.io_binding()  # One for each call, since calls run at once.
@@ -85,18 +120,32 @@ class Device:
     def run_graph(self, recipe: Recipe, out: DeviceTensor, inputs: Mapping[str, Array], spans: int) -> None:
         if (largest := max(spans, out.size, *(tensor.size for tensor in inputs.values()))) > MAX_ELEMENTS:
             raise UnsupportedError(f"{self.label} takes at most {MAX_ELEMENTS} elements, and this op spans {largest}")
-        with self._failing_one_request(UnsupportedError, f"{self.label} cannot run this op"):
-            [value] = self._run(self._session(recipe), inputs, [OUTPUT])
+
+        def run() -> list[Any]:
+            session, lock = self._session(recipe)
+            placed = self._placed(session, inputs)
+            with lock:
+                return self._run(session, placed, [OUTPUT])
+
+        [value] = self.attempt(run, UnsupportedError, f"{self.label} cannot run this op")
         assert value.tensor_size_in_bytes() == out.nbytes
         out.allocation.value = value
 
+    def _output(self, value: Any, dtype: DType, inputs: Iterable[Any]) -> Array:
+        """Return a model's output as a tensor that keeps its memory alive. An input that passes through does not."""
+        if not all(shape := tuple(value.shape())):
+            return np.empty(shape, dtype)
+        source = next((each for each in inputs if each.size and address_of(each) == value.data_ptr()), None)
+        if source is not None:
+            value = source.allocation.value if isinstance(source, DeviceTensor) else self._copier.upload(source)
+        return on_device(dtype, shape, Allocation(self, value))
+
     def run_model(self, session: Any, inputs: Mapping[str, Array], wanted: Mapping[str, DType]) -> dict[str, Array]:
         """The outputs stay here."""
-        with self._failing_one_request(InvalidArgumentError, "the model failed on these inputs"):
-            values = self._run(session, inputs, wanted)
-        return {
-            name: on_device(dtype, tuple(value.shape()), Allocation(self, value))
-            if all(value.shape())
-            else np.empty(value.shape(), dtype)
-            for (name, dtype), value in zip(wanted.items(), values, strict=True)
-        }
+
+        def run() -> dict[str, Array]:
+            placed = self._placed(session, inputs)
+            values = zip(wanted.items(), self._run(session, placed, wanted), strict=True)
+            return {name: self._output(value, dtype, placed.values()) for (name, dtype), value in values}
+
+        return self.attempt(run, InvalidArgumentError, "the model failed on these inputs")

@@ -34,6 +34,8 @@ def onnx_type(dtype: DType) -> int:
 
 
 class Graph:
+    copy_options: Mapping[str, str] = {}  # the provider's options for a session that only copies
+
     def __init__(self) -> None:
         self._nodes: list[NodeProto] = []
         self._itemsizes: dict[str, int] = {}
@@ -60,6 +62,7 @@ class Graph:
         return value if value.dtype == dtype else self._add("Cast", (value,), dtype, to=onnx_type(dtype))
 
     def where(self, condition: Value, if_true: Value | float, if_false: Value) -> Value:
+        """The CPU provider turns -0.0 into 0.0 if it comes from `if_true`, or from an `if_false` that is broadcast."""
         if not isinstance(if_true, Value):
             if_true = self.constant(if_true, if_false.dtype)
         return self._add("Where", (condition, if_true, if_false), if_false.dtype)
@@ -91,6 +94,10 @@ class Graph:
 
     def is_finite(self, value: Value) -> Value:
         return self("Less", self("Abs", value), np.inf)
+
+    def provider_options(self) -> Mapping[str, str]:
+        """Return the provider's options for this graph's session, which has one run at a time."""
+        return {}
 
     def read_in_full(self) -> set[str]:
         """The values that some node does more with than pick from."""

@@ -8,10 +8,18 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # The Python switch comes too late fo
 
 import onnxruntime
 
-__all__ = ["CPU", "Provider", "nodes_elsewhere", "onnxruntime", "open_session", "ran_out_of_memory"]
+__all__ = ["CPU", "Provider", "input_memories", "nodes_elsewhere", "onnxruntime", "open_session", "ran_out_of_memory"]
 
 FATAL_ONLY = 4  # Errors reach the caller as exceptions; logging them too would let any request fill the log.
-_OUT_OF_MEMORY = ("failed to allocate", "bad_alloc", "out of memory", "alloc_failed", "smaller than requested bytes")
+_OUT_OF_MEMORY = (
+    "failed to allocate",
+    "bad_alloc",
+    "out of memory",
+    "alloc_failed",
+    "allocation_failed",
+    "allocation failed",
+    "smaller than requested bytes",
+)
 
 
 class Provider(NamedTuple):
@@ -19,6 +27,9 @@ class Provider(NamedTuple):
     memory: str  # ONNX Runtime's word for where its tensors lie
     options: Mapping[str, str] = {}
     session_settings: Mapping[str, str] = {}
+
+    def with_options(self, options: Mapping[str, str]) -> "Provider":
+        return self._replace(options={**self.options, **options})
 
 
 CPU = Provider("CPUExecutionProvider", "cpu")
@@ -50,6 +61,12 @@ def nodes_elsewhere(session: Any, provider: Provider) -> tuple[list[Any], int]:
         (part.ep_name, node) for part in session.get_provider_graph_assignment_info() for node in part.get_nodes()
     ]
     return [node for name, node in placed if name != provider.name], len(placed)
+
+
+def input_memories(session: Any) -> dict[str, str]:
+    """Return where the session reads each required input, in the words of `Provider.memory`."""
+    places = zip(session.get_inputs(), session.get_input_memory_infos(), strict=True)
+    return {node.name: memory.name.lower() for node, memory in places}
 
 
 def ran_out_of_memory(error: Exception) -> bool:

@@ -39,13 +39,14 @@ _serial_session = lru_cache(maxsize=512)(_open)
 _threaded_session = lru_cache(maxsize=16)(_open)
 
 
+def address_of(tensor: Array | DeviceTensor) -> int:
+    return int(tensor.allocation.value.data_ptr() if isinstance(tensor, DeviceTensor) else tensor.ctypes.data)
+
+
 def bind_input(binding: Any, name: str, tensor: Array | DeviceTensor) -> None:
     """Where it lies. ONNX Runtime copies it if its first node runs elsewhere."""
-    if isinstance(tensor, DeviceTensor):
-        memory, address = tensor.allocation.device.provider.memory, tensor.allocation.value.data_ptr()
-    else:
-        memory, address = "cpu", tensor.ctypes.data
-    binding.bind_input(name, memory, 0, onnx_type(tensor.dtype), tensor.shape, address)
+    memory = tensor.allocation.device.provider.memory if isinstance(tensor, DeviceTensor) else "cpu"
+    binding.bind_input(name, memory, 0, onnx_type(tensor.dtype), tensor.shape, address_of(tensor))
 
 
 def fill(out: Array, session: Any, **inputs: Array | DeviceTensor) -> None:

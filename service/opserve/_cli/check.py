@@ -7,7 +7,7 @@ import click
 
 from opserve._cli.serve import BACKEND
 from opserve_kernels import OpError, call
-from opserve_kernels._backends import NATIVE, backend_named
+from opserve_kernels._backends import NATIVE, backend_named, device_failure
 from opserve_kernels._catalogue import OPS, find
 from opserve_kernels._catalogue.declaration import Op
 from opserve_kernels._check.runner import SMALL_AND_VECTOR_SIZES, THREADED_BYTES, Verdict, cases, datatypes_of, judge
@@ -38,6 +38,8 @@ def check(names: tuple[str, ...], backend: str) -> None:
     totals: Counter[str] = Counter()
     for op in chosen:
         verdicts = {NAMES[dtype]: _verdict(op, dtype, backend) for dtype in datatypes_of(op)}
+        if failure := device_failure():
+            raise click.ClickException(failure)
         totals.update(verdict.outcome for verdict in verdicts.values())
         passed = sum(verdict.outcome == "pass" for verdict in verdicts.values())
         unsupported = " ".join(name for name, verdict in verdicts.items() if verdict.outcome == "unsupported")
