@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from opserve_kernels._catalogue.declaration import Op, Shaped, Spec, Tensor
-from opserve_kernels._catalogue.numbers import Number, list_as_tensor, number_as_tensor
+from opserve_kernels._catalogue.axes import mixed_type
+from opserve_kernels._catalogue.declaration import Bare, DatatypeError, Op, Shaped, Spec, Tensor
+from opserve_kernels._catalogue.numbers import Number, list_as_tensor, number_as_tensor, with_exact_integers
 from opserve_kernels._catalogue.parameters import MAX_RANK, NUMBER
-from opserve_kernels._datatypes import INT64, NAMES, Array, DType, names_of
+from opserve_kernels._datatypes import INEXACT, INT64, NAMES, Array, DType, names_of
 from opserve_kernels._errors import InvalidArgumentError, show, suggest
 
 _UNTYPED = frozenset({bool, int, float, str, dict, list, tuple})
@@ -67,7 +68,7 @@ def read_tensors(op: Op, arguments: Mapping[str, Any]) -> dict[str, Any]:
     # Lists first: they have a type of their own, which a bare number then goes by.
     for tensor in untyped:
         if isinstance(values := arguments[tensor.name], list | tuple):
-            typed[tensor.name] = _checked(op, tensor, _from_list(tensor, values, _type_of(tensor.typed_like, typed)))
+            typed[tensor.name] = _checked(op, tensor, _from_list(tensor, values, typed))
     numbers = {
         tensor.name: _checked(op, tensor, _from_number(tensor, arguments[tensor.name], _type_of(tensor.partner, typed)))
         for tensor in untyped
@@ -99,11 +100,17 @@ def _as_array(name: str, value: Any) -> Array:
     )
 
 
-def _from_list(tensor: Tensor, values: object, partner: DType | None) -> Array:
+def _from_list(tensor: Tensor, values: object, typed: Mapping[str, Array]) -> Array:
     array = _as_array(tensor.name, values)
     if tensor.is_index and not array.size:
         return array.astype(INT64)
-    if partner is not None:
+    if (required := _type_of(tensor.typed_like, typed)) is not None:
+        return list_as_tensor(tensor.name, values, required)
+    # A list keeps its own type wherever the op takes that beside its partner's.
+    partner = _type_of(tensor.partner, typed) if tensor.bare is Bare.FITTED else None
+    if partner not in INEXACT:
+        array = with_exact_integers(tensor.name, values, array)
+    if partner is not None and (array.dtype not in tensor.datatypes or mixed_type(array.dtype, partner) is None):
         return list_as_tensor(tensor.name, values, partner)
     return array
 
@@ -124,7 +131,7 @@ def _checked(op: Op, tensor: Tensor, array: Shaped) -> Shaped:
     if array.dtype not in tensor.datatypes:
         found = NAMES.get(array.dtype, "BYTES" if array.dtype.kind in "OSU" else str(array.dtype))
         allowed = ", ".join(names_of(tensor.datatypes))
-        raise InvalidArgumentError(f"{op.name} does not take {found} for {tensor.name}; it takes {allowed}")
+        raise DatatypeError(f"{op.name} does not take {found} for {tensor.name}; it takes {allowed}")
     if len(array.shape) > MAX_RANK:
         raise InvalidArgumentError(f"{tensor.name} has rank {len(array.shape)}; the limit is {MAX_RANK}")
     return array

@@ -7,6 +7,7 @@ import pytest
 from ml_dtypes import bfloat16
 
 from opserve_kernels import InvalidArgumentError, TooLargeError, call
+from opserve_kernels._native import glue
 
 NAN, INF = float("nan"), float("inf")
 
@@ -296,3 +297,55 @@ def test_glue_types(backend):
 def test_glue_refusals(op, arguments, message):
     with pytest.raises(InvalidArgumentError, match=message):
         call(op, **arguments)
+
+
+@pytest.mark.parametrize(
+    ("op", "x", "y", "expected"),
+    [
+        ("subtract", np.float32([1, 2]), [0.485, 0.5], np.float32([1, 2]) - np.float32([0.485, 0.5])),
+        ("subtract", [0.5, 0.25], np.float16([1, 2]), np.float16([-0.5, -1.75])),
+        ("matmul", np.float32([[1, 2]]), [0.5, 0.25], np.float32([1])),
+        ("concat", np.uint8([1]), [2, 3], np.uint8([1, 2, 3])),
+        ("add", np.complex64([1j]), [0.5], np.complex64([0.5 + 1j])),
+        ("bitwise_and", np.int16([6]), [3], np.int16([2])),
+        ("multiply", np.int32([3]), [0.5], np.float64([1.5])),
+        ("add", np.float64([0]), [2**63, -1], np.float64([2**63, -1])),
+        ("equal", np.uint64([2**63 + 5, 2**63 + 4]), [2**63 + 5, 7], np.array([True, False])),
+    ],
+)
+def test_a_list_takes_its_partners_type_only_where_its_own_will_not_do(op, x, y, expected):
+    np.testing.assert_array_equal(call(op, x=x, y=y), expected, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("x", "y", "words"),
+    [(np.uint8([1]), [300], "UINT8"), (np.float16([1]), [1e6], "FP16"), (np.int64([1]), [2**63, -1], "neither INT64")],
+)
+def test_a_list_that_does_not_fit_is_refused(x, y, words):
+    with pytest.raises(InvalidArgumentError, match=words):
+        call("add", x=x, y=y)
+
+
+@pytest.mark.parametrize(
+    ("x_shape", "y_shape"),
+    [
+        ((900, 64, 64), (900, 64, 64)),
+        ((3, 1, 700, 600), (5, 600, 2)),
+        ((600, 40, 64), (64,)),
+        ((64,), (2, 300, 64, 64)),
+    ],
+)
+def test_a_batched_fp16_matmul_converts_each_value_a_few_times_at_most(x_shape, y_shape):
+    class Counted(np.ndarray):
+        converted = 0
+
+        def astype(self, dtype):
+            Counted.converted += self.size
+            return np.asarray(self).astype(dtype)
+
+    rng = np.random.default_rng(0)
+    x, y = (rng.integers(-1, 2, shape).astype(np.float16) for shape in (x_shape, y_shape))
+    expected = (x.astype(np.float32) @ y.astype(np.float32)).astype(np.float16)
+    glue.matmul(out := np.empty_like(expected), x.view(Counted), y.view(Counted), transpose_y=False)
+    np.testing.assert_array_equal(out, expected)
+    assert x.size + y.size <= Counted.converted <= 1.1 * (x.size + y.size)

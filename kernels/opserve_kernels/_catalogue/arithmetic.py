@@ -3,7 +3,7 @@
 from functools import partial
 
 from opserve_kernels._catalogue.axes import broadcast, glue_type, normal_axis
-from opserve_kernels._catalogue.declaration import Bare, Op, Plan, Shaped, Spec, Tensor
+from opserve_kernels._catalogue.declaration import Bare, DatatypeError, Op, Plan, Shaped, Spec, Tensor
 from opserve_kernels._catalogue.parameters import BOOLEAN, INTEGER, Parameter
 from opserve_kernels._datatypes import BOOL, COMPLEX, EVERY, FLOATS, NAMES, DType
 from opserve_kernels._errors import InvalidArgumentError
@@ -12,14 +12,14 @@ from opserve_kernels._layout import around
 
 def _float_type(name: str, x: Shaped, y: Shaped) -> DType:
     if (dtype := glue_type(x, y)) not in FLOATS:
-        raise InvalidArgumentError(f"{name} takes floats, not {NAMES[dtype]}; cast x or y first")
+        raise DatatypeError(f"{name} takes floats, not {NAMES[dtype]}; cast x or y first")
     return dtype
 
 
 def _arithmetic_rule(name: str, x: Shaped, y: Shaped) -> Plan:
     dtype = _float_type(name, x, y) if name == "divide" else glue_type(x, y)
     if name == "subtract" and dtype == BOOL:
-        raise InvalidArgumentError("subtract does not take two BOOL tensors; cast them, or use logical_xor")
+        raise DatatypeError("subtract does not take two BOOL tensors; cast them, or use logical_xor")
     return Plan(Spec(dtype, broadcast(x.shape, y.shape)))
 
 

@@ -1,6 +1,6 @@
 """Checks that several shape rules share."""
 
-from opserve_kernels._catalogue.declaration import Shaped
+from opserve_kernels._catalogue.declaration import DatatypeError, Shaped
 from opserve_kernels._datatypes import FLOATS, INEXACT, NAMES, DType, Shape
 from opserve_kernels._errors import InvalidArgumentError
 
@@ -26,7 +26,7 @@ def broadcast(first: Shape, second: Shape) -> Shape:
 def require_one_datatype(**tensors: Shaped) -> None:
     if len({tensor.dtype for tensor in tensors.values()}) > 1:
         found = " and ".join(NAMES[tensor.dtype] for tensor in tensors.values())
-        raise InvalidArgumentError(f"{' and '.join(tensors)} must have one datatype, not {found}")
+        raise DatatypeError(f"{' and '.join(tensors)} must have one datatype, not {found}")
 
 
 def require_sizes(shape: Shape) -> None:
@@ -34,9 +34,18 @@ def require_sizes(shape: Shape) -> None:
         raise InvalidArgumentError(f"shape must have no negative size, but is {list(shape)}")
 
 
-def glue_type(x: Shaped, y: Shaped) -> DType:
-    """The type of a glue op's result. Nothing is widened unasked, so a float stays the type that a model expects."""
-    for first, second in ((x.dtype, y.dtype), (y.dtype, x.dtype)):
+def mixed_type(x: DType, y: DType) -> DType | None:
+    """Return the type that two types give in a glue op, or None if they do not mix.
+
+    Nothing is widened unasked, so a float stays the type that a model expects.
+    """
+    for first, second in ((x, y), (y, x)):
         if first == second or (first in FLOATS and second not in INEXACT):
             return first
-    raise InvalidArgumentError(f"x is {NAMES[x.dtype]} and y is {NAMES[y.dtype]}; cast one of them first")
+    return None
+
+
+def glue_type(x: Shaped, y: Shaped) -> DType:
+    if (dtype := mixed_type(x.dtype, y.dtype)) is None:
+        raise DatatypeError(f"x is {NAMES[x.dtype]} and y is {NAMES[y.dtype]}; cast one of them first")
+    return dtype

@@ -9,8 +9,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 from opserve_kernels._catalogue.parameters import Parameter
 from opserve_kernels._datatypes import EVERY, INDICES, Array, DType, Shape
+from opserve_kernels._errors import InvalidArgumentError
 
 UNKNOWN = -1  # A size that only the values can tell. A rule gives it when it has a `Spec` in their place.
+
+
+class DatatypeError(InvalidArgumentError):
+    """The call is refused for its datatypes alone, so no other shapes or values would make it valid."""
 
 
 class Spec(NamedTuple):

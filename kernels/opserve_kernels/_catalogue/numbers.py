@@ -62,3 +62,15 @@ def list_as_tensor(name: str, values: object, dtype: DType) -> Array:
     except (OverflowError, TypeError, ValueError):
         pass
     raise InvalidArgumentError(f"{name} holds values that do not fit {NAMES[dtype]}: {show(values)}")
+
+
+def with_exact_integers(name: str, values: object, array: Array) -> Array:
+    """Return `array`, which NumPy made of `values`, unless NumPy rounded integers that INT64 does not hold."""
+    if array.dtype != object and not (array.dtype == FP64 and array.max(initial=0) >= 2**63):
+        return array
+    items = np.asarray(values, object)
+    if not all(isinstance(item, int | np.integer) for item in items.flat):
+        return array
+    if not all(0 <= item < 2**64 for item in items.flat):
+        raise InvalidArgumentError(f"{name} holds integers that neither INT64 nor UINT64 can hold: {show(values)}")
+    return items.astype(UINT64)

@@ -1,7 +1,7 @@
 """Ops for embedding tables."""
 
 from opserve_kernels._catalogue.axes import require_one_datatype, require_sizes
-from opserve_kernels._catalogue.declaration import Bare, Bounds, Offsets, Op, Plan, Shaped, Spec, Tensor
+from opserve_kernels._catalogue.declaration import Bare, Bounds, DatatypeError, Offsets, Op, Plan, Shaped, Spec, Tensor
 from opserve_kernels._catalogue.indexing import INDEX, TABLE, scatter_onto_rule
 from opserve_kernels._catalogue.numbers import Number, number_as_tensor
 from opserve_kernels._catalogue.parameters import INTEGER, INTEGER_LIST, NUMBER, Parameter, datatype_among, word_among
@@ -32,7 +32,7 @@ def _embedding_bag_rule(
     if not x.shape or not indices.shape:
         raise InvalidArgumentError("x and indices must have rank 1 or more, not 0")
     if mode in ("min", "max") and x.dtype in COMPLEX:
-        raise InvalidArgumentError(f"mode {mode} does not take {NAMES[x.dtype]}")
+        raise DatatypeError(f"mode {mode} does not take {NAMES[x.dtype]}")
     if weights is not None:
         require_one_datatype(x=x, weights=weights)
         if mode != "sum":
