@@ -28,6 +28,7 @@ def _cgroup_folders(controller: str) -> Iterator[Path]:
             yield from (root / folder for folder in (relative, *relative.parents))
 
 
+@cache
 def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for folder in _cgroup_folders("cpu"):
@@ -56,6 +57,11 @@ def thread_count() -> int:
             raise ValueError(f"OPSERVE_THREADS must be a positive whole number, not {setting!r}")
         _threads = int(setting) if setting else usable_cores()
     return _threads
+
+
+def spinning_thread_count() -> int:
+    """Return the threads for BLAS and ONNX Runtime. Theirs wait by spinning, so more than the cores is very slow."""
+    return min(thread_count(), usable_cores())
 
 
 def set_thread_count(count: int) -> None:

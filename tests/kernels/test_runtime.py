@@ -45,6 +45,57 @@ def test_a_read_only_install_caches_in_the_users_folder(unwritable_install, tmp_
     assert python(COUNT_COMPILES, **environment) == "4.5 True"
 
 
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "from opserve_kernels._native import extra",
+        "import opserve_kernels._native.extra as extra",
+        "from . import extra",
+        "from .extra import (\n    STEP,\n)",
+    ],
+)
+def test_an_edit_reaches_the_cache_however_its_file_is_imported(unwritable_install, tmp_path, statement):
+    folder = tmp_path / "site/opserve_kernels/_native"
+    with (folder / "values.py").open("a") as importer:
+        importer.write(f"{statement}\n")
+    code = (
+        "from opserve_kernels._native.disk_cache import *; print(build_digest('opserve_kernels._native.reduce_loops'))"
+    )
+    digests = []
+    for step in (1, 22, 1):
+        (folder / "extra.py").write_text(f"STEP = {step}\n")
+        digests.append(python(code, **unwritable_install))
+    assert digests[0] == digests[2] != digests[1]
+
+
+@pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:-9], lambda data: data[:999] + data[:998:-1]])
+def test_a_damaged_cache_file_is_compiled_again(tmp_path, damage):
+    python(COUNT_COMPILES, NUMBA_CACHE_DIR=str(tmp_path))
+    for file in tmp_path.rglob("*.nbc"):
+        file.write_bytes(damage(file.read_bytes()))
+    assert [python(COUNT_COMPILES, NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(2)] == ["4.5 True", "4.5 False"]
+
+
+def test_a_fork_while_another_thread_compiles(tmp_path):
+    code = """
+import os, signal, threading, numpy as np
+from numba.core import event
+from opserve_kernels import call
+class Compiling(event.Listener):
+    def on_start(self, _): begun.set()
+    def on_end(self, _): pass
+begun = threading.Event()
+event.register("numba:compile", Compiling())
+threading.Thread(target=lambda: call("sum", x=np.ones(3, np.float16))).start()
+begun.wait()
+if os.fork() == 0:
+    signal.alarm(60)
+    os._exit(int(call("max", x=np.int8([1, 5])) != 5))
+print(os.wait()[1])
+"""
+    assert python(code, NUMBA_CACHE_DIR=str(tmp_path)) == "0"
+
+
 def test_it_works_with_nowhere_to_cache(unwritable_install):
     assert python(COUNT_COMPILES, **unwritable_install, XDG_CACHE_HOME=os.devnull, HOME=os.devnull) == "4.5 True"
 
@@ -114,7 +165,7 @@ def test_container_limits_are_read(tmp_path, monkeypatch, membership, files):
     monkeypatch.setattr(_machine, "_CGROUPS", tmp_path)
     monkeypatch.setattr(_machine, "_MEMBERSHIP", tmp_path / "membership")
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(64)), raising=False)
-    assert (_machine.usable_cores(), _machine.usable_memory.__wrapped__()) == (3, 1000)
+    assert (_machine.usable_cores.__wrapped__(), _machine.usable_memory.__wrapped__()) == (3, 1000)
 
 
 def test_a_result_is_not_reused_while_any_view_of_it_lives():

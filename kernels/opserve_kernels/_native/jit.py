@@ -2,21 +2,17 @@
 
 import contextlib
 import hashlib
-import inspect
-import re
-import sys
 from collections.abc import Callable, Hashable
 from functools import cache
-from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import numba
-import numpy as np
-from numba.core.caching import FunctionCache
-from numba.core.registry import cpu_target
+import numpy.ma  # noqa: F401  Numba would import it at the first call of a loop, where a fork could catch it half done.
 
 from opserve_kernels._datatypes import BOOL, HALVES, INT16, UINT8, Array, DType
 from opserve_kernels._deferral import about_to_block
+from opserve_kernels._forking import no_fork
+from opserve_kernels._native.disk_cache import DiskCache, build_digest
 
 Compiled: TypeAlias = Callable[..., Any]
 
@@ -25,7 +21,6 @@ FLOAT = numba.float64
 # Loops allocate nothing, so slices need no reference counts. Division follows the hardware, without a test for zero.
 _OPTIONS = {"_nrt": False, "error_model": "numpy"}
 _NO_WRAPPERS = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-_IMPORTED_STEPS = re.compile(r"^from (opserve_kernels\.(?:_datatypes|_native\.\w+)) import", re.MULTILINE)
 _STORAGE = {BOOL: UINT8, **dict.fromkeys(HALVES, INT16)}
 
 
@@ -60,36 +55,12 @@ class Loop(NamedTuple):
     called_natively: bool = False  # whether it also needs an entry for C
 
 
-@cache
-def _build_digest(module: str) -> bytes:
-    """Covers what Numba's own key misses: the steps that a module imports, and the bounds-check switch."""
-    sources: dict[str, str] = {}
-    waiting = [module]
-    while waiting:
-        if (name := waiting.pop()) not in sources:
-            sources[name] = Path(inspect.getfile(sys.modules[name])).read_text()
-            waiting += _IMPORTED_STEPS.findall(sources[name])
-    target = (cpu_target.target_context.codegen().magic_tuple(), numba.config.BOUNDSCHECK, np.__version__)
-    return hashlib.sha256(repr((sources, target)).encode()).digest()
-
-
-class _DiskCache(FunctionCache):  # type: ignore[misc]
-    """One file for each specialisation, so that processes which fill the cache together cannot mix them up."""
-
-    def _index_key(self, signature: Any, codegen: Any) -> Any:
-        return signature  # The rest is in the file's name. Numba's key pickles the closure, which differs on each run.
-
-    def save_overload(self, signature: Any, compiled: Any) -> None:
-        with contextlib.suppress(OSError):  # A full disk costs the next start some time, and fails no request.
-            super().save_overload(signature, compiled)
-
-
 def _compile(loop: Loop, key: tuple[Hashable, ...]) -> Compiled:
-    digest = hashlib.sha256(_build_digest(loop.function.__module__) + repr(key).encode()).hexdigest()[:20]
+    digest = hashlib.sha256(build_digest(loop.function.__module__) + repr(key).encode()).hexdigest()[:20]
     loop.function.__qualname__ = f"{loop.function.__name__}_{digest}"
     dispatcher = numba.njit(nogil=True, no_cfunc_wrapper=not loop.called_natively, **_OPTIONS)(loop.function)
     with contextlib.suppress(RuntimeError):  # No folder is writable: compile in each process.
-        dispatcher._cache = _DiskCache(loop.function)
+        dispatcher._cache = DiskCache(loop.function)
     dispatcher.compile(loop.argument_types)
     dispatcher.disable_compile()
     compiled: Compiled = dispatcher
@@ -108,6 +79,7 @@ def specialised(factory: Callable[..., Loop]) -> Callable[..., Compiled]:
     @cache
     def compiled(*key: Hashable) -> Compiled:
         about_to_block()
-        return _compile(factory(*key), key)
+        with no_fork:
+            return _compile(factory(*key), key)
 
     return compiled
