@@ -14,7 +14,7 @@ spec:
     - name: kserve-container
       image: opserve:0.1.0
       # Without the secret `opserve` it has no key, and KServe's gateway must decide who reaches it.
-      args: [serve, --port=8080, --models=/mnt/models, "--model-name={{.Name}}", --no-auth]
+      args: [serve, --port=8080, --models=/mnt/models, "--model-name={{.Name}}", --strict-readiness, --no-auth]
       env:
         - name: OPSERVE_READ_KEY
           valueFrom: {secretKeyRef: {name: opserve, key: read-key, optional: true}}

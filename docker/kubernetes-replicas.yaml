@@ -19,7 +19,7 @@ spec:
       containers:
         - name: opserve
           image: opserve:0.1.0
-          args: [serve]
+          args: [serve, --strict-readiness]
           env:
             - name: OPSERVE_READ_KEY
               valueFrom: {secretKeyRef: {name: opserve, key: read-key}}

@@ -19,7 +19,7 @@ spec:
       containers:
         - name: opserve
           image: opserve:0.1.0
-          args: [serve, --data=/data/tensors]
+          args: [serve, --strict-readiness, --data=/data/tensors]
           env:
             - name: OPSERVE_API_KEY
               valueFrom: {secretKeyRef: {name: opserve, key: api-key}}

@@ -2,7 +2,8 @@
 
 import re
 
-_PATTERN = "[A-Za-z0-9][A-Za-z0-9._-]{0,127}"
+MAX_NAME_LENGTH = 128
+_PATTERN = f"[A-Za-z0-9][A-Za-z0-9._-]{{0,{MAX_NAME_LENGTH - 1}}}"
 _NAME = re.compile(_PATTERN)
 OP_MODEL_PREFIX = "ops."
 

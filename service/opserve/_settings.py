@@ -12,6 +12,7 @@ class Settings:
     threads: int
     models: Path | None
     model_name: str | None
+    strict_readiness: bool
     data: Path | None
     max_request_bytes: int
     max_memory_bytes: int

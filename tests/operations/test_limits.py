@@ -1,6 +1,7 @@
 """Each stated limit, and peers that are slow, gone or odd."""
 
 import json
+import os
 import socket
 import sys
 import time
@@ -153,6 +154,32 @@ def test_a_stalled_reader_times_out(impatient, path):
         assert link.recv(12) == b"HTTP/1.1 200"
         impatient.wait_for("connections", 1)
         impatient.wait_for("memory_request_bytes", 0)
+
+
+def test_a_slow_and_steady_reader_does_not(impatient):
+    """It takes longer to drain the system's send buffer than a stall may last."""
+    assert impatient.op("full", shape=[10**7], value=1, datatype="UINT8", out="@steady").status == 200
+    with socket.socket() as link:
+        link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
+        link.connect(("127.0.0.1", impatient.port))
+        link.sendall(head("GET", "/v2/tensors/steady", connection="close"))
+        received = 0
+        while piece := link.recv(1 << 14):
+            received += len(piece)
+            time.sleep(0.04 * (received < 1_500_000))
+    assert received > 10**7
+
+
+def test_more_threads_than_cores_do_not_reach_blas(tmp_path):
+    report = """
+import atexit, pathlib, threadpoolctl, opserve._cli
+threads = lambda: max(pool["num_threads"] for pool in threadpoolctl.threadpool_info())
+atexit.register(lambda: pathlib.Path("blas").write_text(str(threads())))
+opserve._cli.main()
+"""
+    with Server("--threads", 500, command=[sys.executable, "-c", report], cwd=tmp_path) as server:
+        assert server.op("matmul", x=np.ones(9), y=np.ones(9)).out == 9
+    assert int((tmp_path / "blas").read_text()) <= os.cpu_count()
 
 
 def test_connections_past_the_limit():

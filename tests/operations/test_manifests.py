@@ -30,7 +30,7 @@ def test_its_container_starts_and_its_probes_pass(file, tmp_path):
     variables = {name: here(value) for name, value in image_variables().items()}
     variables |= {entry["name"]: entry["valueFrom"]["secretKeyRef"]["key"] for entry in container["env"]}
     command, *flags = map(here, container["args"])
-    assert command == "serve"
+    assert (command, "--strict-readiness" in flags) == ("serve", True)
     with Server(*flags, "--host=127.0.0.1", "--port=0", command=OPSERVE, env=variables) as server:
         probes = [probe["httpGet"]["path"] for name, probe in container.items() if name.endswith("Probe")]
         assert {server.get(path, {"Host": "10.1.2.3:8000"}).status for path in probes} == {200}

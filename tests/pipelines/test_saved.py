@@ -108,3 +108,44 @@ def test_reloading(tmp_path):
         assert server.infer("outer", x=X).outputs["y"] == 3
         server.post("/v2/repository/models/inner/unload")
         assert "unloaded" in reasons(server)["outer"]
+
+
+def test_a_pipeline_that_no_request_could_run_is_reported(tmp_path):
+    pixels = [{"name": "x", "datatype": "UINT8", "shape": [-1]}]
+    files = {
+        "direct": document(model_step("m", "double", x="$x"), inputs=pixels),
+        "later": document(step("s", "add", x="$x", y=1), model_step("m", "double", x="$s"), inputs=pixels),
+        "after": document(model_step("m", "double", x="$x"), step("b", "bitwise_not", x="$m")),
+        "matrix": document(model_step("m", "double", x="$x"), inputs=[VECTOR[0] | {"shape": [-1, 3]}]),
+        "picky": document(step("r", "reshape", x="$x", shape=[11, -1]), step("g", "gather", x="@later", indices=0)),
+        "mean": document(step("s", "subtract", x="$x", y=[0.485, 0.456, 0.406])),
+    }
+    models.scale(tmp_path / "double.onnx", 2)
+    for name, text in files.items():
+        (tmp_path / f"{name}.pipeline.json").write_text(text)
+    with Server("--models", tmp_path) as server:
+        found = reasons(server)
+        assert set(found) == {"direct", "later", "after", "matrix"}
+        assert "step 'm': input 'x' must be FP32 [-1], not UINT8" in found["later"]
+        assert all(f"pipeline '{name}' cannot run" in server.log for name in found)
+        assert server.post("/v2/repository/models/direct/load").is_invalid("not UINT8")
+        expected = X - np.float32([0.485, 0.456, 0.406])
+        np.testing.assert_array_equal(server.infer("mean", x=X).outputs["y"], expected, strict=True)
+
+
+def test_a_model_that_breaks_a_pipeline_says_so_and_the_pipeline_recovers(tmp_path):
+    def manage(name, action):
+        return server.post(f"/v2/repository/models/{name}/{action}")
+
+    models.scale(tmp_path / "net/1/model.onnx", 2)
+    (tmp_path / "p.pipeline.json").write_text(document(model_step("m", "net", x="$x"), y="$m.y"))
+    with Server("--models", tmp_path) as server:
+        models.save(tmp_path / "net/2/model.onnx", "renamed (float[n] x) => (float[n] z) { z = Neg(x) }")
+        [warning] = manage("net", "load").json["warnings"]
+        assert "pipeline 'p' cannot run" in warning
+        assert all("'$m.y' names no one output" in text for text in (warning, reasons(server)["p"], server.log))
+        assert "unloaded" in manage("net", "unload").json["warnings"][0]
+        assert manage("p", "load").is_invalid("unloaded")
+        models.scale(tmp_path / "net/2/model.onnx", 3)
+        assert manage("net", "load").json == {}
+        assert {(row["state"], row["reason"]) for row in server.post("/v2/repository/index").json} == {("READY", "")}

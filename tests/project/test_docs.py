@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from opserve_kernels._catalogue import OPS
 from tests.support import models
 from tests.support.server import Server
 from tools.generate import ROOT
@@ -43,3 +44,10 @@ def test_examples_run(page, tmp_path):
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_porting_table_gives_the_spelling_here_of_each_argument_that_differs():
+    rows = re.findall(r"^\| Paddle.*? \| (.*) \| (.*) \|$", (ROOT / "docs/ops.md").read_text(), re.MULTILINE)
+    for op, there, here in [("sum", "axis", "dims"), ("sum", "keepdim", "keep_dim"), ("gather", "index", "indices")]:
+        assert here in OPS[op].argument_names
+        assert any(f"`{there}`" in old and f"`{here}`" in new for old, new in rows)

@@ -1,5 +1,8 @@
 """Ops over HTTP: answers, arguments and back ends."""
 
+import re
+from urllib.parse import urljoin
+
 import numpy as np
 import pytest
 
@@ -181,3 +184,25 @@ def test_the_same_json_before_other_bytes(server, name):
         assert server.op("sum", x=x, backend="ort-cpu").headers["Opserve-Backend"] == "ort-cpu"
         reply = server.post("/v2/ops/top_k", *binary_request({"x": x[0]}, {"k": 1}, outputs=[{"name": "values"}]))
         assert reply.outputs == {"values": round_ + 2}
+
+
+@pytest.mark.parametrize("path", ["/v2/", "/v2/health/ready/", "/v2/models/double/", "/v2/ops/", "/metrics/"])
+def test_a_path_may_end_in_a_slash(server, path):
+    assert server.get(path).status == 200
+
+
+def test_mlservers_content_type_is_accepted(server, name):
+    x = json_tensor("x", [1, 2]) | {"parameters": {"content_type": "np"}}
+    body = {"inputs": [x], "parameters": {"content_type": "np"}}
+    assert server.post("/v2/models/ops.sum/infer", body).out == 3
+    assert server.send("PUT", f"/v2/tensors/{name}", body).status == 200
+    pipeline = {"steps": [{"name": "s", "op": "sum", "args": {"x": "$x"}}], "outputs": {"out": "$s"}}
+    assert server.post("/v2/pipeline", body | {"pipeline": pipeline}).out == 3
+
+
+@pytest.mark.parametrize("path", ["/docs", "/docs/"])
+def test_the_api_page_works_behind_a_proxy_that_strips_a_prefix(server, path):
+    link = re.search(r"url: '(.*?)'", server.get(path).body.decode())[1]
+    assert (document := urljoin(f"http://proxy/prefix{path}", link)) == "http://proxy/prefix/openapi.json"
+    [base] = server.get("/openapi.json").json["servers"]
+    assert urljoin(document, base["url"]) == "http://proxy/prefix/"

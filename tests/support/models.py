@@ -4,10 +4,12 @@ import numpy as np
 import onnx
 import onnx.parser
 
+from opserve_kernels._ort.runtime import onnxruntime
+
 
 def save(path, graph, weights=None, **options):
     """Save a graph written in ONNX's text form, replacing any file there by a rename."""
-    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> {graph}')
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21, "ai.onnx.ml": 3]> {graph}')
     model.graph.initializer.extend(onnx.numpy_helper.from_array(a, name) for name, a in (weights or {}).items())
     path.parent.mkdir(parents=True, exist_ok=True)
     staged = path.with_name(".staged")
@@ -17,6 +19,16 @@ def save(path, graph, weights=None, **options):
 
 def scale(path, factor):
     save(path, "scale (float[n] x) => (float[n] y) { y = Mul(x, factor) }", {"factor": np.float32(factor)})
+
+
+def scale_as_ort(path, factor):
+    """Save the same model in ONNX Runtime's own format."""
+    scale(source := path.with_name(".source"), factor)
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(path)
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
+    source.unlink()
 
 
 def linear(path, weights, **options):

@@ -165,6 +165,27 @@ def test_checkpoints_bound_the_folder(tmp_path):
         assert (server.fetch("t") == 200).all()
 
 
+def test_writers_that_outrun_the_checkpoint_wait_for_it(tmp_path):
+    def folder_bytes():
+        with suppress(FileNotFoundError):
+            return sum(path.stat().st_size for path in tmp_path.rglob("*"))
+        return 0
+
+    def write(number):
+        assert add(server, "t", np.arange(2048)[:, None] + number % 8 * 2048, np.ones((2048, 1024), "f4")).status == 200
+
+    sizes = []
+    with Server("--data", tmp_path) as server, ThreadPoolExecutor(4) as writers:
+        server.op("full", shape=[16384, 1024], value=0, datatype="FP32", out="@t")
+        writes = [writers.submit(write, number) for number in range(64)]
+        while not all(each.done() for each in writes):
+            sizes.append(folder_bytes())
+            time.sleep(0.002)
+        assert [each.exception() for each in writes] == [None] * 64
+        assert server.op("min", x="@t").out == server.op("max", x="@t").out == 8
+    assert 2 << 26 < max(sizes) < 3.1 * (1 << 26)  # The rest is SQLite's journal, and the reserve.
+
+
 def test_a_checkpoint_finishes_with_no_memory_to_spare(tmp_path):
     index, ones = np.arange(0, 8192, 32)[:, None], np.ones((256, 1024), np.float32)
 

@@ -46,6 +46,7 @@ def _key(context: click.Context, parameter: click.Parameter, value: str | None) 
 @_flag("threads", "Threads for one op or model.", default=usable_cores, type=_POSITIVE, show_default="usable cores")
 @_flag("models", "A folder of models, or one ONNX file.", type=click.Path(exists=True, path_type=Path))
 @_flag("model-name", "The name to serve under, when --models holds one model.")
+@_flag("strict-readiness", "Start as not ready if any model fails to load, not only if all do.", is_flag=True)
 @_flag("data", "A folder that makes resident tensors durable.", type=click.Path(file_okay=False, path_type=Path))
 @_flag("max-request-bytes", "The largest body, also after decompression.", default=1 << 30, type=_POSITIVE)
 @_flag(

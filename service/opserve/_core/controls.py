@@ -63,6 +63,8 @@ def split_controls(request: Request) -> tuple[Controls, dict[str, Any]]:
         for name, value in parameters.items()
         if name not in _PROTOCOL and not name.startswith("triton_") and value is not None
     }
+    if resident_name(rest.get("content_type")) is None:  # MLServer's clients send it, to name a codec.
+        rest.pop("content_type", None)
     fuse = _FUSE.read(rest.pop(_FUSE.name)) if _FUSE.name in rest else True
     for name in rest:
         if name.startswith("opserve_"):

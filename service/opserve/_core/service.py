@@ -20,11 +20,11 @@ from opserve._settings import Settings
 from opserve._store.allocator import stop_hoarding
 from opserve._store.checkpoints import Checkpointer
 from opserve._store.store import Store
-from opserve_kernels._backends import ORT_CUDA, backend_named, device_failure
+from opserve_kernels._backends import backend_named, device_failure
 from opserve_kernels._catalogue import find
 from opserve_kernels._catalogue.declaration import Form
 from opserve_kernels._errors import UnsupportedError, show
-from opserve_kernels._machine import set_thread_count
+from opserve_kernels._machine import set_thread_count, spinning_thread_count
 
 
 def _op_behind(model: str, version: str | None) -> Form | None:
@@ -40,7 +40,7 @@ class Service:
     def __init__(self, settings: Settings) -> None:
         stop_hoarding()
         set_thread_count(settings.threads)
-        threadpool_limits(settings.threads)  # NumPy's matmul would otherwise use every core of the host.
+        threadpool_limits(spinning_thread_count())  # NumPy's matmul would otherwise use every core of the host.
         try:
             backend_named(settings.backend)
         except UnsupportedError as error:
@@ -48,7 +48,7 @@ class Service:
         self.settings = settings
         self.stopping = False
         self.store = Store(settings.max_memory_bytes, settings.data, settings.max_device_bytes)
-        self.repository = Repository(settings.models, settings.model_name, self.store, settings.backend == ORT_CUDA)
+        self.repository = Repository(settings, self.store)
         self.pipelines = Pipelines(self.store, self.repository.find, settings.backend)
         self._repeats = Repeats()
         self._warmup = Warmup(settings.backend)
@@ -71,7 +71,7 @@ class Service:
 
     @property
     def ready(self) -> bool:
-        return self.live and not (self.stopping or self._warmup.failed)
+        return self.live and self.repository.is_ready and not (self.stopping or self._warmup.failed)
 
     def run_op(self, form: Form, request: Request) -> Reply:
         return run_op(self.store, self.settings.backend, self._repeats, form, request)
@@ -84,7 +84,7 @@ class Service:
 
     def check_ready(self, name: str, version: str | None) -> None:
         if _op_behind(name, version) is None and (
-            problem := self.repository.problem(name, self.repository.find(name, version)[0])
+            problem := self.repository.fault(name, self.repository.find(name, version)[0])
         ):
             raise NotFoundError(f"model {name!r} is not served: {problem}")
 

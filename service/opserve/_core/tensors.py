@@ -19,7 +19,12 @@ _ADOPTED_SHARE = 0.99  # A tensor that is this much of its body keeps the body's
 
 def describe_tensor(name: str, resident: Resident) -> dict[str, Any]:
     array = resident.array
-    return {"name": name, "datatype": NAMES[array.dtype], "shape": list(array.shape), "version": resident.version}
+    described = {"name": name, "datatype": NAMES[array.dtype], "shape": list(array.shape), "version": resident.version}
+    if resident.file is not None:
+        described["file"] = resident.file.path.name
+    if resident.key is not None:
+        described["key"] = resident.key
+    return described
 
 
 def _controls(request: Request) -> Controls:

@@ -20,6 +20,7 @@ from opserve_kernels._datatypes import Array
 
 MAX_LOGGED_ROW_BYTES = 1 << 26  # A write to longer rows is stored as a snapshot.
 _MIN_LOG_BYTES = 1 << 22
+_FULL_LOG = 1.5  # Writers wait when a log has this many times the size that starts a checkpoint.
 _MIN_RECORD_BYTES = 1 << 14  # Even a tiny update takes as long to replay as this many bytes.
 _RESERVE_BYTES = 1 << 20
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -38,7 +39,10 @@ class DataFolder:
             self._prunable = set(self._catalogue.logged_names())
         self._guard = threading.RLock()
         self._log_bytes: Counter[str] = Counter()  # since each tensor's snapshot
-        self._overdue: set[str] = set()
+        self._outdated_bytes: Counter[str] = Counter()  # still in the log, though a snapshot covers them
+        self._checkpoint_at: dict[str, int] = {}  # the size of a tensor's log that calls for a checkpoint
+        self._log_shrank = threading.Condition(self._guard)
+        self._checkpoints_fail = False
         self._failure: str | None = None
         self.has_work = threading.Event()  # for the checkpointer
         self._keep_reserve()
@@ -122,9 +126,24 @@ class DataFolder:
 
     def _count_log(self, name: str, nbytes: int, tensor_bytes: int) -> None:
         self._log_bytes[name] += max(nbytes, _MIN_RECORD_BYTES)
-        if self._log_bytes[name] > max(tensor_bytes // 2, _MIN_LOG_BYTES):
-            self._overdue.add(name)
+        self._checkpoint_at[name] = max(tensor_bytes // 2, _MIN_LOG_BYTES)
+        if self._log_bytes[name] > self._checkpoint_at[name]:
             self.has_work.set()
+
+    def log_is_full(self, name: str) -> bool:
+        """Return whether writes have outrun the checkpoint, so that the next one must wait for it."""
+        stored = self._log_bytes[name] + self._outdated_bytes[name]
+        return stored > self._checkpoint_at.get(name, stored) * _FULL_LOG and not self._checkpoints_fail
+
+    def wait_for_checkpoint(self, name: str) -> None:
+        with self._log_shrank:
+            self._log_shrank.wait_for(lambda: not self.log_is_full(name))
+
+    def note_checkpoints(self, succeed: bool) -> None:
+        """While checkpoints fail, as on a full disk, no write waits for one."""
+        with self._log_shrank:
+            self._checkpoints_fail = not succeed
+            self._log_shrank.notify_all()
 
     @contextmanager
     def _superseding(self, name: str, receipt: Receipt | None) -> Iterator[None]:
@@ -133,8 +152,10 @@ class DataFolder:
             with self._writing(), self._catalogue.transaction(receipt):
                 superseded = self._catalogue.entries(name)
                 yield
-            self._overdue.discard(name)
-            if self._log_bytes.pop(name, 0):
+            self._checkpoint_at.pop(name, None)
+            self._log_shrank.notify_all()
+            if outdated := self._log_bytes.pop(name, 0):
+                self._outdated_bytes[name] += outdated
                 self._prunable.add(name)
                 self.has_work.set()
         for entry in superseded:
@@ -171,7 +192,7 @@ class DataFolder:
 
     def overdue(self) -> list[str]:
         with self._guard:
-            return sorted(self._overdue)
+            return sorted(name for name, limit in self._checkpoint_at.items() if self._log_bytes[name] > limit)
 
     def checkpoint(self, name: str, version: int, spec: Spec, pieces: Iterable[Buffer]) -> None:
         """Make `pieces`, the tensor as of `version`, its snapshot."""
@@ -186,7 +207,7 @@ class DataFolder:
                     self._catalogue.set_snapshot(name, entry.version, snapshot, version)
                 snapshot.committed = True
                 self._log_bytes[name] -= covered
-                self._overdue.discard(name)
+                self._outdated_bytes[name] += covered
                 self._prunable.add(name)
             self._remove_snapshot(entry.snapshot)
 
@@ -198,4 +219,6 @@ class DataFolder:
                 more = self._catalogue.prune_receipts() if name is None else self._catalogue.prune_updates(name)
             if name is not None and not more:
                 self._prunable.remove(name)
+                del self._outdated_bytes[name]
+                self._log_shrank.notify_all()
             return more or name is not None or self._catalogue.shrink()

@@ -4,6 +4,7 @@ from functools import cache, partial
 from importlib.metadata import version
 
 from fastapi import FastAPI, Request, Response
+from fastapi.openapi.docs import get_swagger_ui_html
 from starlette.exceptions import HTTPException
 
 from opserve._core.service import Service
@@ -30,7 +31,8 @@ def create_app(service: Service, exchange: Exchange, connections: Connections) -
         title="opserve",
         version=version("opserve"),
         redoc_url=None,
-        redirect_slashes=False,  # Stock clients treat a redirect as a failure.
+        docs_url=None,
+        redirect_slashes=False,
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
         exception_handlers={Exception: _left_to_the_gate, HTTPException: _raise_again},
     )
@@ -39,5 +41,12 @@ def create_app(service: Service, exchange: Exchange, connections: Connections) -
     add_tensor_routes(app, service.store, exchange)
     routes.add_repository_routes(app, service)
     routes.add_server_routes(app, service, gate.metrics)
+
+    @app.get("/docs", include_in_schema=False)
+    async def swagger_ui(request: Request) -> Response:
+        """The address is relative, so that it holds behind a proxy that strips a prefix."""
+        up = "../" if request.scope["raw_path"].endswith(b"/") else ""
+        return get_swagger_ui_html(openapi_url=f"{up}openapi.json", title="opserve")
+
     app.openapi = cache(partial(openapi.document, app))  # type: ignore[method-assign]
     return gate

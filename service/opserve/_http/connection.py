@@ -4,7 +4,10 @@ uvicorn's own protocol copies each chunk four times on the way. This wraps it, a
 """
 
 import asyncio
+import socket
+import sys
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE
@@ -18,6 +21,7 @@ _TLS_PIECE = 1 << 18  # TLS copies whatever it is given.
 _LONG_PART, _LEAD = 1 << 19, 1 << 12
 _IDLE_SECONDS = 75  # Longer than the 60 s for which proxies usually keep an idle connection.
 _A_STEP = 1 << 16  # The progress that a request's start or end, or a drained buffer, stands for.
+_BYTES_ACKED = slice(120, 128)  # This is tcpi_bytes_acked, in the struct tcp_info of linux/tcp.h.
 _scratch = memoryview(bytearray(1 << 15))  # For all connections of the one loop: it is parsed as soon as it is read.
 
 
@@ -32,6 +36,16 @@ def _batches(parts: Sequence[Buffer], over_tls: bool) -> Iterable[Sequence[Buffe
     return (parts,)
 
 
+def _acknowledged_bytes(transport: asyncio.Transport) -> int:
+    """Return what the peer has received. A slow reader takes minutes to drain the system's buffer, unseen otherwise."""
+    if sys.platform == "linux" and (link := transport.get_extra_info("socket")) is not None:
+        with suppress(OSError):
+            return int.from_bytes(
+                link.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 128)[_BYTES_ACKED], sys.byteorder
+            )
+    return 0
+
+
 class Connection(asyncio.BufferedProtocol):
     def __init__(self, connections: Connections, **options: Any) -> None:
         self.is_lost = False
@@ -40,7 +54,7 @@ class Connection(asyncio.BufferedProtocol):
         self._http.connection = self
         self._unfilled: memoryview | None = None
         self._filled: asyncio.Future[bool] | None = None
-        self._moved = self._unsent = 0
+        self._moved = self._unsent = self._acknowledged = 0
 
     async def read_rest(self, rest: memoryview) -> bool:
         """Read the rest of a body, right after `receive` gave a chunk of it. False if the client has gone."""
@@ -83,7 +97,9 @@ class Connection(asyncio.BufferedProtocol):
         """A measure of progress either way."""
         unsent = self._http.transport.get_write_buffer_size()
         self._moved, self._unsent = self._moved + max(self._unsent - unsent, 0), unsent
-        return self._moved + self._http.steps * _A_STEP
+        if unsent or self._http.flow.write_paused:
+            self._acknowledged = _acknowledged_bytes(self._http.transport)
+        return self._moved + self._acknowledged + self._http.steps * _A_STEP
 
     def patience(self, stall_seconds: float) -> float | None:
         """How long the peer may now do nothing. None while it is the server's turn."""

@@ -53,6 +53,7 @@ class Gate:
             raise OverloadedError(f"the server has its {self._connections.limit} connections; see --max-connections")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope["path"] = scope["path"].removesuffix("/") or "/"  # Stock clients treat a redirect as a failure.
         visit = Visit(scope, receive, Account(self._service.store.budget))
         record, bug, accepted = visit.record, None, False
         try:

@@ -99,7 +99,7 @@ def _op_operation(form: Form) -> dict[str, Any]:
 
 
 def document(app: FastAPI) -> dict[str, Any]:
-    schema = get_openapi(title=app.title, version=app.version, routes=app.routes)
+    schema = get_openapi(title=app.title, version=app.version, routes=app.routes, servers=[{"url": "."}])
     schema["paths"] |= {f"/v2/ops/{name}": {"post": _op_operation(form)} for name, form in FORMS.items()}
     for path, operations in schema["paths"].items():
         names = re.findall("{(.*?)}", path)

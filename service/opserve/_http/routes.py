@@ -73,6 +73,10 @@ def add_model_routes(app: FastAPI, service: Service, exchange: Exchange) -> None
             app.get(model + suffix, tags=["models"])(endpoint)
 
 
+def _with_warnings(warnings: list[str]) -> Response:
+    return json_response({"warnings": warnings} if warnings else {})
+
+
 def add_repository_routes(app: FastAPI, service: Service) -> None:
     @app.post("/v2/repository/index", tags=["repository"])
     async def repository_index(request: Request) -> Response:
@@ -85,15 +89,13 @@ def add_repository_routes(app: FastAPI, service: Service) -> None:
         (visit := Visit.of(request.scope)).check_may_write()
         for parameter in parameters_of(await read_control_json(visit)):
             raise UnsupportedError(f"models load from the server's folder only, so {show(parameter)} is refused")
-        await asyncio.to_thread(service.repository.load, name)
-        return json_response({})
+        return _with_warnings(await asyncio.to_thread(service.repository.load, name))
 
     @app.post("/v2/repository/models/{name}/unload", tags=["repository"])
     async def unload_model(request: Request, name: str) -> Response:
         (visit := Visit.of(request.scope)).check_may_write()
         await read_control_json(visit)
-        await asyncio.to_thread(service.repository.unload, name)
-        return json_response({})
+        return _with_warnings(await asyncio.to_thread(service.repository.unload, name))
 
 
 def add_server_routes(app: FastAPI, service: Service, metrics: Metrics) -> None:

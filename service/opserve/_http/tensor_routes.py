@@ -30,8 +30,8 @@ async def _stream(visit: Visit, head: Encoded, view: View, exchange: Exchange) -
             while not visit.is_abandoned() and (piece := await exchange.on_worker(next_piece)) is not None:
                 await visit.write([piece])
                 del piece
-        except CutOffError:
-            _log.warning("a download was cut off: what was written meanwhile outgrew --max-memory-bytes")
+        except CutOffError as error:
+            _log.warning("a download was cut off: %s", error)
 
 
 def add_tensor_routes(app: FastAPI, store: Store, exchange: Exchange) -> None:

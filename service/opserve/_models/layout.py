@@ -1,74 +1,166 @@
-"""Which files in the models folder are which model."""
+"""Decides which files in the models folder are which model or table.
 
+A file with a standard name always wins over one whose role is only inferred, such as a folder's lone ONNX file.
+"""
+
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from opserve._names import model_name_problem
 
-_VERSION = re.compile("[1-9][0-9]{0,17}")
-_SUFFIXES = (".onnx", ".pipeline.json")
+VERSION = re.compile("[1-9][0-9]{0,17}")
+SHARD_INDEX = ".safetensors.index.json"
+_STANDARD_SUFFIXES = (".onnx", ".pipeline.json")
+_MODEL_SUFFIXES = (*_STANDARD_SUFFIXES, ".ort")
+_LITTER = ("lost+found", "__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information")
+
+# The files that claim one name, each with its version. Two with the same version are a conflict.
+Claim: TypeAlias = list[tuple[int, Path]]
 
 
 class Source(NamedTuple):
-    """The files that claim a name, by version, or why the name cannot be served."""
+    """A model's files by version, and why it cannot be served if it cannot."""
 
     files: dict[int, Path]
     problem: str | None = None
+    claimants: tuple[Path, ...] = ()
+
+
+def is_litter(name: str) -> bool:
+    """Hidden entries count as litter too, since Kubernetes volumes keep their copies in them."""
+    return name.startswith(".") or name.lower() in _LITTER
+
+
+def is_folder(path: Path) -> bool:
+    return os.path.isdir(path)  # noqa: PTH112  Path.is_dir raises an error where it has no permission.
 
 
 def entries(folder: Path) -> list[Path]:
-    """What a folder holds, without hidden entries, such as those of Kubernetes volumes."""
-    return sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
+    """List a folder without its litter. What cannot be read is empty here, and reported by `skipped`."""
+    try:
+        return sorted(entry for entry in folder.iterdir() if not is_litter(entry.name))
+    except OSError:
+        return []
 
 
-def _model_files(folder: Path) -> Iterator[Path]:
+def top_entries(root: Path) -> list[Path]:
+    return entries(root) if is_folder(root) else [root] * root.exists()
+
+
+def _has_suffix(path: Path, *suffixes: str) -> bool:
+    return path.name.lower().endswith(suffixes)
+
+
+def is_pipeline(path: Path) -> bool:
+    return _has_suffix(path, ".json")
+
+
+def name_of(entry: Path) -> str:
+    """Return the name that an entry of the models folder is served under."""
+    if is_folder(entry):
+        return entry.name
+    suffix = next((suffix for suffix in _MODEL_SUFFIXES if _has_suffix(entry, suffix)), entry.suffix)
+    return entry.name[: len(entry.name) - len(suffix)]
+
+
+def _standard_files(folder: Path) -> Iterator[Path]:
     for entry in entries(folder):
         if entry.name.lower() in ("model.onnx", "pipeline.json"):
             # Triton allows a folder of that name, with the model and its weights inside.
-            yield from _model_files(entry) if entry.is_dir() else [entry]
+            yield from _standard_files(entry) if is_folder(entry) else [entry]
 
 
-def _versions(folder: Path) -> Iterator[tuple[int, Path]]:
-    yield from ((1, file) for file in _model_files(folder))
-    for entry in entries(folder):
-        if _VERSION.fullmatch(entry.name) and entry.is_dir():
-            yield from ((int(entry.name), file) for file in _model_files(entry))
+def _likely_files(folder: Path, name: str) -> list[Path]:
+    """Return the file that a folder leaves no doubt about, or else all that could be meant."""
+    files = [each for each in entries(folder) if _has_suffix(each, *_MODEL_SUFFIXES) and not is_folder(each)]
+    files = [each for each in files if name_of(each).lower() in ("model", name.lower())] or files
+    return [each for each in files if not (_has_suffix(each, ".ort") and each.with_suffix(".onnx") in files)]
 
 
-class _Claim(NamedTuple):
-    files: list[tuple[int, Path]]
-    problem: str | None = None
+def _versions(folder: Path, files_in: Callable[[Path], Iterator[Path] | list[Path]]) -> Claim:
+    numbered = [(int(entry.name), entry) for entry in entries(folder) if VERSION.fullmatch(entry.name)]
+    return [(version, file) for version, place in [(1, folder), *numbered] for file in files_in(place)]
 
 
-def _claim(entry: Path) -> tuple[str, _Claim]:
-    if not entry.is_dir():
-        suffix = next((suffix for suffix in _SUFFIXES if entry.name.lower().endswith(suffix)), None)
-        return (entry.name[: -len(suffix)], _Claim([(1, entry)])) if suffix else (entry.name, _Claim([]))
-    try:
-        return entry.name, _Claim(list(_versions(entry)))
-    except OSError as error:
-        return entry.name, _Claim([], f"its folder cannot be read: {error.strerror}")
+def _standard_claim(entry: Path) -> Claim:
+    if is_folder(entry):
+        return _versions(entry, _standard_files)
+    return [(1, entry)] if _has_suffix(entry, *_STANDARD_SUFFIXES) else []
 
 
-def _source(name: str, claims: list[_Claim], root: Path) -> Source:
-    files = [pair for claim in claims for pair in claim.files]
-    if len(claims) > 1 or len(dict(files)) < len(files):
-        listed = " and ".join(str(file.relative_to(root)) for _, file in files)
-        return Source({}, f"{listed} claim the same name or version")
-    problem = claims[0].problem or model_name_problem(name)
-    return Source({}, problem) if problem else Source(dict(files))
+def _inferred_claim(entry: Path) -> Claim:
+    if is_folder(entry):  # Hugging Face keeps a repository's exports in the folder "onnx".
+        return _versions(entry, lambda at: _likely_files(at, entry.name) or _likely_files(at / "onnx", entry.name))
+    return [(1, entry)] if _has_suffix(entry, ".ort") else []
 
 
-def scan(root: Path, only_name: str | None) -> dict[str, Source]:
-    """The models under `root`, a folder or one file. With `only_name`, the one model there takes that name."""
-    found = [_claim(entry) for entry in (entries(root) if root.is_dir() else [root])]
-    if only_name is not None and (itself := _claim(root)[1]).files:
-        found = [(only_name, itself)]
-    claims: dict[str, list[_Claim]] = {}
-    for name, claim in found:
-        if claim.files or claim.problem:
-            claims.setdefault(only_name or name, []).append(claim)
-    base = root if root.is_dir() else root.parent
+def _claims_by_name(found: list[Path], claim_of: Callable[[Path], Claim]) -> dict[str, list[Claim]]:
+    claims: dict[str, list[Claim]] = {}
+    for entry in found:
+        if claim := claim_of(entry):
+            claims.setdefault(name_of(entry), []).append(claim)
+    return claims
+
+
+def _claims(found: list[Path]) -> dict[str, list[Claim]]:
+    return _claims_by_name(found, _inferred_claim) | _claims_by_name(found, _standard_claim)
+
+
+def _holds_pipeline(claims: list[Claim]) -> bool:
+    return any(is_pipeline(file) for claim in claims for _, file in claim)
+
+
+def _claims_for_one_name(root: Path, name: str) -> dict[str, list[Claim]]:
+    """Give `name` to the one model under `root`. If that is a pipeline, the models beside it are served too."""
+    own, found = _standard_claim(root), top_entries(root)
+    standard = _claims_by_name(found, _standard_claim)
+    if _holds_pipeline(standard.get(name, [])) and not _holds_pipeline([own]):
+        chosen = standard[name]
+    elif own or standard:
+        chosen = [own] if own else [claim for claims in standard.values() for claim in claims]
+    else:
+        inferred = _inferred_claim(root)
+        chosen = [inferred] if inferred else [claim for claims in _claims(found).values() for claim in claims]
+    if not _holds_pipeline(chosen):
+        return {name: chosen} if chosen else {}
+    taken = {path for claim in chosen for _, file in claim for path in (file, *file.parents)}
+    if own and own not in chosen:  # The folder's own model, in any of its layouts, is called "model".
+        taken |= {path for _, file in own for path in (file, *file.parents)}
+    others = _claims([entry for entry in found if entry not in taken])
+    return others | ({"model": [own]} if own and own not in chosen else {}) | {name: chosen}
+
+
+def _source(name: str, claims: list[Claim], base: Path) -> Source:
+    pairs = [pair for claim in claims for pair in claim]
+    files = tuple(file for _, file in pairs)
+    problem = model_name_problem(name)
+    if len(claims) > 1 or len(dict(pairs)) < len(pairs):
+        listed = " and ".join(str(file.relative_to(base)) for file in files)
+        problem = f"{listed} claim the same name or version; move one, or name a folder's model model.onnx"
+    return Source({} if problem else dict(pairs), problem, files)
+
+
+def find_models(root: Path, only_name: str | None) -> dict[str, Source]:
+    """Find the models under `root`, which is a folder or one file. `only_name` is the value of --model-name."""
+    claims = _claims(top_entries(root)) if only_name is None else _claims_for_one_name(root, only_name)
+    base = root if is_folder(root) else root.parent
     return {name: _source(name, claimed, base) for name, claimed in claims.items()}
+
+
+def find_tables(root: Path, models: Mapping[str, Source]) -> dict[Path, str]:
+    """Find the table files and shard indexes, each with its name. The weights beside a model are not tables."""
+    model_folders = {folder for source in models.values() for file in source.claimants for folder in file.parents}
+    tables = {}
+    for entry in top_entries(root):
+        if not is_folder(entry):
+            files = [entry] if _has_suffix(entry, ".npy", ".safetensors") else []
+        else:
+            inside = [] if entry in model_folders else entries(entry)
+            files = [each for each in inside if _has_suffix(each, SHARD_INDEX)]
+            files = files or [each for each in inside if _has_suffix(each, ".safetensors")]
+        if len(files) == 1:
+            tables[files[0]] = name_of(entry)
+    return tables

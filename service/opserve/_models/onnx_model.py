@@ -1,7 +1,8 @@
 """One ONNX file, loaded."""
 
 import ctypes
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,35 +13,61 @@ from opserve._store.store import Access
 from opserve_client._wire.tensors import BYTES, DATATYPES, NAMES, canonical
 from opserve_kernels._backends import ORT_CPU, ORT_CUDA, cuda_device
 from opserve_kernels._catalogue.declaration import UNKNOWN
-from opserve_kernels._datatypes import BF16, FP32, FP64, Array
+from opserve_kernels._datatypes import BF16, FP32, FP64, Array, DType, Shape
 from opserve_kernels._deferral import about_to_block
 from opserve_kernels._engine import check_fits
 from opserve_kernels._errors import InvalidArgumentError, TooLargeError, UnsupportedError
-from opserve_kernels._machine import thread_count
+from opserve_kernels._machine import spinning_thread_count
 from opserve_kernels._memory import about_to_allocate
-from opserve_kernels._ort.runtime import CPU, nodes_elsewhere, onnxruntime, open_session, ran_out_of_memory
+from opserve_kernels._ort.runtime import CPU, Provider, nodes_elsewhere, onnxruntime, open_session, ran_out_of_memory
 from opserve_kernels._placement import on_host
 
 _SPELLINGS = {FP32: "float", FP64: "double", BYTES: "string"}
 _DTYPES = {f"tensor({_SPELLINGS.get(dtype, dtype.name)})": dtype for dtype in DATATYPES.values()}
 _ONNX_BFLOAT16 = 16
+_WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 
 
-def _of_unknown_rank(path: Path) -> set[str]:
-    """ONNX Runtime reports the shape [] for these, as it does for rank 0."""
-    import onnx  # Slow to import, and few models need it.
-
-    graph = onnx.load(path, format="protobuf", load_external_data=False).graph
-    return {value.name for value in (*graph.input, *graph.output) if not value.type.tensor_type.HasField("shape")}
+def _dtype_of(node: Any) -> DType | None:
+    """An optional input that holds a tensor is given like any other."""
+    return _DTYPES.get(node.type.removeprefix("optional(").removesuffix(")") if _is_optional(node) else node.type)
 
 
-def _port(node: Any, any_rank: set[str], optional: bool = False) -> Port:
-    if node.type not in _DTYPES:
-        raise ValueError(
-            f"{node.name!r} has the type {node.type}, but only tensors of the protocol's datatypes are served"
-        )
-    shape = None if node.name in any_rank and not node.shape else tuple(node.shape)
-    return Port(node.name, _DTYPES[node.type], shape, optional)
+def _is_optional(node: Any) -> bool:
+    return bool(node.type.startswith("optional("))
+
+
+def _ports(nodes: Iterable[Any], any_rank: Container[str], optional: bool = False) -> list[Port]:
+    return [
+        Port(node.name, dtype, None if node.name in any_rank and not node.shape else tuple(node.shape), optional)
+        for node in nodes
+        if (dtype := _dtype_of(node)) is not None
+    ]
+
+
+def _not_tensors(nodes: Iterable[Any]) -> str:
+    return ", ".join(f"{node.name!r} is {node.type}" for node in nodes if node.type not in _DTYPES)
+
+
+def _identity_of(path: Path) -> tuple[int, ...]:
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _open(path: Path, provider: Provider) -> tuple[Any, Container[str]]:
+    """Return a session, and the names of the values for which its shape [] means any rank."""
+    session = open_session(str(path), spinning_thread_count(), provider)  # By its path, it finds external weights.
+    nodes = [*session.get_inputs(), *session.get_outputs()]
+    if path.suffix.lower() == ".ort" or all(node.shape for node in nodes):  # The onnx package cannot read .ort.
+        return session, {node.name for node in nodes}
+    from opserve._models import onnx_graph
+
+    model = onnx_graph.read_graph(path)
+    if onnx_graph.replace_zip_maps(model):
+        settings = {**provider.session_settings, _WEIGHTS_FOLDER: str(path.parent)}
+        provider = provider._replace(session_settings=settings)
+        session = open_session(model.SerializeToString(), spinning_thread_count(), provider)
+    return session, onnx_graph.names_of_unknown_rank(model)
 
 
 def _feed(name: str, tensor: Array) -> Any:
@@ -77,17 +104,21 @@ class OnnxModel:
         self.backend = ORT_CUDA if on_cuda else ORT_CPU
         self._device = cuda_device() if on_cuda else None
         provider = self._device.provider if self._device else CPU
-        # By path, so that external weights are found beside it.
-        self._session = session = open_session(str(path), thread_count(), provider)
+        self._path, self._identity = path, _identity_of(path)
+        session, any_rank = _open(path, provider)
+        self._session = session
         self.placement: dict[str, str | int] = {}
         if on_cuda:
             elsewhere, nodes = nodes_elsewhere(session, provider)
             self.placement = {"backend": self.backend, "nodes": nodes, "cpu_nodes": len(elsewhere)}
-        inputs, outputs = session.get_inputs(), session.get_outputs()
-        any_rank = set() if all(node.shape for node in (*inputs, *outputs)) else _of_unknown_rank(path)
-        self.inputs = [_port(node, any_rank) for node in inputs]
-        self.outputs = [_port(node, any_rank) for node in outputs]
-        self.optional_inputs = [_port(node, any_rank, optional=True) for node in session.get_overridable_initializers()]
+        required = [node for node in session.get_inputs() if not _is_optional(node)]
+        optional = [*filter(_is_optional, session.get_inputs()), *session.get_overridable_initializers()]
+        self.inputs, self.optional_inputs = _ports(required, any_rank), _ports(optional, any_rank, optional=True)
+        self.outputs = _ports([node for node in session.get_outputs() if not _is_optional(node)], any_rank)
+        others = _not_tensors(session.get_outputs())
+        if unusable := _not_tensors(required) or (not self.outputs and others):
+            raise ValueError(f"only tensors of the protocol's datatypes are served, but {unusable}")
+        self.left_out = others and f"outputs that are not tensors of the protocol's datatypes are left out: {others}"
         self._gives_bf16 = any(port.dtype == BF16 for port in self.outputs)
         if self._gives_bf16 and any(port.dtype == BYTES for port in self.inputs):
             raise ValueError(f"ONNX Runtime cannot take {NAMES[BYTES]} and give BF16 in one call")
@@ -98,11 +129,7 @@ class OnnxModel:
         """The inputs may lie on a device, and so may the outputs."""
         about_to_block()
         check_inputs([*self.inputs, *self.optional_inputs], inputs)
-        foreseen = 0
-        for name, spec in expected_outputs(self.inputs, self.outputs, inputs).items():
-            if name in wanted and UNKNOWN not in spec.shape:
-                check_fits(spec, max_bytes, f"output {name!r}")
-                foreseen += spec.nbytes
+        foreseen = self._foresee(inputs, wanted, max_bytes)
         if self._device:
             ports = {port.name: port for port in self.outputs}
             dtypes = {name: ports[name].dtype for name in wanted}
@@ -112,6 +139,32 @@ class OnnxModel:
                 return self._device.run_model(self._session, placed, dtypes)
         about_to_allocate(foreseen)
         return self._run_on_arrays({name: on_host(tensor) for name, tensor in inputs.items()}, wanted, foreseen)
+
+    def _foresee(self, inputs: Mapping[str, Array], wanted: Sequence[str], max_bytes: int) -> int:
+        """Return the bytes to plan for the outputs. Only a size that the graph itself confirms refuses a request."""
+        declared = expected_outputs(self.inputs, self.outputs, inputs)
+        specs = {name: spec for name, spec in declared.items() if name in wanted and UNKNOWN not in spec.shape}
+        if sum(spec.nbytes for spec in specs.values()) > max_bytes:
+            shapes = self._certain_shapes(inputs)
+            specs = {name: spec._replace(shape=shapes[name]) for name, spec in specs.items() if name in shapes}
+            for name, spec in specs.items():
+                check_fits(spec, max_bytes, f"output {name!r}")
+        return sum(spec.nbytes for spec in specs.values())
+
+    @cached_property
+    def _skeleton(self) -> bytes:
+        from opserve._models import onnx_graph
+
+        is_same_file = _identity_of(self._path) == self._identity
+        return onnx_graph.without_weights(onnx_graph.read_graph(self._path)) if is_same_file else b""
+
+    def _certain_shapes(self, inputs: Mapping[str, Array]) -> dict[str, Shape]:
+        from opserve._models import onnx_graph
+
+        try:
+            return onnx_graph.infer_output_shapes(self._skeleton, {name: each.shape for name, each in inputs.items()})
+        except Exception:  # The file is gone or is not ONNX, or the inputs are wrong, which the run will say.
+            return {}
 
     def _run_on_arrays(self, inputs: Mapping[str, Array], wanted: Sequence[str], foreseen: int) -> dict[str, Array]:
         feeds = {name: _feed(name, tensor) for name, tensor in inputs.items()}

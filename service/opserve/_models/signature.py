@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from opserve_client._wire.tensors import BYTES, NAMES, from_bytes
-from opserve_kernels._catalogue.declaration import UNKNOWN, Shaped, Spec
+from opserve_kernels._catalogue.declaration import UNKNOWN, DatatypeError, Shaped, Spec
 from opserve_kernels._datatypes import Array, DType
 from opserve_kernels._errors import InvalidArgumentError, show, suggest
 
@@ -43,7 +43,7 @@ def check_inputs(ports: Sequence[Port], inputs: Mapping[str, Shaped | None]) -> 
             )
         if tensor is not None and not port.accepts(tensor):
             shape = "of any shape" if port.shape is None else port.shown_shape
-            raise InvalidArgumentError(
+            raise (InvalidArgumentError if tensor.dtype == port.dtype else DatatypeError)(
                 f"input {name!r} must be {NAMES[port.dtype]} {shape}, not {NAMES[tensor.dtype]} {list(tensor.shape)}"
             )
     if missing := [port.name for port in ports if port.name not in inputs and not port.optional]:
@@ -53,7 +53,7 @@ def check_inputs(ports: Sequence[Port], inputs: Mapping[str, Shaped | None]) -> 
 def expected_outputs(
     input_ports: Sequence[Port], output_ports: Sequence[Port], inputs: Mapping[str, Shaped | None]
 ) -> dict[str, Spec]:
-    """What follows for the outputs from checked inputs. A size that does not follow is UNKNOWN."""
+    """Return what a model declares of its outputs for checked inputs. Exporters often get that wrong."""
     symbols: dict[int | str | None, set[int]] = {}
     for port in input_ports:
         if port.shape and (tensor := inputs.get(port.name)) is not None:

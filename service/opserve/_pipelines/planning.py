@@ -9,7 +9,7 @@ from opserve_kernels._datatypes import Array
 from opserve_kernels._errors import OpError
 
 
-def _follow(steps: Iterable[Step], known: dict[int, Known], room: int, outlines: Outlines) -> None:
+def follow(steps: Iterable[Step], known: dict[int, Known], room: int, outlines: Outlines) -> None:
     for step in steps:
         try:
             planned = step.plan({name: known.get(slot) for name, slot in step.operands.items()}, room, outlines)
@@ -24,7 +24,7 @@ def _by_shapes(program: Program, values: Mapping[int, Array], room: int) -> Plan
     shapes = [(slot, value.dtype, value.shape) for slot, value in values.items()]
     if (planned := program.planned) is None or planned.shapes != shapes or planned.room > room:
         planned = Planned(shapes, room, {slot: Spec(dtype, shape) for slot, dtype, shape in shapes}, {})
-        _follow(program.steps, planned.known, room, planned.outlines)
+        follow(program.steps, planned.known, room, planned.outlines)
         program.planned = planned
     return planned
 
@@ -33,5 +33,5 @@ def plan(program: Program, values: Mapping[int, Array], room: int) -> Outlines:
     _, _, known, outlines = _by_shapes(program, values, room)
     if open_steps := [step for step in program.steps if id(step) not in outlines]:
         # The values at hand may settle more, such as a `k`, or the number of segments.
-        _follow(open_steps, {**known, **values}, room, outlines := dict(outlines))
+        follow(open_steps, {**known, **values}, room, outlines := dict(outlines))
     return outlines

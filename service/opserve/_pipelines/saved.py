@@ -8,6 +8,7 @@ from opserve_client._wire.json_data import parse_object
 
 class SavedPipeline:
     platform = "opserve_pipeline"
+    left_out = ""  # Unlike an ONNX model, it has no outputs that cannot be served.
 
     def __init__(self, path: Path) -> None:
         self.definition = read_definition(parse_object(path.read_bytes()))

@@ -1,15 +1,17 @@
-"""A saved pipeline's outputs, for its metadata. The shape rules work on sizes, so two sets of sizes are tried."""
+"""Works out what a saved pipeline gives, and whether it can run at all, by trying its shape rules on made-up sizes."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 
 import numpy as np
 
-from opserve._models.signature import Port
-from opserve._pipelines.linking import FindModel, Program, link
+from opserve._models.signature import Port, expected_outputs
+from opserve._pipelines.linking import FindModel, Program, in_step, link
+from opserve._pipelines.planning import follow
 from opserve._pipelines.saved import SavedPipeline
-from opserve._pipelines.steps import Known, OpStep
+from opserve._pipelines.steps import Known, ModelStep, OpStep
 from opserve._store.store import Store
-from opserve_kernels._catalogue.declaration import UNKNOWN, Spec
+from opserve_kernels._catalogue.declaration import UNKNOWN, DatatypeError, Spec
 from opserve_kernels._errors import OpError
 
 _TRIAL_SIZE = 5040  # Most reshapes divide it.
@@ -20,30 +22,52 @@ def linked(name: str, version: int, saved: SavedPipeline, find_model: FindModel)
     return link(saved.definition, [port.name for port in saved.inputs], find_model, f"{name}/{version}")
 
 
-def _trial(program: Program, saved: SavedPipeline, store: Store, size: int, number: int) -> list[Known]:
-    """The outputs if every free size were `size`, and every parameter that is a reference were `number`."""
+def _declared(program: Program, saved: SavedPipeline) -> dict[int, Spec]:
+    return {program.inputs[port.name]: Spec(port.dtype, tuple(port.shown_shape)) for port in saved.inputs}
+
+
+def _trial(program: Program, given: Mapping[int, Spec], size: int, number: int) -> tuple[list[Known], list[OpError]]:
+    """Return the outputs and the errors if every free size were `size`, and every referenced parameter `number`."""
 
     def settled(spec: Spec) -> Spec:
         return spec._replace(shape=tuple(size if each == UNKNOWN else each for each in spec.shape))
 
-    known: dict[int, Known] = {
-        program.inputs[port.name]: settled(Spec(port.dtype, tuple(port.shown_shape))) for port in saved.inputs
-    }
-    for name, slot in program.residents.items():
-        with suppress(OpError):
-            known[slot] = Spec(store.find(name).array.dtype, store.find(name).array.shape)
+    known: dict[int, Known] = {slot: settled(spec) for slot, spec in given.items()}
+    errors = []
     for step in program.steps:
         operands = {name: known.get(slot) for name, slot in step.operands.items()}
         if isinstance(step, OpStep):
             operands |= {name: np.array(number) for name in operands if name not in step.form.op.tensor_names}
-        with suppress(OpError):
-            known |= {step.results[name]: settled(spec) for name, spec in step.plan(operands, _NO_LIMIT, {}).items()}
-    return [known.get(slot) for slot in program.outputs.values()]
+        try:
+            results = step.plan(operands, _NO_LIMIT, {})
+        except OpError as error:
+            errors.append(in_step(step.label, error))
+            continue
+        if isinstance(step, ModelStep):
+            results = expected_outputs(step.model.inputs, step.model.outputs, operands)
+        known |= {step.results[name]: settled(spec) for name, spec in results.items()}
+    return [known.get(slot) for slot in program.outputs.values()], errors
+
+
+def check_runnable(name: str, version: int, saved: SavedPipeline, find_model: FindModel) -> None:
+    """Raise an error that every request would meet. Resident tensors count as unknown, since they may change."""
+    program = linked(name, version, saved, find_model)
+    declared = _declared(program, saved)
+    known: dict[int, Known] = dict(declared)
+    follow(program.steps, known, _NO_LIMIT, {})
+    for size in (1, _TRIAL_SIZE):  # Other sizes may cure any error but one of datatypes.
+        for error in _trial(program, declared, size, 1)[1]:
+            if isinstance(error, DatatypeError):
+                raise error
 
 
 def output_ports(program: Program, saved: SavedPipeline, store: Store) -> list[Port | str]:
-    """A port for each output, or only its name where no trial gets that far."""
-    trials = (_trial(program, saved, store, _TRIAL_SIZE * factor, factor) for factor in (1, 2))
+    """Return a port for each output, or only its name where no trial gets that far."""
+    given = _declared(program, saved)
+    for name, slot in program.residents.items():
+        with suppress(OpError):
+            given[slot] = Spec(store.find(name).array.dtype, store.find(name).array.shape)
+    trials = (_trial(program, given, _TRIAL_SIZE * factor, factor)[0] for factor in (1, 2))
     return [
         Port(name, one.dtype, tuple(a if a == b else None for a, b in zip(one.shape, two.shape, strict=True)))
         if one is not None and two is not None and len(one.shape) == len(two.shape)

@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from opserve._core.ops import Backends
-from opserve._models.signature import Port, check_inputs, expected_outputs
+from opserve._models.signature import Port, check_inputs
 from opserve._store.store import Access
 from opserve_kernels._arguments import check_given
 from opserve_kernels._catalogue.declaration import UNKNOWN, Form, Shaped, Spec
 from opserve_kernels._datatypes import Array
 from opserve_kernels._deferral import about_to_block
-from opserve_kernels._engine import Job, admit, check_fits, check_room, outline
+from opserve_kernels._engine import Job, admit, check_room, outline
 from opserve_kernels._placement import DeviceTensor, on_host
 
 if TYPE_CHECKING:
@@ -87,16 +87,10 @@ class OpStep(Step):
         return outputs
 
     def _as_planned(self, values: Mapping[str, Any], context: Context) -> Job | None:
-        """The planned job with its tensors swapped in, unless a model's output belied its declared shape."""
+        """The planned job with its tensors swapped in."""
         if (job := context.outlines.get(id(self))) is None:
             return None
-        tensors = job.tensors.copy()
-        for name, value in values.items():
-            if name in tensors:
-                if value.shape != tensors[name].shape or value.dtype != tensors[name].dtype:
-                    return None
-                tensors[name] = value
-        return Job(job.op, tensors, job.plan)
+        return Job(job.op, {name: values.get(name, planned) for name, planned in job.tensors.items()}, job.plan)
 
     def _outlined(self, values: Mapping[str, Any]) -> Job:
         """Data that lies on a device stays there, unless its values decide the result's shape."""
@@ -140,12 +134,9 @@ class ModelStep(Step):
     wanted: set[int] = field(default_factory=set)  # the slots of the results that something reads
 
     def plan(self, known: Mapping[str, Known], room: int, outlines: Outlines) -> Mapping[str, Spec]:
+        """The shapes that a model declares for its outputs may be wrong, so later steps wait for the real ones."""
         check_inputs([*self.model.inputs, *self.model.optional_inputs], known)
-        outputs = expected_outputs(self.model.inputs, self.model.outputs, known)
-        for name, spec in outputs.items():
-            if has_shape(spec) and self.results[name] in self.wanted:
-                check_fits(spec, room, f"output {name!r}")
-        return outputs
+        return {}
 
     def run(self, values: Mapping[str, Array], context: Context) -> Mapping[str, Array]:
         about_to_block()

@@ -48,10 +48,11 @@ class Checkpointer:
             if self._stopping.is_set():
                 return
             outcomes = [_succeeds(partial(self._checkpoint, name)) for name in self._folder.overdue()]
-            if _succeeds(self._prune) and all(outcomes):
-                self._folder.has_work.wait(_IDLE_SECONDS)
-            else:
+            self._folder.note_checkpoints(succeeded := _succeeds(self._prune) and all(outcomes))
+            if not succeeded:
                 self._stopping.wait(_RETRY_SECONDS)
+            elif not outcomes:  # After a checkpoint, what was written meanwhile may already call for the next.
+                self._folder.has_work.wait(_IDLE_SECONDS)
 
     def _prune(self) -> None:
         while self._folder.prune_some() and not self._stopping.wait(_PAUSE_SECONDS):

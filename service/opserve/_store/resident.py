@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 
 from opserve._store.budget import Budget, Lease
+from opserve._store.mapped_file import MappedFile
 from opserve_client._wire.tensors import aligned_buffer
 from opserve_kernels._catalogue.declaration import Spec
 from opserve_kernels._datatypes import UINT8, Array
@@ -21,16 +22,17 @@ def allocate(spec: Spec) -> Array:
 
 
 class CutOffError(Exception):
-    """A view needed more memory than the budget had."""
+    """A view needed more memory than the budget had, or its file was overwritten."""
 
 
 class Resident:
     """Row writes change the array in place. Any other write makes a new `Resident`."""
 
-    def __init__(self, array: Array, version: int, lease: Lease, *, from_file: bool = False) -> None:
+    def __init__(self, array: Array, version: int, lease: Lease, file: MappedFile | None = None) -> None:
         self.array = array
         self.version = version
-        self.from_file = from_file
+        self.file = file
+        self.key: str | None = None  # It is set where the name does not spell the key in its safetensors file.
         self.retired = False
         self.views: list[View] = []
         self._lease = lease
@@ -103,13 +105,15 @@ class View:
     def _next_piece(self) -> Array:
         with self._guard:
             if self._resident is None:
-                raise CutOffError
+                raise CutOffError("what was written meanwhile outgrew --max-memory-bytes")
             span = slice(self._next_block, self._next_block + PIECE_BYTES // _BLOCK)
             piece, slots = self._blocks[span].copy(), self._slots[span]
             changed = np.flatnonzero(slots)
             if changed.size:
                 piece[changed] = self._saved[slots[changed] - 1]
             self._next_block = span.stop
+            if self._resident.file and self._resident.file.has_changed():
+                raise CutOffError("its file was overwritten in place")
         return piece.reshape(-1)
 
     def pieces(self) -> Iterator[bytes | memoryview]:

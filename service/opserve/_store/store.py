@@ -85,6 +85,10 @@ class Store:
     def all(self) -> dict[str, Resident]:
         return dict(sorted({**self.files, **self._tensors.copy()}.items()))
 
+    def hidden_files(self) -> list[str]:
+        """Return the names of the table files that a stored tensor hides."""
+        return [name for name in self.files if name in self._tensors]
+
     def check_writable(self, name: str) -> None:
         check_name(name)
         if name not in self._tensors and name in self.files:
@@ -102,8 +106,14 @@ class Store:
             locks[write.name] = True
             if write.key is not None:
                 locks[f" {write.key}"] = True  # No tensor's name has a space.
-        with self._locks.holding(locks):
-            yield Access(self, write)
+        while True:
+            with self._locks.holding(locks):
+                if write is None or self.folder is None or not self.folder.log_is_full(write.name):
+                    yield (access := Access(self, write))
+                    if write is None:  # A write has checked before its commit.
+                        access.check_files()
+                    return
+            self.folder.wait_for_checkpoint(write.name)  # The checkpoint needs the tensor's lock.
 
 
 def check_name(name: str) -> None:
@@ -141,11 +151,22 @@ class Access:
 
     def read(self, name: str) -> Array:
         resident = self._store.find(name)
-        if resident.from_file:
+        if resident.file is not None:
             about_to_block()  # Its pages may be on disk.
+            if resident.file.has_changed():
+                resident.file.reload()
+                resident = self._store.find(name)
         self.versions[name] = resident.version
         self._read[id(resident.array)] = resident
+        if resident.file is not None:
+            resident.file.check_unchanged()
         return resident.array
+
+    def check_files(self) -> None:
+        """Refuse to go on if a table file changed while it was being read."""
+        for resident in self._read.values():
+            if resident.file is not None:
+                resident.file.check_unchanged()
 
     def on_device(self, tensor: Array) -> Array:
         """The device's copy of a tensor that this access has read. Any other tensor stays as it is."""
@@ -162,11 +183,12 @@ class Access:
 
     def view(self, name: str) -> View:
         """A view that stays steady after this access ends."""
-        return View(self._store.find(name), self._store.budget, self._store._views)
+        return View(self._read[id(self.read(name))], self._store.budget, self._store._views)
 
     @contextmanager
     def _committing(self, reply: bytes) -> Iterator[tuple[str, Receipt | None]]:
         assert self._write is not None
+        self.check_files()
         name, account, _, key, fingerprint = self._write
         receipt = None if key is None else Receipt(key, fingerprint, reply, time.time() + RECEIPT_SECONDS)
         if receipt is None or self._store.folder:

@@ -1,0 +1,76 @@
+"""Reads what ONNX Runtime does not tell from a model's own graph. Importing onnx is slow, and few models need it."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+
+import onnx
+from onnx import helper
+
+from opserve_kernels._datatypes import Shape
+
+_SHAPE_CONSTANT_SIZE = 64  # Shape inference reads small constants, such as the target of a Reshape.
+
+
+def read_graph(path: Path) -> onnx.ModelProto:
+    return onnx.load(path, format="protobuf", load_external_data=False)
+
+
+def names_of_unknown_rank(model: onnx.ModelProto) -> set[str]:
+    """ONNX Runtime reports the shape [] for these, as it does for rank 0."""
+    values = (*model.graph.input, *model.graph.output)
+    return {value.name for value in values if not value.type.tensor_type.HasField("shape")}
+
+
+def replace_zip_maps(model: onnx.ModelProto) -> bool:
+    """Make each output that is a ZipMap's list of dicts the matrix that it came from. Return whether there were any."""
+    makers = {name: node for node in model.graph.node for name in node.output}
+    replaced = False
+    for output in model.graph.output:
+        last = node = makers.get(output.name)
+        while node is not None and node.op_type == "Identity":
+            node = makers.get(node.input[0])
+        if last is None or node is None or node.op_type != "ZipMap":
+            continue
+        classes = max(len(attribute.strings) + len(attribute.ints) for attribute in node.attribute)
+        # A new node leaves the dicts as they are for whatever else reads them.
+        for reader in model.graph.node:
+            reader.input[:] = [f"{name}.dicts" if name == output.name else name for name in reader.input]
+        last.output[0] = f"{output.name}.dicts"
+        model.graph.node.append(helper.make_node("Identity", node.input, [output.name]))
+        output.CopyFrom(helper.make_tensor_value_info(output.name, onnx.TensorProto.FLOAT, [None, classes]))
+        replaced = True
+    return replaced
+
+
+def without_weights(model: onnx.ModelProto) -> bytes:
+    """Return a small copy for `infer_output_shapes`, without the weights or any shape that is only declared."""
+    graph = model.graph
+    inputs = {value.name: value for value in graph.input}
+    constants = []
+    for tensor in graph.initializer:
+        if tensor.name not in inputs and math.prod(tensor.dims) <= _SHAPE_CONSTANT_SIZE and not tensor.external_data:
+            constants.append(tensor)
+        else:
+            inputs.setdefault(tensor.name, helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
+    outputs = [helper.make_empty_tensor_value_info(value.name) for value in graph.output]
+    small = helper.make_graph(graph.node, graph.name, list(inputs.values()), outputs, constants)
+    return bytes(
+        helper.make_model(small, opset_imports=model.opset_import, functions=model.functions).SerializeToString()
+    )
+
+
+def infer_output_shapes(skeleton: bytes, input_shapes: Mapping[str, Shape]) -> dict[str, Shape]:
+    """Return the shapes that the model's nodes must give for these inputs, where they follow from shapes alone."""
+    model = onnx.load_from_string(skeleton)
+    for value in model.graph.input:
+        if value.name in input_shapes:
+            kind = value.type.tensor_type.elem_type
+            value.CopyFrom(helper.make_tensor_value_info(value.name, kind, input_shapes[value.name]))
+    outputs = onnx.shape_inference.infer_shapes(model, data_prop=True).graph.output
+    shapes = {each.name: each.type.tensor_type.shape.dim for each in outputs if each.type.tensor_type.HasField("shape")}
+    return {
+        name: tuple(size.dim_value for size in sizes)
+        for name, sizes in shapes.items()
+        if all(size.HasField("dim_value") for size in sizes)
+    }
