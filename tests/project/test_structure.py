@@ -1,10 +1,12 @@
 """The rules that hold the repository together."""
 
 import ast
+import sys
 import tomllib
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 from tools.generate import ROOT, generated
 
@@ -33,6 +35,16 @@ def imports(folder):
 )
 def test_layers_import_one_way(folder, forbidden):
     assert not imports(folder) & forbidden
+
+
+@pytest.mark.parametrize(
+    ("project", "folders"), [(".", ["kernels", "service"]), ("clients/python", ["clients/python"])]
+)
+def test_what_is_imported_is_declared(project, folders):
+    dependencies = tomllib.loads((ROOT / project / "pyproject.toml").read_text())["project"]["dependencies"]
+    declared = {Requirement(each).name.replace("-", "_") for each in dependencies}
+    imported = {name for folder in folders for name in imports(folder) if not name.startswith("opserve")}
+    assert imported - sys.stdlib_module_names <= declared
 
 
 def test_generated_files_are_current():
