@@ -8,62 +8,49 @@ from typing import Any
 
 import numpy as np
 
+from opserve_client._wire.json_text import MAX_DEPTH as MAX_DEPTH
+from opserve_client._wire.json_text import TOO_DEEP as TOO_DEEP
+from opserve_client._wire.json_text import LongList, parse
 from opserve_client._wire.tensors import BYTES, NAMES, Array, DType, UnrepresentableError, WireError, canonical, show
 
-MAX_DEPTH = 64
-TOO_DEEP = f"the JSON is nested too deeply; the limit is {MAX_DEPTH} levels"
 _PIECE = 1 << 16
-_LARGE_TEXT = 1 << 20
 _BINARY_ONLY = ("BF16", "COMPLEX64", "COMPLEX128")
 _USUAL_TYPES: dict[str, set[type]] = {"b": {bool}, "f": {int, float}, "O": {str}}
 _NON_FINITE = {"nan": math.nan, "infinity": math.inf, "-infinity": -math.inf, "inf": math.inf, "-inf": -math.inf}
 
 
-def _without_repeats(members: list[tuple[str, Any]]) -> dict[str, Any]:
-    unique = dict(members)
-    if len(unique) < len(members):
-        repeated = next(name for name, _ in members if unique.pop(name, members) is members)
-        raise WireError(f"the member {show(repeated)} appears twice in one object")
-    return unique
-
-
-def _finite_float(text: str) -> float:
-    if math.isinf(number := float(text)):
-        raise WireError(f"the number {show(text)} does not fit FP64")
-    return number
-
-
-_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats, parse_float=_finite_float)
-# Reading every number through a Python function lets other threads run meanwhile.
-_YIELDING_DECODER = json.JSONDecoder(
-    object_pairs_hook=_without_repeats, parse_float=_finite_float, parse_int=lambda text: int(text)
-)
-
-
 def parse_object(data: bytes | memoryview) -> dict[str, Any]:
-    try:
-        value = (_DECODER if len(data) < _LARGE_TEXT else _YIELDING_DECODER).decode(str(data, "utf-8-sig"))
-    except RecursionError:
-        raise WireError(TOO_DEEP) from None
-    except ValueError as error:
-        raise WireError(f"the JSON is not valid: {error}") from None
-    if not isinstance(value, dict):
+    """A long tensor's `data` is left as a `LongList`, for `from_json`."""
+    if not isinstance(value := parse(data), dict):
         raise WireError(f"the JSON must be an object, not {show(value)}")
     return value
 
 
-def _flattened(data: Any, shape: tuple[int, ...]) -> list[Any]:
-    """`data` may be flat, or nested exactly as `shape` says."""
-    if not isinstance(data, list):
-        return [data]
-    if not data or not isinstance(data[0], list):
-        return data
-    rows = [data]
-    for size in shape:
+def _leaves(rows: list[Any], sizes: tuple[int, ...], shape: tuple[int, ...]) -> Iterator[list[Any]]:
+    """The values of `rows`, in pieces. Each row must be nested as `sizes`, the last of `shape`."""
+    ragged = f"data is ragged, or not nested as shape {list(shape)}"
+    if sizes and isinstance(rows[0], LongList):
+        count = 0
+        for piece in rows[0].pieces():
+            count += len(piece)
+            yield from _leaves(piece, sizes[1:], shape)
+        if count != sizes[0]:
+            raise WireError(ragged)
+        return
+    for size in sizes:
         if not all(type(row) is list and len(row) == size for row in rows):
-            raise WireError(f"data is ragged, or not nested as shape {list(shape)}")
+            raise WireError(ragged)
         rows = list(chain.from_iterable(rows))
-    return rows
+    yield rows
+
+
+def _flattened(data: Any, shape: tuple[int, ...]) -> Iterator[list[Any]]:
+    """`data` may be flat, or nested exactly as `shape` says."""
+    pieces = data.pieces() if isinstance(data, LongList) else iter([data if isinstance(data, list) else [data]])
+    first = next(pieces)
+    if first and isinstance(first[0], list | LongList):
+        return _leaves([data], shape, shape)
+    return chain([first], pieces)
 
 
 def _element(value: Any, dtype: DType) -> Any:
@@ -85,25 +72,39 @@ def _fits(value: Any, dtype: DType) -> bool:
     return True
 
 
-def from_json(data: Any, dtype: DType, shape: tuple[int, ...]) -> Array:
-    if NAMES[dtype] in _BINARY_ONLY:
-        raise WireError(f"{NAMES[dtype]} travels in binary only")
-    values = _flattened(data, shape)
-    if len(values) != math.prod(shape):
-        raise WireError(f"shape {list(shape)} holds {math.prod(shape)} values, but data has {len(values)}")
+def _typed(values: list[Any], dtype: DType) -> Array:
     usual = _USUAL_TYPES.get(dtype.kind, {int})
-    array = np.empty(len(values), dtype)
+    if not set(map(type, values)) <= usual:
+        values = [value if type(value) in usual else _element(value, dtype) for value in values]
     with np.errstate(over="raise"):
-        for start in range(0, len(values), _PIECE):
-            piece = values[start : start + _PIECE]
-            if not set(map(type, piece)) <= usual:
-                piece = [value if type(value) in usual else _element(value, dtype) for value in piece]
-            try:
-                array[start : start + _PIECE] = np.array(piece, dtype)
-            except (OverflowError, FloatingPointError):
-                culprit = next(value for value in piece if not _fits(value, dtype))
-                raise WireError(f"data holds {show(culprit)}, which does not fit {NAMES[dtype]}") from None
-    return canonical(array.reshape(shape))
+        try:
+            return canonical(np.array(values, dtype))
+        except (OverflowError, FloatingPointError):
+            culprit = next(value for value in values if not _fits(value, dtype))
+            raise WireError(f"data holds {show(culprit)}, which does not fit {NAMES[dtype]}") from None
+
+
+def _may_be_base64(data: Any, dtype: DType) -> bool:
+    match data:
+        case str() | {"b64": _} | [{"b64": _}, *_]:
+            return True
+        case [str()]:
+            return dtype != BYTES
+    return False
+
+
+def from_json(data: Any, dtype: DType, shape: tuple[int, ...]) -> Array:
+    try:
+        if NAMES[dtype] in _BINARY_ONLY:
+            raise WireError(f"{NAMES[dtype]} travels in binary only")
+        arrays = [_typed(values, dtype) for values in _flattened(data, shape)]
+        if (count := sum(map(len, arrays))) != math.prod(shape):
+            raise WireError(f"shape {list(shape)} holds {math.prod(shape)} values, but data has {count}")
+    except WireError as error:
+        if _may_be_base64(data, dtype):
+            raise WireError(f"{error}; base64 is not read, so send a list of values, or a binary tensor") from None
+        raise
+    return (arrays[0] if len(arrays) == 1 else np.concatenate(arrays)).reshape(shape)
 
 
 def json_number(value: Any) -> Any:

@@ -1,0 +1,163 @@
+"""Parses JSON. A long text is read in pieces, since each call into the JSON library holds the GIL."""
+
+import codecs
+import json
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opserve_client._wire.tensors import Buffer, WireError, show
+
+MAX_DEPTH = 64
+TOO_DEEP = f"the JSON is nested too deeply; the limit is {MAX_DEPTH} levels"
+_LONG_TEXT = 1 << 20
+_WINDOW = 1 << 16
+_TENSOR_DATA = (("inputs", None, "data"), ("outputs", None, "data"))  # None stands for any item of a list.
+_SPACE = re.compile(rb"[ \t\r\n]*+")
+_SCALAR = re.compile(rb'"(?:[^"\\]++|\\.)*+"|[-+.\w]*+')
+_DEPTH_CHANGES = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
+
+
+def _add_members(unique: dict[str, Any], members: Any) -> dict[str, Any]:
+    for name, value in members:
+        if name in unique:
+            raise WireError(f"the member {show(name)} appears twice in one object")
+        unique[name] = value
+    return unique
+
+
+def _without_repeats(members: list[tuple[str, Any]]) -> dict[str, Any]:
+    unique = dict(members)
+    return unique if len(unique) == len(members) else _add_members({}, members)
+
+
+def _finite_float(text: str) -> float:
+    if math.isinf(number := float(text)):
+        raise WireError(f"the number {show(text)} does not fit FP64")
+    return number
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats, parse_float=_finite_float)
+
+
+def _invalid(reason: object, at: int | None = None) -> WireError:
+    return WireError(f"the JSON is not valid: {reason}" + ("" if at is None else f", near byte {at}"))
+
+
+def _decode(text: Buffer, at: int | None = None) -> Any:
+    """`at` is where `text` starts, if it is a piece of a longer one."""
+    try:
+        return _DECODER.decode(str(text, "utf-8-sig"))
+    except RecursionError:
+        raise WireError(TOO_DEEP) from None
+    except ValueError as error:
+        if at is not None and isinstance(error, json.JSONDecodeError):
+            raise _invalid(error.msg, at + error.pos) from None
+        raise _invalid(error, at) from None
+
+
+class _Run(NamedTuple):
+    """The text of some whole members of a list or an object."""
+
+    text: Buffer
+    at: int
+    brackets: bytes
+
+    def parse(self) -> Any:
+        return _decode(self.brackets[:1] + self.text + self.brackets[1:], self.at - 1)
+
+
+@dataclass(frozen=True, repr=False)
+class LongList:
+    """A tensor's long `data`, still as text. Millions of Python lists would hold the GIL to be collected and freed."""
+
+    parts: list[Any]
+
+    def pieces(self) -> Iterator[list[Any]]:
+        """Its items, some at a time. An item may be a `LongList` itself, and is then alone in its piece."""
+        return (part.parse() if isinstance(part, _Run) else part for part in self.parts)
+
+    def __repr__(self) -> str:
+        return "[...]"
+
+
+def _end_of(pattern: re.Pattern[bytes], text: Buffer, at: int) -> int:
+    found = pattern.match(text, at)
+    return found.end() if found else at
+
+
+def _run_length(window: bytes) -> int | None:
+    """How many bytes of `window` are whole members. It starts at a member, and None means that this one is longer."""
+    marks = np.frombuffer(window.replace(b"\\\\", b"__").replace(b'\\"', b"__"), np.uint8)
+    if b'"' in window:
+        marks = marks * ~np.logical_xor.accumulate(marks == ord('"'))
+    depths = np.cumsum(_DEPTH_CHANGES.take(marks), dtype=np.int32)
+    if (closed := depths < 0).any():
+        return int(closed.argmax())
+    commas = np.flatnonzero((marks == ord(",")) & (depths == 0))
+    return int(commas[-1]) if commas.size else None
+
+
+def _read_member(text: Buffer, at: int, path: tuple[str | None, ...], is_named: bool) -> tuple[Any, int]:
+    """One long member, in a list or a dict of its own, and where it ends."""
+    name = None
+    if is_named:
+        end = _end_of(_SCALAR, text, at)
+        name, at = _decode(text[at:end], at), _end_of(_SPACE, text, end)
+        if not isinstance(name, str) or text[at : at + 1] != b":":
+            raise _invalid("Expecting a name and ':'", at)
+        at += 1
+    value, end = _read_value(text, at, (*path, name))
+    return {name: value} if is_named else [value], end
+
+
+def _read_parts(text: Buffer, at: int, path: tuple[str | None, ...], brackets: bytes) -> tuple[list[Any], int]:
+    """The members from `at` on, as runs and single long members, and where their closing bracket ends."""
+    parts: list[Any] = []
+    while True:
+        at = _end_of(_SPACE, text, at)
+        length = _run_length(bytes(text[at : at + _WINDOW]))
+        if length is None:
+            member, at = _read_member(text, at, path, brackets == b"{}")
+            parts.append(member)
+        elif length:
+            parts.append(_Run(text[at : at + length], at, brackets))
+            at += length
+        elif parts or text[at : at + 1] == b",":
+            raise _invalid("Expecting value", at)
+        if text[at : at + 1] == brackets[1:]:
+            return parts, at + 1
+        if text[at : at + 1] != b",":
+            raise _invalid("Expecting ',' delimiter", at)
+        at += 1
+
+
+def _read_value(text: Buffer, at: int, path: tuple[str | None, ...]) -> tuple[Any, int]:
+    """The value at `at`, to which `path` leads, and where the space after it ends."""
+    if len(path) > MAX_DEPTH:
+        raise WireError(TOO_DEEP)
+    at = _end_of(_SPACE, text, at)
+    brackets = {b"[": b"[]", b"{": b"{}"}.get(bytes(text[at : at + 1]))
+    if brackets is None:
+        end = _end_of(_SCALAR, text, at)
+        return _decode(text[at:end], at), _end_of(_SPACE, text, end)
+    parts, end = _read_parts(text, at + 1, path, brackets)
+    value: Any = LongList(parts)
+    if brackets == b"{}":
+        value = _add_members({}, (member for piece in value.pieces() for member in piece.items()))
+    elif not parts or path[:3] not in _TENSOR_DATA:
+        value = [item for piece in value.pieces() for item in piece]
+    return value, _end_of(_SPACE, text, end)
+
+
+def parse(text: Buffer) -> Any:
+    if len(text) < _LONG_TEXT:
+        return _decode(text)
+    value, end = _read_value(memoryview(text), len(codecs.BOM_UTF8) * (text[:3] == codecs.BOM_UTF8), ())
+    if end < len(text):
+        raise _invalid("Extra data", end)
+    return value
