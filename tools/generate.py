@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from opserve_kernels._catalogue import FAMILIES, FORMS, OPS
-from opserve_kernels._catalogue.declaration import Form, Op
+from opserve_kernels._catalogue.declaration import Bare, Form, Op
 from opserve_kernels._catalogue.parameters import Parameter
-from opserve_kernels._datatypes import COMPLEX, EVERY, FLOATS, INTEGERS, DType, names_of
+from opserve_kernels._datatypes import BOOL, COMPLEX, EVERY, FLOATS, INTEGERS, DType, names_of
+from opserve_kernels._engine import outline
 
 ROOT = Path(__file__).parent.parent
 SDK = ROOT / "clients/python/opserve_client"
@@ -76,11 +77,18 @@ def formatted(source: str) -> str:
 
 def client_methods() -> str:
     tensors = [tensor for op in OPS.values() for tensor in op.tensors]
+    fitting = [
+        name
+        for name, form in FORMS.items()
+        if any(tensor.bare is Bare.FITTED and tensor.partner == "y" for tensor in form.op.tensors)
+    ]
     constants = f"""Result = TypeVar("Result")
 Results = TypeVar("Results")
 
 INDEX_ARGUMENTS = frozenset({sorted({tensor.name for tensor in tensors if tensor.is_index})})
-TYPED_LIKE_X = frozenset({sorted({tensor.name for tensor in tensors if tensor.typed_like == "x"})})"""
+TYPED_LIKE_X = frozenset({sorted({tensor.name for tensor in tensors if tensor.typed_like == "x"})})
+# In these, a list for x or y may take the other's type.
+FITTING_OPS = frozenset({sorted(fitting)})"""
     head = MODULE_HEAD.format(
         doc="A client's method for each op.",
         typing="Any, Generic, TypeVar, Unpack",
@@ -92,10 +100,13 @@ TYPED_LIKE_X = frozenset({sorted({tensor.name for tensor in tensors if tensor.ty
 
 def handle_methods() -> str:
     several = {op.name: op.outputs for op in OPS.values() if len(op.outputs) > 1}
+    predicates = [name for name, form in FORMS.items() if outline(form, form.op.example).plan.out.dtype == BOOL]
     head = MODULE_HEAD.format(
         doc="A handle's method for each op.",
         typing="Any, Self, Unpack",
-        constants=f"OUTPUTS = {several}  # of the ops that have several",
+        constants=f"""OUTPUTS = {several}  # of the ops that have several
+# These give BOOL.
+PREDICATES = frozenset({sorted(name for name in predicates if not name.endswith("_"))})""",
         heading="HandleMethods(ABC)",
     )
     return formatted(head + "".join(method(form, True) for form in FORMS.values() if form.op.tensors))

@@ -1,9 +1,10 @@
 """The asyncio client."""
 
 import asyncio
+import os
+import time
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from typing import Any, Self, TypeVar
 
 from opserve_client import _calls
@@ -42,13 +43,27 @@ class AsyncClient(
         self._transport = Transport(url, headers or {}, api_key)
         self._timeout = timeout
         self._retries = retries
-        self._threads = ThreadPoolExecutor(max_connections, "opserve-client")
+        self._max_connections = max_connections
+        self._pools: dict[int, ThreadPoolExecutor] = {}
+        self._threads()
 
-    async def _run(self, call: _calls.Call[T], timeout: float | None, retry: bool = True) -> T:
-        attempt = Attempt(self._timeout if timeout is None else timeout, self._retries if retry else 0)
-        pending = self._threads.submit(lambda: call.finish(self._transport.send(call.request, attempt)))
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_pools": {}}
+
+    def _threads(self) -> ThreadPoolExecutor:
+        """This process's pool. A forked child has none of its parent's threads."""
+        if (process := os.getpid()) not in self._pools:
+            self._pools = {process: ThreadPoolExecutor(self._max_connections, "opserve-client")}
+        return self._pools[process]
+
+    async def _run(
+        self, call: _calls.Call[T], timeout: float | None, retry: bool = True, started: float | None = None
+    ) -> T:
+        attempt = Attempt(self._timeout if timeout is None else timeout, self._retries if retry else 0, started)
         try:
-            return await asyncio.wait_for(asyncio.wrap_future(pending), attempt.timeout)
+            seconds = attempt.seconds_left()
+            pending = self._threads().submit(lambda: call.finish(self._transport.send(call.request, attempt)))
+            return await asyncio.wait_for(asyncio.wrap_future(pending), seconds)
         except DeadlineError:
             raise
         except TimeoutError:  # Perhaps while it still waited for a thread.
@@ -57,9 +72,7 @@ class AsyncClient(
             attempt.cancel()
 
     async def _op(self, op: str, tensors: dict[str, Any], parameters: dict[str, Any], options: Options) -> Any:
-        return await self._run(
-            _calls.run_op(partial(AsyncHandle, self), op, tensors, parameters, options), options.get("timeout")
-        )
+        return await self._run(_calls.run_op(self, op, tensors, parameters, options), options.get("timeout"))
 
     async def put(
         self,
@@ -81,7 +94,7 @@ class AsyncClient(
         self, *handles: AsyncHandle, backend: str | None = None, timeout: float | None = None
     ) -> tuple[Array, ...]:
         """See `Client.fetch`."""
-        return await self._run(_calls.fetch(handles, backend), timeout)
+        return await self._run(_calls.fetch(self, handles, backend), timeout)
 
     async def list_tensors(self, *, timeout: float | None = None) -> list[dict[str, Any]]:
         """See `Client.list_tensors`."""
@@ -97,10 +110,11 @@ class AsyncClient(
         timeout: float | None = None,
     ) -> dict[str, Array]:
         """See `Client.infer`."""
+        started = time.monotonic()
         if not outputs and _calls.is_lazy(inputs.values()):
             metadata = await self.model_metadata(model, version=version, timeout=timeout)
             outputs = [output["name"] for output in metadata["outputs"]]
-        return await self._run(_calls.infer(model, inputs, outputs, version), timeout)
+        return await self._run(_calls.infer(self, model, inputs, outputs, version), timeout, started=started)
 
     async def model_metadata(
         self, model: str, *, version: int | str | None = None, timeout: float | None = None

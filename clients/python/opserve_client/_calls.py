@@ -13,10 +13,13 @@ from opserve_client._errors import InvalidArgumentError, TransportError, error_f
 from opserve_client._handle_methods import OUTPUTS
 from opserve_client._operands import model_arguments, op_arguments, with_aliases
 from opserve_client._options import Options
+from opserve_client._owners import common_owner
 from opserve_client._pipelines import PipelineWriter
 from opserve_client._reference import Node, Reference, is_tensor, model_node
+from opserve_client._targets import fill, is_fillable
 from opserve_client._transport import Request, Response
 from opserve_client._values import TensorLike, as_parameter, as_tensor
+from opserve_client._warnings import warn
 from opserve_client._wire.json_data import parse_object
 from opserve_client._wire.messages import HEADER_LENGTH, parameters_of, read_message, write_message
 from opserve_client._wire.tensors import NAMES, Array
@@ -46,7 +49,8 @@ def inference(
 ) -> Request:
     members["parameters"] = {name: as_parameter(name, value) for name, value in parameters.items() if value is not None}
     members["parameters"]["binary_data_output"] = True
-    parts, header_length = write_message(members, "inputs", inputs, binary=inputs)
+    # A list in a pipeline's step may hold an infinity, which the server reads though JSON lacks it.
+    parts, header_length = write_message(members, "inputs", inputs, binary=inputs, allow_nan=True)
     headers = {} if header_length is None else {HEADER_LENGTH: str(header_length)}
     if writes:
         headers["idempotency-key"] = os.urandom(16).hex()
@@ -97,9 +101,10 @@ def _pipeline(outputs: Mapping[str, Reference], last: Node | None = None, backen
     return inference("/v2/pipeline", writer.inputs, {"backend": backend}, writes=last is not None, pipeline=document)
 
 
-def fetch(handles: Sequence[Reference], backend: str | None) -> Call[tuple[Array, ...]]:
+def fetch(client: Any, handles: Sequence[Reference], backend: str | None) -> Call[tuple[Array, ...]]:
     if not all(map(is_tensor, handles)):
         raise InvalidArgumentError("fetch takes handles")
+    common_owner(handles, client)
     request = _pipeline({str(position): handle for position, handle in enumerate(handles)}, backend=backend)
     return Call(request, lambda response: tuple(outputs_of(response).values()))
 
@@ -119,17 +124,6 @@ def list_tensors() -> Call[list[dict[str, Any]]]:
     return Call(Request("GET", "/v2/tensors"), lambda response: list(parse_object(response.body)["tensors"]))
 
 
-def _filled(name: str, target: Array, result: Array) -> Array:
-    if (target.dtype.newbyteorder("=").name, target.shape) != (result.dtype.name, result.shape):
-        raise InvalidArgumentError(
-            f"{name} is {target.dtype} {list(target.shape)}, but the result is {result.dtype} {list(result.shape)}"
-        )
-    if not target.flags.writeable:
-        raise InvalidArgumentError(f"{name} is read-only")
-    target[...] = result
-    return target
-
-
 def _direct(path: str, arguments: Mapping[str, Any], **options: Any) -> Request:
     inputs = {name: value for name, value in arguments.items() if isinstance(value, np.ndarray)}
     parameters = {
@@ -143,30 +137,41 @@ def is_lazy(values: Iterable[Any]) -> bool:
 
 
 def _written_handle(op: str, x: Any, out: Any) -> Reference | None:
-    if not (isinstance(out, np.ndarray | None) or (is_tensor(out) and out._is_resident)):
+    if out is not None and not (out._is_resident if is_tensor(out) else is_fillable("out", out)):
         raise InvalidArgumentError(f"out must be an array, a resident tensor's handle or a name, not {out!r:.80}")
     if not (op.endswith("_") and is_tensor(x) and x._is_resident):
         return out if is_tensor(out) else None
-    if isinstance(out, np.ndarray):
+    if out is not None and not is_tensor(out):
         raise InvalidArgumentError(f"{op} writes @{x.name}, so it cannot also fill an array")
     return x
 
 
+def _overwrites_local(op: str, x: Any) -> bool:
+    if not op.endswith("_") or isinstance(
+        x, Reference | list | tuple | range | np.generic | int | float | complex | None
+    ):
+        return False
+    if not (fillable := is_fillable("x", x)):
+        warn(f"{op} cannot overwrite this {type(x).__name__}, which shares no writable memory; use what it returns")
+    return fillable
+
+
 def run_op(
-    new_handle: Callable[[str], Reference],
+    client: Any,
     op: str,
     tensors: Mapping[str, Any],
     parameters: Mapping[str, Any],
     options: Options,
 ) -> Call[Any]:
     tensors = with_aliases(op, tensors, options)
-    arguments = op_arguments(tensors, parameters, options)
+    arguments = op_arguments(op, tensors, parameters, options)
     x, out = tensors.get("x"), options.get("out")
     if isinstance(out, str):
-        out = new_handle(out)
+        out = client._handle_type(client, out)
     if is_tensor(out):
         arguments["out"] = out
-    target = _written_handle(op, x, out)
+    common_owner(arguments.values(), client)
+    target, overwrites = _written_handle(op, x, out), _overwrites_local(op, x)
     if op in OUTPUTS and out is not None:
         raise InvalidArgumentError(f"{op} has several outputs, so it takes no out")
 
@@ -176,13 +181,17 @@ def run_op(
         if op in OUTPUTS:
             return outputs_of(response)
         result = outputs_of(response)["out"]
-        if isinstance(out, np.ndarray):
-            result = _filled("out", out, result)
-        if op.endswith("_") and isinstance(x, np.ndarray) and arguments["x"].dtype == result.dtype:
-            result = _filled("x", x, result)
-        return result
+        if out is not None:
+            fill("out", out, result)
+        if overwrites and arguments["x"].dtype == result.dtype:
+            fill("x", x, result)
+            if isinstance(x, np.ndarray):
+                return x
+        return result if out is None else out
 
-    if not is_lazy(tensors.values()) and not any(map(is_tensor, parameters.values())):
+    # Only a pipeline takes a handle for a parameter, or a plain list for a tensor.
+    has_list = any(isinstance(arguments[name], list) for name in tensors)
+    if not (has_list or is_lazy(tensors.values()) or any(map(is_tensor, parameters.values()))):
         return Call(_direct(f"/v2/ops/{quote(op, safe='')}", arguments, writes=target is not None), read)
     node = Node({"op": op}, arguments)
     if target is not None:
@@ -196,12 +205,13 @@ def _model_path(model: str, version: int | str | None) -> str:
 
 
 def infer(
-    model: str, inputs: Mapping[str, TensorLike], outputs: Sequence[str] | None, version: int | str | None
+    client: Any, model: str, inputs: Mapping[str, TensorLike], outputs: Sequence[str] | None, version: int | str | None
 ) -> Call[dict[str, Array]]:
     """With lazy inputs, `outputs` must be given."""
     arguments, names = model_arguments(inputs), [outputs] if isinstance(outputs, str) else outputs or ()
+    common_owner(arguments.values(), client)
     if is_lazy(arguments.values()):
-        node = model_node(model, version, arguments)
+        node = model_node(model, version, arguments, client)
         return Call(_pipeline({name: Reference(None, node, name) for name in names}), outputs_of)
     wanted = [{"name": name} for name in names]
     return Call(_direct(f"{_model_path(model, version)}/infer", arguments, outputs=wanted), outputs_of)

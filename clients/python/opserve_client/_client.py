@@ -1,7 +1,7 @@
 """The blocking client."""
 
+import time
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any, Self, TypeVar
 
 from opserve_client import _calls
@@ -42,15 +42,12 @@ class Client(OpMethods[Array, dict[str, Array]], LazyMethods[Handle]):
         self._timeout = timeout
         self._retries = retries
 
-    def _run(self, call: _calls.Call[T], timeout: float | None, retry: bool = True) -> T:
-        return call.finish(
-            self._transport.send(
-                call.request, Attempt(self._timeout if timeout is None else timeout, self._retries if retry else 0)
-            )
-        )
+    def _run(self, call: _calls.Call[T], timeout: float | None, retry: bool = True, started: float | None = None) -> T:
+        attempt = Attempt(self._timeout if timeout is None else timeout, self._retries if retry else 0, started)
+        return call.finish(self._transport.send(call.request, attempt))
 
     def _op(self, op: str, tensors: dict[str, Any], parameters: dict[str, Any], options: Options) -> Any:
-        return self._run(_calls.run_op(partial(Handle, self), op, tensors, parameters, options), options.get("timeout"))
+        return self._run(_calls.run_op(self, op, tensors, parameters, options), options.get("timeout"))
 
     def put(
         self,
@@ -70,7 +67,7 @@ class Client(OpMethods[Array, dict[str, Array]], LazyMethods[Handle]):
 
     def fetch(self, *handles: Handle, backend: str | None = None, timeout: float | None = None) -> tuple[Array, ...]:
         """The values of several handles, in one request. What they share is computed once."""
-        return self._run(_calls.fetch(handles, backend), timeout)
+        return self._run(_calls.fetch(self, handles, backend), timeout)
 
     def list_tensors(self, *, timeout: float | None = None) -> list[dict[str, Any]]:
         """The name, datatype, shape and version of each resident tensor."""
@@ -86,10 +83,11 @@ class Client(OpMethods[Array, dict[str, Array]], LazyMethods[Handle]):
         timeout: float | None = None,
     ) -> dict[str, Array]:
         """Run a model, by default its newest version, and return its outputs by name."""
+        started = time.monotonic()
         if not outputs and _calls.is_lazy(inputs.values()):
             metadata = self.model_metadata(model, version=version, timeout=timeout)
             outputs = [output["name"] for output in metadata["outputs"]]
-        return self._run(_calls.infer(model, inputs, outputs, version), timeout)
+        return self._run(_calls.infer(self, model, inputs, outputs, version), timeout, started=started)
 
     def model_metadata(
         self, model: str, *, version: int | str | None = None, timeout: float | None = None

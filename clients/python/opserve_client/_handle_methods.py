@@ -10,6 +10,28 @@ from opserve_client._options import Options
 from opserve_client._values import TensorLike
 
 OUTPUTS = {"top_k": ("values", "indices")}  # of the ops that have several
+# These give BOOL.
+PREDICATES = frozenset(
+    [
+        "all",
+        "allclose",
+        "any",
+        "equal",
+        "equal_all",
+        "greater_equal",
+        "greater_than",
+        "is_empty",
+        "isclose",
+        "less",
+        "less_equal",
+        "less_than",
+        "logical_and",
+        "logical_not",
+        "logical_or",
+        "logical_xor",
+        "not_equal",
+    ]
+)
 
 
 class HandleMethods(ABC):

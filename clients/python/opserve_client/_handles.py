@@ -1,15 +1,19 @@
 """Handles: tensors that stay on the server. Their methods and operators build a pipeline, which `.numpy()` runs."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from opserve_client import _calls
+from opserve_client._conditions import check_where
 from opserve_client._errors import InvalidArgumentError
 from opserve_client._handle_methods import OUTPUTS, HandleMethods
 from opserve_client._operands import model_arguments, op_arguments, with_aliases
 from opserve_client._options import Options
+from opserve_client._owners import client_for, common_owner
 from opserve_client._reference import Node, Placeholder, Reference, model_node
 from opserve_client._values import TensorLike, as_parameter, as_tensor
+from opserve_client._warnings import warn
 from opserve_client._wire.tensors import DATATYPES, NAMES, Array
 
 if TYPE_CHECKING:
@@ -27,18 +31,36 @@ def _operator(op: str, reflected: bool = False) -> Callable[[H, TensorLike], H]:
     return apply
 
 
+def _augmented(op: str, symbol: str) -> Callable[[H, TensorLike], H]:
+    def apply(self: H, other: TensorLike) -> H:
+        if self._is_resident:
+            warn(
+                f"w {symbol}= y only builds an expression, and does not write @{self.name}; to write it,"
+                f" call w.{op}(y, out=w), and to build an expression, write w = w {symbol} y"
+            )
+        return _operator(op)(self, other)
+
+    return apply
+
+
 class BaseHandle(Reference, HandleMethods):
     __array_ufunc__ = None  # So that `array < handle` comes here, and NumPy fetches nothing.
 
     def _op(self, op: str, tensors: dict[str, Any], parameters: dict[str, Any], options: Options) -> Any:
-        if op.endswith("_") or options.get("out") is not None:
-            return self._client._op(op, tensors, parameters, options)
-        if "timeout" in options:
+        runs = op.endswith("_") or options.get("out") is not None
+        if "timeout" in options and not runs:
             raise TypeError(f"{op}() on a handle sends nothing yet; give the timeout to .numpy()")
-        node = Node({"op": op}, op_arguments(with_aliases(op, tensors, options), parameters, options))
+        owner = common_owner([*tensors.values(), *parameters.values(), *options.values()])
+        client = client_for(self._client, owner)
+        if op == "where":
+            check_where(op_arguments(op, with_aliases(op, tensors, options), {}, {}))
+        if runs:
+            return client._op(op, tensors, parameters, options)
+        node = Node({"op": op}, op_arguments(op, with_aliases(op, tensors, options), parameters, options), owner)
+        kind = type(self) if client is self._client else client._handle_type
         if op in OUTPUTS:
-            return {output: type(self)(self._client, node, output) for output in OUTPUTS[op]}
-        return type(self)(self._client, node)
+            return {output: kind(client, node, output) for output in OUTPUTS[op]}
+        return kind(client, node)
 
     __eq__ = _operator("equal")  # type: ignore[assignment]
     __ne__ = _operator("not_equal")  # type: ignore[assignment]
@@ -53,6 +75,10 @@ class BaseHandle(Reference, HandleMethods):
     __mul__, __rmul__ = _operator("multiply"), _operator("multiply", True)
     __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", True)
     __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", True)
+    __iand__, __ior__ = _augmented("bitwise_and", "&"), _augmented("bitwise_or", "|")
+    __ixor__, __imatmul__ = _augmented("bitwise_xor", "^"), _augmented("matmul", "@")
+    __iadd__, __isub__ = _augmented("add", "+"), _augmented("subtract", "-")
+    __imul__, __itruediv__ = _augmented("multiply", "*"), _augmented("divide", "/")
 
     def __invert__(self) -> Self:
         return self.bitwise_not()
@@ -126,5 +152,5 @@ class LazyMethods(Generic[H]):
         self, model: str, inputs: Mapping[str, TensorLike], *, version: int | str | None = None
     ) -> ModelOutputs[H]:
         """A model call as a step of an expression."""
-        node = model_node(model, version, model_arguments(inputs))
-        return ModelOutputs(lambda output: self._handle_type(self, node, output))
+        node = model_node(model, version, model_arguments(inputs), common_owner(inputs.values(), self))
+        return ModelOutputs(partial(self._handle_type, self, node))

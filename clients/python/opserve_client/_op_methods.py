@@ -14,6 +14,24 @@ Results = TypeVar("Results")
 
 INDEX_ARGUMENTS = frozenset(["index", "indices", "offsets", "segment_ids"])
 TYPED_LIKE_X = frozenset(["updates", "weights"])
+# In these, a list for x or y may take the other's type.
+FITTING_OPS = frozenset(
+    [
+        "add",
+        "bitwise_and",
+        "bitwise_and_",
+        "bitwise_or",
+        "bitwise_or_",
+        "bitwise_xor",
+        "bitwise_xor_",
+        "concat",
+        "divide",
+        "matmul",
+        "multiply",
+        "subtract",
+        "where",
+    ]
+)
 
 
 class OpMethods(ABC, Generic[Result, Results]):

@@ -3,12 +3,17 @@
 from collections.abc import Mapping
 from typing import Any
 
-from opserve_client._op_methods import INDEX_ARGUMENTS, TYPED_LIKE_X
+from opserve_client._errors import InvalidArgumentError
+from opserve_client._op_methods import FITTING_OPS, INDEX_ARGUMENTS, TYPED_LIKE_X
 from opserve_client._options import Options
 from opserve_client._reference import is_tensor
 from opserve_client._values import as_indices, as_parameter, as_tensor, in_type, is_bare_number
+from opserve_client._wire.tensors import BYTES, DATATYPES, Array, DType
 
 _ALIASES = {"input": "x", "other": "y"}
+_FLOATS = {DATATYPES[name] for name in ("FP16", "BF16", "FP32", "FP64")}
+_JSON_TYPES = {DATATYPES[name] for name in ("BOOL", "INT64", "UINT64", "FP64")}
+_MAX_JSON_VALUES = 1 << 20
 
 
 def with_aliases(op: str, tensors: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
@@ -39,11 +44,51 @@ def _operand(name: str, value: Any, x: Any) -> Any:
     return as_tensor(name, value)
 
 
-def op_arguments(tensors: Mapping[str, Any], parameters: Mapping[str, Any], options: Options) -> dict[str, Any]:
+def _go_together(op: str, first: DType, second: DType) -> bool:
+    """Whether the op takes operands of these two types as they are."""
+    if first == second or BYTES in (first, second):
+        return True
+    return not op.startswith("bitwise_") and any(
+        one in _FLOATS and other.kind in "biu" for one, other in ((first, second), (second, first))
+    )
+
+
+def _survives_json(array: Array) -> bool:
+    """Whether the server reads `array.tolist()` as this very tensor."""
+    if array.dtype not in _JSON_TYPES or not 0 < array.size <= _MAX_JSON_VALUES:
+        return False
+    return array.dtype.kind != "u" or int(array.max()) >= 2**63
+
+
+def _fitted(op: str, name: str, values: Any, partner: Any) -> Any:
+    """A list beside a tensor. It takes that tensor's type where the op would refuse its own."""
+    dtype = getattr(partner, "dtype", None)
+    try:
+        array = as_tensor(name, values)
+    except InvalidArgumentError:
+        if dtype is None:
+            raise
+        return in_type(name, values, dtype)  # A float type takes integers that no other holds.
+    if dtype is not None and _go_together(op, array.dtype, dtype):
+        return array
+    # Only the server knows an expression's type, and a resident tensor's may have changed.
+    if is_tensor(partner) and (dtype is None or partner._is_resident) and _survives_json(array):
+        return array.tolist()
+    return array if dtype is None else in_type(name, values, dtype)
+
+
+def op_arguments(
+    op: str, tensors: Mapping[str, Any], parameters: Mapping[str, Any], options: Options
+) -> dict[str, Any]:
     """Each argument as a handle, an array or a plain value."""
+    listed = None
+    if op in FITTING_OPS:
+        listed = next((name for name in ("y", "x") if isinstance(tensors.get(name), list | tuple | range)), None)
     arguments: dict[str, Any] = {}
     for name, value in tensors.items():
-        arguments[name] = _operand(name, value, arguments.get("x"))
+        arguments[name] = value if name == listed else _operand(name, value, arguments.get("x"))
+    if listed:
+        arguments[listed] = _fitted(op, listed, tensors[listed], arguments.get("x" if listed == "y" else "y"))
     for name, value in {
         "backend": options.get("backend"),
         "if_version": options.get("if_version"),

@@ -3,7 +3,6 @@
 from typing import TYPE_CHECKING, TypedDict
 
 from opserve_client._values import TensorLike
-from opserve_client._wire.tensors import Array
 
 if TYPE_CHECKING:
     from opserve_client._reference import Reference
@@ -12,7 +11,7 @@ if TYPE_CHECKING:
 class Options(TypedDict, total=False):
     input: TensorLike  # an alias of x
     other: TensorLike  # an alias of y
-    out: "Array | Reference | str | None"  # an array to fill, or the resident tensor to write
+    out: "TensorLike | Reference | str | None"  # a local tensor to fill, or the resident tensor to write
     if_version: int | None
     backend: str | None
     timeout: float | None  # seconds

@@ -2,29 +2,18 @@
 
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from opserve_client._errors import InvalidArgumentError
-from opserve_client._reference import Node, Placeholder, Reference, is_tensor
+from opserve_client._owners import common_owner
+from opserve_client._reference import Node, Placeholder, Reference, is_tensor, nodes_behind
 from opserve_client._wire.tensors import NAMES, Array
 
 _MAX_SAVED_VALUES = 1 << 16
-
-
-def _nodes_behind(roots: Iterable[Any]) -> list[Node]:
-    found: set[Node] = set()
-    waiting = list(roots)
-    while waiting:
-        item = waiting.pop()
-        node = item._source if is_tensor(item) else item
-        if isinstance(node, Node) and node not in found:
-            found.add(node)
-            waiting += node.args.values()
-    return sorted(found, key=lambda node: node.serial)
 
 
 class PipelineWriter:
@@ -36,7 +25,7 @@ class PipelineWriter:
         self._names: dict[int, str] = {}  # by the identity of a node or an array, so that each is sent once
 
     def document(self, outputs: Mapping[str, Reference], last: Node | None = None) -> dict[str, Any]:
-        for node in _nodes_behind([*outputs.values(), last]):
+        for node in nodes_behind([*outputs.values(), last]):
             args = {name: self._argument(value) for name, value in node.args.items()}
             self._names[id(node)] = self._add_step(node.action, args)
         return {"outputs": {name: self._argument(handle) for name, handle in outputs.items()}, "steps": self._steps}
@@ -77,11 +66,13 @@ class _FileWriter(PipelineWriter):
 
     def _array(self, array: Array) -> str:
         values = array.tolist() if array.size <= _MAX_SAVED_VALUES and array.dtype.kind not in "cO" else None
-        if values is None or not np.isfinite(array).all() or np.asarray(values).tolist() != values or not array.size:
+        if values is None or not np.isfinite(array).all() or not array.size:
             raise InvalidArgumentError(
                 f"a local {NAMES[array.dtype]} {list(array.shape)} cannot be saved as JSON;"
                 " make it a placeholder or a resident tensor"
             )
+        if isinstance(values, int) and values >= 2**63:  # Alone, a bare number must fit INT64.
+            return self._add_step({"op": "full"}, {"shape": [], "value": values, "datatype": "UINT64"})
         return self._add_step({"op": "cast"}, {"x": values, "datatype": NAMES[array.dtype]})
 
     def _declare(self, placeholder: Placeholder) -> str:
@@ -93,6 +84,7 @@ class _FileWriter(PipelineWriter):
 
 def save_pipeline(path: str | os.PathLike[str], outputs: Mapping[str, Reference]) -> None:
     """Write expressions to a file that a server can serve as a model, such as `models/NAME.pipeline.json`."""
+    common_owner(outputs.values())
     writer = _FileWriter()
     body = writer.document(outputs)
     document = {
@@ -101,4 +93,10 @@ def save_pipeline(path: str | os.PathLike[str], outputs: Mapping[str, Reference]
         "steps": body["steps"],
         "outputs": body["outputs"],
     }
-    Path(path).write_text(json.dumps(document, indent=1) + "\n")
+    try:
+        text = json.dumps(document, indent=1, allow_nan=False)
+    except ValueError:
+        raise InvalidArgumentError(
+            "a list with NaN or an infinity cannot be saved as JSON; make it a placeholder or a resident tensor"
+        ) from None
+    Path(path).write_text(text + "\n")

@@ -1,7 +1,7 @@
 """What every handle is, whichever client made it: a resident tensor, or an expression that has not run yet."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeGuard
 
@@ -16,11 +16,16 @@ class Node:
 
     action: dict[str, Any]  # {"op": ...}, or {"model": ...} and perhaps its version
     args: dict[str, Any]
+    owner: Any = None  # a client of the server whose tensors or models it needs, if it needs any
     serial: int = field(default_factory=lambda: next(_serials))  # later than that of any node that it reads
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy takes a new serial, since another process counts on its own.
+        return Node, (self.action, self.args, self.owner)
 
-def model_node(model: str, version: int | str | None, args: dict[str, Any]) -> Node:
-    return Node({"model": model} if version is None else {"model": model, "version": version}, args)
+
+def model_node(model: str, version: int | str | None, args: dict[str, Any], owner: Any) -> Node:
+    return Node({"model": model} if version is None else {"model": model, "version": version}, args, owner)
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +57,13 @@ class Reference:
         return isinstance(self._source, str)
 
     @property
+    def _owner(self) -> Any:
+        """A client of the server that it belongs to. Local arrays and placeholders belong to none."""
+        if isinstance(self._source, Node):
+            return self._source.owner
+        return self._client if self._is_resident else None
+
+    @property
     def name(self) -> str:
         if not isinstance(self._source, str):
             raise AttributeError
@@ -67,6 +79,13 @@ class Reference:
         self.shape = tuple(map(int, filter(None, sizes.split(",")) if isinstance(sizes, str) else sizes))
         self.datatype, self.version = facts["datatype"], facts["version"]
         return self
+
+    def __getstate__(self) -> tuple[list[Node], dict[str, Any]]:
+        # With its nodes first, and in order, a long expression is copied without deep recursion.
+        return nodes_behind([self]), vars(self)
+
+    def __setstate__(self, state: tuple[list[Node], dict[str, Any]]) -> None:
+        vars(self).update(state[1])
 
     if not TYPE_CHECKING:
 
@@ -95,3 +114,16 @@ class Reference:
 def is_tensor(obj: object) -> TypeGuard[Reference]:
     """Whether `obj` is a handle."""
     return isinstance(obj, Reference)
+
+
+def nodes_behind(roots: Iterable[Any]) -> list[Node]:
+    """Every node that `roots` need, each after those that it reads."""
+    found: set[Node] = set()
+    waiting = list(roots)
+    while waiting:
+        item = waiting.pop()
+        node = item._source if is_tensor(item) else item
+        if isinstance(node, Node) and node not in found:
+            found.add(node)
+            waiting += node.args.values()
+    return sorted(found, key=lambda node: node.serial)

@@ -11,15 +11,17 @@ import ssl
 import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
+from opserve_client._addresses import Address
+from opserve_client._connection import Connection, SecureConnection
 from opserve_client._errors import DeadlineError, InvalidArgumentError, TransportError
 from opserve_client._wire.messages import HEADER_LENGTH
 from opserve_client._wire.tensors import Buffer, aligned_buffer
 
 _JOINED_BYTES = 1 << 16  # A smaller body is sent in one write.
-_PIECE = 1 << 22  # The deadline is looked at between pieces.
+_PIECE = 1 << 22  # Progress is told, and an early reply is looked for, between pieces.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 2.0
 _LONGEST_RETRY_AFTER = 30.0
 _WORTH_RETRYING = (502, 503)
@@ -44,13 +46,13 @@ class Response(NamedTuple):
 class Attempt:
     """One call's deadline, and the means to stop it from another thread."""
 
-    def __init__(self, timeout: float | None, retries: int) -> None:
+    def __init__(self, timeout: float | None, retries: int, started: float | None = None) -> None:
         if timeout is not None and not timeout > 0:
             raise InvalidArgumentError(f"timeout must be a positive number of seconds, or None, not {timeout}")
         self.timeout = timeout
         self.retries = retries
         self.socket: socket.socket | None = None
-        self._deadline = None if timeout is None or timeout > 1e9 else time.monotonic() + timeout
+        self._deadline = None if timeout is None or timeout > 1e9 else (started or time.monotonic()) + timeout
 
     def seconds_left(self) -> float | None:
         if self._deadline is None:
@@ -79,7 +81,7 @@ class _DroppedError(ConnectionError):
     """The connection closed before a reply began."""
 
 
-def _is_readable(connection: http.client.HTTPConnection) -> bool:
+def _is_readable(connection: Connection) -> bool:
     with _Selector() as selector:
         selector.register(connection.sock, selectors.EVENT_READ)
         return bool(selector.select(0))
@@ -91,17 +93,23 @@ class Transport:
             parts = urlsplit(url if "://" in url else f"http://{url}")
             if parts.scheme not in ("http", "https") or not parts.hostname:
                 raise ValueError("it must start with http:// or https://, and name a host")
-            self._kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
-            self._address = parts.hostname, parts.port or self._kind.default_port
+            self._kind = SecureConnection if parts.scheme == "https" else Connection
+            self._endpoint = parts.hostname, (port := parts.port or self._kind.default_port)
         except ValueError as error:
             raise InvalidArgumentError(f"{url!r} is not a server's URL: {error}") from None
-        self._url, self._prefix, self._headers = url, parts.path.rstrip("/"), dict(headers)
+        self.url, self._headers = url, dict(headers)
+        self.address = Address(
+            parts.hostname, None if port == self._kind.default_port else port, parts.path.rstrip("/")
+        )
         if api_key is not None:
             if not (api_key.strip().isascii() and api_key.strip().isprintable()):
                 raise InvalidArgumentError("api_key must be printable ASCII")
             self._headers["authorization"] = f"Bearer {api_key.strip()}"
-        self._idle: deque[http.client.HTTPConnection] = deque()
+        self._idle: deque[Connection] = deque()
         self._process = os.getpid()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_idle": deque()}
 
     def send(self, request: Request, attempt: Attempt) -> Response:
         """Every request is safe to repeat: it only reads, or it carries an Idempotency-Key."""
@@ -122,20 +130,20 @@ class Transport:
             if (idle := self._take_idle()) is not None:
                 with contextlib.suppress(_DroppedError):
                     return self._exchange(idle, request, attempt)
-            return self._exchange(self._kind(*self._address, timeout=attempt.seconds_left()), request, attempt)
+            return self._exchange(self._kind(*self._endpoint), request, attempt)
         except TimeoutError:
-            raise DeadlineError(f"no reply from {self._url} within {attempt.timeout} s") from None
+            raise DeadlineError(f"no reply from {self.url} within {attempt.timeout} s") from None
         except (OSError, http.client.HTTPException) as error:
             if isinstance(error, ssl.SSLCertVerificationError):
                 attempt.retries = 0
-            raise TransportError(f"no reply from {self._url}: {error}") from error
+            raise TransportError(f"no reply from {self.url}: {error}") from error
 
     def close(self) -> None:
         with contextlib.suppress(IndexError):
             while True:
                 self._idle.pop().close()
 
-    def _take_idle(self) -> http.client.HTTPConnection | None:
+    def _take_idle(self) -> Connection | None:
         if self._process != os.getpid():  # A forked child must not share its parent's sockets.
             self.close()
             self._process = os.getpid()
@@ -145,21 +153,21 @@ class Transport:
             return connection
         return None
 
-    def _exchange(self, connection: http.client.HTTPConnection, request: Request, attempt: Attempt) -> Response:
+    def _exchange(self, connection: Connection, request: Request, attempt: Attempt) -> Response:
+        connection.seconds_left = attempt.seconds_left
         try:
             if connection.sock is None:
                 connection.connect()
-            attempt.socket = link = connection.sock
+            attempt.socket = connection.sock
             # A server that refuses a request may answer before it has read it all.
             sent_all = False
             with contextlib.suppress(ConnectionError, ssl.SSLEOFError):
-                sent_all = self._write(connection, request, attempt)
-            link.settimeout(attempt.seconds_left())
+                sent_all = self._write(connection, request)
             try:
                 reply = connection.getresponse()
             except ConnectionError as error:
                 raise _DroppedError(error) from error
-            response = _read(reply, link, attempt)
+            response = _read(reply)
         except BaseException:
             connection.close()
             raise
@@ -171,28 +179,26 @@ class Transport:
             connection.close()
         return response
 
-    def _write(self, connection: http.client.HTTPConnection, request: Request, attempt: Attempt) -> bool:
+    def _write(self, connection: Connection, request: Request) -> bool:
         """False if the server answered first. Under TLS that cannot be seen, so the whole body is sent."""
         size = sum(map(len, request.parts))
-        connection.putrequest(request.method, self._prefix + request.path, skip_accept_encoding=True)
+        connection.putrequest(request.method, self.address.prefix + request.path, skip_accept_encoding=True)
         for name, value in {**self._headers, **request.headers, "content-length": str(size)}.items():
             connection.putheader(name, value)
-        connection.sock.settimeout(attempt.seconds_left())
         connection.endheaders()
         sent = 0
         for part in [b"".join(request.parts)] if size <= _JOINED_BYTES else request.parts:
             for at in range(0, len(part), _PIECE):
-                if at and self._kind is http.client.HTTPConnection and _is_readable(connection):
+                if at and self._kind is Connection and _is_readable(connection):
                     return False
-                connection.sock.settimeout(attempt.seconds_left())
-                connection.sock.sendall(piece := part[at : at + _PIECE])
+                connection.send(piece := part[at : at + _PIECE])
                 sent += len(piece)
                 if request.progress:
                     request.progress(sent, size)
         return True
 
 
-def _read(reply: http.client.HTTPResponse, link: socket.socket, attempt: Attempt) -> Response:
+def _read(reply: http.client.HTTPResponse) -> Response:
     """Read the body straight into the memory that its tensors will be views of."""
     declared = reply.getheader(HEADER_LENGTH, "")
     header_length = int(declared) if declared.isdecimal() else None
@@ -203,8 +209,7 @@ def _read(reply: http.client.HTTPResponse, link: socket.socket, attempt: Attempt
             return Response(reply.status, memoryview(bytearray(reply.read())), header_length, retry_after)
         body, at = aligned_buffer(reply.length, header_length or 0), 0
         while at < len(body):
-            link.settimeout(attempt.seconds_left())
-            count = reply.readinto(body[at : at + _PIECE])
+            count = reply.readinto(body[at:])
             if not count:
                 raise ConnectionError(f"the reply ended after {at} of {len(body)} bytes")
             at += count

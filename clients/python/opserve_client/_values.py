@@ -1,13 +1,15 @@
 """Turns callers' Python values into tensors and parameters."""
 
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 
 from opserve_client._errors import InvalidArgumentError
+from opserve_client._torch import from_torch, is_torch
 from opserve_client._wire.json_data import json_number
-from opserve_client._wire.tensors import NAMES, Array, DType, canonical, show
+from opserve_client._wire.tensors import BYTES, NAMES, Array, DType, canonical, show
 
 TensorLike: TypeAlias = npt.ArrayLike | Any  # DLPack producers share no type.
 
@@ -16,12 +18,52 @@ def is_bare_number(value: object) -> bool:
     return isinstance(value, bool | int | float) and not isinstance(value, np.generic)
 
 
-def as_tensor(name: str, value: Any) -> Array:
+def _without_torch(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return list(map(_without_torch, value))
+    return from_torch(value) if is_torch(value) else value
+
+
+def as_array(name: str, value: Any) -> Array:
+    """`value` as NumPy reads it, and in its own memory where that can be."""
     try:
-        only_dlpack = hasattr(value, "__dlpack__") and not hasattr(value, "__array__")
-        array = np.from_dlpack(value) if only_dlpack else np.asarray(value)
-        if array.dtype.kind in "SU" and not isinstance(value, np.ndarray):
+        if is_torch(value):
+            return from_torch(value)
+        if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
+            return np.from_dlpack(value)
+        try:
+            return np.asarray(value)
+        except (RuntimeError, TypeError):  # A list may hold tensors that torch does not hand to NumPy.
+            return np.asarray(_without_torch(value))
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise InvalidArgumentError(f"{name} is not a tensor: {error}") from None
+
+
+def _holds_integers(value: Any) -> bool:
+    if isinstance(value, Sequence) and not isinstance(value, str | memoryview):
+        return all(map(_holds_integers, value))
+    return isinstance(value, int) or (isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biu")
+
+
+def _exact_integers(name: str, values: Any) -> Array:
+    """NumPy rounds a mix of INT64 and UINT64 to floats."""
+    given = np.array(values, object)
+    integers = list(map(int, given.flat))
+    low, high = min(integers), max(integers)
+    for dtype in (np.int64, np.uint64):
+        if np.iinfo(dtype).min <= low and high <= np.iinfo(dtype).max:
+            return np.array(integers, dtype).reshape(given.shape)
+    raise InvalidArgumentError(f"{name} holds integers that fit neither INT64 nor UINT64: {show(values)}")
+
+
+def as_tensor(name: str, value: Any) -> Array:
+    array = as_array(name, value)
+    if not isinstance(value, np.ndarray):
+        if array.dtype.kind in "SU":
             array = np.array(value, object)  # Fixed-width strings would lose trailing zero bytes.
+        elif array.dtype.kind in "fO" and array.size and _holds_integers(value):
+            return _exact_integers(name, value)
+    try:
         return canonical(array)
     except (TypeError, ValueError) as error:
         raise InvalidArgumentError(f"{name} is not a tensor: {error}") from None
@@ -35,9 +77,11 @@ def as_indices(name: str, values: Any) -> Array:
 
 def in_type(name: str, values: Any, dtype: DType) -> Array:
     """A list in the type of the tensor beside it. Floats round; anything else must be exact."""
-    given = as_tensor(name, values)
+    given = as_tensor(name, values) if dtype == BYTES else as_array(name, values)
     rounds = dtype.kind not in "biu"
     try:
+        if given.dtype == BYTES and _holds_integers(values):
+            given = given.astype(np.float64)
         if given.dtype.kind in "biuf" or given.dtype.kind == dtype.kind:
             given = given if rounds else np.array(values, object)
             with np.errstate(all="ignore"):
@@ -51,7 +95,7 @@ def in_type(name: str, values: Any, dtype: DType) -> Array:
 
 def as_parameter(name: str, value: Any) -> Any:
     """`value` as JSON can carry it."""
-    if isinstance(value, np.ndarray | np.generic):
+    if isinstance(value, np.ndarray | np.generic) or is_torch(value):
         value = value.tolist()
     if isinstance(value, list | tuple | range):
         return [as_parameter(name, item) for item in value]

@@ -24,6 +24,7 @@ from opserve_client._wire.tensors import (
 HEADER_LENGTH = "inference-header-content-length"
 MAX_TENSORS = 4096
 _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+_encode_with_nan = json.JSONEncoder(separators=(",", ":")).encode
 
 
 class Description(NamedTuple):
@@ -127,10 +128,16 @@ def read_message(body: memoryview, header_length: int | None, member: str) -> tu
 
 
 def write_message(
-    members: Mapping[str, Any], member: str, tensors: Mapping[str, Array], binary: Container[str]
+    members: Mapping[str, Any],
+    member: str,
+    tensors: Mapping[str, Array],
+    binary: Container[str],
+    *,
+    allow_nan: bool = False,
 ) -> Written:
     """A message with canonical `tensors` under `member`. Those named in `binary` follow the JSON, uncopied."""
-    text = [f'{_encode(members)[:-1]}{"," if members else ""}"{member}":['.encode()]
+    opening = (_encode_with_nan if allow_nan else _encode)(members)[:-1]
+    text = [f'{opening}{"," if members else ""}"{member}":['.encode()]
     payloads = []
     for position, (name, tensor) in enumerate(tensors.items()):
         entry = f'{{"name":{_encode(name)},"datatype":"{NAMES[tensor.dtype]}","shape":{list(tensor.shape)},'

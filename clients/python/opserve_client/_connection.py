@@ -1,0 +1,59 @@
+"""HTTP connections that keep a deadline. A socket's timeout bounds one wait, so it is set afresh before each."""
+
+import http.client
+import io
+import socket
+from collections.abc import Callable
+from typing import Any
+
+SecondsLeft = Callable[[], float | None]  # It raises TimeoutError when there are none.
+
+
+class _Reader(io.RawIOBase):
+    def __init__(self, raw: io.RawIOBase, link: socket.socket, seconds_left: SecondsLeft) -> None:
+        self._raw, self._link, self._seconds_left = raw, link, seconds_left
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int | None:
+        self._link.settimeout(self._seconds_left())
+        return self._raw.readinto(buffer)
+
+    def close(self) -> None:
+        self._raw.close()
+        super().close()
+
+
+class Connection(http.client.HTTPConnection):
+    seconds_left: SecondsLeft  # of the call that has the connection
+
+    def connect(self) -> None:
+        *others, last = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)
+        for entry in (*others, last):
+            try:
+                self.sock = socket.socket(*entry[:3])
+                self.sock.settimeout(self.seconds_left())
+                self.sock.connect(entry[4])
+                break
+            except OSError:
+                self.close()
+                if entry is last:
+                    raise
+        self.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.sock.settimeout(self.seconds_left())  # A TLS handshake may follow.
+
+    def send(self, data: Any) -> None:
+        rest = memoryview(data)
+        while rest:  # Under TLS, `sendall` would give each record the whole timeout.
+            self.sock.settimeout(self.seconds_left())
+            rest = rest[self.sock.send(rest) :]
+
+    def response_class(self, link: socket.socket, *arguments: Any, **options: Any) -> Any:  # type: ignore[override]
+        reply = http.client.HTTPResponse(link, *arguments, **options)
+        reply.fp = io.BufferedReader(_Reader(reply.fp.detach(), link, self.seconds_left))
+        return reply
+
+
+class SecureConnection(http.client.HTTPSConnection, Connection):
+    """`HTTPSConnection` wraps the socket that `Connection` opens."""

@@ -1,0 +1,35 @@
+"""Writes results into callers' own tensors."""
+
+from typing import Any
+
+import numpy as np
+
+from opserve_client._errors import InvalidArgumentError
+from opserve_client._torch import copy_to_torch, is_torch
+from opserve_client._values import as_array
+from opserve_client._wire.tensors import Array
+
+
+def is_fillable(name: str, target: Any) -> bool:
+    """Whether `fill` would reach `target`, and not a copy. A read-only array is left for `fill` to refuse."""
+    if isinstance(target, np.ndarray) or is_torch(target):
+        return True
+    view = as_array(name, target)
+    return view.flags.writeable and (not view.size or np.may_share_memory(view, as_array(name, target)))
+
+
+def fill(name: str, target: Any, result: Array) -> None:
+    array = as_array(name, target)
+    if (array.dtype.newbyteorder("=").name, array.shape) != (result.dtype.name, result.shape):
+        raise InvalidArgumentError(
+            f"{name} is {array.dtype} {list(array.shape)}, but the result is {result.dtype} {list(result.shape)}"
+        )
+    if is_torch(target):
+        try:
+            copy_to_torch(target, result)
+        except RuntimeError as error:
+            raise InvalidArgumentError(f"{name} cannot be written: {error}") from None
+    elif array.flags.writeable:
+        array[...] = result
+    else:
+        raise InvalidArgumentError(f"{name} is read-only")

@@ -1,0 +1,12 @@
+"""Warnings that point at the caller's line."""
+
+import itertools
+import sys
+import traceback
+import warnings
+
+
+def warn(message: str) -> None:
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    ours = itertools.takewhile(lambda frame: frame.f_globals.get("__package__") == __package__, frames)
+    warnings.warn(message, stacklevel=len(list(ours)) + 1)

@@ -1,0 +1,47 @@
+"""Spellings that mean something else on a handle than in PyTorch."""
+
+import operator
+
+import numpy as np
+import pytest
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+
+@pytest.mark.parametrize(
+    ("word", "op"),
+    [("add", "add"), ("sub", "subtract"), ("mul", "multiply"), ("truediv", "divide"), ("matmul", "matmul")]
+    + [(word, f"bitwise_{word}") for word in ("and", "or", "xor")],
+)
+def test_an_augmented_operator_writes_nothing(client, server, name, done, word, op):
+    x = np.array([[6, 3], [1, 2]], np.int32 if "bitwise" in op else np.float32)
+    w, apply, wanted = client.put(name, x), getattr(operator, f"i{word}"), getattr(operator, f"__{word}__")(x, x.T)
+    with pytest.warns(match=rf"w\.{op}\(y, out=w\)") as caught:
+        result = apply(w, x.T)
+    assert [warning.filename for warning in caught] == [__file__]
+    assert done(result.numpy()).tolist() == done(apply(w * 1, x.T).numpy()).tolist() == wanted.tolist()
+    assert server.fetch(name).tolist() == x.tolist()
+    done(getattr(w, op)(x.T, out=w))
+    assert server.fetch(name).tolist() == wanted.tolist()
+
+
+def test_where_with_the_condition_second(client, name, done):
+    t = client.put(name, np.float32([-1, 0, 2]))
+    for first, mask in ((t, t > 0), (t * 2, ~(t <= 0) & True), (t, np.array([False, False, True]))):
+        with pytest.warns(match=r"mask\.where\(t, other\)") as caught:
+            result = first.where(mask, 0)
+        assert [warning.filename for warning in caught] == [__file__]
+        assert done(result.numpy()).tolist() == [0, 0, 1]
+
+
+def test_where_with_the_condition_first(client, name, done):
+    t = client.put(name, np.float32([-1, 0, 2]))
+    assert done((t > 0).where(t, 0).numpy()).tolist() == [0, 0, 2]
+    assert done(t.where(t * 2, 7).numpy()).tolist() == [-2, 7, 4]
+    for condition in (
+        t > 0,
+        ~(t <= 0).reshape(shape=3),
+        (t > 0).cast(datatype=bool),
+        client.lazy([False, False, True]),
+    ):
+        assert done(condition.where(t > 1, t < 0).numpy()).tolist() == [True, False, True]
