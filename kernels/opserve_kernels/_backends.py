@@ -1,13 +1,13 @@
 """The back ends by name. Each is imported on first use."""
 
 import importlib
-import threading
 from collections.abc import Callable, Mapping
 from functools import cache
 from typing import TYPE_CHECKING
 
 from opserve_kernels._deferral import about_to_block
 from opserve_kernels._errors import InvalidArgumentError, UnsupportedError, show
+from opserve_kernels._forking import no_fork
 
 if TYPE_CHECKING:
     from opserve_kernels._ort.device import Device
@@ -16,7 +16,6 @@ NATIVE, ORT_CPU, ORT_CUDA = "native", "ort-cpu", "ort-cuda"
 _ORT_KERNELS = "opserve_kernels._ort.kernels"
 BACKENDS = {NATIVE: "opserve_kernels._native.kernels", ORT_CPU: _ORT_KERNELS, ORT_CUDA: _ORT_KERNELS}
 
-_opening = threading.Lock()
 _cuda: "Device | str | None" = None  # or why there is none
 
 
@@ -25,7 +24,7 @@ def cuda_device() -> "Device":
     global _cuda
     if _cuda is None:
         about_to_block()
-        with _opening:
+        with no_fork:
             try:
                 _cuda = _cuda or importlib.import_module("opserve_kernels._ort.cuda").open_device()
             except UnsupportedError as error:
@@ -53,5 +52,6 @@ def backend_named(name: object) -> str:
 def kernels_of(backend: str) -> Mapping[str, Callable[..., None]]:
     """A back end's kernels by op name."""
     about_to_block()
-    kernels: Mapping[str, Callable[..., None]] = importlib.import_module(BACKENDS[backend]).KERNELS
+    with no_fork:
+        kernels: Mapping[str, Callable[..., None]] = importlib.import_module(BACKENDS[backend]).KERNELS
     return kernels

@@ -96,6 +96,20 @@ print(os.wait()[1])
     assert python(code, NUMBA_CACHE_DIR=str(tmp_path)) == "0"
 
 
+def test_onnx_runtime_works_after_a_fork():
+    code = """
+import os, signal, numpy as np
+from opserve_kernels import call
+x = np.ones((1 << 12, 1 << 9), np.float32)
+call("sum", x=x, dims=1, backend="ort-cpu")
+if os.fork() == 0:
+    signal.alarm(60)
+    raise SystemExit(int(call("sum", x=x, dims=1, backend="ort-cpu")[-1] != 512))
+print(os.wait()[1])
+"""
+    assert python(code) == "0"
+
+
 def test_it_works_with_nowhere_to_cache(unwritable_install):
     assert python(COUNT_COMPILES, **unwritable_install, XDG_CACHE_HOME=os.devnull, HOME=os.devnull) == "4.5 True"
 

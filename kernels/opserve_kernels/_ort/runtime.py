@@ -1,15 +1,27 @@
 """The one place that imports ONNX Runtime, so that its telemetry is always off."""
 
 import os
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+from opserve_kernels._errors import OpError, TooLargeError
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # The Python switch comes too late for the first event.
 
 import onnxruntime
 
-__all__ = ["CPU", "Provider", "input_memories", "nodes_elsewhere", "onnxruntime", "open_session", "ran_out_of_memory"]
+__all__ = [
+    "CPU",
+    "Provider",
+    "attempt_on_cpu",
+    "input_memories",
+    "nodes_elsewhere",
+    "onnxruntime",
+    "open_session",
+    "ran_out_of_memory",
+]
 
+T = TypeVar("T")
 FATAL_ONLY = 4  # Errors reach the caller as exceptions; logging them too would let any request fill the log.
 _OUT_OF_MEMORY = (
     "failed to allocate",
@@ -71,3 +83,13 @@ def input_memories(session: Any) -> dict[str, str]:
 
 def ran_out_of_memory(error: Exception) -> bool:
     return isinstance(error, MemoryError) or any(words in str(error).lower() for words in _OUT_OF_MEMORY)
+
+
+def attempt_on_cpu(work: Callable[[], T], otherwise: type[OpError], prefix: str) -> T:
+    """Do work in ONNX Runtime. A failure raises `otherwise`, unless memory ran out."""
+    try:
+        return work()
+    except Exception as error:
+        if ran_out_of_memory(error):
+            raise TooLargeError(f"the model ran out of memory: {error}") from None
+        raise otherwise(f"{prefix}: {error}") from None

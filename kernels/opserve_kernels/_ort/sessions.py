@@ -1,5 +1,8 @@
 """Runs generated graphs on the callers' own memory, with their sessions in a bounded cache."""
 
+import ctypes
+import os
+import weakref
 from collections.abc import Callable, Hashable
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -7,7 +10,7 @@ from typing import Any, NamedTuple
 from opserve_kernels._datatypes import COMPLEX, NAMES, Array, DType
 from opserve_kernels._deferral import about_to_block
 from opserve_kernels._errors import UnsupportedError
-from opserve_kernels._machine import thread_count
+from opserve_kernels._machine import spinning_thread_count
 from opserve_kernels._memory import about_to_allocate
 from opserve_kernels._ort.graph import OUTPUT, Graph, Value, onnx_type
 from opserve_kernels._ort.runtime import open_session
@@ -31,12 +34,25 @@ class Recipe(NamedTuple):
 
 def _open(recipe: Recipe, threads: int) -> tuple[Any, int, set[str]]:
     session = open_session(recipe.model(graph := Graph()), threads, generated=True)
+    if threads > 1:
+        _threaded.add(session)
     return session, graph.temporary_bytes_per_element(), graph.read_in_full()
 
 
 # A threaded session owns a pool of threads, so fewer of those are kept.
 _serial_session = lru_cache(maxsize=512)(_open)
 _threaded_session = lru_cache(maxsize=16)(_open)
+_threaded: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def _abandon_threaded_sessions() -> None:
+    """A forked child has none of their threads, so running or freeing one of them would wait for ever."""
+    for session in _threaded:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
+    _threaded_session.cache_clear()
+
+
+os.register_at_fork(after_in_child=_abandon_threaded_sessions)
 
 
 def address_of(tensor: Array | DeviceTensor) -> int:
@@ -72,6 +88,8 @@ def run_graph(
         out.allocation.device.run_graph(recipe, out, inputs, spans)
         return
     is_small = out.nbytes + sum(tensor.nbytes for tensor in inputs.values()) < _THREADED_BYTES
-    session, width, read_in_full = _serial_session(recipe, 1) if is_small else _threaded_session(recipe, thread_count())
+    session, width, read_in_full = (
+        _serial_session(recipe, 1) if is_small else _threaded_session(recipe, spinning_thread_count())
+    )
     about_to_allocate(width * max(spans, out.size, *(inputs[name].size for name in read_in_full & inputs.keys())))
     fill(out, session, **inputs)

@@ -1,6 +1,7 @@
 """The routes. None has a typed body: FastAPI would refuse the Content-Type that stock clients send."""
 
 import asyncio
+import uuid
 from functools import partial
 from importlib.metadata import version
 from typing import Any
@@ -99,7 +100,12 @@ def add_repository_routes(app: FastAPI, service: Service) -> None:
 
 
 def add_server_routes(app: FastAPI, service: Service, metrics: Metrics) -> None:
-    metadata = {"name": "opserve", "version": version("opserve"), "extensions": _EXTENSIONS}
+    metadata = {
+        "name": "opserve",
+        "version": version("opserve"),
+        "extensions": _EXTENSIONS,
+        "instance": uuid.uuid4().hex,
+    }
 
     @app.get("/v2", tags=["server"])
     async def server_metadata() -> Response:

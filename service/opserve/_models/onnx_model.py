@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Container, Iterable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +16,10 @@ from opserve_kernels._catalogue.declaration import UNKNOWN
 from opserve_kernels._datatypes import BF16, FP32, FP64, Array, DType, Shape
 from opserve_kernels._deferral import about_to_block
 from opserve_kernels._engine import check_fits
-from opserve_kernels._errors import InvalidArgumentError, TooLargeError, UnsupportedError
+from opserve_kernels._errors import InvalidArgumentError, UnsupportedError
 from opserve_kernels._machine import spinning_thread_count
 from opserve_kernels._memory import about_to_allocate
-from opserve_kernels._ort.runtime import CPU, Provider, nodes_elsewhere, onnxruntime, open_session, ran_out_of_memory
+from opserve_kernels._ort.runtime import CPU, Provider, attempt_on_cpu, nodes_elsewhere, onnxruntime, open_session
 from opserve_kernels._placement import on_host
 
 _SPELLINGS = {FP32: "float", FP64: "double", BYTES: "string"}
@@ -105,7 +105,8 @@ class OnnxModel:
         self._device = cuda_device() if on_cuda else None
         provider = self._device.provider if self._device else CPU
         self._path, self._identity = path, _identity_of(path)
-        session, any_rank = _open(path, provider)
+        self._attempt = self._device.attempt if self._device else attempt_on_cpu
+        session, any_rank = self._attempt(partial(_open, path, provider), InvalidArgumentError, "it does not open")
         self._session = session
         self.placement: dict[str, str | int] = {}
         if on_cuda:
@@ -168,12 +169,10 @@ class OnnxModel:
 
     def _run_on_arrays(self, inputs: Mapping[str, Array], wanted: Sequence[str], foreseen: int) -> dict[str, Array]:
         feeds = {name: _feed(name, tensor) for name, tensor in inputs.items()}
-        try:
-            results = self._run(list(wanted), feeds)
-        except Exception as error:  # The model loaded, so it is these inputs that it cannot take.
-            if ran_out_of_memory(error):
-                raise TooLargeError(f"the model ran out of memory: {error}") from None
-            raise InvalidArgumentError(f"the model failed on these inputs: {error}") from None
+        # The model loaded, so a failure means that it cannot take these inputs.
+        results = self._attempt(
+            partial(self._run, list(wanted), feeds), InvalidArgumentError, "the model failed on these inputs"
+        )
         about_to_allocate(max(sum(out.nbytes for out in results) - foreseen, 0))
         # An input that passes straight through may come back as a view, and a resident one may change later.
         owned = (out.copy() if any(np.may_share_memory(out, x) for x in inputs.values()) else out for out in results)
