@@ -32,12 +32,12 @@ def _finished(run: Callable[[], Any]) -> Any:
 
 def beside_pytorch(case: Case) -> str:
     """Inputs and results lie on the card for both. opserve's time includes its checks, as for resident tensors."""
-    form, device = find(case.op), cuda_device()
+    variant, device = find(case.op), cuda_device()
     copies = {name: device.upload(each) for name, each in case.arguments.items() if isinstance(each, np.ndarray)}
 
     def ours() -> Any:
-        job = admit(outline(form, case.arguments), device.total_bytes)
-        return run_on_device(job._replace(tensors=job.tensors | copies))["out"]
+        bound = admit(outline(variant, case.arguments), device.total_bytes)
+        return run_on_device(bound._replace(tensors=bound.tensors | copies))["out"]
 
     expected, rough = as_array(with_numpy.calls(case.op, case.arguments)[0]()), case.arguments["x"].dtype in HALVES
     try:

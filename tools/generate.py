@@ -5,8 +5,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from opserve_kernels._catalogue import FAMILIES, FORMS, OPS
-from opserve_kernels._catalogue.declaration import Bare, Form, Op
+from opserve_kernels._catalogue import FAMILIES, OPS, VARIANTS
+from opserve_kernels._catalogue.declaration import Op, OpVariant, ScalarRule
 from opserve_kernels._catalogue.parameters import Parameter
 from opserve_kernels._datatypes import BOOL, COMPLEX, EVERY, FLOATS, INTEGERS, DType, names_of
 from opserve_kernels._engine import outline
@@ -49,23 +49,23 @@ def by_name(names: Sequence[str], first_is_self: bool = False) -> str:
     return "{" + ", ".join(pairs) + "}"
 
 
-def method(form: Form, on_handle: bool) -> str:
-    op = form.op
+def method(variant: OpVariant, on_handle: bool) -> str:
+    op = variant.op
     # With an alias for x, any tensor may arrive by keyword, so none can be required by position.
     default = " = None" if "x" in op.tensor_names else ""
     signature = ["self", *(f"{name}: TensorLike{default}" for name in op.tensor_names[on_handle:])]
     if op.parameters:
         signature += ["*", *map(keyword, op.parameters)]
     arguments = by_name(op.tensor_names, on_handle), by_name([parameter.name for parameter in op.parameters])
-    call = f'self._op("{form.name}", {", ".join(arguments)}, options)'
-    if form.in_place or not op.tensors:  # These usually write, and then give a handle.
+    call = f'self._op("{variant.name}", {", ".join(arguments)}, options)'
+    if variant.in_place or not op.tensors:  # These usually write, and then give a handle.
         result, body = "Any", f"return {call}"
     else:
         result = (("Result", "Results"), ("Self", "dict[str, Self]"))[on_handle][len(op.outputs) > 1]
         body = f"result: {result} = {call}\n        return result"
     return f'''
-    def {form.name}({", ".join(signature)}, **options: Unpack[Options]) -> {result}:
-        """{form.doc}"""
+    def {variant.name}({", ".join(signature)}, **options: Unpack[Options]) -> {result}:
+        """{variant.doc}"""
         {body}
 '''
 
@@ -79,8 +79,8 @@ def client_methods() -> str:
     tensors = [tensor for op in OPS.values() for tensor in op.tensors]
     fitting = [
         name
-        for name, form in FORMS.items()
-        if any(tensor.bare is Bare.FITTED and tensor.partner == "y" for tensor in form.op.tensors)
+        for name, variant in VARIANTS.items()
+        if any(tensor.scalar_rule is ScalarRule.FITTED and tensor.partner == "y" for tensor in variant.op.tensors)
     ]
     constants = f"""Result = TypeVar("Result")
 Results = TypeVar("Results")
@@ -95,12 +95,14 @@ FITTING_OPS = frozenset({sorted(fitting)})"""
         constants=constants,
         heading="OpMethods(ABC, Generic[Result, Results])",
     )
-    return formatted(head + "".join(method(form, False) for form in FORMS.values()))
+    return formatted(head + "".join(method(variant, False) for variant in VARIANTS.values()))
 
 
 def handle_methods() -> str:
     several = {op.name: op.outputs for op in OPS.values() if len(op.outputs) > 1}
-    predicates = [name for name, form in FORMS.items() if outline(form, form.op.example).plan.out.dtype == BOOL]
+    predicates = [
+        name for name, variant in VARIANTS.items() if outline(variant, variant.op.example).plan.out.dtype == BOOL
+    ]
     head = MODULE_HEAD.format(
         doc="A handle's method for each op.",
         typing="Any, Self, Unpack",
@@ -109,7 +111,7 @@ def handle_methods() -> str:
 PREDICATES = frozenset({sorted(name for name in predicates if not name.endswith("_"))})""",
         heading="HandleMethods(ABC)",
     )
-    return formatted(head + "".join(method(form, True) for form in FORMS.values() if form.op.tensors))
+    return formatted(head + "".join(method(variant, True) for variant in VARIANTS.values() if variant.op.tensors))
 
 
 def datatypes(allowed: frozenset[DType]) -> str:
@@ -125,7 +127,7 @@ def datatypes(allowed: frozenset[DType]) -> str:
 
 
 def row(op: Op) -> str:
-    names = ", ".join(f"`{form.name}`" for form in FORMS.values() if form.op is op)
+    names = ", ".join(f"`{variant.name}`" for variant in VARIANTS.values() if variant.op is op)
     arguments = ", ".join(f"{'optional ' * tensor.optional}`{tensor.name}`" for tensor in op.tensors)
     if op.parameters:
         arguments += "; " + ", ".join(f"`{parameter.name}`" for parameter in op.parameters)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from opserve_kernels._catalogue.axes import mixed_type
-from opserve_kernels._catalogue.declaration import Bare, DatatypeError, Op, Shaped, Spec, Tensor
+from opserve_kernels._catalogue.declaration import DatatypeError, Op, ScalarRule, Tensor, TensorOrSpec, TensorSpec
 from opserve_kernels._catalogue.numbers import Number, list_as_tensor, number_as_tensor, with_exact_integers
 from opserve_kernels._catalogue.parameters import MAX_RANK, NUMBER
 from opserve_kernels._datatypes import INEXACT, INT64, NAMES, Array, DType, names_of
@@ -25,11 +25,11 @@ def check_names(op: Op, arguments: Mapping[str, Any]) -> None:
 
 
 def check_given(op: Op, arguments: Mapping[str, Any], pending: Container[str]) -> None:
-    """The checks that hold whatever the `pending` arguments turn out to be. Those may have a `Spec`, or None."""
+    """The checks that hold whatever the `pending` arguments turn out to be. Those may have a `TensorSpec`, or None."""
     check_names(op, arguments)
     for tensor in op.tensors:
         value = arguments.get(tensor.name)
-        if isinstance(value, Spec | np.ndarray):
+        if isinstance(value, TensorSpec | np.ndarray):
             _checked(op, tensor, value)
         elif value is None and not tensor.optional and tensor.name not in pending:
             raise InvalidArgumentError(f"{op.name} needs the tensor {tensor.name!r}")
@@ -51,7 +51,7 @@ def read_parameters(op: Op, arguments: Mapping[str, Any], pending: Container[str
 
 
 def read_tensors(op: Op, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Each tensor argument as an aligned, C-ordered array in native byte order. A `Spec` stays one."""
+    """Each tensor argument as an aligned, C-ordered array in native byte order. A `TensorSpec` stays one."""
     typed: dict[str, Any] = {}
     untyped = []
     for tensor in op.tensors:
@@ -59,7 +59,7 @@ def read_tensors(op: Op, arguments: Mapping[str, Any]) -> dict[str, Any]:
         if value is None:
             if not tensor.optional:
                 raise InvalidArgumentError(f"{op.name} needs the tensor {tensor.name!r}")
-        elif type(value) is Spec:
+        elif type(value) is TensorSpec:
             typed[tensor.name] = _checked(op, tensor, value)
         elif type(value) in _UNTYPED:
             untyped.append(tensor)
@@ -107,7 +107,7 @@ def _from_list(tensor: Tensor, values: object, typed: Mapping[str, Array]) -> Ar
     if (required := _type_of(tensor.typed_like, typed)) is not None:
         return list_as_tensor(tensor.name, values, required)
     # A list keeps its own type wherever the op takes that beside its partner's.
-    partner = _type_of(tensor.partner, typed) if tensor.bare is Bare.FITTED else None
+    partner = _type_of(tensor.partner, typed) if tensor.scalar_rule is ScalarRule.FITTED else None
     if partner not in INEXACT:
         array = with_exact_integers(tensor.name, values, array)
     if partner is not None and (array.dtype not in tensor.datatypes or mixed_type(array.dtype, partner) is None):
@@ -124,10 +124,10 @@ def _number(tensor: Tensor, value: Any) -> Number:
 
 
 def _from_number(tensor: Tensor, value: Any, partner: DType | None) -> Array:
-    return number_as_tensor(tensor.name, _number(tensor, value), tensor.bare, partner)
+    return number_as_tensor(tensor.name, _number(tensor, value), tensor.scalar_rule, partner)
 
 
-def _checked(op: Op, tensor: Tensor, array: Shaped) -> Shaped:
+def _checked(op: Op, tensor: Tensor, array: TensorOrSpec) -> TensorOrSpec:
     if array.dtype not in tensor.datatypes:
         found = NAMES.get(array.dtype, "BYTES" if array.dtype.kind in "OSU" else str(array.dtype))
         allowed = ", ".join(names_of(tensor.datatypes))

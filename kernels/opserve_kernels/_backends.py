@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from functools import cache
 from typing import TYPE_CHECKING
 
-from opserve_kernels._deferral import about_to_block
+from opserve_kernels._blocking import may_block
 from opserve_kernels._errors import InvalidArgumentError, UnsupportedError, show
 from opserve_kernels._forking import no_fork
 
@@ -23,7 +23,7 @@ def cuda_device() -> "Device":
     """Raises `UnsupportedError`, saying what to install, if CUDA cannot be used."""
     global _cuda
     if _cuda is None:
-        about_to_block()
+        may_block()
         with no_fork:
             try:
                 _cuda = _cuda or importlib.import_module("opserve_kernels._ort.cuda").open_device()
@@ -51,7 +51,7 @@ def backend_named(name: object) -> str:
 @cache
 def kernels_of(backend: str) -> Mapping[str, Callable[..., None]]:
     """A back end's kernels by op name."""
-    about_to_block()
+    may_block()
     with no_fork:
         kernels: Mapping[str, Callable[..., None]] = importlib.import_module(BACKENDS[backend]).KERNELS
     return kernels

@@ -7,7 +7,7 @@ from itertools import groupby
 import numpy as np
 
 from opserve_kernels._datatypes import Array, Shape
-from opserve_kernels._memory import about_to_allocate
+from opserve_kernels._memory import charge_memory
 
 
 @lru_cache(maxsize=1024)
@@ -43,5 +43,5 @@ def row_pitches(sizes: Shape) -> Shape:
 
 def ids_from_offsets(offsets: Array, count: int) -> Array:
     """The part that each of `count` items is in, given where the parts begin."""
-    about_to_allocate(8 * count + 24 * offsets.size)
+    charge_memory(8 * count + 24 * offsets.size)
     return np.arange(offsets.size).repeat(np.diff(offsets, append=count))

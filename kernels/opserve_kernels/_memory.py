@@ -50,7 +50,7 @@ _pool = _Pool()
 meter = _Meter()
 
 
-def about_to_allocate(nbytes: int) -> None:
+def charge_memory(nbytes: int) -> None:
     """Call before making temporaries that grow with the input. A server counts them, and may refuse the work."""
     if meter.charge is not None:
         meter.charge(nbytes)
@@ -58,7 +58,7 @@ def about_to_allocate(nbytes: int) -> None:
 
 def empty(shape: Shape, dtype: DType) -> Array:
     """Like `np.empty`, and counted."""
-    about_to_allocate(nbytes := math.prod(shape) * dtype.itemsize)
+    charge_memory(nbytes := math.prod(shape) * dtype.itemsize)
     return np.empty(shape, dtype) if nbytes < _POOLED_BYTES else _pool.lend(shape, dtype, nbytes)
 
 
@@ -68,7 +68,7 @@ def allocator(shape: Shape, dtype: DType) -> Callable[[], Array]:
     return partial(np.empty, shape, dtype) if nbytes < _POOLED_BYTES else partial(_pool.lend, shape, dtype, nbytes)
 
 
-def keep_at_most(nbytes: int) -> None:
+def set_pool_limit(nbytes: int) -> None:
     """Bound the memory that is kept for reuse."""
     _pool.limit = nbytes
     _pool.keep()

@@ -6,9 +6,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from opserve_kernels._backends import NATIVE, kernels_of
-from opserve_kernels._catalogue.declaration import Form
+from opserve_kernels._catalogue.declaration import OpVariant
 from opserve_kernels._datatypes import Array
-from opserve_kernels._engine import Job, check_values, outline_by_shapes
+from opserve_kernels._engine import BoundOp, check_values, outline_by_shapes
 from opserve_kernels._errors import OpError
 from opserve_kernels._memory import allocator
 from opserve_kernels._native.replay import Replay, recorded
@@ -17,9 +17,9 @@ from opserve_kernels._native.replay import Replay, recorded
 Shortcut: TypeAlias = Callable[[dict[str, Any]], Any]
 
 
-def _runner(job: Job, shaped: tuple[str, ...], in_place: bool) -> Replay:
+def _runner(bound: BoundOp, shaped: tuple[str, ...], in_place: bool) -> Replay:
     """It takes the `shaped` tensors, and then the outputs unless they are `in_place`."""
-    op, fixed, plan = job
+    op, fixed, plan = bound
     kernel, specs = kernels_of(NATIVE)[op.name], [fixed[name] for name in shaped]
 
     def work(*given: Array) -> None:
@@ -34,19 +34,23 @@ def _runner(job: Job, shaped: tuple[str, ...], in_place: bool) -> Replay:
             return False
         return True
 
-    return recorded(work, specs if in_place else [*specs, plan.out, *plan.further]) or in_python
+    return recorded(work, specs if in_place else [*specs, plan.out, *plan.extra_outputs]) or in_python
 
 
-def shortcut_for(form: Form, arguments: dict[str, Any]) -> Shortcut | None:
-    known = outline_by_shapes(form, arguments)
+def shortcut_for(variant: OpVariant, arguments: dict[str, Any]) -> Shortcut | None:
+    known = outline_by_shapes(variant, arguments)
     if known is None:
         return None
-    job, shaped = known
-    op, _, plan = job
-    if plan.constant is not None or not plan.out.nbytes or (form.in_place and not (op.writes_rows and "x" in shaped)):
+    bound, shaped = known
+    op, _, plan = bound
+    if (
+        plan.constant is not None
+        or not plan.out.nbytes
+        or (variant.in_place and not (op.writes_rows and "x" in shaped))
+    ):
         return None
-    run = _runner(job, shaped, form.in_place)
-    allocators = [allocator(spec.shape, spec.dtype) for spec in (plan.out, *plan.further)]
+    run = _runner(bound, shaped, variant.in_place)
+    allocators = [allocator(spec.shape, spec.dtype) for spec in (plan.out, *plan.extra_outputs)]
     allocate, operands = allocators[0], [name for name in shaped if name != "x"]
 
     def one_output(arguments: dict[str, Any]) -> Any:
@@ -65,4 +69,4 @@ def shortcut_for(form: Form, arguments: dict[str, Any]) -> Shortcut | None:
                 return None
         return x if run([*map(arguments.__getitem__, shaped)]) else None
 
-    return in_place if form.in_place else several_outputs if plan.further else one_output
+    return in_place if variant.in_place else several_outputs if plan.extra_outputs else one_output

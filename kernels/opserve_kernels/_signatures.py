@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from opserve_kernels._arguments import is_plain
-from opserve_kernels._catalogue.declaration import Op, Spec
+from opserve_kernels._catalogue.declaration import Op, TensorSpec
 from opserve_kernels._catalogue.parameters import MAX_RANK
 
 T = TypeVar("T")
@@ -26,7 +26,7 @@ def signature(name: str, arguments: Mapping[str, Any]) -> Hashable:
         kind = type(value)
         if kind is np.ndarray:
             parts += (argument, value.dtype, value.shape, value.flags.num)
-        elif kind in _EXACT or kind is Spec:
+        elif kind in _EXACT or kind is TensorSpec:
             parts += (argument, kind, value)
         elif kind is float or (kind is list and len(value) <= MAX_RANK and _EXACT.issuperset(map(type, value))):
             parts += (argument, kind, repr(value))  # As text, the two zeros differ, and so do 1 and True.
@@ -37,10 +37,10 @@ def signature(name: str, arguments: Mapping[str, Any]) -> Hashable:
 
 def shaped_arguments(op: Op, arguments: Mapping[str, Any]) -> tuple[str, ...] | None:
     """The arguments that are tensors as they stand, or None if the signature does not settle the others."""
-    shaped = tuple(name for name, value in arguments.items() if isinstance(value, np.ndarray | Spec))
+    shaped = tuple(name for name, value in arguments.items() if isinstance(value, np.ndarray | TensorSpec))
     for name, value in arguments.items():
         if name in shaped:
-            if name not in op.tensor_names or not (isinstance(value, Spec) or is_plain(value)):
+            if name not in op.tensor_names or not (isinstance(value, TensorSpec) or is_plain(value)):
                 return None
         elif isinstance(value, list) and name in op.tensor_names:
             return None

@@ -15,7 +15,7 @@ class OverloadedError(OpError):
     code = "overloaded"
 
 
-class AbandonedError(OpError):
+class RequestCancelledError(OpError):
     """Nobody reads this one; it is for the log and the metrics."""
 
     code = "disconnected"

@@ -13,13 +13,13 @@ from ml_dtypes import bfloat16
 import opserve_client
 import opserve_kernels
 from opserve_client import AsyncClient, Client
-from opserve_kernels._catalogue import FORMS
+from opserve_kernels._catalogue import VARIANTS
 from tests.support.server import Server
 
 MATRIX = np.float32([[1, 2], [3, 4]])
 
 
-@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+@pytest.mark.parametrize("form", VARIANTS.values(), ids=VARIANTS)
 def test_each_method_matches_the_call_in_process(client, form):
     parameters = dict(form.op.example)
     tensors = [parameters.pop(tensor.name, None) for tensor in form.op.tensors]

@@ -22,9 +22,9 @@ on_cuda = partial(call, backend=ORT_CUDA)
 @pytest.mark.parametrize(("op", "dtype"), MATRIX)
 def test_op_matches_its_reference(op, dtype, device):
     def from_device_memory(**arguments):
-        job = prepare(find(op.name), arguments, 1 << 40)
-        tensors = {name: device.upload(each) if each.size else each for name, each in job.tensors.items()}
-        outputs = run(job._replace(tensors=tensors), ORT_CUDA)
+        bound = prepare(find(op.name), arguments, 1 << 40)
+        tensors = {name: device.upload(each) if each.size else each for name, each in bound.tensors.items()}
+        outputs = run(bound._replace(tensors=tensors), ORT_CUDA)
         return outputs.get("out", outputs)
 
     refused = op.name in ("prod", "top_k") or (dtype in COMPLEX and op.name not in MOVES_VALUES)

@@ -8,7 +8,7 @@ import pytest
 
 from opserve_kernels import InvalidArgumentError, call
 from opserve_kernels._backends import kernels_of
-from opserve_kernels._catalogue import FORMS, OPS
+from opserve_kernels._catalogue import OPS, VARIANTS
 from opserve_kernels._check import CASE_MAKERS
 from opserve_kernels._check.runner import SMALL_AND_VECTOR_SIZES, THREADED_BYTES, cases, datatypes_of, difference, judge
 from opserve_kernels._datatypes import COMPLEX, FP32, FP64, INT32, NAMES
@@ -62,22 +62,24 @@ def test_thread_count_changes_no_bit(op):
     assert [len(results_by_thread_count(op.name, case.arguments)) for case in valid] == [1] * len(valid)
 
 
-@pytest.mark.parametrize("form", [form for form in FORMS.values() if form.name != form.op.name], ids=lambda f: f.name)
-def test_aliases_and_in_place_forms(form, backend):
+@pytest.mark.parametrize(
+    "form", [variant for variant in VARIANTS.values() if variant.name != variant.op.name], ids=lambda f: f.name
+)
+def test_aliases_and_in_place_forms(variant, backend):
     answered = 0
-    for case in cases(form.op, INT32, (8,) * 30 + (5000,)):
+    for case in cases(variant.op, INT32, (8,) * 30 + (5000,)):
         if case.expected is None:
             continue
         x = case.arguments["x"]
         before = x.copy()
-        if form.in_place and case.expected.shape != x.shape:
+        if variant.in_place and case.expected.shape != x.shape:
             with pytest.raises(InvalidArgumentError, match="cannot put a result of shape"):
-                call(form.name, backend=backend, **case.arguments)
+                call(variant.name, backend=backend, **case.arguments)
         else:
-            result = call(form.name, backend=backend, **case.arguments)
+            result = call(variant.name, backend=backend, **case.arguments)
             assert difference(result, case.expected) is None
             answered += 1
-            if form.in_place and result.dtype == x.dtype:
+            if variant.in_place and result.dtype == x.dtype:
                 assert result is x
                 continue
         np.testing.assert_array_equal(x, before)

@@ -126,14 +126,14 @@ print((opserve_kernels.call("equal", x=x, y=x.astype(np.float32)) == ~np.isnan(x
 def test_a_responsive_thread_never_compiles():
     code = """
 from opserve_kernels._catalogue import find
-from opserve_kernels._deferral import WouldBlockError, without_blocking
+from opserve_kernels._blocking import WouldBlockError, run_nonblocking
 from opserve_kernels._engine import prepare, run
 import numpy as np
 def call(op, **arguments):
     return run(prepare(find(op), arguments, 1 << 30), "native")["out"]
 def attempt(size):
     try:
-        return without_blocking(lambda: call("sum", x=np.ones(size, np.int8)))
+        return run_nonblocking(lambda: call("sum", x=np.ones(size, np.int8)))
     except WouldBlockError:
         return "deferred"
 call("is_empty", x=1)
@@ -293,18 +293,18 @@ def test_a_sleeping_helper_is_woken_for_every_job():
     code = """
 import time, numpy as np
 from opserve_kernels import call
-from opserve_kernels._native.board import ASLEEP, BOARD
+from opserve_kernels._native.job_state import ASLEEP, JOB_STATE
 from opserve_kernels._native.pool import _pool
 x = np.ones(1 << 22, np.int8)
 call("sum", x=x)
 clock, worked = time.pthread_getcpuclockid(_pool._threads[0].ident), []
 for _ in range(20):
-    while not BOARD[ASLEEP]:
+    while not JOB_STATE[ASLEEP]:
         time.sleep(0.001)
     time.sleep(0.005)
     before = time.clock_gettime_ns(clock)
     call("sum", x=x)
-    while not BOARD[ASLEEP]:
+    while not JOB_STATE[ASLEEP]:
         time.sleep(0.001)
     worked.append(time.clock_gettime_ns(clock) > before)
 print(all(worked))

@@ -15,7 +15,7 @@ import pytest
 from benchmarks.process import peak_extra_bytes, wait_until_idle
 from opserve._bodies.decode import decode
 from opserve._store.budget import Budget, Lease
-from opserve._store.receipts import Receipt, ReceiptsInMemory
+from opserve._store.idempotency import IdempotencyRecord, IdempotencyRecords
 from opserve_client import Client, OverloadedError
 from opserve_kernels import OpError, _memory
 from opserve_kernels._catalogue import find
@@ -145,11 +145,11 @@ def test_a_full_store_can_be_read_and_emptied(small):
 
 def test_receipts_in_memory_are_bounded(monkeypatch):
     monkeypatch.setattr(_memory, "_pool", _memory._Pool())  # A budget sets the pool's limit.
-    budget, receipts = Budget(1000, lambda: False), ReceiptsInMemory(1000)
+    budget, receipts = Budget(1000, lambda: False), IdempotencyRecords(1000)
     for number in range(100_001):
         (lease := Lease(budget)).resize(0 if number else 900, "the first reply")
-        receipts.add(Receipt(str(number), b"", b"", float("inf")), lease)
-    assert (receipts.find_receipt("0"), receipts.find_receipt("1").key, budget.lasting) == (None, "1", 0)
+        receipts.add(IdempotencyRecord(str(number), b"", b"", float("inf")), lease)
+    assert (receipts.find_record("0"), receipts.find_record("1").key, budget.resident_bytes) == (None, "1", 0)
 
 
 def uncounted_bytes(work, monkeypatch):
@@ -173,7 +173,7 @@ def test_a_kernel_declares_its_temporaries(op, dtype, monkeypatch):
             run(prepare(find(op.name), arguments, 1 << 40), "native")
 
     monkeypatch.setattr(_memory, "_pool", _memory._Pool())
-    _memory.keep_at_most(0)
+    _memory.set_pool_limit(0)
     for case in cases(op, dtype, (400_000,) * 4):
         arguments = {
             name: np.array(value, order="C") if isinstance(value, np.ndarray) else value

@@ -6,7 +6,7 @@ from urllib.parse import urljoin
 import numpy as np
 import pytest
 
-from opserve_kernels._catalogue import FORMS
+from opserve_kernels._catalogue import VARIANTS
 from tests.support.server import Server, binary_request, dtype_named, json_tensor, npy
 
 NAN = float("nan")
@@ -149,7 +149,7 @@ def test_the_catalogue(server):
     assert server.get("/v2/ops/gathr").is_error(404, "not_found", "did you mean 'gather'")
 
 
-@pytest.mark.parametrize("name", FORMS)
+@pytest.mark.parametrize("name", VARIANTS)
 def test_each_ops_openapi_example_runs_as_its_metadata_says(server, name):
     operation = server.get("/openapi.json").json["paths"][f"/v2/ops/{name}"]["post"]
     example = operation["requestBody"]["content"]["application/json"]["example"]

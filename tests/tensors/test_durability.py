@@ -48,11 +48,11 @@ def test_everything_is_the_same_after_a_kill(tmp_path):
         server.op("full", shape=[3_000_000], value=0.0, out="@parts")
         add(server, "parts", np.arange(600_000)[:, None] * 5, rng.random(600_000))
         deleted_at = server.delete("b").version
-        first_reply = add(server, "scalar", np.zeros(0, int), np.array(1.0), key="k")
+        earlier_reply = add(server, "scalar", np.zeros(0, int), np.array(1.0), key="k")
         before = contents(server)
         server.kill()
     with Server("--data", tmp_path / "new" / "data") as server:
-        assert add(server, "scalar", np.zeros(0, int), np.array(1.0), key="k").body == first_reply.body
+        assert add(server, "scalar", np.zeros(0, int), np.array(1.0), key="k").body == earlier_reply.body
         assert contents(server) == before
         assert server.put("b", np.zeros(1)).version > deleted_at
 

@@ -1,7 +1,7 @@
 """The op catalogue: every op's declaration, by family. Nothing here computes."""
 
 from opserve_kernels._catalogue import arithmetic, comparisons, indexing, reductions, segments, shaping, tables
-from opserve_kernels._catalogue.declaration import Form
+from opserve_kernels._catalogue.declaration import OpVariant
 from opserve_kernels._errors import InvalidArgumentError, show, suggest
 
 FAMILIES = {
@@ -14,8 +14,8 @@ FAMILIES = {
     "Glue: shapes and types": shaping.OPS,
 }
 OPS = {op.name: op for family in FAMILIES.values() for op in family}
-FORMS = {
-    name + suffix: Form(name + suffix, op, in_place=bool(suffix))
+VARIANTS = {
+    name + suffix: OpVariant(name + suffix, op, in_place=bool(suffix))
     for op in OPS.values()
     for name in (op.name, *op.aliases)
     for suffix in (("", "_") if op.in_place else ("",))
@@ -26,8 +26,8 @@ class UnknownOpError(InvalidArgumentError):
     code = "not_found"
 
 
-def find(name: str) -> Form:
+def find(name: str) -> OpVariant:
     try:
-        return FORMS[name]
+        return VARIANTS[name]
     except KeyError:
-        raise UnknownOpError(f"there is no op {show(name)}{suggest(name, FORMS)}") from None
+        raise UnknownOpError(f"there is no op {show(name)}{suggest(name, VARIANTS)}") from None

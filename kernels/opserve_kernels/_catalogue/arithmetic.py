@@ -2,32 +2,32 @@
 
 from functools import partial
 
-from opserve_kernels._catalogue.axes import broadcast, glue_type, normal_axis
-from opserve_kernels._catalogue.declaration import Bare, DatatypeError, Op, Plan, Shaped, Spec, Tensor
+from opserve_kernels._catalogue.axes import broadcast, normal_axis, result_type
+from opserve_kernels._catalogue.declaration import DatatypeError, Op, Plan, ScalarRule, Tensor, TensorOrSpec, TensorSpec
 from opserve_kernels._catalogue.parameters import BOOLEAN, INTEGER, Parameter
 from opserve_kernels._datatypes import BOOL, COMPLEX, EVERY, FLOATS, NAMES, DType
 from opserve_kernels._errors import InvalidArgumentError
 from opserve_kernels._layout import around
 
 
-def _float_type(name: str, x: Shaped, y: Shaped) -> DType:
-    if (dtype := glue_type(x, y)) not in FLOATS:
+def _float_type(name: str, x: TensorOrSpec, y: TensorOrSpec) -> DType:
+    if (dtype := result_type(x, y)) not in FLOATS:
         raise DatatypeError(f"{name} takes floats, not {NAMES[dtype]}; cast x or y first")
     return dtype
 
 
-def _arithmetic_rule(name: str, x: Shaped, y: Shaped) -> Plan:
-    dtype = _float_type(name, x, y) if name == "divide" else glue_type(x, y)
+def _arithmetic_rule(name: str, x: TensorOrSpec, y: TensorOrSpec) -> Plan:
+    dtype = _float_type(name, x, y) if name == "divide" else result_type(x, y)
     if name == "subtract" and dtype == BOOL:
         raise DatatypeError("subtract does not take two BOOL tensors; cast them, or use logical_xor")
-    return Plan(Spec(dtype, broadcast(x.shape, y.shape)))
+    return Plan(TensorSpec(dtype, broadcast(x.shape, y.shape)))
 
 
-def _where_rule(condition: Shaped, x: Shaped, y: Shaped) -> Plan:
-    return Plan(Spec(glue_type(x, y), broadcast(condition.shape, broadcast(x.shape, y.shape))))
+def _where_rule(condition: TensorOrSpec, x: TensorOrSpec, y: TensorOrSpec) -> Plan:
+    return Plan(TensorSpec(result_type(x, y), broadcast(condition.shape, broadcast(x.shape, y.shape))))
 
 
-def _matmul_rule(x: Shaped, y: Shaped, transpose_y: bool) -> Plan:
+def _matmul_rule(x: TensorOrSpec, y: TensorOrSpec, transpose_y: bool) -> Plan:
     dtype = _float_type("matmul", x, y)
     if not x.shape or not y.shape:
         raise InvalidArgumentError("x and y must have rank 1 or more, not 0")
@@ -39,15 +39,15 @@ def _matmul_rule(x: Shaped, y: Shaped, transpose_y: bool) -> Plan:
             f" has {depth} rows"
         )
     shape = (*broadcast(x.shape[:-2], y.shape[:-2]), *x.shape[-2:-1], *columns)
-    return Plan(Spec(dtype, shape), {"transpose_y": transpose_y}, constant=None if depth else 0)
+    return Plan(TensorSpec(dtype, shape), {"transpose_y": transpose_y}, constant=None if depth else 0)
 
 
-def _along_axis_rule(x: Shaped, axis: int) -> Plan:
-    return Plan(Spec(x.dtype, x.shape), {"layout": around(x.shape or (1,), normal_axis("axis", axis, x.shape))})
+def _along_axis_rule(x: TensorOrSpec, axis: int) -> Plan:
+    return Plan(TensorSpec(x.dtype, x.shape), {"layout": around(x.shape or (1,), normal_axis("axis", axis, x.shape))})
 
 
 def operands(datatypes: frozenset[DType] = EVERY) -> tuple[Tensor, Tensor]:
-    return Tensor("x", datatypes, Bare.FITTED, "y"), Tensor("y", datatypes, Bare.FITTED, "x")
+    return Tensor("x", datatypes, ScalarRule.FITTED, "y"), Tensor("y", datatypes, ScalarRule.FITTED, "x")
 
 
 def _arithmetic(name: str, doc: str, datatypes: frozenset[DType] = EVERY) -> Op:
@@ -86,7 +86,7 @@ OPS = (
         "1 / (1 + exp(-x)).",
         (Tensor("x", FLOATS),),
         (),
-        lambda x: Plan(Spec(x.dtype, x.shape)),
+        lambda x: Plan(TensorSpec(x.dtype, x.shape)),
         example={"x": [0.0, 2.0]},
     ),
     _along_axis("softmax", "exp(x), scaled to sum to 1 along an axis."),

@@ -1,6 +1,6 @@
 """Checks that several shape rules share."""
 
-from opserve_kernels._catalogue.declaration import DatatypeError, Shaped
+from opserve_kernels._catalogue.declaration import DatatypeError, TensorOrSpec
 from opserve_kernels._datatypes import FLOATS, INEXACT, NAMES, DType, Shape
 from opserve_kernels._errors import InvalidArgumentError
 
@@ -23,7 +23,7 @@ def broadcast(first: Shape, second: Shape) -> Shape:
     return tuple(b if a == 1 else a for a, b in pairs)
 
 
-def require_one_datatype(**tensors: Shaped) -> None:
+def require_one_datatype(**tensors: TensorOrSpec) -> None:
     if len({tensor.dtype for tensor in tensors.values()}) > 1:
         found = " and ".join(NAMES[tensor.dtype] for tensor in tensors.values())
         raise DatatypeError(f"{' and '.join(tensors)} must have one datatype, not {found}")
@@ -45,7 +45,7 @@ def mixed_type(x: DType, y: DType) -> DType | None:
     return None
 
 
-def glue_type(x: Shaped, y: Shaped) -> DType:
+def result_type(x: TensorOrSpec, y: TensorOrSpec) -> DType:
     if (dtype := mixed_type(x.dtype, y.dtype)) is None:
         raise DatatypeError(f"x is {NAMES[x.dtype]} and y is {NAMES[y.dtype]}; cast one of them first")
     return dtype

@@ -3,44 +3,47 @@
 import math
 
 from opserve_kernels._catalogue.axes import broadcast, require_one_datatype
-from opserve_kernels._catalogue.declaration import Bare, Op, Plan, Shaped, Spec, Tensor
+from opserve_kernels._catalogue.declaration import Op, Plan, ScalarRule, Tensor, TensorOrSpec, TensorSpec
 from opserve_kernels._catalogue.parameters import BOOLEAN, FLOAT, Parameter
 from opserve_kernels._datatypes import BOOL, INTEGERS
 from opserve_kernels._errors import InvalidArgumentError
 
-_VERDICT = Spec(BOOL, ())
+_VERDICT = TensorSpec(BOOL, ())
 
 
-def _predicate_rule(x: Shaped, y: Shaped) -> Plan:
-    return Plan(Spec(BOOL, broadcast(x.shape, y.shape)))
+def _predicate_rule(x: TensorOrSpec, y: TensorOrSpec) -> Plan:
+    return Plan(TensorSpec(BOOL, broadcast(x.shape, y.shape)))
 
 
-def _equal_all_rule(x: Shaped, y: Shaped) -> Plan:
+def _equal_all_rule(x: TensorOrSpec, y: TensorOrSpec) -> Plan:
     if x.shape != y.shape:
         return Plan(_VERDICT, constant=False)
     return Plan(_VERDICT, constant=True if 0 in x.shape else None)
 
 
-def _isclose_rule(x: Shaped, y: Shaped, rtol: float, atol: float, equal_nan: bool) -> Plan:
+def _isclose_rule(x: TensorOrSpec, y: TensorOrSpec, rtol: float, atol: float, equal_nan: bool) -> Plan:
     for name, tolerance in (("rtol", rtol), ("atol", atol)):
         if not 0 <= tolerance < math.inf:
             raise InvalidArgumentError(f"{name} must be finite and not negative, but is {tolerance}")
-    return Plan(Spec(BOOL, broadcast(x.shape, y.shape)), {"rtol": rtol, "atol": atol, "equal_nan": equal_nan})
+    return Plan(TensorSpec(BOOL, broadcast(x.shape, y.shape)), {"rtol": rtol, "atol": atol, "equal_nan": equal_nan})
 
 
-def _allclose_rule(x: Shaped, y: Shaped, rtol: float, atol: float, equal_nan: bool) -> Plan:
+def _allclose_rule(x: TensorOrSpec, y: TensorOrSpec, rtol: float, atol: float, equal_nan: bool) -> Plan:
     pairs = _isclose_rule(x, y, rtol, atol, equal_nan)
     return Plan(_VERDICT, pairs.settings, constant=True if 0 in pairs.out.shape else None, intermediate=pairs.out)
 
 
-def _bitwise_rule(x: Shaped, y: Shaped) -> Plan:
+def _bitwise_rule(x: TensorOrSpec, y: TensorOrSpec) -> Plan:
     require_one_datatype(x=x, y=y)
-    return Plan(Spec(x.dtype, broadcast(x.shape, y.shape)))
+    return Plan(TensorSpec(x.dtype, broadcast(x.shape, y.shape)))
 
 
 _BITS = INTEGERS | {BOOL}
-_COMPARED = (Tensor("x", bare=Bare.COMPARED, partner="y"), Tensor("y", bare=Bare.COMPARED, partner="x"))
-_FITTED = (Tensor("x", _BITS, Bare.FITTED, "y"), Tensor("y", _BITS, Bare.FITTED, "x"))
+_COMPARED = (
+    Tensor("x", scalar_rule=ScalarRule.COMPARED, partner="y"),
+    Tensor("y", scalar_rule=ScalarRule.COMPARED, partner="x"),
+)
+_FITTED = (Tensor("x", _BITS, ScalarRule.FITTED, "y"), Tensor("y", _BITS, ScalarRule.FITTED, "x"))
 _TOLERANCES = (
     Parameter("rtol", FLOAT, 1e-5, "The relative tolerance, as a share of the magnitude of `y`."),
     Parameter("atol", FLOAT, 1e-8, "The absolute tolerance."),
@@ -97,7 +100,7 @@ OPS = (
         "Whether x is zero.",
         (Tensor("x"),),
         (),
-        lambda x: Plan(Spec(BOOL, x.shape)),
+        lambda x: Plan(TensorSpec(BOOL, x.shape)),
         in_place=True,
         example={"x": [True, False]},
     ),
@@ -109,7 +112,7 @@ OPS = (
         "Every bit of x inverted.",
         (Tensor("x", _BITS),),
         (),
-        lambda x: Plan(Spec(x.dtype, x.shape)),
+        lambda x: Plan(TensorSpec(x.dtype, x.shape)),
         ("bitwise_invert",),
         in_place=True,
         example={"x": [0, 5]},

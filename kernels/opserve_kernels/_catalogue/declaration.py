@@ -11,14 +11,14 @@ from opserve_kernels._catalogue.parameters import Parameter
 from opserve_kernels._datatypes import EVERY, INDICES, Array, DType, Shape
 from opserve_kernels._errors import InvalidArgumentError
 
-UNKNOWN = -1  # A size that only the values can tell. A rule gives it when it has a `Spec` in their place.
+UNKNOWN = -1  # A size that only the values can tell. A rule gives it when it has a `TensorSpec` in their place.
 
 
 class DatatypeError(InvalidArgumentError):
     """The call is refused for its datatypes alone, so no other shapes or values would make it valid."""
 
 
-class Spec(NamedTuple):
+class TensorSpec(NamedTuple):
     """A tensor without its values."""
 
     dtype: DType
@@ -29,10 +29,10 @@ class Spec(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-Shaped: TypeAlias = Spec | Array
+TensorOrSpec: TypeAlias = TensorSpec | Array
 
 
-class Bare(Enum):
+class ScalarRule(Enum):
     """What a bare number becomes when it is given for a tensor."""
 
     ALONE = auto()  # INT64, FP64 or BOOL
@@ -46,7 +46,7 @@ class Tensor:
 
     name: str
     datatypes: frozenset[DType] = EVERY
-    bare: Bare = Bare.ALONE
+    scalar_rule: ScalarRule = ScalarRule.ALONE
     partner: str | None = None  # the argument whose type a bare number goes by
     typed_like: str | None = None  # the argument whose type a list takes
     optional: bool = False
@@ -74,13 +74,15 @@ class Offsets(NamedTuple):
 class Plan(NamedTuple):
     """A shape rule's verdict on a valid call."""
 
-    out: Spec
+    out: TensorSpec
     settings: Mapping[str, Any] = {}  # the parameters in their normal form, for the kernel
     bounds: tuple[Bounds | Offsets, ...] = ()
     constant: float | None = None  # every element of the result, when there are no values to read
-    intermediate: Spec | None = None  # a larger tensor that the work spans; it must fit too, which bounds the time
+    intermediate: TensorSpec | None = (
+        None  # a larger tensor that the work spans; it must fit too, which bounds the time
+    )
     check_values: Callable[[Mapping[str, Array]], None] | None = None  # any other check that needs the tensors' values
-    further: tuple[Spec, ...] = ()  # the outputs after the first
+    extra_outputs: tuple[TensorSpec, ...] = ()  # the outputs after the first
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,7 +118,7 @@ class Op:
         return (*self.tensor_names, *(parameter.name for parameter in self.parameters))
 
 
-class Form(NamedTuple):
+class OpVariant(NamedTuple):
     """A name that an op answers to: its own, an alias, or an in-place form of either."""
 
     name: str

@@ -3,13 +3,13 @@
 import math
 
 from opserve_kernels._catalogue.axes import normal_axis, require_one_datatype, require_sizes
-from opserve_kernels._catalogue.declaration import Bare, Bounds, Op, Plan, Shaped, Spec, Tensor
+from opserve_kernels._catalogue.declaration import Bounds, Op, Plan, ScalarRule, Tensor, TensorOrSpec, TensorSpec
 from opserve_kernels._catalogue.parameters import INTEGER, INTEGER_LIST, Parameter
 from opserve_kernels._datatypes import BOOL, EVERY, INDICES, Shape
 from opserve_kernels._errors import InvalidArgumentError
 
 
-def _gather_rule(x: Shaped, indices: Shaped, axis: int, batch_dims: int) -> Plan:
+def _gather_rule(x: TensorOrSpec, indices: TensorOrSpec, axis: int, batch_dims: int) -> Plan:
     if not x.shape:
         raise InvalidArgumentError("x must have rank 1 or more, not 0")
     axis = normal_axis("axis", axis, x.shape)
@@ -27,10 +27,10 @@ def _gather_rule(x: Shaped, indices: Shaped, axis: int, batch_dims: int) -> Plan
         )
     layout = (math.prod(batch), math.prod(x.shape[batch_dims:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :]))
     shape = x.shape[:axis] + indices.shape[batch_dims:] + x.shape[axis + 1 :]
-    return Plan(Spec(x.dtype, shape), {"layout": layout}, (Bounds("indices", (x.shape[axis],)),))
+    return Plan(TensorSpec(x.dtype, shape), {"layout": layout}, (Bounds("indices", (x.shape[axis],)),))
 
 
-def _addressed(shape: Shape, index: Shaped) -> tuple[Shape, Bounds]:
+def _addressed(shape: Shape, index: TensorOrSpec) -> tuple[Shape, Bounds]:
     """The shape of what `index` picks from a tensor of `shape`, and the bounds of its coordinates."""
     if not index.shape:
         raise InvalidArgumentError("index must have rank 1 or more, not 0")
@@ -40,12 +40,12 @@ def _addressed(shape: Shape, index: Shaped) -> tuple[Shape, Bounds]:
     return index.shape[:-1] + shape[depth:], Bounds("index", shape[:depth])
 
 
-def _gather_nd_rule(x: Shaped, index: Shaped) -> Plan:
+def _gather_nd_rule(x: TensorOrSpec, index: TensorOrSpec) -> Plan:
     shape, bounds = _addressed(x.shape, index)
-    return Plan(Spec(x.dtype, shape), bounds=(bounds,))
+    return Plan(TensorSpec(x.dtype, shape), bounds=(bounds,))
 
 
-def _scatter_nd_rule(index: Shaped, updates: Shaped, shape: Shape) -> Plan:
+def _scatter_nd_rule(index: TensorOrSpec, updates: TensorOrSpec, shape: Shape) -> Plan:
     require_sizes(shape)
     expected, bounds = _addressed(shape, index)
     if updates.shape != expected:
@@ -53,10 +53,10 @@ def _scatter_nd_rule(index: Shaped, updates: Shaped, shape: Shape) -> Plan:
             f"updates must have shape {list(expected)} for index {list(index.shape)} into {list(shape)},"
             f" not {list(updates.shape)}"
         )
-    return Plan(Spec(updates.dtype, shape), bounds=(bounds,))
+    return Plan(TensorSpec(updates.dtype, shape), bounds=(bounds,))
 
 
-def scatter_onto_rule(x: Shaped, index: Shaped, updates: Shaped) -> Plan:
+def scatter_onto_rule(x: TensorOrSpec, index: TensorOrSpec, updates: TensorOrSpec) -> Plan:
     require_one_datatype(x=x, updates=updates)
     return _scatter_nd_rule(index, updates, x.shape)
 
@@ -96,7 +96,7 @@ OPS = (
     Op(
         "scatter_nd_add",
         "x with updates added at the coordinates in index. Duplicates add up.",
-        (Tensor("x", _NUMERIC), INDEX, Tensor("updates", _NUMERIC, Bare.FITTED, "x", typed_like="x")),
+        (Tensor("x", _NUMERIC), INDEX, Tensor("updates", _NUMERIC, ScalarRule.FITTED, "x", typed_like="x")),
         (),
         scatter_onto_rule,
         in_place=True,

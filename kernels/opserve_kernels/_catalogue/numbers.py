@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from opserve_kernels._catalogue.declaration import Bare
+from opserve_kernels._catalogue.declaration import ScalarRule
 from opserve_kernels._datatypes import BOOL, FP64, INEXACT, INT64, NAMES, UINT64, Array, DType
 from opserve_kernels._errors import InvalidArgumentError, show
 
@@ -35,13 +35,13 @@ def _keep_value(number: Number) -> Array:
     return np.array(number)
 
 
-def number_as_tensor(name: str, number: Number, bare: Bare, partner: DType | None) -> Array:
+def number_as_tensor(name: str, number: Number, scalar_rule: ScalarRule, partner: DType | None) -> Array:
     if partner is None:
-        bare = Bare.ALONE
+        scalar_rule = ScalarRule.ALONE
         partner = BOOL if isinstance(number, bool) else INT64 if isinstance(number, int) else FP64
     try:
         tensor = _fit(number, partner)
-        if tensor is None and bare is Bare.COMPARED:
+        if tensor is None and scalar_rule is ScalarRule.COMPARED:
             return _keep_value(number)
     except OverflowError:
         tensor, partner = None, FP64

@@ -5,7 +5,7 @@ from functools import partial
 from itertools import pairwise
 
 from opserve_kernels._catalogue.axes import normal_axis
-from opserve_kernels._catalogue.declaration import Op, Plan, Shaped, Spec, Tensor
+from opserve_kernels._catalogue.declaration import Op, Plan, Tensor, TensorOrSpec, TensorSpec
 from opserve_kernels._catalogue.parameters import BOOLEAN, INTEGER, INTEGER_LIST, Parameter, datatype_among
 from opserve_kernels._datatypes import (
     BOOL,
@@ -58,13 +58,13 @@ def _result_type(name: str, dtype: DType) -> DType:
     return FP64 if name == "mean" and dtype == BOOL else dtype
 
 
-def _no_values(name: str, x: Shaped) -> InvalidArgumentError:
+def _no_values(name: str, x: TensorOrSpec) -> InvalidArgumentError:
     return InvalidArgumentError(f"{name} of {NAMES[x.dtype]} {list(x.shape)} over an empty axis has no answer")
 
 
-def _reduction_rule(name: str, x: Shaped, dims: Shape | None, keep_dim: bool, reduce_all: bool) -> Plan:
+def _reduction_rule(name: str, x: TensorOrSpec, dims: Shape | None, keep_dim: bool, reduce_all: bool) -> Plan:
     axes = _reduced_axes(x.shape, () if reduce_all or dims is None else dims)
-    out = Spec(_result_type(name, x.dtype), _reduced_shape(x.shape, axes, keep_dim))
+    out = TensorSpec(_result_type(name, x.dtype), _reduced_shape(x.shape, axes, keep_dim))
     count = math.prod([x.shape[axis] for axis in axes])
     if name == "mean":
         require_exact_mean(x.dtype, count)
@@ -75,7 +75,9 @@ def _reduction_rule(name: str, x: Shaped, dims: Shape | None, keep_dim: bool, re
     return Plan(out, constant=_OVER_NOTHING[name])
 
 
-def _search_rule(name: str, x: Shaped, axis: int | None, output_dtype: DType, keep_dim: bool, flatten: bool) -> Plan:
+def _search_rule(
+    name: str, x: TensorOrSpec, axis: int | None, output_dtype: DType, keep_dim: bool, flatten: bool
+) -> Plan:
     axes = _reduced_axes(x.shape, ()) if flatten or axis is None else (normal_axis("axis", axis, x.shape),)
     axes = axes[: len(x.shape)]
     count = math.prod([x.shape[axis] for axis in axes])
@@ -84,10 +86,10 @@ def _search_rule(name: str, x: Shaped, axis: int | None, output_dtype: DType, ke
     if output_dtype == INT32 and count > 2**31:
         raise InvalidArgumentError(f"output_dtype INT32 cannot hold a position among {count} values")
     outer, inner = (math.prod(x.shape[: axes[0]]), math.prod(x.shape[axes[-1] + 1 :])) if axes else (1, 1)
-    return Plan(Spec(output_dtype, _reduced_shape(x.shape, axes, keep_dim)), {"layout": (outer, count, inner)})
+    return Plan(TensorSpec(output_dtype, _reduced_shape(x.shape, axes, keep_dim)), {"layout": (outer, count, inner)})
 
 
-def _top_k_rule(x: Shaped, k: int, axis: int, largest: bool) -> Plan:
+def _top_k_rule(x: TensorOrSpec, k: int, axis: int, largest: bool) -> Plan:
     if not x.shape:
         raise InvalidArgumentError("x must have rank 1 or more, not 0")
     axis = normal_axis("axis", axis, x.shape)
@@ -95,7 +97,9 @@ def _top_k_rule(x: Shaped, k: int, axis: int, largest: bool) -> Plan:
         raise InvalidArgumentError(f"k is {k}, outside [0, {x.shape[axis]}] for axis {axis} of shape {list(x.shape)}")
     shape = (*x.shape[:axis], k, *x.shape[axis + 1 :])
     return Plan(
-        Spec(x.dtype, shape), {"layout": around(x.shape, axis), "largest": largest}, further=(Spec(INT64, shape),)
+        TensorSpec(x.dtype, shape),
+        {"layout": around(x.shape, axis), "largest": largest},
+        extra_outputs=(TensorSpec(INT64, shape),),
     )
 
 

@@ -2,14 +2,14 @@
 
 from functools import partial
 
-from opserve_kernels._catalogue.declaration import UNKNOWN, Bounds, Op, Plan, Shaped, Spec, Tensor
+from opserve_kernels._catalogue.declaration import UNKNOWN, Bounds, Op, Plan, Tensor, TensorOrSpec, TensorSpec
 from opserve_kernels._catalogue.parameters import INTEGER, Parameter
 from opserve_kernels._catalogue.reductions import ORDERED, require_exact_mean
 from opserve_kernels._datatypes import BOOL, EVERY, INDICES, DType
 from opserve_kernels._errors import InvalidArgumentError
 
 
-def segment_rule(mode: str, data: Shaped, segment_ids: Shaped, num_segments: int | None) -> Plan:
+def segment_rule(mode: str, data: TensorOrSpec, segment_ids: TensorOrSpec, num_segments: int | None) -> Plan:
     if not data.shape:
         raise InvalidArgumentError("data must have rank 1 or more, not 0")
     if segment_ids.shape != data.shape[:1]:
@@ -17,13 +17,13 @@ def segment_rule(mode: str, data: Shaped, segment_ids: Shaped, num_segments: int
             f"segment_ids must have shape [{data.shape[0]}], one id for each row, not {list(segment_ids.shape)}"
         )
     if num_segments is None:
-        num_segments = UNKNOWN if isinstance(segment_ids, Spec) else int(segment_ids.max(initial=-1)) + 1
+        num_segments = UNKNOWN if isinstance(segment_ids, TensorSpec) else int(segment_ids.max(initial=-1)) + 1
     elif num_segments < 0:
         raise InvalidArgumentError(f"num_segments must not be negative, but is {num_segments}")
     if mode == "mean":
         require_exact_mean(data.dtype, data.shape[0])
     return Plan(
-        Spec(data.dtype, (num_segments, *data.shape[1:])),
+        TensorSpec(data.dtype, (num_segments, *data.shape[1:])),
         bounds=(Bounds("segment_ids", (num_segments,), wraps=False),),
         constant=None if data.shape[0] else 0,
     )

@@ -6,28 +6,28 @@ from functools import partial
 
 import numpy as np
 
+from opserve_kernels._blocking import may_scan
 from opserve_kernels._catalogue.arithmetic import operands
-from opserve_kernels._catalogue.axes import glue_type, normal_axis
-from opserve_kernels._catalogue.declaration import UNKNOWN, Op, Plan, Shaped, Spec, Tensor
+from opserve_kernels._catalogue.axes import normal_axis, result_type
+from opserve_kernels._catalogue.declaration import UNKNOWN, Op, Plan, Tensor, TensorOrSpec, TensorSpec
 from opserve_kernels._catalogue.parameters import INTEGER, INTEGER_LIST, Parameter, datatype_among
 from opserve_kernels._datatypes import EVERY, FP64, INEXACT, INT64, INTEGERS, NAMES, Array, DType, Shape
-from opserve_kernels._deferral import about_to_touch
 from opserve_kernels._errors import InvalidArgumentError
 
 _STRIP = 1 << 13
 
 
-def _concat_rule(x: Shaped, y: Shaped, axis: int) -> Plan:
-    dtype, axis = glue_type(x, y), normal_axis("axis", axis, x.shape)
+def _concat_rule(x: TensorOrSpec, y: TensorOrSpec, axis: int) -> Plan:
+    dtype, axis = result_type(x, y), normal_axis("axis", axis, x.shape)
     before, after = x.shape[:axis], x.shape[axis + 1 :]
     if not x.shape or len(x.shape) != len(y.shape) or (before, after) != (y.shape[:axis], y.shape[axis + 1 :]):
         raise InvalidArgumentError(f"shapes {list(x.shape)} and {list(y.shape)} cannot be joined along axis {axis}")
-    return Plan(Spec(dtype, (*before, x.shape[axis] + y.shape[axis], *after)), {"axis": axis})
+    return Plan(TensorSpec(dtype, (*before, x.shape[axis] + y.shape[axis], *after)), {"axis": axis})
 
 
 def _check_in_range(datatype: DType, tensors: Mapping[str, Array]) -> None:
     x, limits = tensors["x"].real, np.iinfo(datatype)
-    about_to_touch(x.nbytes)
+    may_scan(x.nbytes)
 
     def fits(values: Array) -> Array:
         whole = np.trunc(values.astype(FP64))
@@ -40,37 +40,37 @@ def _check_in_range(datatype: DType, tensors: Mapping[str, Array]) -> None:
             raise InvalidArgumentError(f"x{list(map(int, at))} is {x[at]}, which does not fit {NAMES[datatype]}")
 
 
-def _cast_rule(x: Shaped, datatype: DType) -> Plan:
+def _cast_rule(x: TensorOrSpec, datatype: DType) -> Plan:
     narrows = x.dtype in INEXACT and datatype in INTEGERS
-    return Plan(Spec(datatype, x.shape), check_values=partial(_check_in_range, datatype) if narrows else None)
+    return Plan(TensorSpec(datatype, x.shape), check_values=partial(_check_in_range, datatype) if narrows else None)
 
 
-def _reshape_rule(x: Shaped, shape: Shape) -> Plan:
+def _reshape_rule(x: TensorOrSpec, shape: Shape) -> Plan:
     count, fixed = math.prod(x.shape), math.prod(size for size in shape if size != -1)
     sizes = tuple(count // fixed if size == -1 and fixed > 0 else size for size in shape)
     if shape.count(-1) > 1 or any(size < 0 for size in sizes) or math.prod(sizes) != count:
         raise InvalidArgumentError(f"x {list(x.shape)}, with {count} elements, cannot take the shape {list(shape)}")
-    return Plan(Spec(x.dtype, sizes))
+    return Plan(TensorSpec(x.dtype, sizes))
 
 
-def _transpose_rule(x: Shaped, perm: Shape | None) -> Plan:
+def _transpose_rule(x: TensorOrSpec, perm: Shape | None) -> Plan:
     axes = tuple(range(len(x.shape)))
     order = axes[::-1] if perm is None else tuple(normal_axis("perm", axis, x.shape) for axis in perm)
     if tuple(sorted(order)) != axes:
         raise InvalidArgumentError(f"perm {list(perm or ())} must name each axis of shape {list(x.shape)} once")
-    return Plan(Spec(x.dtype, tuple(x.shape[axis] for axis in order)), {"perm": order})
+    return Plan(TensorSpec(x.dtype, tuple(x.shape[axis] for axis in order)), {"perm": order})
 
 
-def _unsqueeze_rule(x: Shaped, axis: int) -> Plan:
+def _unsqueeze_rule(x: TensorOrSpec, axis: int) -> Plan:
     rank = len(x.shape) + 1
     if not -rank <= axis < rank:
         raise InvalidArgumentError(f"axis {axis} is outside [{-rank}, {rank}) for shape {list(x.shape)}")
-    return Plan(Spec(x.dtype, (*x.shape[: axis % rank], 1, *x.shape[axis % rank :])))
+    return Plan(TensorSpec(x.dtype, (*x.shape[: axis % rank], 1, *x.shape[axis % rank :])))
 
 
-def _nonzero_rule(x: Shaped) -> Plan:
-    about_to_touch(x.nbytes)
-    return Plan(Spec(INT64, (UNKNOWN if isinstance(x, Spec) else int(np.count_nonzero(x)), len(x.shape))))
+def _nonzero_rule(x: TensorOrSpec) -> Plan:
+    may_scan(x.nbytes)
+    return Plan(TensorSpec(INT64, (UNKNOWN if isinstance(x, TensorSpec) else int(np.count_nonzero(x)), len(x.shape))))
 
 
 _X = (Tensor("x"),)

@@ -1,7 +1,17 @@
 """Ops for embedding tables."""
 
 from opserve_kernels._catalogue.axes import require_one_datatype, require_sizes
-from opserve_kernels._catalogue.declaration import Bare, Bounds, DatatypeError, Offsets, Op, Plan, Shaped, Spec, Tensor
+from opserve_kernels._catalogue.declaration import (
+    Bounds,
+    DatatypeError,
+    Offsets,
+    Op,
+    Plan,
+    ScalarRule,
+    Tensor,
+    TensorOrSpec,
+    TensorSpec,
+)
 from opserve_kernels._catalogue.indexing import INDEX, TABLE, scatter_onto_rule
 from opserve_kernels._catalogue.numbers import Number, number_as_tensor
 from opserve_kernels._catalogue.parameters import INTEGER, INTEGER_LIST, NUMBER, Parameter, datatype_among, word_among
@@ -10,24 +20,24 @@ from opserve_kernels._datatypes import BOOL, COMPLEX, EVERY, FLOATS, INDICES, NA
 from opserve_kernels._errors import InvalidArgumentError
 
 
-def _bags_by_offsets(rows: Spec, offsets: Shaped, num_segments: int | None) -> Plan:
+def _bags_by_offsets(rows: TensorSpec, offsets: TensorOrSpec, num_segments: int | None) -> Plan:
     if len(offsets.shape) != 1:
         raise InvalidArgumentError(f"offsets must have rank 1, not shape {list(offsets.shape)}")
     bags = offsets.shape[0]
     if num_segments is not None and num_segments < bags:
         raise InvalidArgumentError(f"num_segments is {num_segments}, but offsets starts {bags} bags")
-    out, count = Spec(rows.dtype, (num_segments or bags, *rows.shape[1:])), rows.shape[0]
+    out, count = TensorSpec(rows.dtype, (num_segments or bags, *rows.shape[1:])), rows.shape[0]
     return Plan(out, bounds=(Offsets("offsets", count),), constant=None if count else 0)
 
 
 def _embedding_bag_rule(
-    x: Shaped,
-    indices: Shaped,
+    x: TensorOrSpec,
+    indices: TensorOrSpec,
     mode: str,
     num_segments: int | None,
-    segment_ids: Shaped | None = None,
-    offsets: Shaped | None = None,
-    weights: Shaped | None = None,
+    segment_ids: TensorOrSpec | None = None,
+    offsets: TensorOrSpec | None = None,
+    weights: TensorOrSpec | None = None,
 ) -> Plan:
     if not x.shape or not indices.shape:
         raise InvalidArgumentError("x and indices must have rank 1 or more, not 0")
@@ -39,7 +49,7 @@ def _embedding_bag_rule(
             raise InvalidArgumentError(f"weights needs mode sum, not {mode}")
         if weights.shape != indices.shape:
             raise InvalidArgumentError(f"weights must have shape {list(indices.shape)}, not {list(weights.shape)}")
-    rows = Spec(x.dtype, indices.shape + x.shape[1:])
+    rows = TensorSpec(x.dtype, indices.shape + x.shape[1:])
     if segment_ids is not None and offsets is None:
         plan = segment_rule(mode, rows, segment_ids, num_segments)
     elif offsets is not None and segment_ids is None:
@@ -52,8 +62,8 @@ def _embedding_bag_rule(
 
 def _full_rule(shape: Shape, value: Number, datatype: DType | None) -> Plan:
     require_sizes(shape)
-    element = number_as_tensor("value", value, Bare.FITTED, datatype)
-    return Plan(Spec(element.dtype, shape), {"element": element})
+    element = number_as_tensor("value", value, ScalarRule.FITTED, datatype)
+    return Plan(TensorSpec(element.dtype, shape), {"element": element})
 
 
 OPS = (
@@ -77,7 +87,7 @@ OPS = (
     Op(
         "scatter_nd_update",
         "x with the slices at the coordinates in index replaced by updates. The last duplicate wins.",
-        (Tensor("x"), INDEX, Tensor("updates", EVERY, Bare.FITTED, "x", typed_like="x")),
+        (Tensor("x"), INDEX, Tensor("updates", EVERY, ScalarRule.FITTED, "x", typed_like="x")),
         (),
         scatter_onto_rule,
         in_place=True,

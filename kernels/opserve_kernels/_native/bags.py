@@ -6,14 +6,14 @@ import numpy as np
 
 from opserve_kernels._datatypes import INT64, Array, DType
 from opserve_kernels._layout import ids_from_offsets
-from opserve_kernels._memory import about_to_allocate
-from opserve_kernels._native.board import shared_out
+from opserve_kernels._memory import charge_memory
 from opserve_kernels._native.filling import copy
 from opserve_kernels._native.folds import needs_wide_mean, wide_mean
 from opserve_kernels._native.gather import gather
 from opserve_kernels._native.grouping import Groups, with_groups
 from opserve_kernels._native.jit import INT, Loop, reads, specialised, writes
-from opserve_kernels._native.pool import split
+from opserve_kernels._native.job_state import shared_out
+from opserve_kernels._native.pool import parallel_for
 from opserve_kernels._native.segment import real_rows, reduce_groups
 from opserve_kernels._native.tracing import scratch
 
@@ -43,7 +43,7 @@ def _reduce_bags(mode: str, out: Array, table: Array, indices: Array, weights: A
         copy(rows, narrow)
     groups = bags._replace(order=rows)
     if needs_wide_mean(mode, table.dtype):
-        about_to_allocate(2 * out.nbytes)
+        charge_memory(2 * out.nbytes)
         counts = np.zeros(out.shape, INT64)
         counts[groups.targets if groups.targets.size else slice(None)] = np.diff(groups.starts)[:, None]
         wide_mean(out, lambda fold, target: reduce_groups(fold, target, table, groups), counts.ravel())
@@ -66,12 +66,12 @@ def embedding_bag(
         assert offsets is not None
         if indices.ndim == 1:
             starts = scratch((len(out) + 1,), INT64)
-            split(_starts_loop(offsets.dtype), starts.size, starts.nbytes, starts, offsets, indices.size)
+            parallel_for(_starts_loop(offsets.dtype), starts.size, starts.nbytes, starts, offsets, indices.size)
             reduce_bags(Groups(indices.size, starts))
             return
         segment_ids = ids_from_offsets(offsets, len(indices))
     if indices.ndim > 1:  # Each further position has bags of its own.
-        about_to_allocate(16 * indices.size)
+        charge_memory(16 * indices.size)
         positions = indices.size // len(indices)
         segment_ids = (np.multiply(segment_ids, positions, dtype=INT64)[:, None] + np.arange(positions)).ravel()
     with_groups(segment_ids, len(out), reduce_bags)

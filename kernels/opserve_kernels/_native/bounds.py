@@ -7,9 +7,9 @@ import numpy as np
 from opserve_kernels._catalogue.declaration import Bounds, Offsets
 from opserve_kernels._datatypes import INT64, Array, DType, Shape
 from opserve_kernels._errors import InvalidArgumentError
-from opserve_kernels._native.board import shared_out
 from opserve_kernels._native.jit import INT, Loop, reads, specialised
-from opserve_kernels._native.pool import split
+from opserve_kernels._native.job_state import shared_out
+from opserve_kernels._native.pool import parallel_for
 
 _REPEATS = 256  # The sizes are repeated this often, so that short coordinates still fill vectors.
 _STRIP = 1 << 16
@@ -73,10 +73,10 @@ def _first_misplaced(offsets: Array, rule: Offsets) -> str:
 def check_bounds(indices: Array, rule: Bounds | Offsets) -> None:
     try:
         if isinstance(rule, Offsets):
-            split(_offsets_loop(indices.dtype), indices.size, indices.nbytes, indices, rule.length)
+            parallel_for(_offsets_loop(indices.dtype), indices.size, indices.nbytes, indices, rule.length)
         elif indices.size:
             loop, sizes = _scan_loop(indices.dtype, rule.wraps), _repeated(rule.sizes)
-            split(loop, -(-indices.size // sizes.size), indices.nbytes, indices.ravel(), sizes)
+            parallel_for(loop, -(-indices.size // sizes.size), indices.nbytes, indices.ravel(), sizes)
     except RuntimeError:
         problem = _first_misplaced(indices, rule) if isinstance(rule, Offsets) else _first_outside(indices, rule)
         raise InvalidArgumentError(problem) from None

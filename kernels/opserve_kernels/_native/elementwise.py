@@ -8,12 +8,12 @@ import numpy as np
 
 from opserve_kernels._catalogue.axes import broadcast
 from opserve_kernels._datatypes import BOOL, INT64, UINT8, Array, DType, Shape
-from opserve_kernels._native.board import shared_out
 from opserve_kernels._native.filling import full
 from opserve_kernels._native.intrinsics import copy_bytes
-from opserve_kernels._native.jit import FLOAT, INT, Loop, reads, scalar, specialised, stored, writes
+from opserve_kernels._native.jit import FLOAT, INT, Loop, inline_jit, reads, specialised, stored, writes
+from opserve_kernels._native.job_state import shared_out
 from opserve_kernels._native.pairs import PAIR_STEPS
-from opserve_kernels._native.pool import split
+from opserve_kernels._native.pool import parallel_for
 from opserve_kernels._native.tracing import scratch
 
 _DECIDING_STRIP = 1 << 14  # Pairs judged between looks for a mismatch.
@@ -52,7 +52,7 @@ def _pair_loop(name: str, x_type: DType, y_type: DType, out_type: DType, conjunc
     """With `conjunction`, `out` is one BOOL, which starts true, and which any pair may make false."""
     step = PAIR_STEPS[name](x_type, y_type)
 
-    @scalar
+    @inline_jit
     def emit(run: Array, i: int, result: Any, failures: Any) -> Any:
         if conjunction:
             return failures | (not result)
@@ -110,7 +110,7 @@ def _repeated(row: Array, times: int) -> Array:
     if times == 1:
         return row
     copies = scratch((times, row.size), row.dtype)
-    split(_repeat_loop(), times, 0, copies.view(UINT8), row.view(UINT8))
+    parallel_for(_repeat_loop(), times, 0, copies.view(UINT8), row.view(UINT8))
     return copies.ravel()
 
 
@@ -127,7 +127,7 @@ def map_pairs(
     axes, pairs, x_repeats, y_repeats = _walk(x.shape, y.shape)
     loop, nbytes = _pair_loop(name, x.dtype, y.dtype, out.dtype, conjunction), pairs * max(x.itemsize, y.itemsize)
     x, y = _repeated(stored(x).ravel(), x_repeats), _repeated(stored(y).ravel(), y_repeats)
-    split(loop, pairs, nbytes, x, y, axes, (rtol, atol, float(equal_nan)), stored(out).ravel())
+    parallel_for(loop, pairs, nbytes, x, y, axes, (rtol, atol, float(equal_nan)), stored(out).ravel())
 
 
 def map_swapped(name: str, out: Array, x: Array, y: Array) -> None:

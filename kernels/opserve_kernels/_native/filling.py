@@ -3,10 +3,10 @@
 import numpy as np
 
 from opserve_kernels._datatypes import INT64, UINT8, Array, DType, Shape
-from opserve_kernels._native.board import shared_out
 from opserve_kernels._native.intrinsics import copy_bytes
 from opserve_kernels._native.jit import INT, Loop, reads, specialised, stored, writes
-from opserve_kernels._native.pool import PIECE_BYTES, split
+from opserve_kernels._native.job_state import shared_out
+from opserve_kernels._native.pool import PIECE_BYTES, parallel_for
 from opserve_kernels._native.tracing import current, scratch
 
 
@@ -52,16 +52,16 @@ def copy(out: Array, x: Array) -> None:
     if _suits_numpy(out):
         out[...] = x.reshape(out.shape)
     elif out.dtype == x.dtype:
-        split(_copy_loop(), out.nbytes, 2 * out.nbytes, out.ravel().view(UINT8), x.ravel().view(UINT8))
+        parallel_for(_copy_loop(), out.nbytes, 2 * out.nbytes, out.ravel().view(UINT8), x.ravel().view(UINT8))
     else:
-        split(_convert_loop(x.dtype, out.dtype), out.size, out.nbytes + x.nbytes, out.ravel(), x.ravel())
+        parallel_for(_convert_loop(x.dtype, out.dtype), out.size, out.nbytes + x.nbytes, out.ravel(), x.ravel())
 
 
 def full(out: Array, element: Array) -> None:
     if _suits_numpy(out):
         out[...] = element
     else:
-        split(_fill_loop(out.dtype), out.size, out.nbytes, stored(out).ravel(), stored(element).ravel())
+        parallel_for(_fill_loop(out.dtype), out.size, out.nbytes, stored(out).ravel(), stored(element).ravel())
 
 
 def clear(out: Array) -> None:

@@ -28,9 +28,9 @@ from opserve_kernels._datatypes import (
     DType,
     unsigned_like,
 )
-from opserve_kernels._memory import about_to_allocate
+from opserve_kernels._memory import charge_memory
 from opserve_kernels._native.intrinsics import reinterpret_as
-from opserve_kernels._native.jit import Compiled, Loop, reads, scalar, specialised, storage, writes
+from opserve_kernels._native.jit import Compiled, Loop, inline_jit, reads, specialised, storage, writes
 from opserve_kernels._native.values import is_nonzero, loader, ranking, storer
 
 # Plain FP64 sums of this many terms, and sums of as many of those, stay within 1e-12 of the sum of magnitudes.
@@ -65,34 +65,34 @@ def _wide(dtype: DType) -> DType:
 
 def _arithmetic(state: DType, identity: int, merge: Compiled, source: DType, result: DType) -> Fold:
     load, store, cast = loader(source), storer(result), state.type
-    lift = scalar(lambda element: cast(load(element)))
-    return Fold(state, cast(identity), lift, merge, scalar(lambda total, count: store(total)))
+    lift = inline_jit(lambda element: cast(load(element)))
+    return Fold(state, cast(identity), lift, merge, inline_jit(lambda total, count: store(total)))
 
 
 def _sum(source: DType, result: DType) -> Fold:
-    fold = _arithmetic(_wide(source), 0, scalar(lambda a, b: a + b, reassociate=True), source, result)
+    fold = _arithmetic(_wide(source), 0, inline_jit(lambda a, b: a + b, reassociate=True), source, result)
     return fold._replace(partial_sum=_PARTIAL_SUMS.get(source))
 
 
 def _prod(source: DType, result: DType) -> Fold:
     # In order: regrouping a float product can overflow where a plain loop does not.
-    return _arithmetic(_wide(source), 1, scalar(lambda a, b: a * b), source, result)
+    return _arithmetic(_wide(source), 1, inline_jit(lambda a, b: a * b), source, result)
 
 
 def _ordered_fp32_sum(source: DType, result: DType) -> Fold:
-    return _arithmetic(FP32, 0, scalar(lambda a, b: a + b), source, result)
+    return _arithmetic(FP32, 0, inline_jit(lambda a, b: a + b), source, result)
 
 
 def _mean(source: DType, result: DType) -> Fold:
     store = storer(result)
     if result in COMPLEX:
-        finish = scalar(lambda total, count: store(complex(total.real / count, total.imag / count)))
+        finish = inline_jit(lambda total, count: store(complex(total.real / count, total.imag / count)))
     elif result in FLOATS:
-        finish = scalar(lambda total, count: store(total / count))
+        finish = inline_jit(lambda total, count: store(total / count))
     elif result in UNSIGNED:
-        finish = scalar(lambda total, count: store(total // np.uint64(count)))
+        finish = inline_jit(lambda total, count: store(total // np.uint64(count)))
     else:
-        finish = scalar(
+        finish = inline_jit(
             lambda total, count: store(np.sign(total) * np.int64(np.uint64(abs(total)) // np.uint64(count)))
         )
     return _sum(source, result)._replace(finish=finish)
@@ -100,7 +100,7 @@ def _mean(source: DType, result: DType) -> Fold:
 
 def _high_half_sum(source: DType, result: DType) -> Fold:
     cast = source.type
-    return _sum(source, result)._replace(lift=scalar(lambda element: cast(element >> cast(32))))
+    return _sum(source, result)._replace(lift=inline_jit(lambda element: cast(element >> cast(32))))
 
 
 def _compensated(divides: bool, source: DType, result: DType) -> Fold:
@@ -115,13 +115,15 @@ def _compensated(divides: bool, source: DType, result: DType) -> Fold:
         total = state.real + state.imag if np.isfinite(state.imag) else state.real
         return total / count if divides else total
 
-    return Fold(COMPLEX128, 0j, scalar(lambda element: complex(element, -0.0)), scalar(merge), scalar(finish))
+    return Fold(
+        COMPLEX128, 0j, inline_jit(lambda element: complex(element, -0.0)), inline_jit(merge), inline_jit(finish)
+    )
 
 
 def _extreme(largest: bool, source: DType, result: DType) -> Fold:
     keys, key, element = ranking(source, largest)
     lowest = keys.type(np.iinfo(keys).min)
-    fold = Fold(keys, lowest, key, scalar(lambda a, b: max(a, b)), scalar(lambda best, count: element(best)))
+    fold = Fold(keys, lowest, key, inline_jit(lambda a, b: max(a, b)), inline_jit(lambda best, count: element(best)))
     if source not in (FP16, BF16, FP32):
         return fold
     signed, unsigned = keys.type, unsigned_like(keys).type
@@ -136,7 +138,7 @@ def _extreme(largest: bool, source: DType, result: DType) -> Fold:
         others = max(key(from_bits(signed(extremes[1]))), key(from_bits(signed(extremes[2]))))
         return max(key(from_bits(extremes[0])), others)
 
-    return fold._replace(scan=Scan((lowest, all_ones, unsigned(0)), scalar(note_extremes), scalar(top_key)))
+    return fold._replace(scan=Scan((lowest, all_ones, unsigned(0)), inline_jit(note_extremes), inline_jit(top_key)))
 
 
 def _truth(every: bool, source: DType, result: DType) -> Fold:
@@ -147,9 +149,9 @@ def _truth(every: bool, source: DType, result: DType) -> Fold:
     return Fold(
         flags,
         cast(0),
-        scalar(lambda element: cast(-1) if nonzero(element) != every else cast(0)),
-        scalar(lambda a, b: cast(a | b)),
-        scalar(lambda decided, count: np.uint8((decided != 0) != every)),
+        inline_jit(lambda element: cast(-1) if nonzero(element) != every else cast(0)),
+        inline_jit(lambda a, b: cast(a | b)),
+        inline_jit(lambda decided, count: np.uint8((decided != 0) != every)),
         short_circuits=True,
     )
 
@@ -199,7 +201,7 @@ def wide_mean(out: Array, reduce: Callable[[str, Array], None], counts: Array) -
 
     `reduce(fold, target)` runs a fold. `counts` has one item, or one for each of `out`.
     """
-    about_to_allocate(out.nbytes)
+    charge_memory(out.nbytes)
     high_sums = np.empty_like(out)
     reduce("high_half_sum", high_sums)
     reduce("sum", out)

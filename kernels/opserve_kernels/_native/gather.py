@@ -6,10 +6,10 @@ import numpy as np
 
 from opserve_kernels._datatypes import INT64, UINT8, Array, DType, Shape
 from opserve_kernels._layout import as_rows
-from opserve_kernels._native.board import shared_out
 from opserve_kernels._native.intrinsics import copy_bytes
 from opserve_kernels._native.jit import INT, Compiled, Loop, reads, specialised, writes
-from opserve_kernels._native.pool import split
+from opserve_kernels._native.job_state import shared_out
+from opserve_kernels._native.pool import parallel_for
 from opserve_kernels._native.tracing import scratch
 from opserve_kernels._native.values import prefetch_row, wrapped
 
@@ -64,7 +64,7 @@ def linear_rows(index: Array, shape: Shape) -> Array:
     coordinates = as_rows(index, index.ndim - 1)
     rows = scratch((len(coordinates),), INT64)
     sizes = np.array(shape[: index.shape[-1]], INT64)
-    split(_linear_loop(index.dtype, sizes.size), rows.size, index.nbytes + rows.nbytes, coordinates, sizes, rows)
+    parallel_for(_linear_loop(index.dtype, sizes.size), rows.size, index.nbytes + rows.nbytes, coordinates, sizes, rows)
     return rows
 
 
@@ -86,7 +86,7 @@ def gather(out: Array, x: Array, indices: Array, layout: tuple[int, int, int, in
         out.ravel().view(UINT8).reshape(count, size),
     )
     nbytes = count * (2 * size + _LOOKUP_COST)
-    split(_loop_for(indices.dtype, size), count, nbytes, tables, indices.reshape(batches, -1), targets, outer)
+    parallel_for(_loop_for(indices.dtype, size), count, nbytes, tables, indices.reshape(batches, -1), targets, outer)
 
 
 def gather_nd(out: Array, x: Array, index: Array) -> None:

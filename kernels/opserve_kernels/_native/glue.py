@@ -7,9 +7,9 @@ from functools import partial
 
 import numpy as np
 
+from opserve_kernels._blocking import may_scan
 from opserve_kernels._datatypes import BOOL, COMPLEX, FP64, Array, DType, Shape, working_type
-from opserve_kernels._deferral import about_to_touch
-from opserve_kernels._memory import about_to_allocate
+from opserve_kernels._memory import charge_memory
 
 _BLOCK = 1 << 16  # Elements worked on at once, so that temporaries stay in cache.
 _TEMPORARIES = 5  # the most blocks that a function of one has alive
@@ -24,7 +24,7 @@ def arithmetic(ufunc: np.ufunc, out: Array, x: Array, y: Array) -> None:
 
 @_quietly
 def where(out: Array, condition: Array, x: Array, y: Array) -> None:
-    about_to_allocate(condition.size * (condition.dtype != BOOL))
+    charge_memory(condition.size * (condition.dtype != BOOL))
     np.copyto(out, y, casting="unsafe")
     np.copyto(out, x, casting="unsafe", where=condition if condition.dtype == BOOL else condition != 0)
 
@@ -47,7 +47,7 @@ def _matmul_converted(out: Array, x: Array, y: Array, dtype: DType, is_first: bo
     rows, columns = min(rows, x.shape[-2]), min(columns, y.shape[-1])
     if is_first:  # No later slice is larger.
         x_block, y_block = x.size // x.shape[-2] * rows, y.size // y.shape[-1] * columns
-        about_to_allocate((x_block + 2 * y_block + math.prod(out.shape[:-2]) * rows * columns) * dtype.itemsize)
+        charge_memory((x_block + 2 * y_block + math.prod(out.shape[:-2]) * rows * columns) * dtype.itemsize)
     for left in range(0, y.shape[-1], columns):
         block = y[..., left : left + columns].astype(dtype)
         for top in range(0, x.shape[-2], rows):
@@ -56,7 +56,7 @@ def _matmul_converted(out: Array, x: Array, y: Array, dtype: DType, is_first: bo
 
 @_quietly
 def matmul(out: Array, x: Array, y: Array, transpose_y: bool) -> None:
-    about_to_touch(x.nbytes + y.nbytes + out.size * x.shape[-1] // 8)
+    may_scan(x.nbytes + y.nbytes + out.size * x.shape[-1] // 8)
     if transpose_y:
         y = y.swapaxes(-1, -2)
     dtype = working_type(out.dtype)
@@ -77,8 +77,8 @@ def _in_blocks(function: Callable[[Array], Array], out: Array, x: Array, layout:
     x, out = x.reshape(layout), out.reshape(layout)
     width = min(max(_BLOCK // length, 16), inner)
     height = max(_BLOCK // (length * width), 1)
-    about_to_touch(16 * x.nbytes)
-    about_to_allocate(_TEMPORARIES * min(height, outer) * length * width * working_type(x.dtype).itemsize)
+    may_scan(16 * x.nbytes)
+    charge_memory(_TEMPORARIES * min(height, outer) * length * width * working_type(x.dtype).itemsize)
     for top, left in itertools.product(range(0, outer, height), range(0, inner, width)):
         block = np.s_[top : top + height, :, left : left + width]
         out[block] = function(x[block].astype(working_type(x.dtype), copy=False))
@@ -131,5 +131,5 @@ def transpose(out: Array, x: Array, perm: Shape) -> None:
 
 
 def nonzero(out: Array, x: Array) -> None:
-    about_to_allocate(out.nbytes)
+    charge_memory(out.nbytes)
     np.stack(x.nonzero(), axis=1, out=out)

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from opserve_kernels._blocking import may_scan
 from opserve_kernels._datatypes import INT64, Array, DType
-from opserve_kernels._deferral import about_to_touch
-from opserve_kernels._memory import about_to_allocate
-from opserve_kernels._native.board import shared_out
+from opserve_kernels._memory import charge_memory
 from opserve_kernels._native.filling import zeroed
-from opserve_kernels._native.jit import INT, Loop, reads, scalar, specialised, writes
-from opserve_kernels._native.pool import split
+from opserve_kernels._native.jit import INT, Loop, inline_jit, reads, specialised, writes
+from opserve_kernels._native.job_state import shared_out
+from opserve_kernels._native.pool import parallel_for
 from opserve_kernels._native.tracing import either, scratch
 
 _STRIP = 1024
@@ -29,7 +29,7 @@ class Groups(NamedTuple):
     order: Array = IN_ORDER  # empty when the rows already lie group by group
 
 
-@scalar
+@inline_jit
 def groups_within(starts: Array, start: int, stop: int) -> Any:
     """The groups that begin in a range of the work, where each member and each group counts 1, however skewed."""
     first = end = 0
@@ -93,8 +93,8 @@ def _counting_sort_loop(dtype: DType) -> Loop:
 
 
 def _by_sorting(ids: Array) -> Groups:
-    about_to_touch(ids.nbytes * _SORT_COST)
-    about_to_allocate(ids.size * _SORT_BYTES)
+    may_scan(ids.nbytes * _SORT_COST)
+    charge_memory(ids.size * _SORT_BYTES)
     order = np.argsort(ids, kind="stable")
     used, starts = np.unique(ids[order], return_index=True)
     return Groups(ids.size, np.append(starts, ids.size), used.astype(INT64), order)
@@ -102,7 +102,7 @@ def _by_sorting(ids: Array) -> Groups:
 
 def _by_counting(ids: Array, targets: int) -> Groups:
     starts, order = zeroed((targets + 1,)), scratch(ids.shape, INT64)
-    split(_counting_sort_loop(ids.dtype), 1, 0, ids, starts, order)
+    parallel_for(_counting_sort_loop(ids.dtype), 1, 0, ids, starts, order)
     return Groups(ids.size, starts, order=order)
 
 
@@ -117,5 +117,5 @@ def with_groups(
         use(_by_sorting(ids))
         return
     starts, fell = scratch((targets + 1,), INT64), zeroed((1,))
-    split(_run_loop(ids.dtype), ids.size - 1, ids.nbytes, ids, starts, fell)
+    parallel_for(_run_loop(ids.dtype), ids.size - 1, ids.nbytes, ids, starts, fell)
     either(fell, if_unsorted or (lambda: use(_by_counting(ids, targets))), lambda: use(Groups(ids.size, starts)))

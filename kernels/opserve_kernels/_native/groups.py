@@ -5,12 +5,12 @@ from functools import cache
 import numpy as np
 
 from opserve_kernels._datatypes import FP64, INT64, Array, DType
-from opserve_kernels._native.board import shared_out
 from opserve_kernels._native.folds import fold_for
 from opserve_kernels._native.grouping import Groups, groups_within
 from opserve_kernels._native.intrinsics import stack_array
-from opserve_kernels._native.jit import INT, Compiled, Loop, reads, scalar, specialised, storage, stored, writes
-from opserve_kernels._native.pool import split
+from opserve_kernels._native.jit import INT, Compiled, Loop, inline_jit, reads, specialised, storage, stored, writes
+from opserve_kernels._native.job_state import shared_out
+from opserve_kernels._native.pool import parallel_for
 from opserve_kernels._native.row_sums import row_sum_loop
 from opserve_kernels._native.values import loader, prefetch_row
 
@@ -24,11 +24,11 @@ def _group_loop(name: str, dtype: DType, onto: bool, weighted: bool) -> Loop:
     zero = storage(dtype).type(0)
     new_tile, load = stack_array(state, _TILE), loader(dtype)
     if not weighted:
-        term = scalar(lambda element, weights, member: lift(element))
+        term = inline_jit(lambda element, weights, member: lift(element))
     elif dtype == FP64:
-        term = scalar(lambda element, weights, member: lift(element * weights[member]))
+        term = inline_jit(lambda element, weights, member: lift(element * weights[member]))
     else:
-        term = scalar(lambda element, weights, member: lift(element) * load(weights[member]))
+        term = inline_jit(lambda element, weights, member: lift(element) * load(weights[member]))
 
     def fold_groups(
         data: Array, out: Array, starts: Array, targets: Array, order: Array, weights: Array, start: int, stop: int
@@ -84,4 +84,4 @@ def fold_groups(
     members, starts, targets, order = groups
     data, nbytes = stored(data), members * data.shape[1] * data.itemsize + out.nbytes * (not onto)
     weights = np.empty(0, data.dtype) if weights is None else stored(weights)
-    split(loop, members + starts.size - 1, nbytes, data, stored(out), starts, targets, order, weights)
+    parallel_for(loop, members + starts.size - 1, nbytes, data, stored(out), starts, targets, order, weights)

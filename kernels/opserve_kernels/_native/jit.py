@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numba
 import numpy.ma  # noqa: F401  Numba would import it at the first call of a loop, where a fork could catch it half done.
 
+from opserve_kernels._blocking import may_block
 from opserve_kernels._datatypes import BOOL, HALVES, INT16, UINT8, Array, DType
-from opserve_kernels._deferral import about_to_block
 from opserve_kernels._forking import no_fork
 from opserve_kernels._native.disk_cache import DiskCache, build_digest
 
@@ -42,7 +42,7 @@ def writes(dtype: DType, rank: int = 1) -> Any:
     return numba.types.Array(numba.from_dtype(storage(dtype)), rank, "C")
 
 
-def scalar(function: Callable[..., Any], *, reassociate: bool = False) -> Compiled:
+def inline_jit(function: Callable[..., Any], *, reassociate: bool = False) -> Compiled:
     """A step of a loop. It is always inlined: cached loops must not share symbols, whose names can collide."""
     flags = {"reassoc"} if reassociate else False
     compiled: Compiled = numba.njit(forceinline=True, fastmath=flags, **_NO_WRAPPERS, **_OPTIONS)(function)
@@ -78,7 +78,7 @@ def specialised(factory: Callable[..., Loop]) -> Callable[..., Compiled]:
 
     @cache
     def compiled(*key: Hashable) -> Compiled:
-        about_to_block()
+        may_block()
         with no_fork:
             return _compile(factory(*key), key)
 

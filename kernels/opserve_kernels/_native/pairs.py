@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from opserve_kernels._datatypes import COMPLEX, INT64, UINT64, DType, exact_common_type
-from opserve_kernels._native.jit import Compiled, scalar
+from opserve_kernels._native.jit import Compiled, inline_jit
 from opserve_kernels._native.values import is_nonzero, loader
 
 
@@ -16,23 +16,23 @@ def _as_triple(dtype: DType) -> Compiled:
     """An element as three FP64s that order like it: its real part rounded, the remainder, its imaginary part."""
     load, cast = loader(dtype), dtype.type
     if dtype in COMPLEX:
-        return scalar(lambda value: (np.float64(value.real), 0.0, np.float64(value.imag)))
+        return inline_jit(lambda value: (np.float64(value.real), 0.0, np.float64(value.imag)))
     if dtype not in (INT64, UINT64):
-        return scalar(lambda value: (np.float64(load(value)), 0.0, 0.0))
+        return inline_jit(lambda value: (np.float64(load(value)), 0.0, 0.0))
 
     def split_integer(value: Any) -> Any:
         high, low = np.float64(value >> cast(32)) * 2.0**32, np.float64(np.uint32(value))
         nearest = high + low
         return nearest, low - (nearest - high), 0.0
 
-    return scalar(split_integer)
+    return inline_jit(split_integer)
 
 
 def _comparison(compare: Callable[[Any, Any], Any], x_type: DType, y_type: DType) -> Compiled:
     common = exact_common_type(x_type, y_type)
     if common is not None:
         load_x, load_y, cast = loader(x_type), loader(y_type), common.type
-        return scalar(lambda x, y, tolerance: compare(cast(load_x(x)), cast(load_y(y))))
+        return inline_jit(lambda x, y, tolerance: compare(cast(load_x(x)), cast(load_y(y))))
     triple_x, triple_y = _as_triple(x_type), _as_triple(y_type)
 
     def compare_triples(x: Any, y: Any, tolerance: Any) -> Any:
@@ -43,7 +43,7 @@ def _comparison(compare: Callable[[Any, Any], Any], x_type: DType, y_type: DType
             return compare(a_imag, b_imag)
         return compare(a_rest, b_rest) if a == b else compare(a, b)
 
-    return scalar(compare_triples)
+    return inline_jit(compare_triples)
 
 
 def _isclose(x_type: DType, y_type: DType) -> Compiled:
@@ -56,16 +56,16 @@ def _isclose(x_type: DType, y_type: DType) -> Compiled:
         near = np.isfinite(a) & np.isfinite(b) & (abs(a - b) <= atol + rtol * abs(b))
         return near | (a == b) | ((equal_nan != 0) & (a != a) & (b != b))
 
-    return scalar(isclose)
+    return inline_jit(isclose)
 
 
 def _logical(combine: Callable[[Any, Any], Any], x_type: DType, y_type: DType) -> Compiled:
     x_true, y_true = is_nonzero(x_type), is_nonzero(y_type)
-    return scalar(lambda x, y, tolerance: combine(x_true(x), y_true(y)))
+    return inline_jit(lambda x, y, tolerance: combine(x_true(x), y_true(y)))
 
 
 def _bitwise(combine: Callable[[Any, Any], Any], x_type: DType, y_type: DType) -> Compiled:
-    return scalar(lambda x, y, tolerance: combine(x, y))
+    return inline_jit(lambda x, y, tolerance: combine(x, y))
 
 
 _CONNECTIVES = {"and": operator.and_, "or": operator.or_, "xor": operator.xor}

@@ -9,34 +9,34 @@ import os
 import threading
 from typing import Any
 
-from opserve_kernels._deferral import about_to_touch
+from opserve_kernels._blocking import may_scan
 from opserve_kernels._machine import thread_count
-from opserve_kernels._native.board import (
-    ALARM,
+from opserve_kernels._native.jit import INT, Compiled, Loop, inline_jit, native_address, specialised
+from opserve_kernels._native.job_state import (
     ARGUMENTS,
     ASLEEP,
-    BOARD,
+    BUSY,
     COUNT,
     DISPATCHER,
     FAILED,
     FUNCTION,
     HELPERS,
+    JOB_STATE,
     MAX_HELPERS,
     PIECES,
     STOPPING,
-    TAKEN,
     UNCLAIMED,
     UNFINISHED,
+    WAKE_LOCK,
     acquire,
-    exchanged,
-    give_way,
+    compare_and_swap,
+    pause_cpu,
     read,
-    relax,
     release,
     run_piece,
     write,
+    yield_cpu,
 )
-from opserve_kernels._native.jit import INT, Compiled, Loop, native_address, scalar, specialised
 from opserve_kernels._native.tracing import Pass, current
 
 PIECE_BYTES = 1 << 17  # Below this, sharing costs more than it saves.
@@ -47,14 +47,14 @@ _new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes
 _FRONT = 1 << 32  # UNCLAIMED holds a range of pieces, as first * _FRONT + end.
 
 
-@scalar
+@inline_jit
 def _wait(spins: int) -> None:
-    relax()
+    pause_cpu()
     if spins % _SPINS_PER_YIELD == _SPINS_PER_YIELD - 1:
-        give_way()
+        yield_cpu()
 
 
-@scalar
+@inline_jit
 def _run_unclaimed(from_front: bool) -> Any:
     """Run pieces until none is left. The caller and its helpers work from opposite ends, so each keeps its cache."""
     ran = False
@@ -63,34 +63,36 @@ def _run_unclaimed(from_front: bool) -> Any:
         first, end = divmod(unclaimed, _FRONT)
         if first >= end:
             return ran
-        if exchanged(UNCLAIMED, unclaimed, unclaimed + _FRONT if from_front else unclaimed - 1):
+        if compare_and_swap(UNCLAIMED, unclaimed, unclaimed + _FRONT if from_front else unclaimed - 1):
             # The job cannot end, nor its cells change, until this piece is done.
             piece, count, pieces = first if from_front else end - 1, read(COUNT), read(PIECES)
             if run_piece(read(FUNCTION), read(ARGUMENTS), count * piece // pieces, count * (piece + 1) // pieces):
                 write(FAILED, 1)
             left = read(UNFINISHED)
-            while not exchanged(UNFINISHED, left, left - 1):
+            while not compare_and_swap(UNFINISHED, left, left - 1):
                 left = read(UNFINISHED)
             ran = True
 
 
-@scalar
+@inline_jit
 def _wake(helpers: int) -> None:
     for helper in range(helpers):
-        if read(ASLEEP + helper) and exchanged(ASLEEP + helper, 1, 0):
-            release(read(ALARM + helper))
+        if read(ASLEEP + helper) and compare_and_swap(ASLEEP + helper, 1, 0):
+            release(read(WAKE_LOCK + helper))
 
 
-@scalar
+@inline_jit
 def dispatch(function: int, arguments: int, count: int, pieces: int) -> Any:
     """Run a loop's pieces with the helpers. Nonzero if one failed."""
-    if not exchanged(TAKEN, 0, 1):
+    if not compare_and_swap(BUSY, 0, 1):
         return run_piece(function, arguments, 0, count)
     for cell, value in ((FUNCTION, function), (ARGUMENTS, arguments), (COUNT, count), (PIECES, pieces)):
         write(cell, value)
     write(FAILED, 0)
     write(UNFINISHED, pieces)
-    exchanged(UNCLAIMED, read(UNCLAIMED), pieces)  # Unlike a write, this is seen before the helpers are looked at.
+    compare_and_swap(
+        UNCLAIMED, read(UNCLAIMED), pieces
+    )  # Unlike a write, this is seen before the helpers are looked at.
     _wake(min(read(HELPERS), pieces - 1))
     _run_unclaimed(True)
     spins = 0
@@ -98,7 +100,7 @@ def dispatch(function: int, arguments: int, count: int, pieces: int) -> Any:
         spins += 1
         _wait(spins)
     failed = read(FAILED)
-    write(TAKEN, 0)
+    write(BUSY, 0)
     return failed
 
 
@@ -113,17 +115,17 @@ def _dispatcher() -> Loop:
 @specialised
 def _helper() -> Loop:
     def help_until_stopped(me: int) -> None:
-        acquire(read(ALARM + me))
+        acquire(read(WAKE_LOCK + me))
         while not read(STOPPING):
             spins = 0
             while spins < _SPINS:
                 spins = 0 if _run_unclaimed(False) else spins + 1
                 _wait(spins)
-            exchanged(ASLEEP + me, 0, 1)
+            compare_and_swap(ASLEEP + me, 0, 1)
             # A job that was posted just before that found this thread awake, and rang no alarm.
             first, end = divmod(read(UNCLAIMED), _FRONT)
-            if not ((first < end or read(STOPPING)) and exchanged(ASLEEP + me, 1, 0)):
-                acquire(read(ALARM + me))
+            if not ((first < end or read(STOPPING)) and compare_and_swap(ASLEEP + me, 1, 0)):
+                acquire(read(WAKE_LOCK + me))
 
     return Loop(help_until_stopped, (INT,))
 
@@ -131,7 +133,7 @@ def _helper() -> Loop:
 @specialised
 def _stopper() -> Loop:
     def stop_helpers() -> None:
-        exchanged(STOPPING, 0, 1)
+        compare_and_swap(STOPPING, 0, 1)
         _wake(read(HELPERS))
 
     return Loop(stop_helpers, ())
@@ -142,7 +144,7 @@ class _Pool:
         self.reset()
 
     def reset(self) -> None:
-        BOARD.fill(0)
+        JOB_STATE.fill(0)
         self._threads: list[threading.Thread] = []
         self._growing = threading.Lock()
 
@@ -150,10 +152,10 @@ class _Pool:
         if len(self._threads) >= min(helpers, MAX_HELPERS):
             return
         helper, self._stop_helpers = _helper(), _stopper()
-        BOARD[DISPATCHER] = native_address(_dispatcher())
+        JOB_STATE[DISPATCHER] = native_address(_dispatcher())
         with self._growing:
             for number in range(len(self._threads), min(helpers, MAX_HELPERS)):
-                BOARD[ALARM + number], BOARD[HELPERS] = _new_lock(), number + 1
+                JOB_STATE[WAKE_LOCK + number], JOB_STATE[HELPERS] = _new_lock(), number + 1
                 thread = threading.Thread(target=helper, args=[number], name="opserve-kernel", daemon=True)
                 thread.start()
                 self._threads.append(thread)
@@ -172,7 +174,9 @@ atexit.register(_pool.stop)
 start_helpers = _pool.grow
 
 
-def split(loop: Compiled, count: int, nbytes: int, *arguments: Any, per_thread: int = _PIECES_PER_THREAD) -> None:
+def parallel_for(
+    loop: Compiled, count: int, nbytes: int, *arguments: Any, per_thread: int = _PIECES_PER_THREAD
+) -> None:
     """Call `loop(*arguments, start, stop)` over `range(count)`, in parallel if it touches enough bytes.
 
     The cuts depend on the thread count, so no result may depend on them.
@@ -183,7 +187,7 @@ def split(loop: Compiled, count: int, nbytes: int, *arguments: Any, per_thread: 
         )
         return
     if nbytes >= 2 * PIECE_BYTES:
-        about_to_touch(nbytes)
+        may_scan(nbytes)
         threads = thread_count()
         if threads > 1 and (pieces := min(count, nbytes // PIECE_BYTES, threads * per_thread)) > 1:
             _pool.grow(min(threads, pieces) - 1)

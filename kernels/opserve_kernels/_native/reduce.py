@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from opserve_kernels._blocking import may_scan
 from opserve_kernels._datatypes import COMPLEX128, FP64, INEXACT, INT64, Array, DType, Shape
-from opserve_kernels._deferral import about_to_touch
 from opserve_kernels._layout import around, merge_axes
-from opserve_kernels._memory import about_to_allocate
+from opserve_kernels._memory import charge_memory
 from opserve_kernels._native.folds import FP64_TERMS, fold_for, needs_wide_mean, wide_mean
 from opserve_kernels._native.jit import Compiled, storage, stored
-from opserve_kernels._native.pool import split
+from opserve_kernels._native.pool import parallel_for
 from opserve_kernels._native.reduce_loops import (
     column_block,
     column_loop,
@@ -86,14 +86,14 @@ def _fold_axes(name: str, out: Array, x: Array, axes: Shape) -> None:
     count = x.size // out.size
     stages = _stages(name, x.dtype, out.dtype, x.shape, axes)
     if stages is None:
-        about_to_touch(x.nbytes)
-        about_to_allocate(x.nbytes)
+        may_scan(x.nbytes)
+        charge_memory(x.nbytes)
         _fold_axes(name, out, np.ascontiguousarray(np.moveaxis(x, axes, range(len(axes)))).reshape(count, -1), (0,))
         return
     x = stored(x)
     for loop, source_shape, target_shape, state, block, tasks in stages:
         target = stored(out).reshape(target_shape) if state is None else scratch(target_shape, state)
-        split(loop, tasks, x.nbytes, x.reshape(source_shape), target, block, count)
+        parallel_for(loop, tasks, x.nbytes, x.reshape(source_shape), target, block, count)
         x = target
 
 

@@ -1,10 +1,10 @@
 """The loops of a reduction: along rows, and down columns."""
 
 from opserve_kernels._datatypes import Array, DType
-from opserve_kernels._native.board import shared_out
 from opserve_kernels._native.folds import FP64_TERMS, Fold, fold_for
 from opserve_kernels._native.intrinsics import flattened, stack_array
-from opserve_kernels._native.jit import INT, Compiled, Loop, reads, scalar, specialised, writes
+from opserve_kernels._native.jit import INT, Compiled, Loop, inline_jit, reads, specialised, writes
+from opserve_kernels._native.job_state import shared_out
 from opserve_kernels._native.runs import run_folder, twin_folder
 from opserve_kernels._native.values import loader, unchanged
 
@@ -35,7 +35,7 @@ def _stage(name: str, source: DType, result: DType, first: bool, last: bool) -> 
     if not first:
         fold, source = fold._replace(lift=unchanged, partial_sum=None, scan=None), fold.state
     if not last:
-        fold, result = fold._replace(finish=scalar(lambda state, count: state)), fold.state
+        fold, result = fold._replace(finish=inline_jit(lambda state, count: state)), fold.state
     return fold, source, result
 
 
@@ -45,10 +45,10 @@ def _few_terms(fold: Fold, source: DType) -> tuple[Compiled, Compiled, Compiled]
     They are never reordered: a loop's vector body and its remainder must round alike, wherever threads cut it.
     """
     if fold.partial_sum is None:
-        return fold.lift, scalar(fold.merge.py_func), unchanged  # type: ignore[attr-defined]
+        return fold.lift, inline_jit(fold.merge.py_func), unchanged  # type: ignore[attr-defined]
     load, narrow, wide = loader(source), fold.partial_sum.type, fold.state.type
-    add = scalar(lambda a, b: narrow(a + b))
-    return scalar(lambda element: narrow(load(element))), add, scalar(lambda few: wide(few))
+    add = inline_jit(lambda a, b: narrow(a + b))
+    return inline_jit(lambda element: narrow(load(element))), add, inline_jit(lambda few: wide(few))
 
 
 @specialised
@@ -120,7 +120,7 @@ def column_loop(name: str, source: DType, result: DType, first: bool, last: bool
         stack_array(partial_type, width),
         partial_type.type(0),
     )
-    accumulate = join if narrow or fold.partial_sum is None else scalar(lambda total, few: total + widen(few))
+    accumulate = join if narrow or fold.partial_sum is None else inline_jit(lambda total, few: total + widen(few))
 
     def fold_columns(x: Array, out: Array, block: int, count: int, start: int, stop: int) -> None:
         if shared_out(start, stop):

@@ -10,9 +10,9 @@ import numpy as np
 from opserve_kernels._datatypes import INT64, UINT8, Array
 from opserve_kernels._machine import thread_count
 from opserve_kernels._memory import allocator
-from opserve_kernels._native.board import piece_address, run_piece
 from opserve_kernels._native.intrinsics import stack_array, word_at
 from opserve_kernels._native.jit import INT, Loop, specialised
+from opserve_kernels._native.job_state import piece_address, run_piece
 from opserve_kernels._native.pool import dispatch, start_helpers
 from opserve_kernels._native.tracing import SCRATCH, SCRATCH_ALIGNMENT, Pass, Traced, tracing
 

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from opserve_kernels._datatypes import FP32, FP64, INT64, Array, DType
-from opserve_kernels._native.board import shared_out
 from opserve_kernels._native.grouping import groups_within
 from opserve_kernels._native.intrinsics import flattened, stack_array
-from opserve_kernels._native.jit import INT, Compiled, Loop, reads, scalar, specialised, writes
+from opserve_kernels._native.jit import INT, Compiled, Loop, inline_jit, reads, specialised, writes
+from opserve_kernels._native.job_state import shared_out
 from opserve_kernels._native.lanes import has_lanes, lanes
 from opserve_kernels._native.values import loader, prefetch_span, storer
 
@@ -24,10 +24,10 @@ def _sum_loop(dtype: DType, count: int, mean: bool, weighted: bool) -> Loop:
     zeros, add, store, _ = lanes(dtype, count)
     new_block, new_total = stack_array(FP32, count), stack_array(FP64, count)
     itemsize, load, finish = dtype.itemsize, loader(dtype), storer(dtype)
-    weight = scalar(lambda weights, member: load(weights[member]) if weighted else np.float32(1))
+    weight = inline_jit(lambda weights, member: load(weights[member]) if weighted else np.float32(1))
     ahead = np.uint64(_AHEAD_BYTES // max(count * itemsize, _CACHE_LINE))
 
-    @scalar
+    @inline_jit
     def sum_block(tile: Array, width: int, order: Array, weights: Array, members: Any, fetches: bool) -> Any:
         """The sums of some members' rows, from where `tile` starts in the first row of the flattened table."""
         sums = zeros()

@@ -6,7 +6,7 @@ import numpy as np
 
 from opserve_kernels._datatypes import BOOL, FP32, Array, DType
 from opserve_kernels._native.folds import Fold, Scan
-from opserve_kernels._native.jit import Compiled, scalar
+from opserve_kernels._native.jit import Compiled, inline_jit
 from opserve_kernels._native.lanes import has_lanes, lanes
 from opserve_kernels._native.values import loader, unchanged
 
@@ -35,7 +35,7 @@ def _sums_in_lanes(source: DType, twice: bool) -> Compiled:
             twin_rest += load(twin_tail[i]) if twice else np.float32(0)
         return total + rest, twin_total + twin_rest
 
-    return scalar(sum_runs, reassociate=True)
+    return inline_jit(sum_runs, reassociate=True)
 
 
 def _scan_of(fold: Fold, source: DType) -> Scan:
@@ -43,9 +43,11 @@ def _scan_of(fold: Fold, source: DType) -> Scan:
         return fold.scan
     lift, merge, widen = fold.lift, fold.merge, fold.state.type
     if fold.partial_sum is None or source.itemsize > 1:
-        return Scan(fold.identity, scalar(lambda state, element: merge(state, lift(element))), unchanged)
+        return Scan(fold.identity, inline_jit(lambda state, element: merge(state, lift(element))), unchanged)
     load, enough = loader(source), np.uint16 if source == BOOL else np.int32  # for the sum of a whole run
-    return Scan(enough(0), scalar(lambda total, element: enough(total + load(element))), scalar(lambda t: widen(t)))
+    return Scan(
+        enough(0), inline_jit(lambda total, element: enough(total + load(element))), inline_jit(lambda t: widen(t))
+    )
 
 
 def twin_folder(fold: Fold, source: DType) -> Compiled:
@@ -60,17 +62,17 @@ def twin_folder(fold: Fold, source: DType) -> Compiled:
             state, twin_state = step(state, run[i]), step(twin_state, twin[i])
         return end(state), end(twin_state)
 
-    return scalar(fold_runs)
+    return inline_jit(fold_runs)
 
 
 def run_folder(fold: Fold, source: DType) -> Compiled:
     """A step that folds a run, which is not empty, to one state."""
     if fold.partial_sum is FP32 and has_lanes(source):
         sum_runs = _sums_in_lanes(source, False)
-        return scalar(lambda run: sum_runs(run, run)[0])
+        return inline_jit(lambda run: sum_runs(run, run)[0])
     identity, (start, step, end) = fold.identity, _scan_of(fold, source)
 
-    @scalar
+    @inline_jit
     def fold_run(run: Array) -> Any:
         state = start
         for i in range(run.size):
@@ -84,4 +86,4 @@ def run_folder(fold: Fold, source: DType) -> Compiled:
                 return state
         return identity
 
-    return scalar(fold_until_decided) if fold.short_circuits else fold_run
+    return inline_jit(fold_until_decided) if fold.short_circuits else fold_run

@@ -7,14 +7,14 @@ import numpy as np
 
 from opserve_kernels._datatypes import HALVES, INTEGERS, UINT8, UINT64, Array, DType, component, unsigned_like
 from opserve_kernels._layout import as_rows
-from opserve_kernels._native.board import shared_out
 from opserve_kernels._native.filling import clear, copy
 from opserve_kernels._native.gather import FIXED_SIZES, addressed_rows, linear_rows
 from opserve_kernels._native.grouping import with_groups
 from opserve_kernels._native.groups import fold_groups
 from opserve_kernels._native.intrinsics import copy_bytes, stack_array
-from opserve_kernels._native.jit import INT, Compiled, Loop, reads, scalar, specialised, writes
-from opserve_kernels._native.pool import split
+from opserve_kernels._native.jit import INT, Compiled, Loop, inline_jit, reads, specialised, writes
+from opserve_kernels._native.job_state import shared_out
+from opserve_kernels._native.pool import parallel_for
 from opserve_kernels._native.values import prefetch_row, prefetch_span, wrapped
 
 _AHEAD = 16
@@ -28,12 +28,12 @@ def _adder(fixed_width: int) -> Compiled:
         for column in range(fixed_width or target.size):
             target[column] += update[column]
 
-    return scalar(add)
+    return inline_jit(add)
 
 
 @specialised
 def _scatter_loop(adds: bool, dtype: DType, index_type: DType, fixed_width: int) -> Loop:
-    replace = scalar(lambda target, update: copy_bytes(target, update, fixed_width or target.size))
+    replace = inline_jit(lambda target, update: copy_bytes(target, update, fixed_width or target.size))
     apply, new_list = _adder(fixed_width) if adds else replace, stack_array(UINT64, _STRIP)
     ahead, fixed_bytes = 4 * _AHEAD if fixed_width else _AHEAD, fixed_width * dtype.itemsize
 
@@ -71,7 +71,7 @@ def _apply(adds: bool, table: Array, rows: Array, updates: Array) -> None:
     loop = _scatter_loop(adds, table.dtype, rows.dtype, width if width in ((1,) if adds else FIXED_SIZES) else 0)
     # Every thread reads all the indices, which pays only for wide rows, or for a table that misses the cache.
     shared = width * table.itemsize >= _SHARED_ROW_BYTES or table.nbytes > _CACHED_BYTES
-    split(loop, len(table), 2 * updates.nbytes if shared else 0, table, rows, updates, per_thread=1)
+    parallel_for(loop, len(table), 2 * updates.nbytes if shared else 0, table, rows, updates, per_thread=1)
 
 
 def _add(out: Array, index: Array, updates: Array) -> None:

@@ -6,12 +6,12 @@ from functools import lru_cache
 import numpy as np
 
 from opserve_kernels._datatypes import INT32, INT64, Array, DType, Shape
-from opserve_kernels._native.board import shared_out
 from opserve_kernels._native.filling import copy
 from opserve_kernels._native.folds import fold_for
 from opserve_kernels._native.intrinsics import stack_array
 from opserve_kernels._native.jit import INT, Compiled, Loop, reads, specialised, stored, writes
-from opserve_kernels._native.pool import split
+from opserve_kernels._native.job_state import shared_out
+from opserve_kernels._native.pool import parallel_for
 from opserve_kernels._native.reduce_loops import column_block, fixed_length
 from opserve_kernels._native.runs import ROW_BLOCK, run_folder
 from opserve_kernels._native.tracing import scratch
@@ -127,8 +127,8 @@ def search(largest: bool, out: Array, x: Array, layout: tuple[int, int, int]) ->
         return
     loop, source_shape, shape, keys, block, tasks = _plan(x.dtype, largest, *layout)
     tops, positions = scratch(shape, keys), out.reshape(shape) if shape[1] == 1 else scratch(shape, INT64)
-    split(loop, tasks, x.nbytes, stored(x).reshape(source_shape), tops, positions, block)
+    parallel_for(loop, tasks, x.nbytes, stored(x).reshape(source_shape), tops, positions, block)
     if shape[1] > 1:  # The first block with the top key holds the answer.
         outer, _, inner = layout
         search(True, out, tops, (outer, shape[1], inner))
-        split(_pick_loop(), outer, out.nbytes, positions.reshape(outer, -1, inner), out.reshape(outer, inner))
+        parallel_for(_pick_loop(), outer, out.nbytes, positions.reshape(outer, -1, inner), out.reshape(outer, inner))

@@ -6,14 +6,14 @@ import numpy as np
 
 from opserve_kernels._datatypes import COMPLEX, FLOATS, FP64, INT64, Array, DType, component
 from opserve_kernels._layout import as_rows
-from opserve_kernels._memory import about_to_allocate
-from opserve_kernels._native.board import shared_out
+from opserve_kernels._memory import charge_memory
 from opserve_kernels._native.filling import clear, zeroed
 from opserve_kernels._native.folds import FP64_TERMS, fold_for, needs_wide_mean, wide_mean
 from opserve_kernels._native.grouping import Groups, with_groups
 from opserve_kernels._native.groups import fold_groups
 from opserve_kernels._native.jit import INT, Loop, reads, specialised, storage, stored, writes
-from opserve_kernels._native.pool import PIECE_BYTES, split
+from opserve_kernels._native.job_state import shared_out
+from opserve_kernels._native.pool import PIECE_BYTES, parallel_for
 from opserve_kernels._native.tracing import scratch
 
 _NARROW = 16  # Rows below this width cost less to scatter than to sort.
@@ -93,15 +93,15 @@ def _by_tables(name: str, out: Array, data: Array, ids: Array) -> None:
     parts = max(1, min(_MAX_TABLES, nbytes // PIECE_BYTES, ids.size // (8 * len(out))))
     tables = scratch((parts, *out.shape), fold_for(name, data.dtype, data.dtype).state)
     counts = zeroed((parts, len(out) * _needs_counts(name, data.dtype)))
-    split(_tally_loop(name, data.dtype, ids.dtype), parts, nbytes, stored(data), ids, tables, counts)
-    split(_total_loop(name, data.dtype), len(out), tables.nbytes, tables, counts, stored(out))
+    parallel_for(_tally_loop(name, data.dtype, ids.dtype), parts, nbytes, stored(data), ids, tables, counts)
+    parallel_for(_total_loop(name, data.dtype), len(out), tables.nbytes, tables, counts, stored(out))
 
 
 def reduce_groups(name: str, out: Array, data: Array, groups: Groups, weights: Array | None = None) -> None:
     if groups.targets.size:
         clear(out)
     if data.dtype == FP64 and groups.members > FP64_TERMS:
-        about_to_allocate(groups.starts.nbytes)
+        charge_memory(groups.starts.nbytes)
         name = _accurate(name, FP64, np.diff(groups.starts).max())
     fold_groups(name, out, data, groups, weights)
 
@@ -121,7 +121,7 @@ def real_rows(tensor: Array, leading_axes: int) -> Array:
 def segment(name: str, out: Array, data: Array, segment_ids: Array) -> None:
     out, data = real_rows(out, 1), real_rows(data, 1)
     if needs_wide_mean(name, data.dtype):
-        about_to_allocate(2 * out.nbytes + 8 * segment_ids.size)
+        charge_memory(2 * out.nbytes + 8 * segment_ids.size)
         counts = np.bincount(segment_ids, minlength=len(out)).repeat(out.shape[1])
         wide_mean(out, lambda fold, target: _reduce_rows(fold, target, data, segment_ids), counts)
     else:

@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
+from opserve_kernels._blocking import may_scan
 from opserve_kernels._datatypes import INT64, Array, DType
-from opserve_kernels._deferral import about_to_touch
-from opserve_kernels._memory import about_to_allocate
-from opserve_kernels._native.board import shared_out
+from opserve_kernels._memory import charge_memory
 from opserve_kernels._native.gather import gather
-from opserve_kernels._native.jit import INT, Loop, reads, scalar, specialised, stored, writes
-from opserve_kernels._native.pool import split
+from opserve_kernels._native.jit import INT, Loop, inline_jit, reads, specialised, stored, writes
+from opserve_kernels._native.job_state import shared_out
+from opserve_kernels._native.pool import parallel_for
 from opserve_kernels._native.tracing import scratch
 from opserve_kernels._native.values import ranking
 
@@ -18,7 +18,7 @@ _STRIP = 64
 _MAX_PARTS, _MIN_PART = 8, 1 << 16
 
 
-@scalar
+@inline_jit
 def _sift_down(keys: Array, positions: Array, size: int, at: int, key: Any, position: int) -> None:
     """Put an entry at or below `at`, in a heap whose root is the worst: the lowest key, then the highest position."""
     while 2 * at + 1 < size:
@@ -36,7 +36,7 @@ def _select_loop(dtype: DType, largest: bool) -> Loop:
     key_type, rank, _ = ranking(dtype, True)  # NaN is the largest value, whichever end is wanted.
     integer = key_type.type
     flip = integer(0) if largest else ~integer(0)
-    key = scalar(lambda value: integer(rank(value) ^ flip))
+    key = inline_jit(lambda value: integer(rank(value) ^ flip))
 
     def select(x: Array, all_keys: Array, all_positions: Array, values: Array, start: int, stop: int) -> None:
         """x is [rows, length]. The others are [rows, parts, k], for the best of each part of a row."""
@@ -70,7 +70,7 @@ def _select(values: Array, positions: Array, x: Array, largest: bool) -> None:
     """The best of each row of x, into [rows, parts, k]."""
     keys = scratch(values.shape, ranking(x.dtype, True).dtype)
     tasks, nbytes = len(x) * values.shape[1], x.nbytes + 64 * values.size
-    split(_select_loop(x.dtype, largest), tasks, nbytes, stored(x), keys, positions, stored(values))
+    parallel_for(_select_loop(x.dtype, largest), tasks, nbytes, stored(x), keys, positions, stored(values))
 
 
 def _top_of_rows(values: Array, indices: Array, x: Array, largest: bool) -> None:
@@ -92,8 +92,8 @@ def top_k(values: Array, indices: Array, x: Array, layout: tuple[int, int, int],
     if inner == 1:
         _top_of_rows(values.reshape(outer, -1), indices.reshape(outer, -1), x.reshape(outer, length), largest)
         return
-    about_to_touch(x.nbytes)
-    about_to_allocate(x.nbytes + values.nbytes + indices.nbytes)
+    may_scan(x.nbytes)
+    charge_memory(x.nbytes + values.nbytes + indices.nbytes)
     rows = np.ascontiguousarray(x.reshape(layout).swapaxes(1, 2)).reshape(-1, length)
     results = [np.empty((len(rows), out.size // len(rows)), out.dtype) for out in (values, indices)]
     _top_of_rows(results[0], results[1], rows, largest)

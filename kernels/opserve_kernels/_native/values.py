@@ -7,7 +7,7 @@ import numpy as np
 
 from opserve_kernels._datatypes import BF16, BOOL, FLOATS, FP16, FP32, HALVES, INT32, UINT8, DType
 from opserve_kernels._native.intrinsics import has_fp16_conversion, prefetch, reinterpret_as, widen_fp16
-from opserve_kernels._native.jit import Compiled, scalar, storage
+from opserve_kernels._native.jit import Compiled, inline_jit, storage
 
 _float_from_bits = reinterpret_as(FP32)
 _bits_of_float = reinterpret_as(INT32)
@@ -15,12 +15,12 @@ _CACHE_LINE = 64
 _PREFETCHED_BYTES = 512  # Further along a row, the hardware has caught on.
 
 
-@scalar
+@inline_jit
 def _widen_bf16(bits: Any) -> Any:
     return _float_from_bits(np.int32(np.int32(bits) << 16))
 
 
-@scalar
+@inline_jit
 def _widen_fp16_in_software(bits: Any) -> Any:
     shifted = np.int32((bits & 0x7FFF) << 13)
     finite = _bits_of_float(_float_from_bits(shifted) * np.float32(2.0**112))
@@ -28,7 +28,7 @@ def _widen_fp16_in_software(bits: Any) -> Any:
     return _float_from_bits(np.int32(magnitude | (np.int32(bits) & -0x80000000)))
 
 
-@scalar
+@inline_jit
 def _round_to_bf16(value: Any) -> Any:
     single = np.float32(value)
     bits = _bits_of_float(single)
@@ -36,7 +36,7 @@ def _round_to_bf16(value: Any) -> Any:
     return nearest_even if single == single else np.int16(0x7FC0)
 
 
-@scalar
+@inline_jit
 def _round_to_fp16(value: Any) -> Any:
     bits = _bits_of_float(np.float32(value))
     magnitude = np.int32(bits & 0x7FFFFFFF)
@@ -47,7 +47,7 @@ def _round_to_fp16(value: Any) -> Any:
     return np.int16((np.int32(0x7E00) if magnitude > 0x7F800000 else finite) | ((bits >> 16) & 0x8000))
 
 
-@scalar
+@inline_jit
 def unchanged(value: Any) -> Any:
     return value
 
@@ -58,7 +58,7 @@ def loader(dtype: DType) -> Compiled:
     if dtype == FP16:
         return widen_fp16 if has_fp16_conversion() else _widen_fp16_in_software
     if dtype == BOOL:
-        return scalar(lambda byte: np.uint8(byte != 0))
+        return inline_jit(lambda byte: np.uint8(byte != 0))
     return _widen_bf16 if dtype == BF16 else unchanged
 
 
@@ -68,15 +68,15 @@ def storer(dtype: DType) -> Compiled:
     if dtype in HALVES:
         return _round_to_fp16 if dtype == FP16 else _round_to_bf16
     cast = storage(dtype).type
-    return scalar(lambda value: cast(value))
+    return inline_jit(lambda value: cast(value))
 
 
 @cache
 def is_nonzero(dtype: DType) -> Compiled:
     if dtype in HALVES:
-        return scalar(lambda bits: np.int16(bits & 0x7FFF) != 0)
+        return inline_jit(lambda bits: np.int16(bits & 0x7FFF) != 0)
     zero = storage(dtype).type(0)
-    return scalar(lambda value: value != zero)
+    return inline_jit(lambda value: value != zero)
 
 
 class Ranking(NamedTuple):
@@ -95,8 +95,8 @@ def ranking(dtype: DType, largest: bool) -> Ranking:
         flip = integer(0) if largest else ~integer(0)
         return Ranking(
             UINT8 if dtype == BOOL else dtype,
-            scalar(lambda value: integer(load(value) ^ flip)),
-            scalar(lambda key: integer(key ^ flip)),
+            inline_jit(lambda value: integer(load(value) ^ flip)),
+            inline_jit(lambda key: integer(key ^ flip)),
         )
     keys = np.dtype(f"i{dtype.itemsize}")
     signed, to_bits, from_bits = keys.type, reinterpret_as(keys), reinterpret_as(storage(dtype))
@@ -113,16 +113,16 @@ def ranking(dtype: DType, largest: bool) -> Ranking:
         magnitude = signed(abs(key))
         return from_bits(signed(magnitude | sign) if (key < 0 if largest else key > 0) else magnitude)
 
-    return Ranking(keys, scalar(key), scalar(element))
+    return Ranking(keys, inline_jit(key), inline_jit(element))
 
 
-@scalar
+@inline_jit
 def wrapped(index: Any, size: Any) -> Any:
     """A checked index counted from the front. It is unsigned, which spares Numba's own wrap-around."""
     return np.uint64(index + size if index < 0 else np.int64(index))
 
 
-@scalar
+@inline_jit
 def prefetch_span(array: Any, first: int, nbytes: int) -> None:
     for offset in range(0, nbytes, _CACHE_LINE):
         prefetch(array, first + offset)
@@ -130,6 +130,6 @@ def prefetch_span(array: Any, first: int, nbytes: int) -> None:
         prefetch(array, first + nbytes - 1)
 
 
-@scalar
+@inline_jit
 def prefetch_row(row: Any) -> None:
     prefetch_span(row, 0, min(row.size * row.itemsize, _PREFETCHED_BYTES))

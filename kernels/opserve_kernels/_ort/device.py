@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from opserve_kernels._blocking import may_block
 from opserve_kernels._datatypes import Array, DType
-from opserve_kernels._deferral import about_to_block
 from opserve_kernels._errors import DeviceFailedError, InvalidArgumentError, OpError, TooLargeError, UnsupportedError
 from opserve_kernels._memory import empty
 from opserve_kernels._ort.copier import Copier
@@ -50,7 +50,7 @@ class Device:
 
         The arena keeps blocks that fit only earlier work. So work that runs out of memory runs again without them.
         """
-        about_to_block()
+        may_block()
         for _ in range(2):
             self._raise_if_failed()
             try:

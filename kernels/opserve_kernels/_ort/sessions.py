@@ -7,11 +7,11 @@ from collections.abc import Callable, Hashable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from opserve_kernels._blocking import may_block
 from opserve_kernels._datatypes import COMPLEX, NAMES, Array, DType
-from opserve_kernels._deferral import about_to_block
 from opserve_kernels._errors import UnsupportedError
 from opserve_kernels._machine import spinning_thread_count
-from opserve_kernels._memory import about_to_allocate
+from opserve_kernels._memory import charge_memory
 from opserve_kernels._ort.graph import OUTPUT, Graph, Value, onnx_type
 from opserve_kernels._ort.runtime import open_session
 from opserve_kernels._placement import DeviceTensor
@@ -82,7 +82,7 @@ def run_graph(
     """
     for dtype in COMPLEX.intersection([out.dtype, *(tensor.dtype for tensor in inputs.values())]):
         raise UnsupportedError(f"ONNX Runtime has no kernels for {NAMES[dtype]}; use the native back end")
-    about_to_block()
+    may_block()
     recipe = Recipe(build, options, tuple((name, tensor.dtype) for name, tensor in inputs.items()), out.dtype)
     if isinstance(out, DeviceTensor):
         out.allocation.device.run_graph(recipe, out, inputs, spans)
@@ -91,5 +91,5 @@ def run_graph(
     session, width, read_in_full = (
         _serial_session(recipe, 1) if is_small else _threaded_session(recipe, spinning_thread_count())
     )
-    about_to_allocate(width * max(spans, out.size, *(inputs[name].size for name in read_in_full & inputs.keys())))
+    charge_memory(width * max(spans, out.size, *(inputs[name].size for name in read_in_full & inputs.keys())))
     fill(out, session, **inputs)

@@ -19,10 +19,10 @@ from opserve_client._wire.messages import (
     read_tensors,
 )
 from opserve_client._wire.tensors import BYTES, WireError
+from opserve_kernels._blocking import TEXT_COST, may_block, may_scan
 from opserve_kernels._catalogue.parameters import BOOLEAN, Parameter
-from opserve_kernels._deferral import TEXT_COST, about_to_block, about_to_touch
 from opserve_kernels._errors import UnsupportedError, show, suggest
-from opserve_kernels._memory import about_to_allocate
+from opserve_kernels._memory import charge_memory
 
 _SHORT_HEADER_BYTES = 1 << 13
 _MAX_FIELD_BYTES = 4096
@@ -110,18 +110,18 @@ def _with_binary_output(preferences: Preferences, parameters: Mapping[str, Any])
 
 def _from_protocol(body: memoryview, header_length: int | None) -> tuple[Request, Preferences]:
     text = json_part(body, header_length)
-    about_to_touch(len(text) * TEXT_COST)
+    may_scan(len(text) * TEXT_COST)
     brief = bytes(text) if len(text) <= _SHORT_HEADER_BYTES else None
     inputs, parameters, outputs, preferences = _read_header(text) if brief is None else _read_short_header(brief)
     if len(body) > _SHORT_HEADER_BYTES and any(each.dtype == BYTES for each in inputs):
-        about_to_block()
-    tensors = read_tensors(inputs, body, len(text), about_to_allocate)
+        may_block()
+    tensors = read_tensors(inputs, body, len(text), charge_memory)
     request = Request(tensors, parameters.copy(), outputs=outputs, is_brief=brief is not None, whole_json=brief)
     return request, preferences
 
 
 def _from_form(body: memoryview, content_type: str) -> Request:
-    about_to_touch(len(body) * TEXT_COST)
+    may_scan(len(body) * TEXT_COST)
     request = Request()
     for name, is_file, content in multipart.parts(body, content_type):
         if name in request.inputs:
@@ -141,7 +141,7 @@ def _from_form(body: memoryview, content_type: str) -> Request:
 
 
 def _from_body(body: memoryview, headers: Mapping[str, str]) -> tuple[Request, Preferences]:
-    about_to_touch(len(body))
+    may_scan(len(body))
     header_length = header_length_of(headers)
     if header_length:
         return _from_protocol(body, header_length)

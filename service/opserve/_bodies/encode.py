@@ -8,9 +8,9 @@ from opserve._bodies.npy import write_npy, write_npz
 from opserve._core.messages import Reply
 from opserve_client._wire.messages import HEADER_LENGTH, write_message
 from opserve_client._wire.tensors import Buffer, to_bytes
-from opserve_kernels._deferral import TEXT_COST, about_to_touch
+from opserve_kernels._blocking import TEXT_COST, may_scan
 from opserve_kernels._errors import TooLargeError
-from opserve_kernels._memory import about_to_allocate
+from opserve_kernels._memory import charge_memory
 from opserve_kernels._signatures import remember
 
 JSON = "application/json"
@@ -49,7 +49,7 @@ def check_json_fits(values: int, max_bytes: int) -> None:
         raise TooLargeError(
             f"as JSON the result needs up to {text_bytes} bytes, over {max_bytes}; ask for it in binary"
         )
-    about_to_touch(text_bytes * TEXT_COST)
+    may_scan(text_bytes * TEXT_COST)
 
 
 def _encode(reply: Reply, preferences: Preferences, accept: str, max_bytes: int) -> Encoded:
@@ -58,14 +58,14 @@ def _encode(reply: Reply, preferences: Preferences, accept: str, max_bytes: int)
     if reply.outputs and (form == NPY or (form is None and preferences.npy)):
         if len(reply.outputs) == 1:
             return Encoded(write_npy(*reply.outputs.values()), headers | {"content-type": NPY})
-        about_to_allocate(sum(tensor.nbytes for tensor in reply.outputs.values()))
+        charge_memory(sum(tensor.nbytes for tensor in reply.outputs.values()))
         return Encoded(write_npz(reply.outputs), headers | {"content-type": "application/x-npz"})
     binary = [
         name for name in reply.outputs if form is None and preferences.binary_by_output.get(name, preferences.binary)
     ]
     values = sum(tensor.size for name, tensor in reply.outputs.items() if name not in binary)
     check_json_fits(values, max_bytes)
-    about_to_allocate(_JSON_BYTES_PER_VALUE * values)
+    charge_memory(_JSON_BYTES_PER_VALUE * values)
     members = {"model_name": reply.model_name, "model_version": reply.model_version, "parameters": reply.parameters}
     if preferences.id is not None:
         members["id"] = preferences.id

@@ -19,9 +19,9 @@ from opserve_client._wire.tensors import (
     from_bytes,
     to_bytes,
 )
+from opserve_kernels._blocking import TEXT_COST, may_scan
 from opserve_kernels._datatypes import BF16, Array, DType, Shape
-from opserve_kernels._deferral import TEXT_COST, about_to_touch
-from opserve_kernels._memory import about_to_allocate
+from opserve_kernels._memory import charge_memory
 
 MAGIC = b"\x93NUMPY"
 MAX_HEADER_BYTES = 10_000 + 12  # NumPy's own limit, after the magic bytes, the version and the length
@@ -62,11 +62,11 @@ def read_header(data: Buffer) -> Header:
 def read_npy(data: memoryview) -> Array:
     dtype, shape, fortran_order, size = read_header(data)
     if fortran_order or dtype.kind in "SU":
-        about_to_touch(len(data) * TEXT_COST)
+        may_scan(len(data) * TEXT_COST)
     try:
         if fortran_order:
-            return canonical(from_bytes(data[size:], dtype, shape[::-1], about_to_allocate).T, about_to_allocate)
-        return from_bytes(data[size:], dtype, shape, about_to_allocate)
+            return canonical(from_bytes(data[size:], dtype, shape[::-1], charge_memory).T, charge_memory)
+        return from_bytes(data[size:], dtype, shape, charge_memory)
     except WireError as error:
         raise WireError(f"the .npy file is not valid: {error}") from None
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from opserve_client._wire.json_data import MAX_DEPTH, TOO_DEEP, parse_object
 from opserve_client._wire.tensors import Buffer, LimitError, WireError
-from opserve_kernels._memory import about_to_allocate
+from opserve_kernels._memory import charge_memory
 
 MAX_JSON_BYTES = 1 << 28
 _WINDOW = 1 << 20
@@ -39,6 +39,6 @@ def _check_depth(document: dict[str, Any]) -> None:
 
 def parse_request_json(text: Buffer) -> dict[str, Any]:
     check_json_size(len(text))
-    about_to_allocate(_parsed_bytes(text))
+    charge_memory(_parsed_bytes(text))
     _check_depth(document := parse_object(text))
     return document

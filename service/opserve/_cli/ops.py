@@ -3,8 +3,8 @@
 import click
 
 from opserve_kernels import OpError
-from opserve_kernels._catalogue import FAMILIES, FORMS, find
-from opserve_kernels._catalogue.declaration import Form
+from opserve_kernels._catalogue import FAMILIES, VARIANTS, find
+from opserve_kernels._catalogue.declaration import OpVariant
 from opserve_kernels._datatypes import EVERY, names_of
 
 
@@ -16,10 +16,10 @@ def _list(page: click.HelpFormatter) -> None:
     page.write_text("`opserve ops NAME` gives an op's arguments, aliases and in-place forms.")
 
 
-def _explain(page: click.HelpFormatter, form: Form) -> None:
-    op = form.op
-    page.write_text(f"{form.name}: {form.doc}" + ("" if form.name == op.name else f" {op.doc}"))
-    if others := [other.name for other in FORMS.values() if other.op is op and other != form]:
+def _explain(page: click.HelpFormatter, variant: OpVariant) -> None:
+    op = variant.op
+    page.write_text(f"{variant.name}: {variant.doc}" + ("" if variant.name == op.name else f" {op.doc}"))
+    if others := [other.name for other in VARIANTS.values() if other.op is op and other != variant]:
         page.write_text(f"Other forms: {', '.join(others)}")
     if op.tensors:
         with page.section("Tensors"):
@@ -36,7 +36,7 @@ def _explain(page: click.HelpFormatter, form: Form) -> None:
             )
     with page.section("Example"):
         words = " ".join(f"{name}={str(value).replace(' ', '').lower()!r}" for name, value in op.example.items())
-        page.write(f"  opserve call {form.name} {words}\n")
+        page.write(f"  opserve call {variant.name} {words}\n")
 
 
 @click.command()

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from opserve._core.messages import Request
-from opserve._errors import AbandonedError, DeadlineError
+from opserve._errors import DeadlineError, RequestCancelledError
 from opserve_kernels._backends import backend_named
 from opserve_kernels._catalogue.parameters import BOOLEAN, FLOAT, INTEGER, Parameter
 from opserve_kernels._errors import InvalidArgumentError, show
@@ -27,12 +27,12 @@ class Controls(NamedTuple):
     if_version: int | None
     fuse: bool
     deadline: float | None  # on the monotonic clock
-    is_abandoned: Callable[[], bool]
+    is_cancelled: Callable[[], bool]
 
-    def check_still_wanted(self) -> None:
+    def check_active(self) -> None:
         """Call after any wait, before work begins."""
-        if self.is_abandoned():
-            raise AbandonedError
+        if self.is_cancelled():
+            raise RequestCancelledError
         if self.deadline is not None and time.monotonic() > self.deadline:
             raise DeadlineError("the request's timeout passed before this work began")
 
@@ -75,6 +75,6 @@ def split_controls(request: Request) -> tuple[Controls, dict[str, Any]]:
     if microseconds < 0:
         raise InvalidArgumentError(f"timeout must not be negative, but is {microseconds}")
     deadline = request.received_at + microseconds / 1e6 if microseconds else None
-    controls = Controls(backend, out, if_version, fuse, deadline, request.is_abandoned)
-    controls.check_still_wanted()
+    controls = Controls(backend, out, if_version, fuse, deadline, request.is_cancelled)
+    controls.check_active()
     return controls, rest

@@ -26,14 +26,14 @@ def run_model(store: Store, name: str, version: int, model: "OnnxModel", request
         raise UnsupportedError("models run on CUDA only in a server that was started with --backend ort-cuda")
     if isinstance(parameters.get("pipeline"), dict):
         raise InvalidArgumentError("a pipeline is sent to /v2/pipeline, not to a model")
-    request.name_the_unnamed([port.name for port in model.inputs])
+    request.assign_unnamed([port.name for port in model.inputs])
     inputs = request.inputs if request.raw is None else tensor_from_raw(model.inputs, request.raw)
     wanted = request.chosen_outputs([port.name for port in model.outputs])
     # Any "@name" counts, so that one under a misspelt input name is reported.
     references = resident_arguments(request, parameters, parameters)
-    with store.access(references.values()) as access:
-        controls.check_still_wanted()
-        residents = {port: access.read(each) for port, each in references.items()}
-        results = model.run(inputs | residents, wanted, store.room(request.account), access)
+    with store.transaction(references.values()) as transaction:
+        controls.check_active()
+        residents = {port: transaction.read(each) for port, each in references.items()}
+        results = model.run(inputs | residents, wanted, store.available_bytes(request.account), transaction)
     outputs = {name: on_host(tensor) for name, tensor in results.items()}
-    return Reply(name, str(version), outputs, {"backend": model.backend, **versions_read(access)})
+    return Reply(name, str(version), outputs, {"backend": model.backend, **versions_read(transaction)})

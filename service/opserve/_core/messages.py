@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from opserve._store.budget import Account
+from opserve._store.budget import MemoryAccount
 from opserve_kernels._datatypes import Array
 from opserve_kernels._errors import InvalidArgumentError, show, suggest
 
@@ -21,13 +21,13 @@ class Request:
     idempotency_key: str | None = None
     # The rest is not decoded, but set by what received the request.
     body: memoryview = field(init=False)
-    account: Account = field(init=False)
+    account: MemoryAccount = field(init=False)
     may_write: bool = field(init=False)
     received_at: float = field(init=False)  # on the monotonic clock
-    is_abandoned: Callable[[], bool] = field(init=False)
-    rehearse: Callable[["Reply"], object] = field(init=False)  # raises if the reply could not be sent as asked
+    is_cancelled: Callable[[], bool] = field(init=False)
+    check_encodable: Callable[["Reply"], object] = field(init=False)  # raises if the reply could not be sent as asked
 
-    def name_the_unnamed(self, tensor_names: Sequence[str]) -> None:
+    def assign_unnamed(self, tensor_names: Sequence[str]) -> None:
         if self.unnamed is not None:
             name = next((name for name in tensor_names if name not in self.parameters), None)
             if name is None:

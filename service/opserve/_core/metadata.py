@@ -6,22 +6,22 @@ from typing import Any
 from opserve._models.signature import Port
 from opserve._names import OP_MODEL_PREFIX
 from opserve_client._wire.tensors import NAMES
-from opserve_kernels._catalogue import FORMS
-from opserve_kernels._catalogue.declaration import Form
+from opserve_kernels._catalogue import VARIANTS
+from opserve_kernels._catalogue.declaration import OpVariant
 from opserve_kernels._datatypes import names_of
 from opserve_kernels._engine import outline
 
 
-def describe_op(form: Form) -> dict[str, Any]:
-    op = form.op
+def describe_op(variant: OpVariant) -> dict[str, Any]:
+    op = variant.op
     return {
-        "name": form.name,
-        "doc": form.doc,
-        "in_place": form.in_place,
+        "name": variant.name,
+        "doc": variant.doc,
+        "in_place": variant.in_place,
         "aliases": [
             other.name
-            for other in FORMS.values()
-            if other.op is op and other.in_place == form.in_place and other != form
+            for other in VARIANTS.values()
+            if other.op is op and other.in_place == variant.in_place and other != variant
         ],
         "tensors": [
             {"name": tensor.name, "datatypes": names_of(tensor.datatypes), "optional": tensor.optional}
@@ -63,13 +63,13 @@ def describe_model(
     }
 
 
-def describe_op_as_model(form: Form) -> dict[str, Any]:
+def describe_op_as_model(variant: OpVariant) -> dict[str, Any]:
     """The protocol has room for one datatype and rank, so the op's example stands for all that it takes."""
-    job = outline(form, form.op.example)
-    inputs = [Port(name, tensor.dtype, (None,) * tensor.ndim) for name, tensor in job.tensors.items()]
-    results = zip(form.op.outputs, (job.plan.out, *job.plan.further), strict=True)
+    bound = outline(variant, variant.op.example)
+    inputs = [Port(name, tensor.dtype, (None,) * tensor.ndim) for name, tensor in bound.tensors.items()]
+    results = zip(variant.op.outputs, (bound.plan.out, *bound.plan.extra_outputs), strict=True)
     outputs = [Port(name, spec.dtype, (None,) * len(spec.shape)) for name, spec in results]
-    return describe_model(OP_MODEL_PREFIX + form.name, [1], "opserve_op", inputs, outputs)
+    return describe_model(OP_MODEL_PREFIX + variant.name, [1], "opserve_op", inputs, outputs)
 
 
 def as_config(metadata: dict[str, Any]) -> dict[str, Any]:

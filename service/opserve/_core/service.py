@@ -17,28 +17,28 @@ from opserve._pipelines.execution import Pipelines
 from opserve._pipelines.saved import SavedPipeline
 from opserve._pipelines.signature import linked, output_ports
 from opserve._settings import Settings
-from opserve._store.allocator import stop_hoarding
 from opserve._store.checkpoints import Checkpointer
+from opserve._store.malloc import tune_malloc
 from opserve._store.store import Store
 from opserve_kernels._backends import backend_named, device_failure
 from opserve_kernels._catalogue import find
-from opserve_kernels._catalogue.declaration import Form
+from opserve_kernels._catalogue.declaration import OpVariant
 from opserve_kernels._errors import UnsupportedError, show
 from opserve_kernels._machine import set_thread_count, spinning_thread_count
 
 
-def _op_behind(model: str, version: str | None) -> Form | None:
+def _op_behind(model: str, version: str | None) -> OpVariant | None:
     if not model.startswith(OP_MODEL_PREFIX):
         return None
-    form = find(model.removeprefix(OP_MODEL_PREFIX))
+    variant = find(model.removeprefix(OP_MODEL_PREFIX))
     if version not in (None, "1"):
         raise NotFoundError(f"{model} has only version 1, not {show(version)}")
-    return form
+    return variant
 
 
 class Service:
     def __init__(self, settings: Settings) -> None:
-        stop_hoarding()
+        tune_malloc()
         set_thread_count(settings.threads)
         threadpool_limits(spinning_thread_count())  # NumPy's matmul would otherwise use every core of the host.
         try:
@@ -73,14 +73,14 @@ class Service:
     def ready(self) -> bool:
         return self.live and self.repository.is_ready and not (self.stopping or self._warmup.failed)
 
-    def run_op(self, form: Form, request: Request) -> Reply:
-        return run_op(self.store, self.settings.backend, self._repeats, form, request)
+    def run_op(self, variant: OpVariant, request: Request) -> Reply:
+        return run_op(self.store, self.settings.backend, self._repeats, variant, request)
 
-    def check_served(self, name: str, version: str | None) -> Form | None:
+    def check_served(self, name: str, version: str | None) -> OpVariant | None:
         """Returns the op that answers to the name, if it is no model."""
-        if (form := _op_behind(name, version)) is None:
+        if (variant := _op_behind(name, version)) is None:
             self.repository.find(name, version)
-        return form
+        return variant
 
     def check_ready(self, name: str, version: str | None) -> None:
         if _op_behind(name, version) is None and (
@@ -89,16 +89,16 @@ class Service:
             raise NotFoundError(f"model {name!r} is not served: {problem}")
 
     def infer(self, name: str, version: str | None, request: Request) -> Reply:
-        if (form := _op_behind(name, version)) is not None:
-            return self.run_op(form, request)
+        if (variant := _op_behind(name, version)) is not None:
+            return self.run_op(variant, request)
         number, model = self.repository.find(name, version)
         if isinstance(model, SavedPipeline):
             return self.pipelines.run_saved(name, number, model, request)
         return run_model(self.store, name, number, model, request)
 
     def model_metadata(self, name: str, version: str | None) -> dict[str, Any]:
-        if (form := _op_behind(name, version)) is not None:
-            return describe_op_as_model(form)
+        if (variant := _op_behind(name, version)) is not None:
+            return describe_op_as_model(variant)
         number, model = self.repository.find(name, version)
         outputs = (
             output_ports(linked(name, number, model, self.repository.find), model, self.store)

@@ -6,11 +6,11 @@ import numpy as np
 
 from opserve._core.controls import Controls, split_controls
 from opserve._core.messages import Reply, Request
-from opserve._core.writes import from_stored_form, intended_write, stored_form, written
+from opserve._core.writes import parse_reply, serialise_reply, write_intent, written
 from opserve._store.resident import Resident, allocate
 from opserve._store.store import Store
 from opserve_client._wire.tensors import BYTES, NAMES
-from opserve_kernels._catalogue.declaration import Spec
+from opserve_kernels._catalogue.declaration import TensorSpec
 from opserve_kernels._datatypes import Array
 from opserve_kernels._errors import InvalidArgumentError, show, suggest
 
@@ -47,10 +47,10 @@ def _in_own_memory(tensor: Array, request: Request) -> Array:
     """The request's body may be given up to the store."""
     is_view = np.may_share_memory(tensor, np.frombuffer(request.body, np.uint8))
     if tensor.flags.writeable and tensor.nbytes >= (_ADOPTED_SHARE * len(request.body) if is_view else 0):
-        request.account.set_aside(tensor.nbytes, "the tensor", already_held=tensor.nbytes)
+        request.account.reserve(tensor.nbytes, "the tensor", already_held=tensor.nbytes)
         return tensor
-    request.account.set_aside(tensor.nbytes, "the tensor")
-    copy = allocate(Spec(tensor.dtype, tensor.shape))
+    request.account.reserve(tensor.nbytes, "the tensor")
+    copy = allocate(TensorSpec(tensor.dtype, tensor.shape))
     copy[...] = tensor
     return copy
 
@@ -58,26 +58,28 @@ def _in_own_memory(tensor: Array, request: Request) -> Array:
 def put_tensor(store: Store, name: str, request: Request) -> Reply:
     controls, tensor = _controls(request), _in_own_memory(_only_tensor(request), request)
     request.inputs = {"": tensor}
-    write = intended_write(name, controls, request, "put")
+    write = write_intent(name, controls, request, "put")
     if write and (write.key is not None or write.if_version is not None):
-        with store.access((), write) as access:  # A retry or a conflict need not wait for the disk, or find room on it.
-            if access.first_reply:
-                return from_stored_form(access.first_reply)
-    with store.stage(tensor) as snapshot, store.access((), write) as access:
-        if access.first_reply:
-            return from_stored_form(access.first_reply)
-        controls.check_still_wanted()
-        reply = Reply(name, "1", {}, written(access, tensor))
-        access.replace(tensor, snapshot, stored_form(reply))
+        with store.transaction(
+            (), write
+        ) as transaction:  # A retry or a conflict need not wait for the disk, or find room on it.
+            if transaction.earlier_reply:
+                return parse_reply(transaction.earlier_reply)
+    with store.stage(tensor) as snapshot, store.transaction((), write) as transaction:
+        if transaction.earlier_reply:
+            return parse_reply(transaction.earlier_reply)
+        controls.check_active()
+        reply = Reply(name, "1", {}, written(transaction, tensor))
+        transaction.replace(tensor, snapshot, serialise_reply(reply))
     return reply
 
 
 def delete_tensor(store: Store, name: str, request: Request) -> Reply:
     controls = _controls(request)
-    with store.access((), intended_write(name, controls, request, "delete")) as access:
-        if access.first_reply:
-            return from_stored_form(access.first_reply)
-        controls.check_still_wanted()
-        reply = Reply(name, "1", {}, {"version": access.next_version})
-        access.delete(stored_form(reply))
+    with store.transaction((), write_intent(name, controls, request, "delete")) as transaction:
+        if transaction.earlier_reply:
+            return parse_reply(transaction.earlier_reply)
+        controls.check_active()
+        reply = Reply(name, "1", {}, {"version": transaction.next_version})
+        transaction.delete(serialise_reply(reply))
     return reply

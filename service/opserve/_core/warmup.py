@@ -5,7 +5,7 @@ import threading
 
 import numpy as np
 
-from opserve._core.ops import Backends
+from opserve._core.ops import BackendChoice
 from opserve_kernels._catalogue import OPS, find
 from opserve_kernels._engine import prepare
 from opserve_kernels._machine import usable_memory
@@ -36,7 +36,7 @@ class Warmup:
                 if (values := np.asarray(arguments.get(tensor.name))).dtype == np.float64:
                     arguments[tensor.name] = values.astype(np.float32)
             try:
-                Backends(None, self._backend).run(prepare(find(op.name), arguments, usable_memory()))
+                BackendChoice(None, self._backend).run(prepare(find(op.name), arguments, usable_memory()))
             except Exception:
                 _log.exception("%s failed during warm-up, so the server is not ready", op.name)
                 self.failed = True

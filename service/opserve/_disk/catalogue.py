@@ -13,9 +13,9 @@ from typing import NamedTuple
 import numpy as np
 
 from opserve._disk.snapshots import Snapshot
-from opserve._store.receipts import Receipt
+from opserve._store.idempotency import IdempotencyRecord
 from opserve_client._wire.tensors import Buffer, to_bytes
-from opserve_kernels._catalogue.declaration import Spec
+from opserve_kernels._catalogue.declaration import TensorSpec
 from opserve_kernels._datatypes import DATATYPES, INT64, NAMES, Array
 
 _SCHEMA = """
@@ -54,7 +54,7 @@ _FREED_PAGES = 512
 
 class Entry(NamedTuple):
     name: str
-    spec: Spec
+    spec: TensorSpec
     version: int
     snapshot: str
     snapshot_version: int
@@ -85,13 +85,13 @@ class Catalogue:
         self._db.close()
 
     @contextmanager
-    def transaction(self, receipt: Receipt | None = None) -> Iterator[None]:
+    def transaction(self, record: IdempotencyRecord | None = None) -> Iterator[None]:
         """A write and its receipt reach the disk together, or neither does."""
         self._db.execute("BEGIN IMMEDIATE")
         try:
             yield
-            if receipt is not None:
-                self._db.execute("INSERT OR REPLACE INTO receipts VALUES (?, ?, ?, ?)", receipt)
+            if record is not None:
+                self._db.execute("INSERT OR REPLACE INTO receipts VALUES (?, ?, ?, ?)", record)
             self._db.execute("COMMIT")
         finally:
             self._db.rollback()
@@ -99,16 +99,16 @@ class Catalogue:
     def entries(self, name: str | None = None) -> list[Entry]:
         found = self._db.execute("SELECT * FROM tensors" + (" WHERE name = ?" if name else ""), [name] if name else [])
         return [
-            Entry(name, Spec(DATATYPES[datatype], tuple(json.loads(shape))), *rest)
+            Entry(name, TensorSpec(DATATYPES[datatype], tuple(json.loads(shape))), *rest)
             for name, datatype, shape, *rest in found
         ]
 
     def version_floor(self) -> int:
         return int(self._db.execute("SELECT highest_version FROM deleted").fetchall()[0][0])
 
-    def find_receipt(self, key: str) -> Receipt | None:
+    def find_record(self, key: str) -> IdempotencyRecord | None:
         found = self._db.execute("SELECT * FROM receipts WHERE key = ? AND expires >= ?", (key, time.time())).fetchall()
-        return Receipt(*found[0]) if found else None
+        return IdempotencyRecord(*found[0]) if found else None
 
     def set_snapshot(self, name: str, version: int, snapshot: Snapshot, snapshot_version: int) -> None:
         described = name, NAMES[snapshot.spec.dtype], json.dumps(snapshot.spec.shape), version
@@ -169,7 +169,7 @@ class Catalogue:
         self._db.executemany("DELETE FROM updates WHERE rowid = ?", batch)
         return bool(batch)
 
-    def prune_receipts(self) -> bool:
+    def prune_records(self) -> bool:
         query = "DELETE FROM receipts WHERE rowid IN (SELECT rowid FROM receipts WHERE expires < ? LIMIT ?)"
         return self._db.execute(query, (time.time(), _PRUNED_ROWS)).rowcount == _PRUNED_ROWS
 

@@ -13,9 +13,9 @@ from opserve._disk.catalogue import Catalogue, Entry
 from opserve._disk.layout import CATALOGUE, RESERVE, SNAPSHOTS, claim, damaged
 from opserve._disk.snapshots import Snapshot, read_snapshot, write_snapshot
 from opserve._errors import StorageFullError
-from opserve._store.receipts import Receipt
+from opserve._store.idempotency import IdempotencyRecord
 from opserve_client._wire.tensors import Buffer, to_bytes
-from opserve_kernels._catalogue.declaration import Spec
+from opserve_kernels._catalogue.declaration import TensorSpec
 from opserve_kernels._datatypes import Array
 
 MAX_LOGGED_ROW_BYTES = 1 << 26  # A write to longer rows is stored as a snapshot.
@@ -105,7 +105,7 @@ class DataFolder:
             raise
 
     @contextmanager
-    def _staged(self, spec: Spec, pieces: Iterable[Buffer]) -> Iterator[Snapshot]:
+    def _staged(self, spec: TensorSpec, pieces: Iterable[Buffer]) -> Iterator[Snapshot]:
         with self._writing():
             snapshot = write_snapshot(self._root / SNAPSHOTS, spec, pieces)
         try:
@@ -117,7 +117,7 @@ class DataFolder:
     @contextmanager
     def stage(self, array: Array) -> Iterator[Snapshot]:
         """A snapshot of `array`, which is removed again unless it gets committed."""
-        with self._staged(Spec(array.dtype, array.shape), [to_bytes(array)]) as snapshot:
+        with self._staged(TensorSpec(array.dtype, array.shape), [to_bytes(array)]) as snapshot:
             yield snapshot
 
     def _remove_snapshot(self, file: str) -> None:
@@ -146,10 +146,10 @@ class DataFolder:
             self._log_shrank.notify_all()
 
     @contextmanager
-    def _superseding(self, name: str, receipt: Receipt | None) -> Iterator[None]:
+    def _superseding(self, name: str, record: IdempotencyRecord | None) -> Iterator[None]:
         """A transaction after which the name's present snapshot is of no use."""
         with self._guard:
-            with self._writing(), self._catalogue.transaction(receipt):
+            with self._writing(), self._catalogue.transaction(record):
                 superseded = self._catalogue.entries(name)
                 yield
             self._checkpoint_at.pop(name, None)
@@ -161,25 +161,27 @@ class DataFolder:
         for entry in superseded:
             self._remove_snapshot(entry.snapshot)
 
-    def find_receipt(self, key: str) -> Receipt | None:
+    def find_record(self, key: str) -> IdempotencyRecord | None:
         with self._guard:
-            return self._catalogue.find_receipt(key)
+            return self._catalogue.find_record(key)
 
-    def commit_tensor(self, name: str, version: int, snapshot: Snapshot, receipt: Receipt | None) -> None:
-        with self._superseding(name, receipt):
+    def commit_tensor(self, name: str, version: int, snapshot: Snapshot, record: IdempotencyRecord | None) -> None:
+        with self._superseding(name, record):
             self._catalogue.set_snapshot(name, version, snapshot, version)
         snapshot.committed = True
 
-    def commit_rows(self, name: str, version: int, rows: Array, values: Array, receipt: Receipt | None) -> None:
+    def commit_rows(
+        self, name: str, version: int, rows: Array, values: Array, record: IdempotencyRecord | None
+    ) -> None:
         with self._guard:
-            with self._writing(), self._catalogue.transaction(receipt):
+            with self._writing(), self._catalogue.transaction(record):
                 [entry] = self._catalogue.entries(name)
                 self._catalogue.log_rows(name, version, rows, values)
             self._count_log(name, rows.nbytes + values.nbytes, entry.spec.nbytes)
 
-    def commit_delete(self, name: str, version: int, receipt: Receipt | None) -> None:
+    def commit_delete(self, name: str, version: int, record: IdempotencyRecord | None) -> None:
         def remove() -> None:
-            with self._superseding(name, receipt):
+            with self._superseding(name, record):
                 self._catalogue.remove(name, version)
 
         try:
@@ -194,7 +196,7 @@ class DataFolder:
         with self._guard:
             return sorted(name for name, limit in self._checkpoint_at.items() if self._log_bytes[name] > limit)
 
-    def checkpoint(self, name: str, version: int, spec: Spec, pieces: Iterable[Buffer]) -> None:
+    def checkpoint(self, name: str, version: int, spec: TensorSpec, pieces: Iterable[Buffer]) -> None:
         """Make `pieces`, the tensor as of `version`, its snapshot."""
         with self._guard:
             covered = self._log_bytes[name]
@@ -216,7 +218,7 @@ class DataFolder:
         with self._guard, self._writing():
             name = next(iter(self._prunable), None)
             with self._catalogue.transaction():
-                more = self._catalogue.prune_receipts() if name is None else self._catalogue.prune_updates(name)
+                more = self._catalogue.prune_records() if name is None else self._catalogue.prune_updates(name)
             if name is not None and not more:
                 self._prunable.remove(name)
                 del self._outdated_bytes[name]

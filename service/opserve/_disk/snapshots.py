@@ -9,7 +9,7 @@ from pathlib import Path
 
 from opserve._bodies.npy import MAX_HEADER_BYTES, read_header, write_header
 from opserve_client._wire.tensors import Buffer, to_bytes
-from opserve_kernels._catalogue.declaration import Spec
+from opserve_kernels._catalogue.declaration import TensorSpec
 from opserve_kernels._datatypes import BF16, UINT16, Array, DType
 
 _PIECE = 1 << 22
@@ -19,7 +19,7 @@ _PIECE = 1 << 22
 class Snapshot:
     file: str
     checksum: int  # CRC-32 of the whole file
-    spec: Spec
+    spec: TensorSpec
     committed: bool = False
 
 
@@ -36,7 +36,7 @@ def _file_type(dtype: DType) -> DType:
     return UINT16 if dtype == BF16 else dtype
 
 
-def write_snapshot(folder: Path, spec: Spec, pieces: Iterable[Buffer]) -> Snapshot:
+def write_snapshot(folder: Path, spec: TensorSpec, pieces: Iterable[Buffer]) -> Snapshot:
     path = folder / f"{uuid.uuid4().hex}.npy"
     try:
         with path.open("xb") as file:

@@ -25,7 +25,7 @@ def _names_this_machine(host: str, own_name: str) -> bool:
         return name in ("localhost", own_name) or name.endswith(".localhost")
 
 
-class Access:
+class Authenticator:
     def __init__(self, settings: Settings) -> None:
         keys = ((settings.api_key, True), (settings.read_key, False))
         self._keys = [(_digest(key), may_write) for key, may_write in keys if key]

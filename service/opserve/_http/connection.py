@@ -101,7 +101,7 @@ class Connection(asyncio.BufferedProtocol):
             self._acknowledged = _acknowledged_bytes(self._http.transport)
         return self._moved + self._acknowledged + self._http.steps * _A_STEP
 
-    def patience(self, stall_seconds: float) -> float | None:
+    def timeout_seconds(self, stall_seconds: float) -> float | None:
         """How long the peer may now do nothing. None while it is the server's turn."""
         http, cycle = self._http, self._http.cycle
         if self._unsent or http.flow.write_paused or http.has_refused or cycle is None:

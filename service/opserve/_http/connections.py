@@ -61,8 +61,8 @@ class Connections:
             await asyncio.sleep(min(self.stall_seconds / 4, 1))
             now = time.monotonic()
             for connection, (before, since) in list(self._progress.items()):
-                moved, patience = connection.bytes_moved(), connection.patience(self.stall_seconds)
-                if patience is None or moved - before >= _MIN_PROGRESS:
+                moved, timeout_seconds = connection.bytes_moved(), connection.timeout_seconds(self.stall_seconds)
+                if timeout_seconds is None or moved - before >= _MIN_PROGRESS:
                     self._progress[connection] = moved, now
-                elif now - since > patience:
+                elif now - since > timeout_seconds:
                     connection.give_up(self.stall_seconds)

@@ -11,13 +11,13 @@ from opserve._bodies.compression import inflated
 from opserve._bodies.decode import decode
 from opserve._bodies.encode import Encoded, encode
 from opserve._core.messages import Reply, Request
-from opserve._errors import AbandonedError, OverloadedError
+from opserve._errors import OverloadedError, RequestCancelledError
 from opserve._http.receiving import read_body, within
 from opserve._http.responses import send_encoded
-from opserve._http.visit import Visit
+from opserve._http.visit import HttpRequest
 from opserve._observe.record import COMPUTING, DECODING, ENCODING, QUEUED
 from opserve._settings import Settings
-from opserve_kernels._deferral import WouldBlockError, without_blocking
+from opserve_kernels._blocking import WouldBlockError, run_nonblocking
 from opserve_kernels._memory import meter
 
 T = TypeVar("T")
@@ -48,7 +48,7 @@ class Exchange:
         finally:
             self._handed_over -= 1
 
-    async def run(self, visit: Visit, work: Callable[[], T], try_here: bool = False) -> T:
+    async def run(self, visit: HttpRequest, work: Callable[[], T], try_here: bool = False) -> T:
         """Run `work` on a worker. With `try_here`, only if it proves slow: the hand-off costs more than a small op."""
         account, held = visit.account, visit.account.held
 
@@ -61,7 +61,7 @@ class Exchange:
 
         if try_here:
             try:
-                return without_blocking(metered)
+                return run_nonblocking(metered)
             except WouldBlockError:
                 account.shrink_to(held)
         self._check_queue()
@@ -69,13 +69,13 @@ class Exchange:
 
         def unless_abandoned() -> T:
             visit.record.seconds[QUEUED] = time.monotonic() - queued_at
-            if visit.is_abandoned():
-                raise AbandonedError
+            if visit.is_cancelled():
+                raise RequestCancelledError
             return metered()
 
         return await self.on_worker(unless_abandoned)
 
-    async def _reply(self, visit: Visit, handle: Callable[[Request], Reply], is_upload: bool) -> Encoded:
+    async def _reply(self, visit: HttpRequest, handle: Callable[[Request], Reply], is_upload: bool) -> Encoded:
         settings, headers, account, seconds = self._settings, visit.headers, visit.account, visit.record.seconds
         limit = settings.max_memory_bytes if is_upload else settings.max_request_bytes
         if int(headers.get("content-length", 0)) > _LARGE_BODY and int(headers["content-length"]) <= limit:
@@ -90,16 +90,16 @@ class Exchange:
                 plain = with_tensor_aligned(plain, headers)
             request, preferences = decode(plain, headers, visit.scope["query_string"])
 
-            def rehearse(reply: Reply) -> None:
+            def check_encodable(reply: Reply) -> None:
                 nonlocal rehearsed
                 encode(reply, preferences, accept, settings.max_memory_bytes)
                 rehearsed = True
 
             request.body, request.account, request.may_write = plain, account, visit.may_write
-            request.received_at, request.is_abandoned, request.rehearse = (
+            request.received_at, request.is_cancelled, request.check_encodable = (
                 visit.record.started,
-                visit.is_abandoned,
-                rehearse,
+                visit.is_cancelled,
+                check_encodable,
             )
             decoded = time.monotonic()
             seconds[DECODING] += decoded - started
@@ -115,7 +115,7 @@ class Exchange:
 
         return await self.run(visit, work, try_here=not (encoding or is_upload))
 
-    async def answer(self, visit: Visit, handle: Callable[[Request], Reply], is_upload: bool = False) -> None:
+    async def answer(self, visit: HttpRequest, handle: Callable[[Request], Reply], is_upload: bool = False) -> None:
         """An upload's body is bounded by the budget alone, and gets memory that it may keep."""
         await send_encoded(visit, await self._reply(visit, handle, is_upload))
 

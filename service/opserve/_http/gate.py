@@ -6,15 +6,15 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from opserve._core.service import Service
 from opserve._errors import OverloadedError
-from opserve._http.access import Access
+from opserve._http.access import Authenticator
 from opserve._http.connections import Connections
 from opserve._http.exchange import Exchange
 from opserve._http.responses import refusal
 from opserve._http.targets import HEALTH, Targets
-from opserve._http.visit import Visit
+from opserve._http.visit import HttpRequest
 from opserve._observe.logs import RequestLog
 from opserve._observe.metrics import Metrics
-from opserve._store.budget import Account
+from opserve._store.budget import MemoryAccount
 
 
 class Gate:
@@ -25,7 +25,7 @@ class Gate:
     def __init__(self, service: Service, exchange: Exchange, connections: Connections) -> None:
         self.in_flight = 0
         self._service, self._exchange, self._connections = service, exchange, connections
-        self._access, self._targets = Access(service.settings), Targets(service)
+        self._access, self._targets = Authenticator(service.settings), Targets(service)
         self._log = RequestLog(service.settings)
         self.metrics = Metrics(self._readings)
 
@@ -33,8 +33,8 @@ class Gate:
         budget = self._service.store.budget
         return {
             "memory_budget_bytes": budget.limit,
-            "memory_used_bytes": budget.lasting + budget.passing,
-            "memory_request_bytes": budget.passing,
+            "memory_used_bytes": budget.resident_bytes + budget.request_bytes,
+            "memory_request_bytes": budget.request_bytes,
             "device_resident_bytes": self._service.store.device_copies.nbytes,
             "device_copied_bytes_total": self._service.store.device_copies.copied_bytes,
             "requests_in_flight": self.in_flight,
@@ -42,7 +42,7 @@ class Gate:
             "connections": len(self._connections),
         }
 
-    def _admit(self, visit: Visit, is_health: bool) -> None:
+    def _admit(self, visit: HttpRequest, is_health: bool) -> None:
         has_place = self._connections.has_place(visit.connection)
         if self._service.stopping or not has_place:
             visit.close_afterwards()
@@ -54,7 +54,7 @@ class Gate:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope["path"] = scope["path"].removesuffix("/") or "/"  # Stock clients treat a redirect as a failure.
-        visit = Visit(scope, receive, Account(self._service.store.budget))
+        visit = HttpRequest(scope, receive, MemoryAccount(self._service.store.budget))
         record, bug, accepted = visit.record, None, False
         try:
             record.kind, record.name, handle = self._targets.find(scope["method"], scope["path"])

@@ -10,8 +10,8 @@ from fastapi.openapi.utils import get_openapi
 from opserve._bodies.encode import JSON, NPY
 from opserve_client._wire.tensors import DATATYPES, NAMES
 from opserve_kernels._backends import BACKENDS
-from opserve_kernels._catalogue import FORMS
-from opserve_kernels._catalogue.declaration import Form
+from opserve_kernels._catalogue import VARIANTS
+from opserve_kernels._catalogue.declaration import OpVariant
 from opserve_kernels._datatypes import names_of
 
 _STRING = {"type": "string"}
@@ -67,8 +67,8 @@ def _query(name: str, description: str, schema: Any) -> dict[str, Any]:
     return {"name": name, "in": "query", "description": description, "schema": schema}
 
 
-def _op_operation(form: Form) -> dict[str, Any]:
-    op = form.op
+def _op_operation(variant: OpVariant) -> dict[str, Any]:
+    op = variant.op
     tensors = {tensor.name: np.asarray(op.example[tensor.name]) for tensor in op.tensors if tensor.name in op.example}
     example = {
         "inputs": [
@@ -80,8 +80,8 @@ def _op_operation(form: Form) -> dict[str, Any]:
     files = {tensor.name: _FILE | {"description": ", ".join(names_of(tensor.datatypes))} for tensor in op.tensors}
     bodies = _BODIES | {JSON: _BODIES[JSON] | {"example": example}, "multipart/form-data": {"schema": _object(**files)}}
     return {
-        "operationId": form.name,
-        "summary": form.doc,
+        "operationId": variant.name,
+        "summary": variant.doc,
         "tags": ["ops"],
         "parameters": [
             *(
@@ -100,7 +100,7 @@ def _op_operation(form: Form) -> dict[str, Any]:
 
 def document(app: FastAPI) -> dict[str, Any]:
     schema = get_openapi(title=app.title, version=app.version, routes=app.routes, servers=[{"url": "."}])
-    schema["paths"] |= {f"/v2/ops/{name}": {"post": _op_operation(form)} for name, form in FORMS.items()}
+    schema["paths"] |= {f"/v2/ops/{name}": {"post": _op_operation(variant)} for name, variant in VARIANTS.items()}
     for path, operations in schema["paths"].items():
         names = re.findall("{(.*?)}", path)
         for operation in operations.values():

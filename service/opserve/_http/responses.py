@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
 from opserve._bodies.encode import JSON, Encoded
-from opserve._http.visit import Visit
+from opserve._http.visit import HttpRequest
 from opserve._observe.record import DISCONNECTED
 from opserve_client._wire.tensors import LimitError, UnrepresentableError, WireError
 from opserve_kernels._errors import OpError, show
@@ -30,7 +30,7 @@ _STATUSES = {
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}
 
 
-async def send_encoded(visit: Visit, encoded: Encoded) -> None:
+async def send_encoded(visit: HttpRequest, encoded: Encoded) -> None:
     size = sum(map(len, encoded.parts))
     visit.account.shrink_to(size)  # A slow reader keeps nothing else alive.
     visit.start_reply(200, encoded.headers | {"content-length": str(size)})
@@ -68,7 +68,7 @@ def _explained(scope: Scope, error: Exception) -> tuple[int, str, str]:
     return 500, "internal", f"a bug in opserve ({type(error).__name__}); the server's log has the details"
 
 
-def refusal(visit: Visit, error: Exception) -> Response:
+def refusal(visit: HttpRequest, error: Exception) -> Response:
     status, visit.record.code, visit.record.error = _explained(visit.scope, error)
     headers = error.headers if isinstance(error, HTTPException) else None
     return json_response({"error": visit.record.error, "code": visit.record.code}, status, headers)

@@ -14,10 +14,10 @@ from opserve._http.exchange import Exchange
 from opserve._http.openapi import INFERENCE
 from opserve._http.receiving import read_control_json
 from opserve._http.responses import Sent, json_response
-from opserve._http.visit import Visit
+from opserve._http.visit import HttpRequest
 from opserve._observe.metrics import CONTENT_TYPE, Metrics
 from opserve_client._wire.messages import parameters_of
-from opserve_kernels._catalogue import FORMS, find
+from opserve_kernels._catalogue import VARIANTS, find
 from opserve_kernels._catalogue.parameters import BOOLEAN, Parameter
 from opserve_kernels._errors import UnsupportedError, show
 
@@ -28,17 +28,17 @@ _READY_ONLY = Parameter("ready", BOOLEAN, False, "")
 def add_op_routes(app: FastAPI, service: Service, exchange: Exchange) -> None:
     @app.post("/v2/ops/{op}", include_in_schema=False)  # The schema has a path for each op instead.
     async def run_op(request: Request, op: str) -> Response:
-        await exchange.answer(Visit.of(request.scope), partial(service.run_op, find(op)))
+        await exchange.answer(HttpRequest.of(request.scope), partial(service.run_op, find(op)))
         return Sent()
 
     @app.post("/v2/pipeline", tags=["pipelines"], openapi_extra=INFERENCE)
     async def run_pipeline(request: Request) -> Response:
-        await exchange.answer(Visit.of(request.scope), service.pipelines.run_sent)
+        await exchange.answer(HttpRequest.of(request.scope), service.pipelines.run_sent)
         return Sent()
 
     @app.get("/v2/ops", tags=["catalogue"])
     async def list_ops() -> Response:
-        return json_response({"ops": [describe_op(form) for form in FORMS.values()]})
+        return json_response({"ops": [describe_op(variant) for variant in VARIANTS.values()]})
 
     @app.get("/v2/ops/{op}", tags=["catalogue"])
     async def explain_op(op: str) -> Response:
@@ -51,12 +51,12 @@ def add_model_routes(app: FastAPI, service: Service, exchange: Exchange) -> None
 
     async def infer(request: Request) -> Response:
         service.check_served(*target(request))
-        await exchange.answer(Visit.of(request.scope), partial(service.infer, *target(request)))
+        await exchange.answer(HttpRequest.of(request.scope), partial(service.infer, *target(request)))
         return Sent()
 
     async def described(request: Request) -> dict[str, Any]:
         describe = partial(service.model_metadata, *target(request))
-        return await exchange.run(Visit.of(request.scope), describe, try_here=True)
+        return await exchange.run(HttpRequest.of(request.scope), describe, try_here=True)
 
     async def model_metadata(request: Request) -> Response:
         return json_response(await described(request))
@@ -81,20 +81,20 @@ def _with_warnings(warnings: list[str]) -> Response:
 def add_repository_routes(app: FastAPI, service: Service) -> None:
     @app.post("/v2/repository/index", tags=["repository"])
     async def repository_index(request: Request) -> Response:
-        ready_only = _READY_ONLY.read((await read_control_json(Visit.of(request.scope))).get("ready") or False)
+        ready_only = _READY_ONLY.read((await read_control_json(HttpRequest.of(request.scope))).get("ready") or False)
         index = await asyncio.to_thread(lambda: list(service.repository.index()))
         return json_response([entry for entry in index if entry["state"] == "READY" or not ready_only])
 
     @app.post("/v2/repository/models/{name}/load", tags=["repository"])
     async def load_model(request: Request, name: str) -> Response:
-        (visit := Visit.of(request.scope)).check_may_write()
+        (visit := HttpRequest.of(request.scope)).check_may_write()
         for parameter in parameters_of(await read_control_json(visit)):
             raise UnsupportedError(f"models load from the server's folder only, so {show(parameter)} is refused")
         return _with_warnings(await asyncio.to_thread(service.repository.load, name))
 
     @app.post("/v2/repository/models/{name}/unload", tags=["repository"])
     async def unload_model(request: Request, name: str) -> Response:
-        (visit := Visit.of(request.scope)).check_may_write()
+        (visit := HttpRequest.of(request.scope)).check_may_write()
         await read_control_json(visit)
         return _with_warnings(await asyncio.to_thread(service.repository.unload, name))
 

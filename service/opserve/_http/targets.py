@@ -8,7 +8,7 @@ from typing import NamedTuple
 from opserve._core.messages import Reply, Request
 from opserve._core.service import Service
 from opserve._names import OP_MODEL_PREFIX
-from opserve_kernels._catalogue import FORMS
+from opserve_kernels._catalogue import VARIANTS
 from opserve_kernels._errors import OpError
 
 HEALTH = ("/v2/health/live", "/v2/health/ready")
@@ -29,8 +29,8 @@ class Targets:
             **{("GET", path): Target("probe", path.rpartition("/")[2]) for path in (*HEALTH, "/metrics")},
             ("POST", "/v2/pipeline"): Target("pipeline", "", service.pipelines.run_sent),
             **{
-                ("POST", path): Target("op", name, partial(service.run_op, form))
-                for name, form in FORMS.items()
+                ("POST", path): Target("op", name, partial(service.run_op, variant))
+                for name, variant in VARIANTS.items()
                 for path in (f"/v2/ops/{name}", f"/v2/models/{OP_MODEL_PREFIX}{name}/infer")
             },
         }
@@ -41,10 +41,10 @@ class Targets:
             return target
         if method == "POST" and (match := _INFER.fullmatch(path)):
             try:
-                form = self._service.check_served(match[1], match[2])
+                variant = self._service.check_served(match[1], match[2])
             except OpError:
                 return Target("model")
-            kind, name = ("model", match[1]) if form is None else ("op", form.name)
+            kind, name = ("model", match[1]) if variant is None else ("op", variant.name)
             return Target(kind, name, partial(self._service.infer, match[1], match[2]))
         if path.startswith("/v2/tensors") and method in _TENSOR_METHODS:
             return Target("tensor", method.lower())

@@ -13,24 +13,24 @@ from opserve._core.writes import versions_read
 from opserve._http.exchange import Exchange
 from opserve._http.openapi import INFERENCE
 from opserve._http.responses import Sent, json_response, send_encoded
-from opserve._http.visit import Visit
-from opserve._store.resident import PIECE_BYTES, CutOffError, View
+from opserve._http.visit import HttpRequest
+from opserve._store.resident import PIECE_BYTES, SnapshotLostError, SnapshotReader
 from opserve._store.store import Store
-from opserve_kernels._memory import about_to_allocate
+from opserve_kernels._memory import charge_memory
 
 _log = logging.getLogger("opserve")
 
 
-async def _stream(visit: Visit, head: Encoded, view: View, exchange: Exchange) -> None:
-    with view:
-        visit.start_reply(200, head.headers | {"content-length": str(sum(map(len, head.parts)) + view.spec.nbytes)})
+async def _stream(visit: HttpRequest, head: Encoded, reader: SnapshotReader, exchange: Exchange) -> None:
+    with reader:
+        visit.start_reply(200, head.headers | {"content-length": str(sum(map(len, head.parts)) + reader.spec.nbytes)})
         await visit.write(head.parts)
-        next_piece = partial(next, view.pieces(), None)
+        next_piece = partial(next, reader.pieces(), None)
         try:
-            while not visit.is_abandoned() and (piece := await exchange.on_worker(next_piece)) is not None:
+            while not visit.is_cancelled() and (piece := await exchange.on_worker(next_piece)) is not None:
                 await visit.write([piece])
                 del piece
-        except CutOffError as error:
+        except SnapshotLostError as error:
             _log.warning("a download was cut off: %s", error)
 
 
@@ -45,35 +45,35 @@ def add_tensor_routes(app: FastAPI, store: Store, exchange: Exchange) -> None:
 
     @app.put("/v2/tensors/{name}", tags=["tensors"], openapi_extra=INFERENCE)
     async def upload_tensor(request: Request, name: str) -> Response:
-        (visit := Visit.of(request.scope)).check_may_write()
+        (visit := HttpRequest.of(request.scope)).check_may_write()
         store.check_writable(name)
         await exchange.answer(visit, partial(put_tensor, store, name), is_upload=True)
         return Sent()
 
     @app.delete("/v2/tensors/{name}", tags=["tensors"])
     async def remove_tensor(request: Request, name: str) -> Response:
-        (visit := Visit.of(request.scope)).check_may_write()
+        (visit := HttpRequest.of(request.scope)).check_may_write()
         await exchange.answer(visit, partial(delete_tensor, store, name))
         return Sent()
 
     @app.get("/v2/tensors/{name}", tags=["tensors"])
     async def download_tensor(request: Request, name: str) -> Response:
-        visit = Visit.of(request.scope)
+        visit = HttpRequest.of(request.scope)
         accept = visit.headers.get("accept", "")
 
-        def prepare() -> tuple[Encoded, View | None]:
-            with store.access([name]) as access:
-                tensor = access.read(name)
-                reply = Reply(name, "1", {"out": tensor}, versions_read(access))
+        def prepare() -> tuple[Encoded, SnapshotReader | None]:
+            with store.transaction([name]) as transaction:
+                tensor = transaction.read(name)
+                reply = Reply(name, "1", {"out": tensor}, versions_read(transaction))
                 if accepted_form(accept) != JSON:
                     # However full the store is, its tensors can be fetched.
-                    about_to_allocate(min(tensor.nbytes, PIECE_BYTES, store.budget.limit - store.budget.lasting))
-                    return download_head(reply, accept), access.view(name)
-                check_json_fits(tensor.size, store.room(visit.account))
-                about_to_allocate(tensor.nbytes)
+                    charge_memory(min(tensor.nbytes, PIECE_BYTES, store.budget.limit - store.budget.resident_bytes))
+                    return download_head(reply, accept), transaction.open_reader(name)
+                check_json_fits(tensor.size, store.available_bytes(visit.account))
+                charge_memory(tensor.nbytes)
                 reply.outputs["out"] = tensor.copy()  # Writers need not wait for the text.
-            return encode(reply, Preferences(), accept, store.room(visit.account)), None
+            return encode(reply, Preferences(), accept, store.available_bytes(visit.account)), None
 
-        encoded, view = await exchange.run(visit, prepare, try_here=True)
-        await (send_encoded(visit, encoded) if view is None else _stream(visit, encoded, view, exchange))
+        encoded, reader = await exchange.run(visit, prepare, try_here=True)
+        await (send_encoded(visit, encoded) if reader is None else _stream(visit, encoded, reader, exchange))
         return Sent()

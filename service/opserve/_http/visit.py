@@ -9,19 +9,19 @@ from starlette.types import Message, Receive, Scope
 from opserve._errors import ForbiddenError
 from opserve._http.connection import Connection
 from opserve._http.parser import LINK
-from opserve._observe.record import Record
-from opserve._store.budget import Account
+from opserve._observe.record import RequestRecord
+from opserve._store.budget import MemoryAccount
 from opserve_client._wire.tensors import Buffer
 
 _VISIT = "opserve.visit"
 
 
-class Visit:
-    def __init__(self, scope: Scope, receive: Receive, account: Account) -> None:
+class HttpRequest:
+    def __init__(self, scope: Scope, receive: Receive, account: MemoryAccount) -> None:
         scope[_VISIT] = self
         self.scope, self.receive, self.account = scope, receive, account
         self.headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
-        self.record = Record(self.headers.get("x-request-id"))
+        self.record = RequestRecord(self.headers.get("x-request-id"))
         self.may_write = False
         self.connection: Connection
         self._cycle: Any
@@ -30,15 +30,15 @@ class Visit:
         self._unwritten_bytes = -1  # of the reply's body, once it has a head
 
     @staticmethod
-    def of(scope: Scope) -> "Visit":
-        visit: Visit = scope[_VISIT]
+    def of(scope: Scope) -> "HttpRequest":
+        visit: HttpRequest = scope[_VISIT]
         return visit
 
     @property
     def has_replied(self) -> bool:
         return self._unwritten_bytes >= 0
 
-    def is_abandoned(self) -> bool:
+    def is_cancelled(self) -> bool:
         return self.connection.is_lost
 
     def check_may_write(self) -> None:
@@ -75,11 +75,11 @@ class Visit:
         else:
             await self.write([message.get("body", b"")])
 
-    async def end(self, patience: float) -> None:
+    async def end(self, timeout_seconds: float) -> None:
         """A client that is still sending would lose its reply if the connection closed, so its body is read off."""
         try:
             if self._cycle.more_body and not self._unwritten_bytes:
-                async with asyncio.timeout(patience):
+                async with asyncio.timeout(timeout_seconds):
                     while (await self.receive()).get("more_body"):
                         pass
         except TimeoutError:

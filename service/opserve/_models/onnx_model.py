@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 
 from opserve._models.signature import Port, check_inputs, expected_outputs
-from opserve._store.store import Access
+from opserve._store.store import Transaction
 from opserve_client._wire.tensors import BYTES, DATATYPES, NAMES, canonical
 from opserve_kernels._backends import ORT_CPU, ORT_CUDA, cuda_device
+from opserve_kernels._blocking import may_block
 from opserve_kernels._catalogue.declaration import UNKNOWN
 from opserve_kernels._datatypes import BF16, FP32, FP64, Array, DType, Shape
-from opserve_kernels._deferral import about_to_block
 from opserve_kernels._engine import check_fits
 from opserve_kernels._errors import InvalidArgumentError, UnsupportedError
 from opserve_kernels._machine import spinning_thread_count
-from opserve_kernels._memory import about_to_allocate
+from opserve_kernels._memory import charge_memory
 from opserve_kernels._ort.runtime import CPU, Provider, attempt_on_cpu, nodes_elsewhere, onnxruntime, open_session
 from opserve_kernels._placement import on_host
 
@@ -89,10 +89,10 @@ def _fetched(value: Any) -> Any:
     return result
 
 
-def _on_device_if_it_fits(tensor: Array, access: Access) -> Array:
+def _on_device_if_it_fits(tensor: Array, transaction: Transaction) -> Array:
     """A model has no other back end to go to, so a resident tensor that is too large is copied for each run."""
     try:
-        return access.on_device(tensor)
+        return transaction.on_device(tensor)
     except UnsupportedError:
         return tensor
 
@@ -125,10 +125,10 @@ class OnnxModel:
             raise ValueError(f"ONNX Runtime cannot take {NAMES[BYTES]} and give BF16 in one call")
 
     def run(
-        self, inputs: Mapping[str, Array], wanted: Sequence[str], max_bytes: int, access: Access
+        self, inputs: Mapping[str, Array], wanted: Sequence[str], max_bytes: int, transaction: Transaction
     ) -> dict[str, Array]:
         """The inputs may lie on a device, and so may the outputs."""
-        about_to_block()
+        may_block()
         check_inputs([*self.inputs, *self.optional_inputs], inputs)
         foreseen = self._foresee(inputs, wanted, max_bytes)
         if self._device:
@@ -136,9 +136,9 @@ class OnnxModel:
             dtypes = {name: ports[name].dtype for name in wanted}
             # Text cannot be bound to a device.
             if BYTES not in (*dtypes.values(), *(tensor.dtype for tensor in inputs.values())):
-                placed = {name: _on_device_if_it_fits(tensor, access) for name, tensor in inputs.items()}
+                placed = {name: _on_device_if_it_fits(tensor, transaction) for name, tensor in inputs.items()}
                 return self._device.run_model(self._session, placed, dtypes)
-        about_to_allocate(foreseen)
+        charge_memory(foreseen)
         return self._run_on_arrays({name: on_host(tensor) for name, tensor in inputs.items()}, wanted, foreseen)
 
     def _foresee(self, inputs: Mapping[str, Array], wanted: Sequence[str], max_bytes: int) -> int:
@@ -173,7 +173,7 @@ class OnnxModel:
         results = self._attempt(
             partial(self._run, list(wanted), feeds), InvalidArgumentError, "the model failed on these inputs"
         )
-        about_to_allocate(max(sum(out.nbytes for out in results) - foreseen, 0))
+        charge_memory(max(sum(out.nbytes for out in results) - foreseen, 0))
         # An input that passes straight through may come back as a view, and a resident one may change later.
         owned = (out.copy() if any(np.may_share_memory(out, x) for x in inputs.values()) else out for out in results)
         return dict(zip(wanted, map(canonical, owned), strict=True))

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from opserve_client._wire.tensors import BYTES, NAMES, from_bytes
-from opserve_kernels._catalogue.declaration import UNKNOWN, DatatypeError, Shaped, Spec
+from opserve_kernels._catalogue.declaration import UNKNOWN, DatatypeError, TensorOrSpec, TensorSpec
 from opserve_kernels._datatypes import Array, DType
 from opserve_kernels._errors import InvalidArgumentError, show, suggest
 
@@ -20,7 +20,7 @@ class Port(NamedTuple):
     def shown_shape(self) -> list[int]:
         return [-1] if self.shape is None else [size if isinstance(size, int) else -1 for size in self.shape]
 
-    def accepts(self, tensor: Shaped) -> bool:
+    def accepts(self, tensor: TensorOrSpec) -> bool:
         if tensor.dtype != self.dtype:
             return False
         return self.shape is None or (
@@ -32,7 +32,7 @@ class Port(NamedTuple):
         )
 
 
-def check_inputs(ports: Sequence[Port], inputs: Mapping[str, Shaped | None]) -> None:
+def check_inputs(ports: Sequence[Port], inputs: Mapping[str, TensorOrSpec | None]) -> None:
     """An input of which nothing is known yet is None."""
     by_name = {port.name: port for port in ports}
     for name, tensor in inputs.items():
@@ -51,8 +51,8 @@ def check_inputs(ports: Sequence[Port], inputs: Mapping[str, Shaped | None]) -> 
 
 
 def expected_outputs(
-    input_ports: Sequence[Port], output_ports: Sequence[Port], inputs: Mapping[str, Shaped | None]
-) -> dict[str, Spec]:
+    input_ports: Sequence[Port], output_ports: Sequence[Port], inputs: Mapping[str, TensorOrSpec | None]
+) -> dict[str, TensorSpec]:
     """Return what a model declares of its outputs for checked inputs. Exporters often get that wrong."""
     symbols: dict[int | str | None, set[int]] = {}
     for port in input_ports:
@@ -62,7 +62,7 @@ def expected_outputs(
                     symbols.setdefault(symbol, set()).add(size)
     known = {symbol: sizes.pop() for symbol, sizes in symbols.items() if len(sizes) == 1}
     return {
-        port.name: Spec(port.dtype, tuple(n if isinstance(n, int) else known.get(n, UNKNOWN) for n in port.shape))
+        port.name: TensorSpec(port.dtype, tuple(n if isinstance(n, int) else known.get(n, UNKNOWN) for n in port.shape))
         for port in output_ports
         if port.shape is not None
     }

@@ -185,4 +185,4 @@ class TableFiles:
             if fortran_order or not dtype.isnative or start % dtype.alignment:
                 lease.resize(end - start, "a copy in C order, native byte order and alignment")
             array = from_bytes(file.data[start:end], dtype, shape[::-1] if fortran_order else shape)
-            return Resident(canonical(array.T) if fortran_order else array, file.version, lease.hand_over(), file)
+            return Resident(canonical(array.T) if fortran_order else array, file.version, lease.transfer(), file)

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any
 
-from opserve._observe.record import Record
+from opserve._observe.record import RequestRecord
 from opserve._settings import Settings
 
 _MAX_WAITING_LINES = 10_000  # Further lines are dropped.
@@ -81,7 +81,7 @@ class RequestLog:
             text = text.replace(key, "[key]")
         return text[:_MAX_TEXT]
 
-    def write(self, record: Record, scope: Mapping[str, Any], seconds: float, bug: Exception | None) -> None:
+    def write(self, record: RequestRecord, scope: Mapping[str, Any], seconds: float, bug: Exception | None) -> None:
         if record.status == 200 and seconds < _SLOW_SECONDS and not (self._logs_all and record.kind != "probe"):
             return
         fields = {

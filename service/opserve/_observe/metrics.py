@@ -9,7 +9,7 @@ from itertools import accumulate
 from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
-from opserve._observe.record import PHASES, Record
+from opserve._observe.record import PHASES, RequestRecord
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 60.0)
@@ -46,7 +46,7 @@ class Metrics:
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
 
-    def count(self, record: Record, seconds: float) -> None:
+    def count(self, record: RequestRecord, seconds: float) -> None:
         if (totals := self._totals.get((record.kind, record.name))) is None:
             name = "" if record.kind == "model" and len(self._totals) >= _MAX_TARGETS else record.name
             totals = self._totals.setdefault((record.kind, name), _Totals())

@@ -13,7 +13,7 @@ _USABLE_ID = re.compile(r"[!-~]{1,128}")
 _new_ids = map(f"{os.urandom(6).hex()}-{{:x}}".format, itertools.count(1))
 
 
-class Record:
+class RequestRecord:
     __slots__ = ("code", "error", "id", "kind", "name", "received", "seconds", "sent", "started", "status")
 
     def __init__(self, offered_id: str | None) -> None:

@@ -6,8 +6,8 @@ from typing import Any
 from opserve._bodies.request_json import parse_request_json
 from opserve._core.controls import Controls, resident_name, split_controls
 from opserve._core.messages import Reply, Request
-from opserve._core.ops import Backends, resident_arguments, write_result
-from opserve._core.writes import from_stored_form, intended_write, versions_read
+from opserve._core.ops import BackendChoice, resident_arguments, write_result
+from opserve._core.writes import parse_reply, versions_read, write_intent
 from opserve._models.signature import tensor_from_raw
 from opserve._pipelines.definition import Definition, read_definition
 from opserve._pipelines.fusion import fuse
@@ -15,14 +15,14 @@ from opserve._pipelines.linking import FindModel, Program, in_step, link
 from opserve._pipelines.planning import plan
 from opserve._pipelines.saved import SavedPipeline
 from opserve._pipelines.steps import Context, ModelStep, OpStep, Step
-from opserve._store.budget import Account
-from opserve._store.store import Access, Store
-from opserve_kernels._catalogue.declaration import Spec
+from opserve._store.budget import MemoryAccount
+from opserve._store.store import Store, Transaction
+from opserve_kernels._blocking import may_block, may_scan
+from opserve_kernels._catalogue.declaration import TensorSpec
 from opserve_kernels._datatypes import Array
-from opserve_kernels._deferral import about_to_block, about_to_touch
 from opserve_kernels._engine import check_fits
 from opserve_kernels._errors import InvalidArgumentError, OpError, show
-from opserve_kernels._memory import about_to_allocate
+from opserve_kernels._memory import charge_memory
 from opserve_kernels._placement import on_host
 from opserve_kernels._signatures import remember
 
@@ -32,7 +32,7 @@ _MAX_KEPT = 256
 
 class _Run:
     def __init__(
-        self, program: Program, values: dict[int, Any], context: Context, controls: Controls, account: Account
+        self, program: Program, values: dict[int, Any], context: Context, controls: Controls, account: MemoryAccount
     ) -> None:
         self.values, self.context, self._controls, self._account = values, context, controls, account
         self._held_beside = account.held
@@ -40,14 +40,14 @@ class _Run:
         self._last_reader = program.last_readers
 
     def operands(self, step: Step) -> dict[str, Any]:
-        self._controls.check_still_wanted()
+        self._controls.check_active()
         return {name: self.values[slot] for name, slot in step.operands.items()}
 
     def keep(self, step: Step, results: Mapping[str, Any]) -> None:
         for name, value in results.items():
             if (slot := step.results[name]) in self._last_reader:
                 self.values[slot], self._sizes[slot] = value, getattr(value, "nbytes", 0)
-                self.context.room -= self._sizes[slot]
+                self.context.available_bytes -= self._sizes[slot]
 
     def step(self, step: Step) -> None:
         try:
@@ -57,7 +57,7 @@ class _Run:
         for slot in step.operands.values():
             if self._last_reader[slot] is step:
                 self.values.pop(slot, None)
-                self.context.room += self._sizes.pop(slot, 0)
+                self.context.available_bytes += self._sizes.pop(slot, 0)
         self._account.shrink_to(self._held_beside + sum(self._sizes.values()))
 
 
@@ -80,12 +80,12 @@ class Pipelines:
         if request.raw is not None:
             raise InvalidArgumentError("a raw request has no room for a pipeline")
         if request.unnamed is not None:
-            request.name_the_unnamed(_free_names(definition))
+            request.assign_unnamed(_free_names(definition))
         return self._run(definition, None, Reply("pipeline", "1", {}, {}), request, controls, parameters)
 
     def run_saved(self, name: str, version: int, saved: SavedPipeline, request: Request) -> Reply:
         controls, parameters = split_controls(request)
-        request.name_the_unnamed([port.name for port in saved.inputs])
+        request.assign_unnamed([port.name for port in saved.inputs])
         if request.raw is not None:
             request.inputs = tensor_from_raw(saved.inputs, request.raw)
         return self._run(
@@ -138,30 +138,33 @@ class Pipelines:
         references = resident_arguments(request, parameters, parameters)
         program = self._program(definition, saved_as, (*request.inputs, *references), request, controls.fuse)
         if len(program.steps) > _QUICK_STEPS or any(type(step) is ModelStep for step in program.steps):
-            about_to_block()
+            may_block()
         target = program.write
         if target and target.if_version is not None:
             if controls.if_version not in (None, target.if_version):
                 raise InvalidArgumentError("the request and its last step give different values of if_version")
             controls = controls._replace(if_version=target.if_version)
         meaning = reply.model_name if saved_as else [definition.steps, definition.outputs]
-        write = intended_write(target.name if target else None, controls, request, meaning, references)
-        with self._store.access([*program.residents, *references.values()], write) as access:
-            if access.first_reply:
-                return from_stored_form(access.first_reply)
-            residents = _read_residents(program, references, access)
+        write = write_intent(target.name if target else None, controls, request, meaning, references)
+        with self._store.transaction([*program.residents, *references.values()], write) as transaction:
+            if transaction.earlier_reply:
+                return parse_reply(transaction.earlier_reply)
+            residents = _read_residents(program, references, transaction)
             values = residents | {program.inputs[name]: tensor for name, tensor in request.inputs.items()}
-            room = self._store.room(request.account)
+            available_bytes = self._store.available_bytes(request.account)
             context = Context(
-                Backends(controls.backend, self._default_backend, access), access, room, plan(program, values, room)
+                BackendChoice(controls.backend, self._default_backend, transaction),
+                transaction,
+                available_bytes,
+                plan(program, values, available_bytes),
             )
             run = _Run(program, values, context, controls, request.account)
             for step in program.steps[: -1 if target else None]:
                 run.step(step)
             if target:
-                return self._finish_by_writing(program, run, residents, access, request, reply)
+                return self._finish_by_writing(program, run, residents, transaction, request, reply)
             reply.outputs = _outputs(program, run, residents)
-        reply.parameters = {"backend": ",".join(context.ran), **versions_read(access)}
+        reply.parameters = {"backend": ",".join(context.ran), **versions_read(transaction)}
         return reply
 
     def _finish_by_writing(
@@ -169,7 +172,7 @@ class Pipelines:
         program: Program,
         run: _Run,
         residents: Mapping[int, Array],
-        access: Access,
+        transaction: Transaction,
         request: Request,
         reply: Reply,
     ) -> Reply:
@@ -177,14 +180,14 @@ class Pipelines:
         assert isinstance(step, OpStep)
         assert target is not None
         try:
-            job = step.job(run.operands(step), run.context)
+            bound = step.bound(run.operands(step), run.context)
             if step.results["out"] in program.outputs.values():  # The reply's own copy: the stored one may change.
-                check_fits(job.plan.out, run.context.room)
-                run.keep(step, step.compute(job, run.context))
+                check_fits(bound.plan.out, run.context.available_bytes)
+                run.keep(step, step.compute(bound, run.context))
             reply.outputs = _outputs(program, run, residents)
             reply.parameters["backend"] = ",".join(run.context.ran)
-            request.rehearse(reply)
-            return write_result(self._store, access, job, step.backends(run.context), target.in_place, reply)
+            request.check_encodable(reply)
+            return write_result(self._store, transaction, bound, step.backends(run.context), target.in_place, reply)
         except OpError as error:
             raise in_step(step.label, error) from None
 
@@ -198,11 +201,11 @@ def _free_names(definition: Definition) -> Sequence[str]:
     return [value[1:] for value in values if value.startswith("$") and value[1:].partition(".")[0] not in steps]
 
 
-def _read_residents(program: Program, references: Mapping[str, str], access: Access) -> dict[int, Array]:
-    values = {program.inputs[name]: access.read(resident) for name, resident in references.items()}
+def _read_residents(program: Program, references: Mapping[str, str], transaction: Transaction) -> dict[int, Array]:
+    values = {program.inputs[name]: transaction.read(resident) for name, resident in references.items()}
     for name, slot in program.residents.items():
         try:
-            values[slot] = access.read(name)
+            values[slot] = transaction.read(name)
         except OpError as error:
             raise in_step(program.readers[name], error) from None
     return values
@@ -211,9 +214,9 @@ def _read_residents(program: Program, references: Mapping[str, str], access: Acc
 def _outputs(program: Program, run: _Run, residents: Mapping[int, Array]) -> dict[str, Array]:
     for slot in residents.keys() & program.outputs.values():  # The reply is sent after the locks are gone.
         tensor = residents[slot]
-        check_fits(Spec(tensor.dtype, tensor.shape), run.context.room)
-        about_to_touch(tensor.nbytes)
-        about_to_allocate(tensor.nbytes)
+        check_fits(TensorSpec(tensor.dtype, tensor.shape), run.context.available_bytes)
+        may_scan(tensor.nbytes)
+        charge_memory(tensor.nbytes)
         run.values[slot] = tensor.copy()
-        run.context.room -= tensor.nbytes
+        run.context.available_bytes -= tensor.nbytes
     return {name: on_host(run.values[slot]) for name, slot in program.outputs.items()}

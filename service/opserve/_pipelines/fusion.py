@@ -11,8 +11,8 @@ from opserve._pipelines.linking import Program
 from opserve._pipelines.steps import Context, OpStep
 from opserve_kernels._catalogue import OPS
 from opserve_kernels._datatypes import INT64
-from opserve_kernels._engine import Job, check_room
-from opserve_kernels._memory import about_to_allocate
+from opserve_kernels._engine import BoundOp, check_results_fit
+from opserve_kernels._memory import charge_memory
 from opserve_kernels._placement import on_host
 
 S = TypeVar("S", bound=OpStep)
@@ -24,28 +24,28 @@ class _DeferredGather(OpStep):
     """Checks a gather of rows, and passes its job on in place of the rows."""
 
     def run(self, values: Mapping[str, Any], context: Context) -> Mapping[str, Any]:
-        job = self.job(values, context)
-        if job.tensors["indices"].ndim and job.plan.out.nbytes:
-            return {"out": job}
-        check_room(job.plan, context.room)
-        return self.compute(job, context)
+        bound = self.bound(values, context)
+        if bound.tensors["indices"].ndim and bound.plan.out.nbytes:
+            return {"out": bound}
+        check_results_fit(bound.plan, context.available_bytes)
+        return self.compute(bound, context)
 
 
 class _SegmentsOfGather(OpStep):
     """A segment op that runs as `embedding_bag` when its data is a deferred gather."""
 
-    def job(self, values: Mapping[str, Any], context: Context) -> Job:
+    def bound(self, values: Mapping[str, Any], context: Context) -> BoundOp:
         gather = values["data"]
-        if not isinstance(gather, Job):
-            return super().job(values, context)
-        segments = super().job({**values, "data": gather.plan.out}, context)
+        if not isinstance(gather, BoundOp):
+            return super().bound(values, context)
+        segments = super().bound({**values, "data": gather.plan.out}, context)
         x, indices = gather.tensors["x"], on_host(gather.tensors["indices"])
         if indices.min() < 0:  # A gather counts these from the end.
-            about_to_allocate(25 * indices.size)
+            charge_memory(25 * indices.size)
             indices = np.where(indices < 0, indices.astype(INT64) + len(x), indices)
         tensors = {"x": x, "indices": indices, "segment_ids": segments.tensors["segment_ids"]}
-        settings = {"mode": self.form.op.name.removeprefix("segment_")}
-        return Job(OPS["embedding_bag"], tensors, segments.plan._replace(settings=settings))
+        settings = {"mode": self.variant.op.name.removeprefix("segment_")}
+        return BoundOp(OPS["embedding_bag"], tensors, segments.plan._replace(settings=settings))
 
 
 def _as(kind: type[S], step: OpStep, **changes: Any) -> S:
@@ -53,7 +53,7 @@ def _as(kind: type[S], step: OpStep, **changes: Any) -> S:
 
 
 def _gather_into_segments(gather: OpStep, reader: OpStep, argument: str) -> tuple[OpStep, OpStep] | None:
-    if gather.form.op.name != "gather" or not reader.form.op.name.startswith("segment_") or argument != "data":
+    if gather.variant.op.name != "gather" or not reader.variant.op.name.startswith("segment_") or argument != "data":
         return None
     takes_rows = all(
         name not in gather.operands and gather.literals.get(name) in (None, 0) for name in ("axis", "batch_dims")

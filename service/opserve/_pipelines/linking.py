@@ -37,7 +37,7 @@ class Planned(NamedTuple):
     """What followed from some shapes of a program's inputs, with at least this much room."""
 
     shapes: list[tuple[int, DType, Shape]]
-    room: int
+    available_bytes: int
     known: dict[int, Known]
     outlines: Outlines
 
@@ -153,25 +153,27 @@ class _Linker:
         return self.link(model.definition, operands, label, path)
 
     def _op_step(self, step: StepDefinition, scope: _Scope, label: str) -> Mapping[str, int]:
-        form = find(step.op if step.model is None and step.op else (step.model or "").removeprefix(OP_MODEL_PREFIX))
+        variant = find(step.op if step.model is None and step.op else (step.model or "").removeprefix(OP_MODEL_PREFIX))
         literals, operands = dict(step.args), {}
         backend, if_version = literals.pop("backend", None), expected_version(literals.pop("if_version", None))
         resident_x = resident_name(literals.get("x"))
-        if (target := written_name(form, out_name(literals.pop("out", None)), resident_x)) is not None:
+        if (target := written_name(variant, out_name(literals.pop("out", None)), resident_x)) is not None:
             check_name(target)
-            self.program.write = FinalWrite(target, form.in_place and resident_x is not None, if_version)
+            self.program.write = FinalWrite(target, variant.in_place and resident_x is not None, if_version)
         elif if_version is not None:
             raise InvalidArgumentError("if_version is for a step that writes a resident tensor")
         for name, value in list(literals.items()):
             if (slot := self._reference(value, scope, label)) is not None:
                 operands[name] = slot
                 literals[name] = None
-        check_given(form.op, literals, operands)
-        results = self._new_slots(form.op.outputs)
-        linked = OpStep(label, operands, results, form, literals, None if backend is None else backend_named(backend))
+        check_given(variant.op, literals, operands)
+        results = self._new_slots(variant.op.outputs)
+        linked = OpStep(
+            label, operands, results, variant, literals, None if backend is None else backend_named(backend)
+        )
         if self.program.write and self.program.write.in_place:
             linked.backend = NATIVE
-        linked.allocates = not (self.program.write and self.program.write.in_place and form.op.writes_rows)
+        linked.allocates = not (self.program.write and self.program.write.in_place and variant.op.writes_rows)
         self.program.steps.append(linked)
         return results
 

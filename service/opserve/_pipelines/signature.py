@@ -11,7 +11,7 @@ from opserve._pipelines.planning import follow
 from opserve._pipelines.saved import SavedPipeline
 from opserve._pipelines.steps import Known, ModelStep, OpStep
 from opserve._store.store import Store
-from opserve_kernels._catalogue.declaration import UNKNOWN, DatatypeError, Spec
+from opserve_kernels._catalogue.declaration import UNKNOWN, DatatypeError, TensorSpec
 from opserve_kernels._errors import OpError
 
 _TRIAL_SIZE = 5040  # Most reshapes divide it.
@@ -22,14 +22,16 @@ def linked(name: str, version: int, saved: SavedPipeline, find_model: FindModel)
     return link(saved.definition, [port.name for port in saved.inputs], find_model, f"{name}/{version}")
 
 
-def _declared(program: Program, saved: SavedPipeline) -> dict[int, Spec]:
-    return {program.inputs[port.name]: Spec(port.dtype, tuple(port.shown_shape)) for port in saved.inputs}
+def _declared(program: Program, saved: SavedPipeline) -> dict[int, TensorSpec]:
+    return {program.inputs[port.name]: TensorSpec(port.dtype, tuple(port.shown_shape)) for port in saved.inputs}
 
 
-def _trial(program: Program, given: Mapping[int, Spec], size: int, number: int) -> tuple[list[Known], list[OpError]]:
+def _trial(
+    program: Program, given: Mapping[int, TensorSpec], size: int, number: int
+) -> tuple[list[Known], list[OpError]]:
     """Return the outputs and the errors if every free size were `size`, and every referenced parameter `number`."""
 
-    def settled(spec: Spec) -> Spec:
+    def settled(spec: TensorSpec) -> TensorSpec:
         return spec._replace(shape=tuple(size if each == UNKNOWN else each for each in spec.shape))
 
     known: dict[int, Known] = {slot: settled(spec) for slot, spec in given.items()}
@@ -37,7 +39,7 @@ def _trial(program: Program, given: Mapping[int, Spec], size: int, number: int) 
     for step in program.steps:
         operands = {name: known.get(slot) for name, slot in step.operands.items()}
         if isinstance(step, OpStep):
-            operands |= {name: np.array(number) for name in operands if name not in step.form.op.tensor_names}
+            operands |= {name: np.array(number) for name in operands if name not in step.variant.op.tensor_names}
         try:
             results = step.plan(operands, _NO_LIMIT, {})
         except OpError as error:
@@ -66,7 +68,7 @@ def output_ports(program: Program, saved: SavedPipeline, store: Store) -> list[P
     given = _declared(program, saved)
     for name, slot in program.residents.items():
         with suppress(OpError):
-            given[slot] = Spec(store.find(name).array.dtype, store.find(name).array.shape)
+            given[slot] = TensorSpec(store.find(name).array.dtype, store.find(name).array.shape)
     trials = (_trial(program, given, _TRIAL_SIZE * factor, factor)[0] for factor in (1, 2))
     return [
         Port(name, one.dtype, tuple(a if a == b else None for a, b in zip(one.shape, two.shape, strict=True)))

@@ -8,22 +8,22 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from opserve._core.ops import Backends
+from opserve._core.ops import BackendChoice
 from opserve._models.signature import Port, check_inputs
-from opserve._store.store import Access
+from opserve._store.store import Transaction
 from opserve_kernels._arguments import check_given
-from opserve_kernels._catalogue.declaration import UNKNOWN, Form, Shaped, Spec
+from opserve_kernels._blocking import may_block
+from opserve_kernels._catalogue.declaration import UNKNOWN, OpVariant, TensorOrSpec, TensorSpec
 from opserve_kernels._datatypes import Array
-from opserve_kernels._deferral import about_to_block
-from opserve_kernels._engine import Job, admit, check_room, outline
+from opserve_kernels._engine import BoundOp, admit, check_results_fit, outline
 from opserve_kernels._placement import DeviceTensor, on_host
 
 if TYPE_CHECKING:
     from opserve._models.onnx_model import OnnxModel
 
 # Before the run, a value is at hand, or its shape is known in whole or in part, or nothing is.
-Known: TypeAlias = Shaped | None
-Outlines: TypeAlias = dict[int, Job]  # of the op steps whose shapes are settled, by the step's identity
+Known: TypeAlias = TensorOrSpec | None
+Outlines: TypeAlias = dict[int, BoundOp]  # of the op steps whose shapes are settled, by the step's identity
 
 
 def has_shape(value: Known) -> bool:
@@ -32,9 +32,9 @@ def has_shape(value: Known) -> bool:
 
 @dataclass(slots=True)
 class Context:
-    backends: Backends
-    access: Access
-    room: int  # the bytes that the next result may take
+    backends: BackendChoice
+    transaction: Transaction
+    available_bytes: int  # the bytes that the next result may take
     outlines: Outlines
     ran: dict[str, None] = field(default_factory=dict)  # the back ends so far, in order
 
@@ -46,7 +46,7 @@ class Step(ABC):
     results: dict[str, int]  # slots, by output
 
     @abstractmethod
-    def plan(self, known: Mapping[str, Known], room: int, outlines: Outlines) -> Mapping[str, Spec]:
+    def plan(self, known: Mapping[str, Known], available_bytes: int, outlines: Outlines) -> Mapping[str, TensorSpec]:
         """Check what can be checked, and return what is then known of the results."""
 
     @abstractmethod
@@ -55,63 +55,65 @@ class Step(ABC):
 
 @dataclass(slots=True)
 class OpStep(Step):
-    form: Form
+    variant: OpVariant
     literals: dict[str, Any]
     backend: str | None
     allocates: bool = True  # False if its result takes no new memory
 
-    def plan(self, known: Mapping[str, Known], room: int, outlines: Outlines) -> Mapping[str, Spec]:
-        op = self.form.op
+    def plan(self, known: Mapping[str, Known], available_bytes: int, outlines: Outlines) -> Mapping[str, TensorSpec]:
+        op = self.variant.op
         # A tensor needs only its shape, but a parameter needs its value.
         pending = [
             name
             for name, value in known.items()
-            if not has_shape(value) or (type(value) is Spec and name not in op.tensor_names)
+            if not has_shape(value) or (type(value) is TensorSpec and name not in op.tensor_names)
         ]
         if pending:
             check_given(op, {**self.literals, **known}, pending)
             return {}
-        job = outline(self.form, {**self.literals, **known})
-        if has_shape(job.plan.out):
-            outlines[id(self)] = job
+        bound = outline(self.variant, {**self.literals, **known})
+        if has_shape(bound.plan.out):
+            outlines[id(self)] = bound
             if self.allocates:
-                check_room(job.plan, room)
-        return dict(zip(op.outputs, (job.plan.out, *job.plan.further), strict=True))
+                check_results_fit(bound.plan, available_bytes)
+        return dict(zip(op.outputs, (bound.plan.out, *bound.plan.extra_outputs), strict=True))
 
-    def backends(self, context: Context) -> Backends:
+    def backends(self, context: Context) -> BackendChoice:
         return context.backends._replace(named=self.backend) if self.backend else context.backends
 
-    def compute(self, job: Job, context: Context) -> Mapping[str, Any]:
-        outputs, backend = self.backends(context).run(job, may_stay=True)
+    def compute(self, bound: BoundOp, context: Context) -> Mapping[str, Any]:
+        outputs, backend = self.backends(context).run(bound, may_stay=True)
         context.ran[backend] = None
         return outputs
 
-    def _as_planned(self, values: Mapping[str, Any], context: Context) -> Job | None:
+    def _as_planned(self, values: Mapping[str, Any], context: Context) -> BoundOp | None:
         """The planned job with its tensors swapped in."""
-        if (job := context.outlines.get(id(self))) is None:
+        if (bound := context.outlines.get(id(self))) is None:
             return None
-        return Job(job.op, {name: values.get(name, planned) for name, planned in job.tensors.items()}, job.plan)
+        return BoundOp(
+            bound.op, {name: values.get(name, planned) for name, planned in bound.tensors.items()}, bound.plan
+        )
 
-    def _outlined(self, values: Mapping[str, Any]) -> Job:
+    def _outlined(self, values: Mapping[str, Any]) -> BoundOp:
         """Data that lies on a device stays there, unless its values decide the result's shape."""
-        op = self.form.op
+        op = self.variant.op
         data: dict[str, Any] = {
             name: value
             for name, value in values.items()
             if type(value) is DeviceTensor and name in op.tensor_names and name not in op.index_names
         }
-        known = {name: Spec(v.dtype, v.shape) if name in data else on_host(v) for name, v in values.items()}
-        job = outline(self.form, {**self.literals, **known})
-        if data and not has_shape(job.plan.out):
-            job = outline(self.form, {**self.literals, **{name: on_host(value) for name, value in values.items()}})
-        return job._replace(tensors={**job.tensors, **data})
+        known = {name: TensorSpec(v.dtype, v.shape) if name in data else on_host(v) for name, v in values.items()}
+        bound = outline(self.variant, {**self.literals, **known})
+        if data and not has_shape(bound.plan.out):
+            bound = outline(self.variant, {**self.literals, **{name: on_host(value) for name, value in values.items()}})
+        return bound._replace(tensors={**bound.tensors, **data})
 
-    def job(self, values: Mapping[str, Any], context: Context) -> Job:
-        job = self._as_planned(values, context) or self._outlined(values)
-        return admit(job, context.room if self.allocates else job.plan.out.nbytes)
+    def bound(self, values: Mapping[str, Any], context: Context) -> BoundOp:
+        bound = self._as_planned(values, context) or self._outlined(values)
+        return admit(bound, context.available_bytes if self.allocates else bound.plan.out.nbytes)
 
     def run(self, values: Mapping[str, Any], context: Context) -> Mapping[str, Any]:
-        return self.compute(self.job(values, context), context)
+        return self.compute(self.bound(values, context), context)
 
 
 @dataclass(slots=True)
@@ -120,12 +122,12 @@ class SignatureStep(Step):
 
     ports: Sequence[Port]
 
-    def plan(self, known: Mapping[str, Known], room: int, outlines: Outlines) -> Mapping[str, Spec]:
+    def plan(self, known: Mapping[str, Known], available_bytes: int, outlines: Outlines) -> Mapping[str, TensorSpec]:
         check_inputs(self.ports, known)
         return {}
 
     def run(self, values: Mapping[str, Any], context: Context) -> Mapping[str, Any]:
-        return self.plan(values, context.room, {})
+        return self.plan(values, context.available_bytes, {})
 
 
 @dataclass(slots=True)
@@ -133,13 +135,13 @@ class ModelStep(Step):
     model: "OnnxModel"
     wanted: set[int] = field(default_factory=set)  # the slots of the results that something reads
 
-    def plan(self, known: Mapping[str, Known], room: int, outlines: Outlines) -> Mapping[str, Spec]:
+    def plan(self, known: Mapping[str, Known], available_bytes: int, outlines: Outlines) -> Mapping[str, TensorSpec]:
         """The shapes that a model declares for its outputs may be wrong, so later steps wait for the real ones."""
         check_inputs([*self.model.inputs, *self.model.optional_inputs], known)
         return {}
 
     def run(self, values: Mapping[str, Array], context: Context) -> Mapping[str, Array]:
-        about_to_block()
+        may_block()
         context.ran[self.model.backend] = None
         wanted = [name for name, slot in self.results.items() if slot in self.wanted] or list(self.results)
-        return self.model.run(values, wanted, context.room, context.access)
+        return self.model.run(values, wanted, context.available_bytes, context.transaction)

@@ -6,7 +6,7 @@ from typing import Self
 
 from opserve._errors import OverloadedError
 from opserve_kernels._errors import TooLargeError
-from opserve_kernels._memory import DEFAULT_LIMIT, keep_at_most
+from opserve_kernels._memory import DEFAULT_LIMIT, set_pool_limit
 
 # A request may hold this much uncounted, so that a full server still takes a DELETE. The connections bound the total.
 ALLOWANCE = 1 << 16
@@ -16,30 +16,33 @@ class Budget:
     def __init__(self, limit: int, reclaim: Callable[[], bool]) -> None:
         """`reclaim` gives up some memory that is held only for a download, or returns False if there is none."""
         self.limit = limit
-        self.lasting = 0  # held by resident tensors, and whatever else outlives a request
-        self.passing = 0  # held by requests under way
+        self.resident_bytes = 0  # held by resident tensors, and whatever else outlives a request
+        self.request_bytes = 0  # held by requests under way
         self.reclaim = reclaim
         self._guard = threading.Lock()
         self._reusable = 0
         self.take(0, 0)
 
-    def take(self, lasting: int, passing: int) -> bool:
+    def take(self, resident_bytes: int, request_bytes: int) -> bool:
         """Take or give back some bytes. False, with nothing changed, if they are not free."""
         with self._guard:
-            free = self.limit - (self.lasting + lasting) - (self.passing + passing)
+            free = self.limit - (self.resident_bytes + resident_bytes) - (self.request_bytes + request_bytes)
             if free < 0:
                 return False
-            self.lasting, self.passing = self.lasting + lasting, self.passing + passing
+            self.resident_bytes, self.request_bytes = (
+                self.resident_bytes + resident_bytes,
+                self.request_bytes + request_bytes,
+            )
             # Freed blocks that are kept for reuse give way to what is counted.
             if (reusable := min(free, self.limit // 8, DEFAULT_LIMIT)) != self._reusable:
-                keep_at_most(reusable)
+                set_pool_limit(reusable)
                 self._reusable = reusable
             return True
 
-    def refusal(self, what: str, nbytes: int, room: int) -> TooLargeError:
+    def refusal(self, what: str, nbytes: int, available_bytes: int) -> TooLargeError:
         return TooLargeError(
-            f"{what} needs {nbytes} bytes, but only {max(room, 0)} of the {self.limit} that --max-memory-bytes allows"
-            " are free"
+            f"{what} needs {nbytes} bytes, but only {max(available_bytes, 0)} of the {self.limit}"
+            " that --max-memory-bytes allows are free"
         )
 
 
@@ -60,9 +63,11 @@ class Lease:
         budget = self._budget
         while not self.try_resize(nbytes):
             if nbytes > budget.limit or not budget.reclaim():
-                raise budget.refusal(what, nbytes, budget.limit - budget.lasting - budget.passing + self.nbytes)
+                raise budget.refusal(
+                    what, nbytes, budget.limit - budget.resident_bytes - budget.request_bytes + self.nbytes
+                )
 
-    def hand_over(self) -> "Lease":
+    def transfer(self) -> "Lease":
         """A new lease with this one's bytes, for an owner that outlives it."""
         heir, self.nbytes = Lease(self._budget, self.nbytes), 0
         return heir
@@ -77,54 +82,54 @@ class Lease:
         self.release()
 
 
-class Account:
+class MemoryAccount:
     """The memory that one request holds: its body, its tensors, its results and their temporaries.
 
     Asking for too much is a 413 if the request could not have it even alone, and otherwise a 503.
     """
 
-    __slots__ = ("_budget", "_set_aside", "counted", "held")
+    __slots__ = ("_budget", "_reserved", "counted", "held")
 
     def __init__(self, budget: Budget) -> None:
         self._budget = budget
         self.held = 0
-        self._set_aside = 0  # for what the request will leave behind
+        self._reserved = 0  # for what the request will leave behind
         self.counted = 0
 
-    def _count(self, held: int, set_aside: int, what: str, nbytes: int) -> None:
-        budget, counted = self._budget, max(held - ALLOWANCE, 0) + set_aside
+    def _count(self, held: int, reserve: int, what: str, nbytes: int) -> None:
+        budget, counted = self._budget, max(held - ALLOWANCE, 0) + reserve
         while counted != self.counted and not budget.take(0, counted - self.counted):
-            if counted <= budget.limit - budget.lasting:
+            if counted <= budget.limit - budget.resident_bytes:
                 raise OverloadedError(f"{what} needs {nbytes} bytes, which other requests hold for now")
             if counted > budget.limit or not budget.reclaim():  # Downloads are cut off to make room.
-                raise budget.refusal(what, nbytes, budget.limit - budget.lasting - max(counted - nbytes, 0))
-        self.held, self._set_aside, self.counted = held, set_aside, counted
+                raise budget.refusal(what, nbytes, budget.limit - budget.resident_bytes - max(counted - nbytes, 0))
+        self.held, self._reserved, self.counted = held, reserve, counted
 
     def hold(self, nbytes: int, what: str = "the request") -> None:
         """Make this the whole of what the request holds."""
         if nbytes <= ALLOWANCE and not self.counted:
             self.held = nbytes
         else:
-            self._count(nbytes, self._set_aside, what, nbytes)
+            self._count(nbytes, self._reserved, what, nbytes)
 
     def charge(self, nbytes: int, what: str = "the work") -> None:
         if self.held + nbytes <= ALLOWANCE:
             self.held += nbytes
         else:
-            self._count(self.held + nbytes, self._set_aside, what, nbytes)
+            self._count(self.held + nbytes, self._reserved, what, nbytes)
 
     def shrink_to(self, nbytes: int) -> None:
         if nbytes < self.held:
             self.hold(nbytes)
 
-    def set_aside(self, nbytes: int, what: str, already_held: int = 0) -> None:
-        """Count bytes that `bequeath` will pass on. That cannot fail, so it may follow a commit."""
-        self._count(max(self.held - already_held, 0), self._set_aside + nbytes, what, nbytes)
+    def reserve(self, nbytes: int, what: str, already_held: int = 0) -> None:
+        """Count bytes that `transfer` will pass on. That cannot fail, so it may follow a commit."""
+        self._count(max(self.held - already_held, 0), self._reserved + nbytes, what, nbytes)
 
-    def bequeath(self, nbytes: int) -> Lease:
-        assert nbytes <= self._set_aside
+    def transfer(self, nbytes: int) -> Lease:
+        assert nbytes <= self._reserved
         self._budget.take(nbytes, -nbytes)
-        self._set_aside, self.counted = self._set_aside - nbytes, self.counted - nbytes
+        self._reserved, self.counted = self._reserved - nbytes, self.counted - nbytes
         return Lease(self._budget, nbytes)
 
     def close(self) -> None:

@@ -8,7 +8,7 @@ from functools import partial
 
 from opserve._disk.folder import DataFolder
 from opserve._errors import NotFoundError
-from opserve._store.resident import CutOffError, View
+from opserve._store.resident import SnapshotLostError, SnapshotReader
 from opserve._store.store import Store
 
 _log = logging.getLogger("opserve")
@@ -61,14 +61,14 @@ class Checkpointer:
     def _checkpoint(self, name: str) -> None:
         with suppress(NotFoundError):
             try:
-                with self._store.access([name]) as access:
-                    view = access.view(name)
-                self._save(name, view)
-            except CutOffError:  # No memory for the rows written meanwhile, so writers must wait instead.
-                with self._store.access([name]) as access:
-                    self._save(name, access.view(name))
+                with self._store.transaction([name]) as transaction:
+                    reader = transaction.open_reader(name)
+                self._save(name, reader)
+            except SnapshotLostError:  # No memory for the rows written meanwhile, so writers must wait instead.
+                with self._store.transaction([name]) as transaction:
+                    self._save(name, transaction.open_reader(name))
 
-    def _save(self, name: str, view: View) -> None:
-        with view:
+    def _save(self, name: str, reader: SnapshotReader) -> None:
+        with reader:
             if not self._stopping.is_set():
-                self._folder.checkpoint(name, view.version, view.spec, view.pieces())
+                self._folder.checkpoint(name, reader.version, reader.spec, reader.pieces())

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from opserve._store.resident import Resident
 from opserve_kernels._backends import cuda_device
+from opserve_kernels._blocking import may_block
 from opserve_kernels._datatypes import Array
-from opserve_kernels._deferral import about_to_block
 from opserve_kernels._errors import UnsupportedError
 
 
@@ -59,7 +59,7 @@ class DeviceCopies:
         if not resident.array.size:
             return resident.array
         if (copy := self._current(resident)) is None:
-            about_to_block()
+            may_block()
             with self._copying:
                 copy = self._current(resident) or self._copy(resident)
         copy.last_used = next(self._clock)

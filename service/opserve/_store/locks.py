@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from opserve_kernels._deferral import about_to_block
+from opserve_kernels._blocking import may_block
 
 
 @dataclass(slots=True)
@@ -32,7 +32,7 @@ class NameLocks:
             lock = self._locks.setdefault(name, _Lock())
             if not lock.waiting and lock.try_enter(exclusive):
                 return
-            about_to_block()
+            may_block()
             turn = threading.Event()
             lock.waiting.append((exclusive, turn))
         turn.wait()

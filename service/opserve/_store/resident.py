@@ -9,19 +9,19 @@ import numpy as np
 from opserve._store.budget import Budget, Lease
 from opserve._store.mapped_file import MappedFile
 from opserve_client._wire.tensors import aligned_buffer
-from opserve_kernels._catalogue.declaration import Spec
+from opserve_kernels._catalogue.declaration import TensorSpec
 from opserve_kernels._datatypes import UINT8, Array
 
 _BLOCK = 256  # Old contents are kept in blocks of this many bytes, whatever the rows of a write are.
 PIECE_BYTES = 1 << 22
 
 
-def allocate(spec: Spec) -> Array:
+def allocate(spec: TensorSpec) -> Array:
     """Memory of its own, starting at a cache line so that rows span as few of them as they can."""
     return np.ndarray(spec.shape, spec.dtype, aligned_buffer(spec.nbytes))
 
 
-class CutOffError(Exception):
+class SnapshotLostError(Exception):
     """A view needed more memory than the budget had, or its file was overwritten."""
 
 
@@ -34,7 +34,7 @@ class Resident:
         self.file = file
         self.key: str | None = None  # It is set where the name does not spell the key in its safetensors file.
         self.retired = False
-        self.views: list[View] = []
+        self.readers: list[SnapshotReader] = []
         self._lease = lease
         self._guard = threading.Lock()
 
@@ -43,26 +43,26 @@ class Resident:
         self.retired = True
         self.forget(None)
 
-    def watch(self, view: "View") -> None:
+    def watch(self, reader: "SnapshotReader") -> None:
         with self._guard:
-            self.views = [*self.views, view]
+            self.readers = [*self.readers, reader]
 
-    def forget(self, view: "View | None") -> None:
+    def forget(self, reader: "SnapshotReader | None") -> None:
         with self._guard:
-            self.views = [other for other in self.views if other is not view]
-            if self.retired and not self.views:
+            self.readers = [other for other in self.readers if other is not reader]
+            if self.retired and not self.readers:
                 self._lease.release()
 
 
-class View:
+class SnapshotReader:
     """A tensor's bytes as of one version, read once from front to back while writes go on.
 
     Open it under the tensor's lock. A writer calls `preserve` before it changes rows.
     """
 
-    def __init__(self, resident: Resident, budget: Budget, open_views: set["View"]) -> None:
+    def __init__(self, resident: Resident, budget: Budget, open_readers: set["SnapshotReader"]) -> None:
         self.version = resident.version
-        self.spec = Spec(resident.array.dtype, resident.array.shape)
+        self.spec = TensorSpec(resident.array.dtype, resident.array.shape)
         flat = resident.array.reshape(-1).view(UINT8)
         whole = flat.size - flat.size % _BLOCK
         self._resident: Resident | None = resident
@@ -74,8 +74,8 @@ class View:
         )  # Block b's old bytes are _saved[_slots[b] - 1], if it has a slot.
         self._lease = Lease(budget)
         self._guard = threading.RLock()
-        self._open_views = open_views
-        open_views.add(self)
+        self._open_readers = open_readers
+        open_readers.add(self)
         resident.watch(self)
 
     @property
@@ -105,7 +105,7 @@ class View:
     def _next_piece(self) -> Array:
         with self._guard:
             if self._resident is None:
-                raise CutOffError("what was written meanwhile outgrew --max-memory-bytes")
+                raise SnapshotLostError("what was written meanwhile outgrew --max-memory-bytes")
             span = slice(self._next_block, self._next_block + PIECE_BYTES // _BLOCK)
             piece, slots = self._blocks[span].copy(), self._slots[span]
             changed = np.flatnonzero(slots)
@@ -113,7 +113,7 @@ class View:
                 piece[changed] = self._saved[slots[changed] - 1]
             self._next_block = span.stop
             if self._resident.file and self._resident.file.has_changed():
-                raise CutOffError("its file was overwritten in place")
+                raise SnapshotLostError("its file was overwritten in place")
         return piece.reshape(-1)
 
     def pieces(self) -> Iterator[bytes | memoryview]:
@@ -126,7 +126,7 @@ class View:
             resident, self._resident = self._resident, None
             self._blocks = self._saved = self._slots = np.empty(0, UINT8)
             self._lease.release()
-            self._open_views.discard(self)
+            self._open_readers.discard(self)
             if resident is not None:
                 resident.forget(self)
 

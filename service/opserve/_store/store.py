@@ -11,24 +11,24 @@ from opserve._disk.folder import DataFolder
 from opserve._disk.snapshots import Snapshot
 from opserve._errors import ConflictError, NotFoundError, StartupError
 from opserve._names import name_problem
-from opserve._store.budget import Account, Budget, Lease
+from opserve._store.budget import Budget, Lease, MemoryAccount
 from opserve._store.device_copies import DeviceCopies
+from opserve._store.idempotency import RECORD_SECONDS, IdempotencyRecord, IdempotencyRecords
 from opserve._store.locks import NameLocks
-from opserve._store.receipts import RECEIPT_SECONDS, Receipt, ReceiptsInMemory
-from opserve._store.resident import Resident, View, allocate
+from opserve._store.resident import Resident, SnapshotReader, allocate
+from opserve_kernels._blocking import may_block
 from opserve_kernels._datatypes import Array
-from opserve_kernels._deferral import about_to_block
-from opserve_kernels._engine import Job, rows_after, write_rows, written_rows
+from opserve_kernels._engine import BoundOp, rows_after, write_rows, written_rows
 from opserve_kernels._errors import InvalidArgumentError, TooLargeError, show
 
 _BARE_REPLY_BYTES = 4096
 
 
-class Write(NamedTuple):
+class WriteIntent(NamedTuple):
     """What a request means to write."""
 
     name: str
-    account: Account
+    account: MemoryAccount
     if_version: int | None = None
     key: str | None = None
     fingerprint: bytes = b""
@@ -37,13 +37,13 @@ class Write(NamedTuple):
 class Store:
     def __init__(self, max_bytes: int, data: Path | None, max_device_bytes: int | None) -> None:
         self.device_copies = DeviceCopies(max_device_bytes)
-        self.budget = Budget(max_bytes, lambda: self._receipts.drop_expired() or self._cut_off_a_view())
+        self.budget = Budget(max_bytes, lambda: self._records.drop_expired() or self._drop_a_reader())
         self.files: Mapping[str, Resident] = {}  # read-only; replaced whole by the repository
         self.folder = DataFolder(data) if data else None
         self._tensors: dict[str, Resident] = {}
         self._locks = NameLocks()
-        self._views: set[View] = set()
-        self._receipts = ReceiptsInMemory(max_bytes)
+        self._readers: set[SnapshotReader] = set()
+        self._records = IdempotencyRecords(max_bytes)
         # New names start above every deleted tensor's version, so no name has one twice, and nothing is kept per name.
         self._version_floor = 0
         self._floor_guard = threading.Lock()
@@ -62,17 +62,17 @@ class Store:
         self._version_floor = folder.version_floor()
         folder.remove_strays()
 
-    def _cut_off_a_view(self) -> bool:
-        greediest = max(self._views.copy(), key=lambda view: view.extra_bytes, default=None)
+    def _drop_a_reader(self) -> bool:
+        greediest = max(self._readers.copy(), key=lambda reader: reader.extra_bytes, default=None)
         if greediest is None or not greediest.extra_bytes:
             return False
         greediest.close()
         return True
 
-    def room(self, account: Account) -> int:
+    def available_bytes(self, account: MemoryAccount) -> int:
         """The further bytes that a request could have, if it were alone. Downloads give way, so they do not count."""
-        yielding = sum(view.extra_bytes for view in self._views.copy()) if self._views else 0
-        return self.budget.limit - max(self.budget.lasting - yielding, 0) - account.counted
+        yielding = sum(reader.extra_bytes for reader in self._readers.copy()) if self._readers else 0
+        return self.budget.limit - max(self.budget.resident_bytes - yielding, 0) - account.counted
 
     def find(self, name: str) -> Resident:
         """Without the name's lock, only the result's datatype, shape and version may be read."""
@@ -95,23 +95,23 @@ class Store:
             raise ConflictError(f"{name!r} is a file in the models folder, so it is read-only")
 
     def stage(self, array: Array) -> AbstractContextManager[Snapshot | None]:
-        """Put a whole tensor on disk, ready for `Access.replace`. That needs no lock."""
+        """Put a whole tensor on disk, ready for `Transaction.replace`. That needs no lock."""
         return self.folder.stage(array) if self.folder else nullcontext()
 
     @contextmanager
-    def access(self, reads: Iterable[str], write: Write | None = None) -> Iterator["Access"]:
+    def transaction(self, reads: Iterable[str], write: WriteIntent | None = None) -> Iterator["Transaction"]:
         locks = dict.fromkeys(reads, False)
         if write is not None:
-            about_to_block()
+            may_block()
             locks[write.name] = True
             if write.key is not None:
                 locks[f" {write.key}"] = True  # No tensor's name has a space.
         while True:
             with self._locks.holding(locks):
                 if write is None or self.folder is None or not self.folder.log_is_full(write.name):
-                    yield (access := Access(self, write))
+                    yield (transaction := Transaction(self, write))
                     if write is None:  # A write has checked before its commit.
-                        access.check_files()
+                        transaction.check_files()
                     return
             self.folder.wait_for_checkpoint(write.name)  # The checkpoint needs the tensor's lock.
 
@@ -121,16 +121,16 @@ def check_name(name: str) -> None:
         raise InvalidArgumentError(f"{show(name)} cannot name a tensor: {problem}")
 
 
-class Access:
+class Transaction:
     """A request's hold on the tensors that it names. It may make its one write."""
 
-    def __init__(self, store: Store, write: Write | None) -> None:
+    def __init__(self, store: Store, write: WriteIntent | None) -> None:
         self._store = store
         self._write = write
         self._read: dict[int, Resident] = {}  # by the identity of their arrays
         self.versions: dict[str, int] = {}  # of what was read
-        self.first_reply = None if write is None else self._first_reply(write)
-        if write is not None and self.first_reply is None:
+        self.earlier_reply = None if write is None else self._earlier_reply(write)
+        if write is not None and self.earlier_reply is None:
             store.check_writable(write.name)
             current = store._tensors.get(write.name)
             found = current.version if current else 0
@@ -139,11 +139,11 @@ class Access:
                 raise ConflictError(f"if_version is {write.if_version}, but {write.name!r} {state}")
             self.next_version = (found or store._version_floor) + 1
 
-    def _first_reply(self, write: Write) -> bytes | None:
-        receipt = None if write.key is None else (self._store.folder or self._store._receipts).find_receipt(write.key)
-        if receipt is not None and receipt.fingerprint != write.fingerprint:
+    def _earlier_reply(self, write: WriteIntent) -> bytes | None:
+        record = None if write.key is None else (self._store.folder or self._store._records).find_record(write.key)
+        if record is not None and record.fingerprint != write.fingerprint:
             raise ConflictError(f"the Idempotency-Key {show(write.key)} was used for another request")
-        return receipt and receipt.reply
+        return record and record.reply
 
     @property
     def keeps_reply(self) -> bool:
@@ -152,7 +152,7 @@ class Access:
     def read(self, name: str) -> Array:
         resident = self._store.find(name)
         if resident.file is not None:
-            about_to_block()  # Its pages may be on disk.
+            may_block()  # Its pages may be on disk.
             if resident.file.has_changed():
                 resident.file.reload()
                 resident = self._store.find(name)
@@ -174,66 +174,66 @@ class Access:
         return tensor if resident is None else self._store.device_copies.of(resident)
 
     @property
-    def _account(self) -> Account:
+    def _account(self) -> MemoryAccount:
         assert self._write is not None
         return self._write.account
 
-    def set_aside(self, nbytes: int, what: str) -> None:
-        self._account.set_aside(nbytes, what)
+    def reserve(self, nbytes: int, what: str) -> None:
+        self._account.reserve(nbytes, what)
 
-    def view(self, name: str) -> View:
+    def open_reader(self, name: str) -> SnapshotReader:
         """A view that stays steady after this access ends."""
-        return View(self._read[id(self.read(name))], self._store.budget, self._store._views)
+        return SnapshotReader(self._read[id(self.read(name))], self._store.budget, self._store._readers)
 
     @contextmanager
-    def _committing(self, reply: bytes) -> Iterator[tuple[str, Receipt | None]]:
+    def _committing(self, reply: bytes) -> Iterator[tuple[str, IdempotencyRecord | None]]:
         assert self._write is not None
         self.check_files()
         name, account, _, key, fingerprint = self._write
-        receipt = None if key is None else Receipt(key, fingerprint, reply, time.time() + RECEIPT_SECONDS)
-        if receipt is None or self._store.folder:
-            yield name, receipt
+        record = None if key is None else IdempotencyRecord(key, fingerprint, reply, time.time() + RECORD_SECONDS)
+        if record is None or self._store.folder:
+            yield name, record
             return
         counted = len(reply) if len(reply) > _BARE_REPLY_BYTES else 0  # Only one with outputs is worth it.
-        account.set_aside(counted, "keeping the reply")
-        yield name, receipt
-        self._store._receipts.add(receipt, account.bequeath(counted))
+        account.reserve(counted, "keeping the reply")
+        yield name, record
+        self._store._records.add(record, account.transfer(counted))
 
     def replace(self, array: Array, snapshot: Snapshot | None, reply: bytes) -> None:
         """Make `array`, which nothing else may hold, and whose bytes are set aside, the whole tensor."""
         store = self._store
-        with self._committing(reply) as (name, receipt):
+        with self._committing(reply) as (name, record):
             if store.folder and snapshot:
-                store.folder.commit_tensor(name, self.next_version, snapshot, receipt)
+                store.folder.commit_tensor(name, self.next_version, snapshot, record)
             old = store._tensors.get(name)
-            store._tensors[name] = Resident(array, self.next_version, self._account.bequeath(array.nbytes))
+            store._tensors[name] = Resident(array, self.next_version, self._account.transfer(array.nbytes))
             if old:
                 old.retire()
 
-    def update_rows(self, job: Job, reply: bytes) -> None:
+    def update_rows(self, bound: BoundOp, reply: bytes) -> None:
         """Run an op that writes rows of the tensor, at a cost that follows the update and not the tensor."""
         store = self._store
-        with self._committing(reply) as (name, receipt):
+        with self._committing(reply) as (name, record):
             resident = store._tensors[name]
             if store.folder:
-                rows, values = rows_after(job)
-                store.folder.commit_rows(name, self.next_version, rows, values, receipt)
+                rows, values = rows_after(bound)
+                store.folder.commit_rows(name, self.next_version, rows, values, record)
                 _preserve(resident, rows, values)
                 if values.size:
                     resident.array.reshape(-1, values.shape[1])[rows] = values
             else:
-                if resident.views:
-                    table, rows = written_rows(job)
+                if resident.readers:
+                    table, rows = written_rows(bound)
                     _preserve(resident, rows, table)
-                write_rows(job)
+                write_rows(bound)
             resident.version = self.next_version
 
     def delete(self, reply: bytes) -> None:
         store = self._store
-        with self._committing(reply) as (name, receipt):
+        with self._committing(reply) as (name, record):
             resident = store.find(name)
             if store.folder:
-                store.folder.commit_delete(name, self.next_version, receipt)
+                store.folder.commit_delete(name, self.next_version, record)
             with store._floor_guard:
                 store._version_floor = max(store._version_floor, self.next_version)
             del store._tensors[name]
@@ -241,5 +241,5 @@ class Access:
 
 
 def _preserve(resident: Resident, rows: Array, matrix: Array) -> None:
-    for view in resident.views:
-        view.preserve(rows, matrix.shape[1] * matrix.itemsize)
+    for reader in resident.readers:
+        reader.preserve(rows, matrix.shape[1] * matrix.itemsize)

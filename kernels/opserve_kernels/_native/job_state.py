@@ -15,13 +15,13 @@ from numba.core import cgutils
 from opserve_kernels._native.intrinsics import define
 
 # The board's cells. Those that threads spin on have a cache line each.
-DISPATCHER, TAKEN, UNCLAIMED, UNFINISHED, FUNCTION, ARGUMENTS, COUNT, PIECES, FAILED = 0, 8, 16, 24, 32, 33, 34, 35, 36
+DISPATCHER, BUSY, UNCLAIMED, UNFINISHED, FUNCTION, ARGUMENTS, COUNT, PIECES, FAILED = 0, 8, 16, 24, 32, 33, 34, 35, 36
 HELPERS, STOPPING, MAX_HELPERS = 40, 41, 255
-ASLEEP, ALARM = 48, 48 + MAX_HELPERS  # A cell for each helper: whether it waits on its lock, and that lock.
-BOARD = np.zeros(ALARM + MAX_HELPERS, np.int64)
+ASLEEP, WAKE_LOCK = 48, 48 + MAX_HELPERS  # A cell for each helper: whether it waits on its lock, and that lock.
+JOB_STATE = np.zeros(WAKE_LOCK + MAX_HELPERS, np.int64)
 
 _SYMBOL = "opserve_board"  # Cached loops find the board by name, since its address differs in each process.
-llvmlite.binding.add_symbol(_SYMBOL, BOARD.ctypes.data)
+llvmlite.binding.add_symbol(_SYMBOL, JOB_STATE.ctypes.data)
 _PIECE_SUFFIX = ".piece"
 _WORD, _STATUS = ir.IntType(64), ir.IntType(32)
 _PIECE = ir.FunctionType(_WORD, [_WORD] * 3)  # arguments, start, stop -> whether it failed
@@ -94,7 +94,7 @@ def write(typing: Any, cell: Any, value: Any) -> Any:
 
 
 @define
-def exchanged(typing: Any, cell: Any, old: Any, new: Any) -> Any:
+def compare_and_swap(typing: Any, cell: Any, old: Any, new: Any) -> Any:
     """Compare and swap."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -121,7 +121,7 @@ release = _lock_call("PyThread_release_lock", ir.VoidType())
 
 
 @define
-def give_way(typing: Any) -> Any:
+def yield_cpu(typing: Any) -> Any:
     """Let another thread have this core, if one is waiting for it."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
@@ -131,7 +131,7 @@ def give_way(typing: Any) -> Any:
 
 
 @define
-def relax(typing: Any) -> Any:
+def pause_cpu(typing: Any) -> Any:
     """Tell the CPU that this is a spin, so that it favours the core's other hardware thread."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:

@@ -20,7 +20,7 @@ class _State(threading.local):
 _state = _State()
 
 
-def without_blocking(work: Callable[[], T]) -> T:
+def run_nonblocking(work: Callable[[], T]) -> T:
     """Run `work` here, raising `WouldBlockError` at its first slow step."""
     _state.responsive = True
     try:
@@ -29,13 +29,13 @@ def without_blocking(work: Callable[[], T]) -> T:
         _state.responsive = False
 
 
-def about_to_block() -> None:
+def may_block() -> None:
     """Call before a slow step, such as compiling."""
     if _state.responsive:
         raise WouldBlockError
 
 
-def about_to_touch(nbytes: int) -> None:
+def may_scan(nbytes: int) -> None:
     """Call before a pass over memory."""
     if nbytes > _QUICK_BYTES:
-        about_to_block()
+        may_block()
