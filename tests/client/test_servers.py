@@ -1,11 +1,18 @@
 """A handle belongs to one server."""
 
+import asyncio
+import contextlib
+import select
 import socket
+import socketserver
+import threading
+from http.server import BaseHTTPRequestHandler
 
 import numpy as np
 import pytest
 
-from opserve_client import AsyncClient, Client, InvalidArgumentError, _addresses, save_pipeline
+from opserve_client import AsyncClient, Client, DeadlineError, InvalidArgumentError, TransportError, save_pipeline
+from opserve_client._transport import Transport
 from tests.support.server import Server
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -18,13 +25,62 @@ MISUSES = {
     "fetch": lambda client, a, b: client.fetch(a, b),
     "infer": lambda client, a, b: client.infer("double", {"x": b}),
     "infer an expression": lambda client, a, b: client.infer("double", {"x": b * 2}),
-    "lazy_infer": lambda client, a, b: client.lazy_infer("double", {"x": b}),
-    "model's output": lambda client, a, b: client.lazy_infer("double", {"x": [1.0]})["y"] + b,
-    "operator": lambda client, a, b: a + b,
-    "method's parameter": lambda client, a, b: a.top_k(k=b.sum()),
+    "lazy_infer": lambda client, a, b: client.lazy_infer("double", {"x": b})["y"].numpy(),
+    "model's output": lambda client, a, b: (client.lazy_infer("double", {"x": [1.0]})["y"] + b).numpy(),
+    "operator": lambda client, a, b: (a + b).numpy(),
+    "method's parameter": lambda client, a, b: a.top_k(k=b.sum())["values"].numpy(),
     "method's out": lambda client, a, b: a.add(1, out=b),
+    "their model": lambda client, a, b: client.sum(a + b._client.lazy_infer("double", {"x": a})["y"]),
     "deep": lambda client, a, b: client.sum(-(client.lazy([1]) + (b * 2).sum())),
 }
+
+
+@contextlib.contextmanager
+def listening(handler):
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), handler) as listener:
+        listener.daemon_threads, listener.url = True, f"127.0.0.1:{listener.server_address[1]}"
+        threading.Thread(target=listener.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            yield listener
+        finally:
+            listener.shutdown()
+
+
+class Relay(socketserver.BaseRequestHandler):
+    """Copies bytes both ways between a client and the port `self.server.target`."""
+
+    def handle(self):
+        with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", self.server.target)) as upstream:
+            peers = {self.request: upstream, upstream: self.request}
+            while data := (source := select.select(list(peers), [], [])[0][0]).recv(1 << 16):
+                peers[source].sendall(data)
+
+
+class Metadata(BaseHTTPRequestHandler):
+    """Answers each GET with the next of `self.server.bodies`."""
+
+    def do_GET(self):
+        self.wfile.write(b"HTTP/1.0 200 OK\r\n\r\n" + self.server.bodies.pop(0))
+
+
+def model_output(url):
+    """Return a handle that belongs to the server at `url`, without sending anything."""
+    return Client(url).lazy_infer("double", {"x": np.float32([1])})["y"]
+
+
+@pytest.fixture
+def relay(server):
+    with listening(Relay) as listener:
+        listener.target = server.port
+        yield listener
+
+
+@pytest.fixture
+def sent(monkeypatch):
+    """The paths of the requests that any client sends."""
+    paths, send = [], Transport.send
+    monkeypatch.setattr(Transport, "send", lambda *arguments: paths.append(arguments[1].path) or send(*arguments))
+    return paths
 
 
 @pytest.fixture(scope="module")
@@ -39,9 +95,9 @@ def pair(client, make_client, other, name):
 
 
 @pytest.mark.parametrize("misuse", MISUSES.values(), ids=MISUSES)
-def test_another_servers_handle_is_refused(client, server, other, name, pair, misuse):
+def test_another_servers_handle_is_refused(client, server, other, name, pair, done, misuse):
     with pytest.raises(InvalidArgumentError, match=f"another server, {other.url}"):
-        misuse(client, *pair)
+        done(misuse(client, *pair))
     assert (server.fetch(name), other.fetch(name)) == (1, 2)
 
 
@@ -61,36 +117,101 @@ def test_local_values_belong_to_no_server(client, make_client, other, name, pair
 
 
 @pytest.mark.parametrize("kind", [Client, AsyncClient])
-@pytest.mark.parametrize("spelling", ["127.0.0.1:{}", "http://localhost:{}/", "HTTP://LocalHost:{}"])
-def test_clients_of_one_server_share_handles(client, server, name, done, kind, spelling):
-    second = kind(spelling.format(server.port))
+@pytest.mark.parametrize("spelling", ["127.0.0.1:{}", "http://localhost:{}/", "HTTP://LocalHost:{}", "127.0.0.1:{1}"])
+def test_clients_of_one_server_share_handles(client, server, relay, name, done, tmp_path, kind, spelling):
+    second = kind(spelling.format(server.port, relay.server_address[1]))
     a, b = client.put(name, np.float32([1])), done(second.tensor(name))
     assert client.scatter_nd_add_(b, [[0]], [1]) is b
     assert done((a + b).numpy()) == done((b + a).numpy()) == 4
+    local = client.lazy(np.float32([1]))
+    assert type(local + b) is type(local)
+    assert done((local + b).numpy()) == 3
+    save_pipeline(tmp_path / "p.json", {"out": a + b})
     done(second.close())
 
 
 @pytest.mark.parametrize(
-    ("first", "second", "verdict"),
+    ("first", "second", "equal"),
     [
-        ("http://a.test", "A.test:80/", "same"),
-        ("https://a.test:443/x", "https://a.test/x/", "same"),
-        ("a.test", "192.0.2.1", "same"),
-        ("a", "a.test", "same"),
-        ("0.0.0.0", "127.0.0.1", "same"),
-        ("a.test", "alias.test", "unsure"),
-        ("a.test", "b.test", "different"),
-        ("a.test/x", "a.test/y", "different"),
-        ("a.test", "a.test:81", "different"),
+        ("http://a.test", "A.test:80/", True),
+        ("https://a.test:443/x", "https://a.test/x/", True),
+        ("a.test", "b.test", False),
+        ("a.test/x", "a.test/y", False),
+        ("a.test", "a.test:81", False),
+        ("http://a.test", "https://a.test", False),
     ],
 )
-def test_which_urls_are_one_server(monkeypatch, first, second, verdict):
-    hosts = {"a": "192.0.2.1", "a.test": "192.0.2.1", "alias.test": "192.0.2.1", "b.test": "192.0.2.2"}
-    monkeypatch.setattr(socket, "getaddrinfo", lambda host, *_, **__: [(0, 0, 0, "", (hosts.get(host, host), 0))])
-    monkeypatch.setattr(_addresses, "_is_local", lambda ip: False)
-    a, b = (Client(url).lazy_infer("m", {})["y"] for url in (first, second))
-    if verdict == "same":
-        assert (a + b)._client is a._client
-    else:
-        with pytest.warns(match="same server") if verdict == "unsure" else pytest.raises(InvalidArgumentError):
-            a + b
+def test_which_urls_are_equal(sent, first, second, equal):
+    a, b = model_output(first), model_output(second)
+    assert (a + b)._client is a._client
+    assert (a._client._transport.address == b._client._transport.address) == equal
+    assert not sent
+
+
+def test_only_a_second_url_costs_requests(client, server, relay, sent):
+    assert client.sum(model_output(f"{server.url}/") + model_output(server.address)) == 4
+    assert sent == ["/v2/pipeline"]
+    assert client.sum(model_output(relay.url) + model_output(relay.url)) == 4
+    assert sent[1:] == ["/v2", "/v2", "/v2/pipeline"]
+
+
+def test_no_verdict_outlives_a_restart(client, make_client, server, relay, name):
+    with Server() as first:
+        relay.target, direct = first.port, make_client(first.url)
+        handle = make_client(relay.url).put(name, np.float32([1]))
+        assert direct.sum(handle) == 1
+        with pytest.raises(InvalidArgumentError, match="another server"):
+            client.sum(handle)
+    with Server("--port", first.port) as second:
+        second.put(name, np.float32([2]))
+        assert direct.sum(handle) == 2
+        relay.target = server.port
+        handle._client._transport.close()
+        server.put(name, np.float32([3]))
+        assert client.sum(handle) == 3
+        with pytest.raises(InvalidArgumentError, match="another server"):
+            direct.sum(handle)
+
+
+def test_a_restart_between_the_two_requests(tmp_path):
+    with listening(Metadata) as ours, listening(Metadata) as theirs:
+        ours.bodies = theirs.bodies = [b'{"instance": "old"}', b'{"instance": "new"}', b'{"instance": "new"}']
+        save_pipeline(tmp_path / "p.json", {"out": model_output(ours.url) + model_output(theirs.url)})
+        assert not ours.bodies
+
+
+@pytest.mark.parametrize("body", [b'{"name": "opserve"}', b"<html>"])
+def test_a_server_without_an_id_is_refused(client, make_client, body):
+    with listening(Metadata) as old:
+        old.bodies = [body] * 3
+        with pytest.raises(InvalidArgumentError, match="another server"):
+            client.sum(model_output(old.url))
+        with pytest.raises(InvalidArgumentError, match="no instance id"):
+            make_client(f"{old.url}/prefix").sum(model_output(old.url))
+
+
+def test_nothing_runs_if_a_server_cannot_be_asked(make_client, server, sent):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        url = f"127.0.0.1:{closed.getsockname()[1]}"
+        with pytest.raises(TransportError, match=url):
+            make_client(server.url, retries=0).sum(model_output(url))
+    assert set(sent) == {"/v2"}
+
+
+def test_asking_keeps_the_calls_timeout(client):
+    with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(DeadlineError, match=r"within 0\.3 s"):
+        client.sum(model_output(f"127.0.0.1:{silent.getsockname()[1]}"), timeout=0.3)
+
+
+def test_asking_leaves_the_loop_free(server):
+    async def answer_from_the_loop(silent):
+        async with AsyncClient(server.url, timeout=30) as client:
+            call = asyncio.create_task(client.sum(model_output(f"127.0.0.1:{silent.getsockname()[1]}")))
+            with (await asyncio.to_thread(silent.accept))[0] as link:
+                await asyncio.to_thread(link.recv, 1 << 16)
+                link.sendall(b"HTTP/1.0 200 OK\r\ncontent-length: 2\r\n\r\n{}")
+                await call
+
+    with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(InvalidArgumentError, match="another server"):
+        asyncio.run(answer_from_the_loop(silent))

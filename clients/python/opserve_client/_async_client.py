@@ -62,7 +62,7 @@ class AsyncClient(
         attempt = Attempt(self._timeout if timeout is None else timeout, self._retries if retry else 0, started)
         try:
             seconds = attempt.seconds_left()
-            pending = self._threads().submit(lambda: call.finish(self._transport.send(call.request, attempt)))
+            pending = self._threads().submit(call.run, self._transport, attempt)
             return await asyncio.wait_for(asyncio.wrap_future(pending), seconds)
         except DeadlineError:
             raise
@@ -94,7 +94,7 @@ class AsyncClient(
         self, *handles: AsyncHandle, backend: str | None = None, timeout: float | None = None
     ) -> tuple[Array, ...]:
         """See `Client.fetch`."""
-        return await self._run(_calls.fetch(self, handles, backend), timeout)
+        return await self._run(_calls.fetch(handles, backend), timeout)
 
     async def list_tensors(self, *, timeout: float | None = None) -> list[dict[str, Any]]:
         """See `Client.list_tensors`."""

@@ -1,4 +1,4 @@
-"""Each SDK call as a request and a way to read its reply. Nothing here does I/O, so both clients share it."""
+"""Each SDK call as a request and a parser for its reply. Both clients share them, and only `Call.run` does I/O."""
 
 import json
 import os
@@ -13,11 +13,11 @@ from opserve_client._errors import InvalidArgumentError, TransportError, error_f
 from opserve_client._handle_methods import OUTPUTS
 from opserve_client._operands import model_arguments, op_arguments, with_aliases
 from opserve_client._options import Options
-from opserve_client._owners import common_owner
+from opserve_client._owners import check_same_server
 from opserve_client._pipelines import PipelineWriter
 from opserve_client._reference import Node, Reference, is_tensor, model_node
 from opserve_client._targets import fill, is_fillable
-from opserve_client._transport import Request, Response
+from opserve_client._transport import Attempt, Request, Response, Transport
 from opserve_client._values import TensorLike, as_parameter, as_tensor
 from opserve_client._warnings import warn
 from opserve_client._wire.json_data import parse_object
@@ -32,8 +32,11 @@ H = TypeVar("H", bound=Reference)
 class Call(Generic[T]):
     request: Request
     read: Callable[[Response], T]
+    arguments: Iterable[Any] = ()  # The handles among these must belong to the server.
 
-    def finish(self, response: Response) -> T:
+    def run(self, transport: Transport, attempt: Attempt) -> T:
+        check_same_server(transport, self.arguments, attempt)
+        response = transport.send(self.request, attempt)
         if response.status != 200:
             raise error_from_reply(response.status, bytes(response.body))
         try:
@@ -101,18 +104,17 @@ def _pipeline(outputs: Mapping[str, Reference], last: Node | None = None, backen
     return inference("/v2/pipeline", writer.inputs, {"backend": backend}, writes=last is not None, pipeline=document)
 
 
-def fetch(client: Any, handles: Sequence[Reference], backend: str | None) -> Call[tuple[Array, ...]]:
+def fetch(handles: Sequence[Reference], backend: str | None) -> Call[tuple[Array, ...]]:
     if not all(map(is_tensor, handles)):
         raise InvalidArgumentError("fetch takes handles")
-    common_owner(handles, client)
     request = _pipeline({str(position): handle for position, handle in enumerate(handles)}, backend=backend)
-    return Call(request, lambda response: tuple(outputs_of(response).values()))
+    return Call(request, lambda response: tuple(outputs_of(response).values()), handles)
 
 
 def fetch_one(handle: Reference, backend: str | None) -> Call[Array]:
     if handle._is_resident:
         return _download(handle)
-    return Call(_pipeline({"out": handle}, backend=backend), lambda response: outputs_of(response)["out"])
+    return Call(_pipeline({"out": handle}, backend=backend), lambda response: outputs_of(response)["out"], [handle])
 
 
 def delete(handle: Reference, if_version: int | None) -> Call[None]:
@@ -170,7 +172,6 @@ def run_op(
         out = client._handle_type(client, out)
     if is_tensor(out):
         arguments["out"] = out
-    common_owner(arguments.values(), client)
     target, overwrites = _written_handle(op, x, out), _overwrites_local(op, x)
     if op in OUTPUTS and out is not None:
         raise InvalidArgumentError(f"{op} has several outputs, so it takes no out")
@@ -192,11 +193,13 @@ def run_op(
     # Only a pipeline takes a handle for a parameter, or a plain list for a tensor.
     has_list = any(isinstance(arguments[name], list) for name in tensors)
     if not (has_list or is_lazy(tensors.values()) or any(map(is_tensor, parameters.values()))):
-        return Call(_direct(f"/v2/ops/{quote(op, safe='')}", arguments, writes=target is not None), read)
-    node = Node({"op": op}, arguments)
-    if target is not None:
-        return Call(_pipeline({}, node), read)
-    return Call(_pipeline({name: Reference(None, node, name) for name in OUTPUTS.get(op, ["out"])}), read)
+        request = _direct(f"/v2/ops/{quote(op, safe='')}", arguments, writes=target is not None)
+    elif target is not None:
+        request = _pipeline({}, Node({"op": op}, arguments))
+    else:
+        node = Node({"op": op}, arguments)
+        request = _pipeline({name: Reference(None, node, name) for name in OUTPUTS.get(op, ["out"])})
+    return Call(request, read, arguments.values())
 
 
 def _model_path(model: str, version: int | str | None) -> str:
@@ -209,12 +212,12 @@ def infer(
 ) -> Call[dict[str, Array]]:
     """With lazy inputs, `outputs` must be given."""
     arguments, names = model_arguments(inputs), [outputs] if isinstance(outputs, str) else outputs or ()
-    common_owner(arguments.values(), client)
     if is_lazy(arguments.values()):
         node = model_node(model, version, arguments, client)
-        return Call(_pipeline({name: Reference(None, node, name) for name in names}), outputs_of)
-    wanted = [{"name": name} for name in names]
-    return Call(_direct(f"{_model_path(model, version)}/infer", arguments, outputs=wanted), outputs_of)
+        request = _pipeline({name: Reference(None, node, name) for name in names})
+    else:
+        request = _direct(f"{_model_path(model, version)}/infer", arguments, outputs=[{"name": name} for name in names])
+    return Call(request, outputs_of, arguments.values())
 
 
 def model_metadata(model: str, version: int | str | None) -> Call[dict[str, Any]]:

@@ -44,7 +44,7 @@ class Client(OpMethods[Array, dict[str, Array]], LazyMethods[Handle]):
 
     def _run(self, call: _calls.Call[T], timeout: float | None, retry: bool = True, started: float | None = None) -> T:
         attempt = Attempt(self._timeout if timeout is None else timeout, self._retries if retry else 0, started)
-        return call.finish(self._transport.send(call.request, attempt))
+        return call.run(self._transport, attempt)
 
     def _op(self, op: str, tensors: dict[str, Any], parameters: dict[str, Any], options: Options) -> Any:
         return self._run(_calls.run_op(self, op, tensors, parameters, options), options.get("timeout"))
@@ -67,7 +67,7 @@ class Client(OpMethods[Array, dict[str, Array]], LazyMethods[Handle]):
 
     def fetch(self, *handles: Handle, backend: str | None = None, timeout: float | None = None) -> tuple[Array, ...]:
         """The values of several handles, in one request. What they share is computed once."""
-        return self._run(_calls.fetch(self, handles, backend), timeout)
+        return self._run(_calls.fetch(handles, backend), timeout)
 
     def list_tensors(self, *, timeout: float | None = None) -> list[dict[str, Any]]:
         """The name, datatype, shape and version of each resident tensor."""

@@ -10,7 +10,7 @@ from opserve_client._errors import InvalidArgumentError
 from opserve_client._handle_methods import OUTPUTS, HandleMethods
 from opserve_client._operands import model_arguments, op_arguments, with_aliases
 from opserve_client._options import Options
-from opserve_client._owners import client_for, common_owner
+from opserve_client._owners import first_owner
 from opserve_client._reference import Node, Placeholder, Reference, model_node
 from opserve_client._values import TensorLike, as_parameter, as_tensor
 from opserve_client._warnings import warn
@@ -50,17 +50,18 @@ class BaseHandle(Reference, HandleMethods):
         runs = op.endswith("_") or options.get("out") is not None
         if "timeout" in options and not runs:
             raise TypeError(f"{op}() on a handle sends nothing yet; give the timeout to .numpy()")
-        owner = common_owner([*tensors.values(), *parameters.values(), *options.values()])
-        client = client_for(self._client, owner)
+        client, owner = self._client, first_owner([self, *tensors.values(), *parameters.values(), *options.values()])
+        # A local value can go to any server, so it follows the other handles, unless that would mix async and blocking.
+        if owner and owner._handle_type is type(self) and owner._transport.address != client._transport.address:
+            client = owner
         if op == "where":
             check_where(op_arguments(op, with_aliases(op, tensors, options), {}, {}))
         if runs:
             return client._op(op, tensors, parameters, options)
         node = Node({"op": op}, op_arguments(op, with_aliases(op, tensors, options), parameters, options), owner)
-        kind = type(self) if client is self._client else client._handle_type
         if op in OUTPUTS:
-            return {output: kind(client, node, output) for output in OUTPUTS[op]}
-        return kind(client, node)
+            return {output: type(self)(client, node, output) for output in OUTPUTS[op]}
+        return type(self)(client, node)
 
     __eq__ = _operator("equal")  # type: ignore[assignment]
     __ne__ = _operator("not_equal")  # type: ignore[assignment]
@@ -152,5 +153,5 @@ class LazyMethods(Generic[H]):
         self, model: str, inputs: Mapping[str, TensorLike], *, version: int | str | None = None
     ) -> ModelOutputs[H]:
         """A model call as a step of an expression."""
-        node = model_node(model, version, model_arguments(inputs), common_owner(inputs.values(), self))
+        node = model_node(model, version, model_arguments(inputs), self)
         return ModelOutputs(partial(self._handle_type, self, node))

@@ -1,35 +1,49 @@
-"""Keeps each handle to its own server, where a name means what the caller thinks."""
+"""The check that keeps a handle to its own server, since another server may have a tensor of the same name."""
 
 from collections.abc import Iterable
 from typing import Any
 
-from opserve_client._addresses import is_one_server
-from opserve_client._errors import InvalidArgumentError
-from opserve_client._reference import is_tensor
-from opserve_client._warnings import warn
+from opserve_client._errors import InvalidArgumentError, error_from_reply
+from opserve_client._reference import is_tensor, nodes_behind
+from opserve_client._transport import Attempt, Request, Transport
+from opserve_client._wire.json_data import parse_object
+from opserve_client._wire.tensors import WireError
 
 
-def common_owner(values: Iterable[Any], client: Any = None) -> Any:
-    """A client of the one server that `client` and the handles among `values` belong to. None if there is none."""
-    for value in values:
-        if not is_tensor(value) or (owner := value._owner) is None or owner is client:
-            continue
-        if client is None:
-            client = owner
-        elif not (verdict := is_one_server(client._transport.address, owner._transport.address)):
-            what = f"@{value.name}" if value._is_resident else "an expression"
-            ours, theirs = client._transport.url, owner._transport.url
-            if verdict is not None:
-                raise InvalidArgumentError(
-                    f"{what} belongs to another server, {theirs}, so it cannot be used on {ours};"
-                    " pass its .numpy(), or get a handle from this server's client"
-                )
-            warn(f"{what} belongs to {theirs}, which is taken to be the same server as {ours}; give both one URL")
-    return client
+def first_owner(values: Iterable[Any]) -> Any:
+    """Return the client of the first handle among `values` that belongs to a server, or None."""
+    return next((value._owner for value in values if is_tensor(value) and value._owner is not None), None)
 
 
-def client_for(client: Any, owner: Any) -> Any:
-    """The client that runs an expression of `owner` which was started on `client`."""
-    if owner is None or owner is client:
-        return client
-    return owner if is_one_server(client._transport.address, owner._transport.address) is False else client
+def _instance_id(transport: Transport, attempt: Attempt) -> object:
+    """Ask a server for the random id that it chose at its start. An older server has none."""
+    response = transport.send(Request("GET", "/v2"), attempt)
+    if response.status != 200:
+        raise error_from_reply(response.status, bytes(response.body))
+    try:
+        return parse_object(response.body).get("instance")
+    except WireError:
+        return None
+
+
+def check_same_server(ours: Transport, values: Iterable[Any], attempt: Attempt) -> None:
+    """Raise unless every handle among `values`, or read by them, belongs to the server that `ours` leads to.
+
+    No answer is cached, because a URL may lead to another server by the next call.
+    """
+    if not (handles := list(filter(is_tensor, values))):
+        return
+    handles += [value for node in nodes_behind(handles) for value in node.args.values() if is_tensor(value)]
+    by_address = {handle._owner._transport.address: handle for handle in handles if handle._owner is not None}
+    by_address.pop(ours.address, None)
+    for handle in by_address.values():
+        theirs = handle._owner._transport
+        our_id, their_id = _instance_id(ours, attempt), _instance_id(theirs, attempt)
+        # One server gives two ids if it restarts between the requests, so a mismatch is checked again.
+        if their_id is None or (our_id != their_id and _instance_id(ours, attempt) != their_id):
+            what = f"@{handle.name}" if handle._is_resident else "an expression"
+            where = "another server" if our_id or their_id else "a server that reports no instance id"
+            raise InvalidArgumentError(
+                f"{what} belongs to {where}, {theirs.url}, so it cannot be used on {ours.url};"
+                " pass its .numpy(), or get a handle from this server's client"
+            )

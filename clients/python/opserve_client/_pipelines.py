@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from opserve_client._errors import InvalidArgumentError
-from opserve_client._owners import common_owner
+from opserve_client._owners import check_same_server, first_owner
 from opserve_client._reference import Node, Placeholder, Reference, is_tensor, nodes_behind
+from opserve_client._transport import Attempt
 from opserve_client._wire.tensors import NAMES, Array
 
 _MAX_SAVED_VALUES = 1 << 16
@@ -84,7 +85,8 @@ class _FileWriter(PipelineWriter):
 
 def save_pipeline(path: str | os.PathLike[str], outputs: Mapping[str, Reference]) -> None:
     """Write expressions to a file that a server can serve as a model, such as `models/NAME.pipeline.json`."""
-    common_owner(outputs.values())
+    if client := first_owner(outputs.values()):
+        check_same_server(client._transport, outputs.values(), Attempt(client._timeout, client._retries))
     writer = _FileWriter()
     body = writer.document(outputs)
     document = {

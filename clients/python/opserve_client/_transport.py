@@ -14,7 +14,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from opserve_client._addresses import Address
 from opserve_client._connection import Connection, SecureConnection
 from opserve_client._errors import DeadlineError, InvalidArgumentError, TransportError
 from opserve_client._wire.messages import HEADER_LENGTH
@@ -94,13 +93,12 @@ class Transport:
             if parts.scheme not in ("http", "https") or not parts.hostname:
                 raise ValueError("it must start with http:// or https://, and name a host")
             self._kind = SecureConnection if parts.scheme == "https" else Connection
-            self._endpoint = parts.hostname, (port := parts.port or self._kind.default_port)
+            self._endpoint = parts.hostname, parts.port or self._kind.default_port
         except ValueError as error:
             raise InvalidArgumentError(f"{url!r} is not a server's URL: {error}") from None
         self.url, self._headers = url, dict(headers)
-        self.address = Address(
-            parts.hostname, None if port == self._kind.default_port else port, parts.path.rstrip("/")
-        )
+        self._prefix = parts.path.rstrip("/")
+        self.address = (parts.scheme, *self._endpoint, self._prefix)  # This is the URL, normalised for comparison.
         if api_key is not None:
             if not (api_key.strip().isascii() and api_key.strip().isprintable()):
                 raise InvalidArgumentError("api_key must be printable ASCII")
@@ -182,7 +180,7 @@ class Transport:
     def _write(self, connection: Connection, request: Request) -> bool:
         """False if the server answered first. Under TLS that cannot be seen, so the whole body is sent."""
         size = sum(map(len, request.parts))
-        connection.putrequest(request.method, self.address.prefix + request.path, skip_accept_encoding=True)
+        connection.putrequest(request.method, self._prefix + request.path, skip_accept_encoding=True)
         for name, value in {**self._headers, **request.headers, "content-length": str(size)}.items():
             connection.putheader(name, value)
         connection.endheaders()
