@@ -1,9 +1,14 @@
-"""Spellings that mean something else on a handle than in PyTorch."""
+"""Warnings: the server's, and those for spellings that mean something else on a handle than in PyTorch."""
 
+import asyncio
 import operator
 
 import numpy as np
 import pytest
+
+from opserve_client import AsyncClient, Client, save_pipeline
+from tests.support import models
+from tests.support.server import Server
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -45,3 +50,23 @@ def test_where_with_the_condition_first(client, name, done):
         client.lazy([False, False, True]),
     ):
         assert done(condition.where(t > 1, t < 0).numpy()).tolist() == [True, False, True]
+
+
+def test_a_load_or_unload_that_breaks_a_pipeline(tmp_path):
+    async def manage(action):
+        async with AsyncClient(server.url) as client:
+            return await getattr(client, action)("net")
+
+    models.scale(tmp_path / "net.onnx", 2)
+    with Server("--models", tmp_path) as server, Client(server.url) as client:
+        y = client.lazy_infer("net", {"x": client.placeholder("x", "FP32", [-1])})["y"]
+        save_pipeline(tmp_path / "p.pipeline.json", {"y": y})
+        for run in (lambda action: getattr(client, action)("net"), lambda action: asyncio.run(manage(action))):
+            for action in ("load_model", "unload_model"):
+                models.scale(tmp_path / "net.onnx", 2)
+                run("load_model")
+                client.load_model("p")
+                models.save(tmp_path / "net.onnx", "renamed (float[n] x) => (float[n] z) { z = Neg(x) }")
+                with pytest.warns(UserWarning, match="pipeline 'p' cannot run") as caught:
+                    assert run(action) is None
+                assert [warning.filename for warning in caught] == [__file__]

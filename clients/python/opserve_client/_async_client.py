@@ -15,6 +15,7 @@ from opserve_client._op_methods import OpMethods
 from opserve_client._options import Options
 from opserve_client._transport import Attempt, Transport
 from opserve_client._values import TensorLike
+from opserve_client._warnings import warn
 from opserve_client._wire.tensors import Array
 
 T = TypeVar("T")
@@ -128,11 +129,11 @@ class AsyncClient(
 
     async def load_model(self, model: str, *, timeout: float | None = None) -> None:
         """See `Client.load_model`."""
-        await self._run(_calls.manage_model(model, "load"), timeout)
+        warn(*await self._run(_calls.manage_model(model, "load"), timeout))
 
     async def unload_model(self, model: str, *, timeout: float | None = None) -> None:
         """See `Client.unload_model`."""
-        await self._run(_calls.manage_model(model, "unload"), timeout)
+        warn(*await self._run(_calls.manage_model(model, "unload"), timeout))
 
     async def is_ready(self, model: str | None = None, *, timeout: float | None = None) -> bool:
         """See `Client.is_ready`."""

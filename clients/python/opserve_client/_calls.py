@@ -228,8 +228,10 @@ def list_models() -> Call[list[dict[str, Any]]]:
     return Call(Request("POST", "/v2/repository/index"), lambda response: json.loads(bytes(response.body)))
 
 
-def manage_model(model: str, action: str) -> Call[None]:
-    return Call(Request("POST", f"/v2/repository/models/{quote(model, safe='')}/{action}"), lambda response: None)
+def manage_model(model: str, action: str) -> Call[list[str]]:
+    """Build a load or an unload, whose result is the server's warnings."""
+    request = Request("POST", f"/v2/repository/models/{quote(model, safe='')}/{action}")
+    return Call(request, lambda response: parse_object(response.body or b"{}").get("warnings", []))
 
 
 def check_ready(model: str | None) -> Call[bool]:

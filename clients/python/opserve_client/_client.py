@@ -11,6 +11,7 @@ from opserve_client._op_methods import OpMethods
 from opserve_client._options import Options
 from opserve_client._transport import Attempt, Transport
 from opserve_client._values import TensorLike
+from opserve_client._warnings import warn
 from opserve_client._wire.tensors import Array
 
 T = TypeVar("T")
@@ -101,11 +102,11 @@ class Client(OpMethods[Array, dict[str, Array]], LazyMethods[Handle]):
 
     def load_model(self, model: str, *, timeout: float | None = None) -> None:
         """Load a model from the server's folder, or reload it."""
-        self._run(_calls.manage_model(model, "load"), timeout)
+        warn(*self._run(_calls.manage_model(model, "load"), timeout))
 
     def unload_model(self, model: str, *, timeout: float | None = None) -> None:
         """Stop serving a model. Requests under way finish."""
-        self._run(_calls.manage_model(model, "unload"), timeout)
+        warn(*self._run(_calls.manage_model(model, "unload"), timeout))
 
     def is_ready(self, model: str | None = None, *, timeout: float | None = None) -> bool:
         """Whether the server, or one of its models, answers and is ready."""

@@ -6,7 +6,9 @@ import traceback
 import warnings
 
 
-def warn(message: str) -> None:
+def warn(*messages: str) -> None:
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     ours = itertools.takewhile(lambda frame: frame.f_globals.get("__package__") == __package__, frames)
-    warnings.warn(message, stacklevel=len(list(ours)) + 1)
+    level = len(list(ours)) + 1
+    for message in messages:
+        warnings.warn(message, stacklevel=level)
