@@ -18,9 +18,9 @@ from examples.local_server import local_server
 from opserve_client import Client
 from opserve_kernels import UnsupportedError
 from opserve_kernels._backends import ORT_CUDA, cuda_device
-from opserve_kernels._catalogue import find
+from opserve_kernels._catalogue import find_op
 from opserve_kernels._datatypes import HALVES
-from opserve_kernels._engine import admit, outline, run_on_device
+from opserve_kernels._engine import bind, check_values, run
 from opserve_kernels._placement import on_host
 
 
@@ -32,12 +32,12 @@ def _finished(run: Callable[[], Any]) -> Any:
 
 def beside_pytorch(case: Case) -> str:
     """Inputs and results lie on the card for both. opserve's time includes its checks, as for resident tensors."""
-    variant, device = find(case.op), cuda_device()
+    variant, device = find_op(case.op), cuda_device()
     copies = {name: device.upload(each) for name, each in case.arguments.items() if isinstance(each, np.ndarray)}
 
     def ours() -> Any:
-        bound = admit(outline(variant, case.arguments), device.total_bytes)
-        return run_on_device(bound._replace(tensors=bound.tensors | copies))["out"]
+        bound = check_values(bind(variant, case.arguments), device.total_bytes)
+        return run(bound.with_tensors(bound.tensors | copies), "ort-cuda", keep_on_device=True)["out"]
 
     expected, rough = as_array(with_numpy.calls(case.op, case.arguments)[0]()), case.arguments["x"].dtype in HALVES
     try:

@@ -49,11 +49,11 @@ def serve_fastapi(port: int) -> None:
     """What one would write by hand."""
     app = FastAPI()
 
-    @app.post("/sum")
     async def row_sums(request: Request) -> Response:
         x = np.frombuffer(await request.body(), np.float32).reshape(-1, WIDTH)
         return Response(x.sum(axis=1).tobytes(), media_type="application/octet-stream")
 
+    app.post("/sum")(row_sums)
     uvicorn.run(app, port=port, log_level="warning", timeout_keep_alive=600)
 
 

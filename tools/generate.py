@@ -9,7 +9,7 @@ from opserve_kernels._catalogue import FAMILIES, OPS, VARIANTS
 from opserve_kernels._catalogue.declaration import Op, OpVariant, ScalarRule
 from opserve_kernels._catalogue.parameters import Parameter
 from opserve_kernels._datatypes import BOOL, COMPLEX, EVERY, FLOATS, INTEGERS, DType, names_of
-from opserve_kernels._engine import outline
+from opserve_kernels._engine import bind
 
 ROOT = Path(__file__).parent.parent
 SDK = ROOT / "clients/python/opserve_client"
@@ -58,7 +58,7 @@ def method(variant: OpVariant, on_handle: bool) -> str:
         signature += ["*", *map(keyword, op.parameters)]
     arguments = by_name(op.tensor_names, on_handle), by_name([parameter.name for parameter in op.parameters])
     call = f'self._op("{variant.name}", {", ".join(arguments)}, options)'
-    if variant.in_place or not op.tensors:  # These usually write, and then give a handle.
+    if variant.mutates or not op.tensors:  # These usually write, and then give a handle.
         result, body = "Any", f"return {call}"
     else:
         result = (("Result", "Results"), ("Self", "dict[str, Self]"))[on_handle][len(op.outputs) > 1]
@@ -101,7 +101,7 @@ FITTING_OPS = frozenset({sorted(fitting)})"""
 def handle_methods() -> str:
     several = {op.name: op.outputs for op in OPS.values() if len(op.outputs) > 1}
     predicates = [
-        name for name, variant in VARIANTS.items() if outline(variant, variant.op.example).plan.out.dtype == BOOL
+        name for name, variant in VARIANTS.items() if bind(variant, variant.op.example).plan.out.dtype == BOOL
     ]
     head = MODULE_HEAD.format(
         doc="A handle's method for each op.",

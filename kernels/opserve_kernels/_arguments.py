@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 
 from opserve_kernels._catalogue.axes import mixed_type
-from opserve_kernels._catalogue.declaration import DatatypeError, Op, ScalarRule, Tensor, TensorOrSpec, TensorSpec
+from opserve_kernels._catalogue.declaration import Op, ScalarRule, Tensor, TensorOrSpec, TensorSpec
 from opserve_kernels._catalogue.numbers import Number, list_as_tensor, number_as_tensor, with_exact_integers
 from opserve_kernels._catalogue.parameters import MAX_RANK, NUMBER
 from opserve_kernels._datatypes import INEXACT, INT64, NAMES, Array, DType, names_of
-from opserve_kernels._errors import InvalidArgumentError, show, suggest
+from opserve_kernels._errors import DatatypeError, InvalidArgumentError, show, suggest
+from opserve_kernels._placement import DeviceTensor
 
 _UNTYPED = frozenset({bool, int, float, str, dict, list, tuple})
 
@@ -59,7 +60,7 @@ def read_tensors(op: Op, arguments: Mapping[str, Any]) -> dict[str, Any]:
         if value is None:
             if not tensor.optional:
                 raise InvalidArgumentError(f"{op.name} needs the tensor {tensor.name!r}")
-        elif type(value) is TensorSpec:
+        elif type(value) is TensorSpec or type(value) is DeviceTensor:
             typed[tensor.name] = _checked(op, tensor, value)
         elif type(value) in _UNTYPED:
             untyped.append(tensor)
@@ -81,7 +82,7 @@ def _type_of(name: str | None, typed: Mapping[str, Array]) -> DType | None:
     return typed[name].dtype if name is not None and name in typed else None
 
 
-def is_plain(array: Array) -> bool:
+def _is_plain(array: Array) -> bool:
     """Whether kernels can read it as it is."""
     flags = array.flags
     return flags.c_contiguous and flags.aligned and array.dtype.isnative
@@ -95,7 +96,7 @@ def _as_array(name: str, value: Any) -> Array:
         raise InvalidArgumentError(f"{name} is not a tensor: {error}") from None
     return (
         array
-        if is_plain(array)
+        if _is_plain(array)
         else np.require(array, array.dtype if array.dtype.isnative else array.dtype.newbyteorder("="), ["C", "A"])
     )
 
@@ -127,7 +128,7 @@ def _from_number(tensor: Tensor, value: Any, partner: DType | None) -> Array:
     return number_as_tensor(tensor.name, _number(tensor, value), tensor.scalar_rule, partner)
 
 
-def _checked(op: Op, tensor: Tensor, array: TensorOrSpec) -> TensorOrSpec:
+def _checked(op: Op, tensor: Tensor, array: TensorOrSpec | DeviceTensor) -> TensorOrSpec | DeviceTensor:
     if array.dtype not in tensor.datatypes:
         found = NAMES.get(array.dtype, "BYTES" if array.dtype.kind in "OSU" else str(array.dtype))
         allowed = ", ".join(names_of(tensor.datatypes))

@@ -1,37 +1,74 @@
-"""Checks a call against its op's declaration, then runs it on a back end."""
+"""The one way from an op's arguments to its kernel: `bind`, then `check_values`, then `run`."""
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from opserve_kernels._arguments import check_names, read_parameters, read_tensors
-from opserve_kernels._backends import NATIVE, ORT_CUDA, cuda_device, kernels_of
+from opserve_kernels._backends import ORT_CUDA, cuda_device, kernels_of
 from opserve_kernels._blocking import may_scan
-from opserve_kernels._catalogue.declaration import UNKNOWN, Op, OpVariant, Plan, TensorSpec
+from opserve_kernels._catalogue.declaration import UNKNOWN, Op, OpVariant, Plan, TensorOrSpec, TensorSpec
 from opserve_kernels._catalogue.parameters import MAX_RANK
-from opserve_kernels._datatypes import NAMES, Array
+from opserve_kernels._datatypes import NAMES, Array, DType, Shape
 from opserve_kernels._errors import InvalidArgumentError, TooLargeError
-from opserve_kernels._layout import as_rows
-from opserve_kernels._memory import charge_memory, empty
+from opserve_kernels._memory import empty
 from opserve_kernels._native.bounds import check_bounds
-from opserve_kernels._native.gather import linear_rows
 from opserve_kernels._placement import Allocation, DeviceTensor, on_device, on_host
-from opserve_kernels._signatures import remember, shaped_arguments, signature
-
-_UNIQUE_BYTES = 64  # of temporaries in `np.unique`, for each item
 
 
 class BoundOp(NamedTuple):
-    """A call with its plan. Once it is admitted, only `unsupported` can still stop it."""
+    """An op with its tensors, and the plan that its shape rule made for them."""
 
     op: Op
     tensors: dict[str, Array]
     plan: Plan
 
+    def with_tensors(self, tensors: dict[str, Array]) -> "BoundOp":
+        """Return the same plan on tensors of the same datatypes and shapes."""
+        return BoundOp(self.op, tensors, self.plan)
 
-_outlines: dict[Hashable, tuple[BoundOp, tuple[str, ...]] | None] = {}
+    def on_host(self) -> "BoundOp":
+        if DeviceTensor not in map(type, self.tensors.values()):
+            return self
+        return self.with_tensors({name: on_host(tensor) for name, tensor in self.tensors.items()})
+
+
+def _infer_shapes(variant: OpVariant, tensors: Mapping[str, TensorOrSpec], parameters: Mapping[str, Any]) -> Plan:
+    plan = variant.op.rule(**tensors, **parameters)
+    if variant.mutates and plan.out.shape != (shape := tensors[variant.mutates].shape):
+        raise InvalidArgumentError(
+            f"{variant.name} cannot put a result of shape {list(plan.out.shape)}"
+            f" in {variant.mutates} of shape {list(shape)}"
+        )
+    return plan
+
+
+@lru_cache(maxsize=4096, typed=True)
+def _plan_for(
+    variant: OpVariant, signature: tuple[tuple[str, DType, Shape], ...], zeros: str, **parameters: Any
+) -> Plan:
+    """Plan a call from its datatypes, shapes and parameters. `zeros` only tells -0.0 from 0.0, which compare equal."""
+    return _infer_shapes(variant, {name: TensorSpec(dtype, shape) for name, dtype, shape in signature}, parameters)
+
+
+def bind(variant: OpVariant, arguments: Mapping[str, Any]) -> BoundOp:
+    """Check a call's arguments and shapes. A tensor may be a `TensorSpec`, to be swapped for its values later."""
+    op = variant.op
+    check_names(op, arguments)
+    tensors, parameters = read_tensors(op, arguments), read_parameters(op, arguments)
+    signature = tuple([(name, tensor.dtype, tensor.shape) for name, tensor in tensors.items()])
+    zeros = "".join([str(value) for value in parameters.values() if type(value) is float and not value])
+    plan = _plan_for(variant, signature, zeros, **parameters)
+    # Where values decide the result's shape, the indices are tried first, so that data can stay on its device.
+    for names in (op.index_names, op.tensor_names):
+        if UNKNOWN not in plan.out.shape:
+            break
+        values = {name: on_host(tensors[name]) for name in names if name in tensors}
+        may_scan(sum(each.nbytes for each in values.values()))
+        specs = {name: TensorSpec(dtype, shape) for name, dtype, shape in signature}
+        plan = _infer_shapes(variant, specs | values, parameters)
+    return BoundOp(op, tensors, plan)
 
 
 def check_fits(result: TensorSpec, max_bytes: int, what: str = "the result") -> None:
@@ -47,135 +84,39 @@ def check_fits(result: TensorSpec, max_bytes: int, what: str = "the result") -> 
         raise TooLargeError(f"{what} has shape {list(result.shape)}, whose sizes are too large")
 
 
-def _outline(variant: OpVariant, arguments: Mapping[str, Any]) -> BoundOp:
-    op = variant.op
-    check_names(op, arguments)
-    tensors = read_tensors(op, arguments)
-    may_scan(sum([tensors[name].nbytes for name in op.index_names if name in tensors]))  # Some rules read them.
-    plan = op.rule(**tensors, **read_parameters(op, arguments))
-    if variant.in_place and plan.out.shape != tensors["x"].shape:
-        raise InvalidArgumentError(
-            f"{variant.name} cannot put a result of shape {list(plan.out.shape)}"
-            f" in x of shape {list(tensors['x'].shape)}"
-        )
-    return BoundOp(op, tensors, plan)
-
-
-def outline_by_shapes(variant: OpVariant, arguments: Mapping[str, Any]) -> tuple[BoundOp, tuple[str, ...]] | None:
-    """Return the outline for every call of this signature, or None if it depends on values."""
-    shaped = shaped_arguments(variant.op, arguments)
-    if shaped is None:
-        return None
-    bound = _outline(
-        variant, {**arguments, **{name: TensorSpec(arguments[name].dtype, arguments[name].shape) for name in shaped}}
-    )
-    return None if UNKNOWN in bound.plan.out.shape else (bound, shaped)
-
-
-def outline(variant: OpVariant, arguments: Mapping[str, Any]) -> BoundOp:
-    """Check a call's arguments and shapes. A tensor may be a `TensorSpec`, to be swapped for its values before the run."""
-    known = None
-    if (key := signature(variant.name, arguments)) is not None:
-        try:
-            known = _outlines[key]
-        except KeyError:
-            known = remember(_outlines, key, outline_by_shapes(variant, arguments))
-    if known is None:
-        return _outline(variant, arguments)
-    (op, tensors, plan), shaped = known
-    tensors = tensors.copy()
-    for name in shaped:
-        tensors[name] = arguments[name]
-    return BoundOp(op, tensors, plan)
-
-
 def check_results_fit(plan: Plan, max_bytes: int) -> None:
     check_fits(plan.out, max_bytes)
-    for extra_outputs in plan.extra_outputs:
-        check_fits(extra_outputs, max_bytes - plan.out.nbytes)
+    for spec in plan.extra_outputs:
+        check_fits(spec, max_bytes - plan.out.nbytes)
     if plan.intermediate is not None:
         check_fits(plan.intermediate, max_bytes, "an intermediate")
 
 
-def check_values(plan: Plan, tensors: Mapping[str, Array]) -> None:
+def check_values(bound: BoundOp, max_bytes: int) -> BoundOp:
+    """Check that the results fit, and every value that has a rule. After that, only `unsupported` can stop the op."""
+    _, tensors, plan = bound
+    check_results_fit(plan, max_bytes)
     for bounds in plan.bounds:
         check_bounds(on_host(tensors[bounds.tensor]), bounds)
     if plan.check_values is not None:
-        plan.check_values({name: on_host(tensor) for name, tensor in tensors.items()})
-
-
-def admit(bound: BoundOp, max_bytes: int) -> BoundOp:
-    """Check what an outline leaves: that the result fits, and the values that have rules."""
-    check_results_fit(bound.plan, max_bytes)
-    check_values(bound.plan, bound.tensors)
+        plan.check_values(bound.on_host().tensors)
     return bound
 
 
-def prepare(variant: OpVariant, arguments: Mapping[str, Any], max_bytes: int) -> BoundOp:
-    """Check everything about a call, whatever the back end, without allocating its result."""
-    return admit(outline(variant, arguments), max_bytes)
-
-
-def with_host_tensors(bound: BoundOp) -> BoundOp:
-    if DeviceTensor not in map(type, bound.tensors.values()):
-        return bound
-    return bound._replace(tensors={name: on_host(tensor) for name, tensor in bound.tensors.items()})
-
-
-def run_on_device(bound: BoundOp) -> dict[str, Array]:
-    """The job's outputs by name, left on the CUDA device. Its tensors may lie there, or on the host."""
+def run(bound: BoundOp, backend: str, out: Array | None = None, *, keep_on_device: bool = False) -> dict[str, Array]:
+    """Return the op's outputs by name. They lie in new memory of the host, unless a lone one is to go in `out`."""
     op, tensors, plan = bound
-    if plan.constant is not None or not plan.out.nbytes:
-        return run(bound._replace(tensors={}), ORT_CUDA)  # No kernel runs.
-    device, specs = cuda_device(), zip(op.outputs, (plan.out, *plan.extra_outputs), strict=True)
-    outputs = {name: on_device(dtype, shape, Allocation(device)) for name, (dtype, shape) in specs}
-    kernels_of(ORT_CUDA)[op.name](*outputs.values(), **tensors, **plan.settings)
-    return outputs
-
-
-def run(bound: BoundOp, backend: str, out: Array | None = None) -> dict[str, Array]:
-    """The job's outputs by name, in new memory of the host. The first may go in `out`."""
-    if backend == ORT_CUDA and bound.plan.constant is None and bound.plan.out.nbytes:
-        return {name: on_host(each, None if n else out) for n, (name, each) in enumerate(run_on_device(bound).items())}
-    op, tensors, plan = with_host_tensors(bound)
-    if out is None:
-        out = empty(plan.out.shape, plan.out.dtype)
-    may_scan(out.nbytes)
-    outputs = {op.outputs[0]: out}
-    if plan.extra_outputs:
-        outputs |= {
-            name: empty(spec.shape, spec.dtype) for name, spec in zip(op.outputs[1:], plan.extra_outputs, strict=True)
-        }
-    if plan.constant is not None:
-        out.fill(plan.constant)
-    elif out.size:
-        kernels_of(backend)[op.name](*outputs.values(), **tensors, **plan.settings)
-    return outputs
-
-
-def write_rows(bound: BoundOp) -> None:
-    """Run an op that `writes_rows` on `native`, straight into its `x`."""
-    x = bound.tensors["x"]
-    # An operand that overlaps x must be read as it was before the first write.
-    tensors = {
-        name: tensor.copy() if name != "x" and np.may_share_memory(tensor, x) else tensor
-        for name, tensor in bound.tensors.items()
-    }
-    if x.size:
-        kernels_of(NATIVE)[bound.op.name](x, **tensors, **bound.plan.settings)
-
-
-def written_rows(bound: BoundOp) -> tuple[Array, Array]:
-    """For an op that `writes_rows`: its `x` as a matrix, and the row that each update goes to."""
-    x, index = bound.tensors["x"], bound.tensors["index"]
-    return as_rows(x, index.shape[-1]), linear_rows(index, x.shape)
-
-
-def rows_after(bound: BoundOp) -> tuple[Array, Array]:
-    """The distinct rows that `write_rows` would change, and the values that it would leave there."""
-    table, rows = written_rows(bound)
-    charge_memory(rows.size * (_UNIQUE_BYTES + 2 * table.shape[1] * table.itemsize))
-    distinct, positions = np.unique(rows, return_inverse=True)
-    values, updates = table[distinct], bound.tensors["updates"].reshape(rows.size, table.shape[1])
-    write_rows(bound._replace(tensors={"x": values, "index": positions.reshape(-1, 1), "updates": updates}))
-    return distinct, values
+    specs, needs_kernel = (plan.out, *plan.extra_outputs), plan.constant is None and 0 not in plan.out.shape
+    if backend == ORT_CUDA and needs_kernel:
+        outputs = [on_device(dtype, shape, Allocation(cuda_device())) for dtype, shape in specs]
+        kernels_of(backend)[op.name](*outputs, **tensors, **plan.settings)
+        if not keep_on_device:
+            outputs = [on_host(outputs[0], out), *map(on_host, outputs[1:])]
+    else:
+        outputs = [empty(shape, dtype) for dtype, shape in specs] if out is None else [out]
+        may_scan(outputs[0].nbytes)
+        if needs_kernel:
+            kernels_of(backend)[op.name](*outputs, **bound.on_host().tensors, **plan.settings)
+        elif plan.constant is not None:
+            outputs[0].fill(plan.constant)
+    return dict(zip(op.outputs, outputs, strict=True))

@@ -17,6 +17,10 @@ class InvalidArgumentError(OpError, ValueError):
     code = "invalid_argument"
 
 
+class DatatypeError(InvalidArgumentError):
+    """The call is refused for its datatypes alone, so no other shapes or values would make it valid."""
+
+
 class UnsupportedError(OpError):
     """The arguments are valid, but the chosen back end cannot give the right answer."""
 

@@ -4,7 +4,6 @@ import math
 import sys
 import threading
 from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 
@@ -60,12 +59,6 @@ def empty(shape: Shape, dtype: DType) -> Array:
     """Like `np.empty`, and counted."""
     charge_memory(nbytes := math.prod(shape) * dtype.itemsize)
     return np.empty(shape, dtype) if nbytes < _POOLED_BYTES else _pool.lend(shape, dtype, nbytes)
-
-
-def allocator(shape: Shape, dtype: DType) -> Callable[[], Array]:
-    """Uncounted memory for one shape and type, with the choice of its source made ahead."""
-    nbytes = math.prod(shape) * dtype.itemsize
-    return partial(np.empty, shape, dtype) if nbytes < _POOLED_BYTES else partial(_pool.lend, shape, dtype, nbytes)
 
 
 def set_pool_limit(nbytes: int) -> None:

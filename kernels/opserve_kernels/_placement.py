@@ -1,11 +1,12 @@
 """Tensors that lie in a device's memory. They stand in for arrays between the steps that run there."""
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, cast
+import math
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, NoReturn, Self, cast
 
+from opserve_kernels._blocking import may_block
 from opserve_kernels._datatypes import Array, DType, Shape
 from opserve_kernels._memory import empty
-from opserve_kernels._opaque import Opaque
 
 if TYPE_CHECKING:
     from opserve_kernels._ort.device import Device
@@ -21,10 +22,52 @@ class Allocation:
 
 
 @dataclass(frozen=True, eq=False)
-class DeviceTensor(Opaque):
-    """It is never empty."""
+class DeviceTensor:
+    """A contiguous tensor on a device, which is never empty. Kernels can reshape and view it, but cannot read it."""
 
+    dtype: DType
+    shape: Shape
     allocation: Allocation
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.itemsize
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def reshape(self, *sizes: Any) -> Self:
+        shape = sizes[0] if isinstance(sizes[0], tuple) else sizes
+        rest = self.size // max(abs(math.prod(shape)), 1)
+        reshaped = replace(self, shape=tuple(rest if size < 0 else size for size in shape))
+        assert reshaped.size == self.size
+        return reshaped
+
+    def ravel(self) -> Self:
+        return self.reshape(-1)
+
+    def view(self, dtype: DType) -> Self:
+        last = (size * self.itemsize // dtype.itemsize for size in self.shape[-1:])
+        viewed = replace(self, dtype=dtype, shape=(*self.shape[:-1], *last))
+        assert viewed.nbytes == self.nbytes
+        return viewed
+
+    def _needs_values(self, *arguments: Any, **options: Any) -> NoReturn:
+        raise TypeError(f"the values of a {type(self).__name__} cannot be read here")
+
+    __array__ = __bool__ = __eq__ = __getattr__ = __getitem__ = __setitem__ = _needs_values
 
 
 def on_device(dtype: DType, shape: Shape, allocation: Allocation) -> Array:
@@ -44,6 +87,7 @@ def on_host(tensor: Any, out: Array | None = None) -> Array:
         return cast(Array, tensor)
     allocation = tensor.allocation
     if allocation.host is None:
+        may_block()
         allocation.device.download(tensor, host := empty(tensor.shape, tensor.dtype) if out is None else out)
         allocation.host = host
     assert allocation.host.shape == tensor.shape, "only kernels make views, and they read no values"

@@ -1,6 +1,6 @@
 """The server's own refusals. They share `OpError` with those of the kernels, and its `code` names the kind."""
 
-from opserve_kernels._errors import OpError
+from opserve_kernels._api import OpError
 
 
 class UnauthenticatedError(OpError):
@@ -16,16 +16,17 @@ class OverloadedError(OpError):
 
 
 class RequestCancelledError(OpError):
-    """Nobody reads this one; it is for the log and the metrics."""
+    """The caller has left, so this error is only for the log and the metrics."""
 
     code = "disconnected"
-
-    def __init__(self, message: str = "the caller left, or stalled, before the work began") -> None:
-        super().__init__(message)
 
 
 class NotFoundError(OpError):
     code = "not_found"
+
+
+class MethodError(OpError):
+    code = "invalid_argument"
 
 
 class ConflictError(OpError):

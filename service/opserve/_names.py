@@ -2,6 +2,8 @@
 
 import re
 
+from opserve_kernels._api import InvalidArgumentError, show
+
 MAX_NAME_LENGTH = 128
 _PATTERN = f"[A-Za-z0-9][A-Za-z0-9._-]{{0,{MAX_NAME_LENGTH - 1}}}"
 _NAME = re.compile(_PATTERN)
@@ -10,6 +12,11 @@ OP_MODEL_PREFIX = "ops."
 
 def name_problem(name: str) -> str | None:
     return None if _NAME.fullmatch(name) else f"a name must match {_PATTERN}"
+
+
+def check_tensor_name(name: str) -> None:
+    if problem := name_problem(name):
+        raise InvalidArgumentError(f"{show(name)} cannot name a tensor: {problem}")
 
 
 def model_name_problem(name: str) -> str | None:

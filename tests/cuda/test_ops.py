@@ -7,10 +7,10 @@ import pytest
 
 from opserve_kernels import InvalidArgumentError, UnsupportedError, call
 from opserve_kernels._backends import ORT_CUDA
-from opserve_kernels._catalogue import find
+from opserve_kernels._catalogue import find_op
 from opserve_kernels._check.runner import SMALL_AND_VECTOR_SIZES, cases, judge
 from opserve_kernels._datatypes import COMPLEX
-from opserve_kernels._engine import prepare, run
+from opserve_kernels._engine import bind, check_values, run
 from opserve_kernels._ort import device as device_module
 from opserve_kernels._ort.cuda_graph import CudaGraph
 from opserve_kernels._ort.runtime import CPU
@@ -22,7 +22,7 @@ on_cuda = partial(call, backend=ORT_CUDA)
 @pytest.mark.parametrize(("op", "dtype"), MATRIX)
 def test_op_matches_its_reference(op, dtype, device):
     def from_device_memory(**arguments):
-        bound = prepare(find(op.name), arguments, 1 << 40)
+        bound = check_values(bind(find_op(op.name), arguments), 1 << 40)
         tensors = {name: device.upload(each) if each.size else each for name, each in bound.tensors.items()}
         outputs = run(bound._replace(tensors=tensors), ORT_CUDA)
         return outputs.get("out", outputs)

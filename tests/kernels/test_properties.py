@@ -63,7 +63,7 @@ def test_thread_count_changes_no_bit(op):
 
 
 @pytest.mark.parametrize(
-    "form", [variant for variant in VARIANTS.values() if variant.name != variant.op.name], ids=lambda f: f.name
+    "variant", [variant for variant in VARIANTS.values() if variant.name != variant.op.name], ids=lambda f: f.name
 )
 def test_aliases_and_in_place_forms(variant, backend):
     answered = 0
@@ -72,14 +72,14 @@ def test_aliases_and_in_place_forms(variant, backend):
             continue
         x = case.arguments["x"]
         before = x.copy()
-        if variant.in_place and case.expected.shape != x.shape:
+        if variant.mutates and case.expected.shape != x.shape:
             with pytest.raises(InvalidArgumentError, match="cannot put a result of shape"):
                 call(variant.name, backend=backend, **case.arguments)
         else:
             result = call(variant.name, backend=backend, **case.arguments)
             assert difference(result, case.expected) is None
             answered += 1
-            if variant.in_place and result.dtype == x.dtype:
+            if variant.mutates and result.dtype == x.dtype:
                 assert result is x
                 continue
         np.testing.assert_array_equal(x, before)

@@ -125,12 +125,12 @@ print((opserve_kernels.call("equal", x=x, y=x.astype(np.float32)) == ~np.isnan(x
 
 def test_a_responsive_thread_never_compiles():
     code = """
-from opserve_kernels._catalogue import find
+from opserve_kernels._catalogue import find_op
 from opserve_kernels._blocking import WouldBlockError, run_nonblocking
-from opserve_kernels._engine import prepare, run
+from opserve_kernels._engine import bind, check_values, run
 import numpy as np
 def call(op, **arguments):
-    return run(prepare(find(op), arguments, 1 << 30), "native")["out"]
+    return run(check_values(bind(find_op(op), arguments), 1 << 30), "native")["out"]
 def attempt(size):
     try:
         return run_nonblocking(lambda: call("sum", x=np.ones(size, np.int8)))

@@ -13,18 +13,24 @@ import numpy as np
 import pytest
 
 from benchmarks.process import peak_extra_bytes, wait_until_idle
-from opserve._bodies.decode import decode
+from opserve._http.bodies.decode import decode
 from opserve._store.budget import Budget, Lease
 from opserve._store.idempotency import IdempotencyRecord, IdempotencyRecords
 from opserve_client import Client, OverloadedError
 from opserve_kernels import OpError, _memory
-from opserve_kernels._catalogue import find
+from opserve_kernels._catalogue import OPS, find_op
 from opserve_kernels._check.runner import cases
-from opserve_kernels._engine import prepare, run
-from tests.kernels.test_replay import MATRIX
+from opserve_kernels._datatypes import FP16, FP32, INT64, NAMES
+from opserve_kernels._engine import bind, check_values, run
 from tests.support.server import Server, binary_request, head, json_tensor, npy, read_reply, step
 
 MB = 1_000_000
+MATRIX = [
+    pytest.param(op, dtype, id=f"{op.name}-{NAMES[dtype]}")
+    for op in OPS.values()
+    for dtype in (FP16, FP32, INT64)
+    if dtype in op.datatypes
+]
 
 
 @pytest.fixture(scope="module")
@@ -170,7 +176,7 @@ def uncounted_bytes(work, monkeypatch):
 def test_a_kernel_declares_its_temporaries(op, dtype, monkeypatch):
     def work():
         with suppress(OpError):
-            run(prepare(find(op.name), arguments, 1 << 40), "native")
+            run(check_values(bind(find_op(op.name), arguments), 1 << 40), "native")
 
     monkeypatch.setattr(_memory, "_pool", _memory._Pool())
     _memory.set_pool_limit(0)

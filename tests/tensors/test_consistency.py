@@ -1,13 +1,13 @@
 """Reads and writes at the same time."""
 
+import asyncio
 import http.client
-import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
+from opserve._scheduler.context import WorkContext
 from opserve._store.locks import NameLocks
 from tests.support.server import Server
 
@@ -75,17 +75,18 @@ def test_a_download_that_outgrows_the_budget_is_cut_off(pressure):
 def test_readers_share_a_lock_but_do_not_overtake_a_writer():
     locks, order = NameLocks(), []
 
-    def take(label, exclusive):
-        with locks.holding({"t": exclusive}):
-            order.append(label)
+    async def take(label, exclusive):
+        await locks.acquire("t", exclusive, WorkContext(None))
+        order.append(label)
+        locks.release("t")
 
-    with locks.holding({"t": False}):
-        take("another reader", False)
-        threads = [threading.Thread(target=take, args=turn) for turn in [("writer", True), ("late reader", False)]]
-        for waiting, thread in enumerate(threads, 1):
-            thread.start()
-            while len(locks._locks["t"].waiting) < waiting and thread.is_alive():
-                time.sleep(0.001)
-    for thread in threads:
-        thread.join()
+    async def play():
+        await locks.acquire("t", False, WorkContext(None))
+        await take("another reader", False)
+        turns = asyncio.gather(take("writer", True), take("late reader", False))
+        await asyncio.sleep(0.01)
+        locks.release("t")
+        await turns
+
+    asyncio.run(play())
     assert (order, locks._locks) == (["another reader", "writer", "late reader"], {})

@@ -15,10 +15,10 @@ FAMILIES = {
 }
 OPS = {op.name: op for family in FAMILIES.values() for op in family}
 VARIANTS = {
-    name + suffix: OpVariant(name + suffix, op, in_place=bool(suffix))
+    name + suffix: OpVariant(name + suffix, op, op.mutates if suffix else None)
     for op in OPS.values()
     for name in (op.name, *op.aliases)
-    for suffix in (("", "_") if op.in_place else ("",))
+    for suffix in (("", "_") if op.mutates else ("",))
 }
 
 
@@ -26,7 +26,7 @@ class UnknownOpError(InvalidArgumentError):
     code = "not_found"
 
 
-def find(name: str) -> OpVariant:
+def find_op(name: str) -> OpVariant:
     try:
         return VARIANTS[name]
     except KeyError:

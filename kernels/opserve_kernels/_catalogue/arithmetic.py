@@ -3,10 +3,10 @@
 from functools import partial
 
 from opserve_kernels._catalogue.axes import broadcast, normal_axis, result_type
-from opserve_kernels._catalogue.declaration import DatatypeError, Op, Plan, ScalarRule, Tensor, TensorOrSpec, TensorSpec
+from opserve_kernels._catalogue.declaration import Op, Plan, ScalarRule, Tensor, TensorOrSpec, TensorSpec
 from opserve_kernels._catalogue.parameters import BOOLEAN, INTEGER, Parameter
 from opserve_kernels._datatypes import BOOL, COMPLEX, EVERY, FLOATS, NAMES, DType
-from opserve_kernels._errors import InvalidArgumentError
+from opserve_kernels._errors import DatatypeError, InvalidArgumentError
 from opserve_kernels._layout import around
 
 

@@ -1,8 +1,8 @@
 """Checks that several shape rules share."""
 
-from opserve_kernels._catalogue.declaration import DatatypeError, TensorOrSpec
+from opserve_kernels._catalogue.declaration import TensorOrSpec
 from opserve_kernels._datatypes import FLOATS, INEXACT, NAMES, DType, Shape
-from opserve_kernels._errors import InvalidArgumentError
+from opserve_kernels._errors import DatatypeError, InvalidArgumentError
 
 
 def normal_axis(name: str, axis: int, shape: Shape) -> int:

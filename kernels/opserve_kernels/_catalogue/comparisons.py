@@ -55,17 +55,17 @@ _TRUTHS = {"x": [True, True, False], "y": [True, False, False]}
 
 def _comparison(name: str, symbol: str, *aliases: str) -> Op:
     doc = f"Whether x {symbol} y, by exact value."
-    return Op(name, doc, _COMPARED, (), _predicate_rule, aliases, in_place=True, example=_NUMBERS)
+    return Op(name, doc, _COMPARED, (), _predicate_rule, aliases, mutates="x", example=_NUMBERS)
 
 
 def _logical(name: str, which: str) -> Op:
     doc = f"Whether {which} nonzero."
-    return Op(f"logical_{name}", doc, _COMPARED, (), _predicate_rule, in_place=True, example=_TRUTHS)
+    return Op(f"logical_{name}", doc, _COMPARED, (), _predicate_rule, mutates="x", example=_TRUTHS)
 
 
 def _bitwise(name: str) -> Op:
     doc = f"The bitwise {name.upper()} of two tensors of one type."
-    return Op(f"bitwise_{name}", doc, _FITTED, (), _bitwise_rule, in_place=True, example={"x": [12, 5], "y": [10, 3]})
+    return Op(f"bitwise_{name}", doc, _FITTED, (), _bitwise_rule, mutates="x", example={"x": [12, 5], "y": [10, 3]})
 
 
 OPS = (
@@ -101,7 +101,7 @@ OPS = (
         (Tensor("x"),),
         (),
         lambda x: Plan(TensorSpec(BOOL, x.shape)),
-        in_place=True,
+        mutates="x",
         example={"x": [True, False]},
     ),
     _bitwise("and"),
@@ -114,7 +114,7 @@ OPS = (
         (),
         lambda x: Plan(TensorSpec(x.dtype, x.shape)),
         ("bitwise_invert",),
-        in_place=True,
+        mutates="x",
         example={"x": [0, 5]},
     ),
     Op("is_empty", "Whether x has no elements.", (Tensor("x"),), (), lambda x: Plan(_VERDICT), example={"x": [1.0]}),

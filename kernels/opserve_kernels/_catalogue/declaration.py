@@ -9,13 +9,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 from opserve_kernels._catalogue.parameters import Parameter
 from opserve_kernels._datatypes import EVERY, INDICES, Array, DType, Shape
-from opserve_kernels._errors import InvalidArgumentError
 
 UNKNOWN = -1  # A size that only the values can tell. A rule gives it when it has a `TensorSpec` in their place.
-
-
-class DatatypeError(InvalidArgumentError):
-    """The call is refused for its datatypes alone, so no other shapes or values would make it valid."""
 
 
 class TensorSpec(NamedTuple):
@@ -85,6 +80,16 @@ class Plan(NamedTuple):
     extra_outputs: tuple[TensorSpec, ...] = ()  # the outputs after the first
 
 
+class RowUpdate(NamedTuple):
+    """Says that an op changes only some rows of the tensor that it mutates, and names the arguments that say how.
+
+    Its native kernel must accept that tensor itself as the output. A write to a large table then costs only those rows.
+    """
+
+    coordinates: str
+    values: str
+
+
 @dataclass(frozen=True, eq=False)
 class Op:
     """An op, declared once. Its rule takes the arguments by name; its kernels take outputs, tensors and settings."""
@@ -97,8 +102,8 @@ class Op:
     example: Mapping[str, Any] = field(kw_only=True)  # for the docs and the warm-up
     aliases: tuple[str, ...] = ()
     outputs: tuple[str, ...] = field(default=("out",), kw_only=True)
-    in_place: bool = False  # whether it also has a form ending in "_"
-    writes_rows: bool = False  # whether its kernel accepts `out is x`, and then touches only the indexed rows
+    mutates: str | None = None  # Naming a tensor gives the op a variant, ending in "_", whose result replaces it.
+    row_update: RowUpdate | None = None
 
     @property
     def datatypes(self) -> frozenset[DType]:
@@ -123,10 +128,10 @@ class OpVariant(NamedTuple):
 
     name: str
     op: Op
-    in_place: bool
+    mutates: str | None  # This is set only for an in-place variant.
 
     @property
     def doc(self) -> str:
-        if self.in_place:
-            return f"`{self.op.name}` in place: `x` becomes the result."
+        if self.mutates:
+            return f"`{self.op.name}` in place: `{self.mutates}` becomes the result."
         return self.op.doc if self.name == self.op.name else f"An alias of `{self.op.name}`."

@@ -3,7 +3,16 @@
 import math
 
 from opserve_kernels._catalogue.axes import normal_axis, require_one_datatype, require_sizes
-from opserve_kernels._catalogue.declaration import Bounds, Op, Plan, ScalarRule, Tensor, TensorOrSpec, TensorSpec
+from opserve_kernels._catalogue.declaration import (
+    Bounds,
+    Op,
+    Plan,
+    RowUpdate,
+    ScalarRule,
+    Tensor,
+    TensorOrSpec,
+    TensorSpec,
+)
 from opserve_kernels._catalogue.parameters import INTEGER, INTEGER_LIST, Parameter
 from opserve_kernels._datatypes import BOOL, EVERY, INDICES, Shape
 from opserve_kernels._errors import InvalidArgumentError
@@ -99,8 +108,8 @@ OPS = (
         (Tensor("x", _NUMERIC), INDEX, Tensor("updates", _NUMERIC, ScalarRule.FITTED, "x", typed_like="x")),
         (),
         scatter_onto_rule,
-        in_place=True,
-        writes_rows=True,
+        mutates="x",
+        row_update=RowUpdate("index", "updates"),
         example={"x": TABLE, "index": [[0], [0]], "updates": [[10.0, 10.0], [1.0, 1.0]]},
     ),
 )

@@ -69,7 +69,6 @@ def _unsqueeze_rule(x: TensorOrSpec, axis: int) -> Plan:
 
 
 def _nonzero_rule(x: TensorOrSpec) -> Plan:
-    may_scan(x.nbytes)
     return Plan(TensorSpec(INT64, (UNKNOWN if isinstance(x, TensorSpec) else int(np.count_nonzero(x)), len(x.shape))))
 
 

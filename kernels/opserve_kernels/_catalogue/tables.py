@@ -3,10 +3,10 @@
 from opserve_kernels._catalogue.axes import require_one_datatype, require_sizes
 from opserve_kernels._catalogue.declaration import (
     Bounds,
-    DatatypeError,
     Offsets,
     Op,
     Plan,
+    RowUpdate,
     ScalarRule,
     Tensor,
     TensorOrSpec,
@@ -17,7 +17,7 @@ from opserve_kernels._catalogue.numbers import Number, number_as_tensor
 from opserve_kernels._catalogue.parameters import INTEGER, INTEGER_LIST, NUMBER, Parameter, datatype_among, word_among
 from opserve_kernels._catalogue.segments import segment_rule
 from opserve_kernels._datatypes import BOOL, COMPLEX, EVERY, FLOATS, INDICES, NAMES, DType, Shape
-from opserve_kernels._errors import InvalidArgumentError
+from opserve_kernels._errors import DatatypeError, InvalidArgumentError
 
 
 def _bags_by_offsets(rows: TensorSpec, offsets: TensorOrSpec, num_segments: int | None) -> Plan:
@@ -90,8 +90,8 @@ OPS = (
         (Tensor("x"), INDEX, Tensor("updates", EVERY, ScalarRule.FITTED, "x", typed_like="x")),
         (),
         scatter_onto_rule,
-        in_place=True,
-        writes_rows=True,
+        mutates="x",
+        row_update=RowUpdate("index", "updates"),
         example={"x": TABLE, "index": [[0]], "updates": [[8.0, 9.0]]},
     ),
     Op(

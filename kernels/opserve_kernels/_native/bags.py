@@ -4,34 +4,20 @@ from functools import partial
 
 import numpy as np
 
-from opserve_kernels._datatypes import INT64, Array, DType
+from opserve_kernels._datatypes import INT64, Array
 from opserve_kernels._layout import ids_from_offsets
-from opserve_kernels._memory import charge_memory
+from opserve_kernels._memory import charge_memory, empty
 from opserve_kernels._native.filling import copy
 from opserve_kernels._native.folds import needs_wide_mean, wide_mean
 from opserve_kernels._native.gather import gather
 from opserve_kernels._native.grouping import Groups, with_groups
-from opserve_kernels._native.jit import INT, Loop, reads, specialised, writes
-from opserve_kernels._native.job_state import shared_out
-from opserve_kernels._native.pool import parallel_for
 from opserve_kernels._native.segment import real_rows, reduce_groups
-from opserve_kernels._native.tracing import scratch
-
-
-@specialised
-def _starts_loop(dtype: DType) -> Loop:
-    def fill_starts(starts: Array, offsets: Array, members: int, start: int, stop: int) -> None:
-        if not shared_out(start, stop):
-            for bag in range(start, stop):
-                starts[bag] = offsets[bag] if bag < offsets.size else members
-
-    return Loop(fill_starts, (writes(INT64), reads(dtype), INT, INT, INT))
 
 
 def _in_order_of(bags: Groups, values: Array) -> Array:
     if not bags.order.size:
         return values.ravel()
-    gather(ordered := scratch((values.size,), values.dtype), values, bags.order, (1, 1, values.size, 1))
+    gather(ordered := empty((values.size,), values.dtype), values, bags.order, (1, 1, values.size, 1))
     return ordered
 
 
@@ -39,7 +25,7 @@ def _reduce_bags(mode: str, out: Array, table: Array, indices: Array, weights: A
     """`bags` are groups of positions in the flattened `indices`."""
     rows = _in_order_of(bags, indices)
     if rows.dtype != INT64:
-        narrow, rows = rows, scratch(rows.shape, INT64)
+        narrow, rows = rows, empty(rows.shape, INT64)
         copy(rows, narrow)
     groups = bags._replace(order=rows)
     if needs_wide_mean(mode, table.dtype):
@@ -65,8 +51,8 @@ def embedding_bag(
     if segment_ids is None:
         assert offsets is not None
         if indices.ndim == 1:
-            starts = scratch((len(out) + 1,), INT64)
-            parallel_for(_starts_loop(offsets.dtype), starts.size, starts.nbytes, starts, offsets, indices.size)
+            starts = empty((len(out) + 1,), INT64)
+            starts[: offsets.size], starts[offsets.size :] = offsets, indices.size
             reduce_bags(Groups(indices.size, starts))
             return
         segment_ids = ids_from_offsets(offsets, len(indices))

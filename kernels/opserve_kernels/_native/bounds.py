@@ -8,7 +8,6 @@ from opserve_kernels._catalogue.declaration import Bounds, Offsets
 from opserve_kernels._datatypes import INT64, Array, DType, Shape
 from opserve_kernels._errors import InvalidArgumentError
 from opserve_kernels._native.jit import INT, Loop, reads, specialised
-from opserve_kernels._native.job_state import shared_out
 from opserve_kernels._native.pool import parallel_for
 
 _REPEATS = 256  # The sizes are repeated this often, so that short coordinates still fill vectors.
@@ -18,8 +17,6 @@ _STRIP = 1 << 16
 @specialised
 def _scan_loop(dtype: DType, wraps: bool) -> Loop:
     def find_outside(indices: Array, sizes: Array, start: int, stop: int) -> None:
-        if shared_out(start, stop):
-            return
         for chunk in range(start, stop):
             run = indices[chunk * sizes.size : (chunk + 1) * sizes.size]
             # The top bit of `margins` is set by an index that is below its range, or not below its size.
@@ -29,14 +26,12 @@ def _scan_loop(dtype: DType, wraps: bool) -> Loop:
             if margins < 0:
                 raise RuntimeError
 
-    return Loop(find_outside, (reads(dtype), reads(INT64), INT, INT))
+    return Loop(find_outside, (reads(dtype), reads(INT64)))
 
 
 @specialised
 def _offsets_loop(dtype: DType) -> Loop:
     def find_misplaced(offsets: Array, count: int, start: int, stop: int) -> None:
-        if shared_out(start, stop):
-            return
         if (offsets[0] != 0 or offsets[-1] > count) if offsets.size else count:
             raise RuntimeError
         before, after, falls = offsets[start:], offsets[start + 1 : stop + 1], False
@@ -45,7 +40,7 @@ def _offsets_loop(dtype: DType) -> Loop:
         if falls:
             raise RuntimeError
 
-    return Loop(find_misplaced, (reads(dtype), INT, INT, INT))
+    return Loop(find_misplaced, (reads(dtype), INT))
 
 
 @lru_cache(maxsize=256)

@@ -31,6 +31,7 @@ from opserve_kernels._datatypes import (
 from opserve_kernels._memory import charge_memory
 from opserve_kernels._native.intrinsics import reinterpret_as
 from opserve_kernels._native.jit import Compiled, Loop, inline_jit, reads, specialised, storage, writes
+from opserve_kernels._native.pool import parallel_for
 from opserve_kernels._native.values import is_nonzero, loader, ranking, storer
 
 # Plain FP64 sums of this many terms, and sums of as many of those, stay within 1e-12 of the sum of magnitudes.
@@ -184,8 +185,8 @@ def needs_wide_mean(name: str, dtype: DType) -> bool:
 def _divide_loop(dtype: DType) -> Loop:
     cast, half = dtype.type, np.uint64(32)
 
-    def divide_wide(out: Array, high_sums: Array, counts: Array) -> None:
-        for i in range(out.size):
+    def divide_wide(out: Array, high_sums: Array, counts: Array, start: int, stop: int) -> None:
+        for i in range(start, stop):
             count = max(counts[i if counts.size > 1 else 0], 1)
             low_sum = np.uint64(out[i]) - (np.uint64(high_sums[i]) << half)
             upper, carried = divmod(high_sums[i] + cast(low_sum >> half), cast(count))
@@ -205,4 +206,4 @@ def wide_mean(out: Array, reduce: Callable[[str, Array], None], counts: Array) -
     high_sums = np.empty_like(out)
     reduce("high_half_sum", high_sums)
     reduce("sum", out)
-    _divide_loop(out.dtype)(out.reshape(-1), high_sums.reshape(-1), counts)
+    parallel_for(_divide_loop(out.dtype), out.size, 8 * out.nbytes, out.reshape(-1), high_sums.reshape(-1), counts)

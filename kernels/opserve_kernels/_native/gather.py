@@ -1,16 +1,13 @@
 """Gathers. They move bytes, so a loop depends on the size of a row and not on its datatype."""
 
-from functools import lru_cache
-
 import numpy as np
 
 from opserve_kernels._datatypes import INT64, UINT8, Array, DType, Shape
 from opserve_kernels._layout import as_rows
+from opserve_kernels._memory import empty
 from opserve_kernels._native.intrinsics import copy_bytes
-from opserve_kernels._native.jit import INT, Compiled, Loop, reads, specialised, writes
-from opserve_kernels._native.job_state import shared_out
+from opserve_kernels._native.jit import INT, Loop, reads, specialised, writes
 from opserve_kernels._native.pool import parallel_for
-from opserve_kernels._native.tracing import scratch
 from opserve_kernels._native.values import prefetch_row, wrapped
 
 FIXED_SIZES = (1, 2, 4, 8, 16, 32, 64)  # Rows of these sizes are copied without a call.
@@ -24,8 +21,6 @@ _LOOKUP_COST = 16  # What finding a row costs, as the bytes that could stream me
 def _gather_loop(index_type: DType, fixed_size: int) -> Loop:
     def gather_rows(x: Array, indices: Array, out: Array, tables_per_batch: int, start: int, stop: int) -> None:
         """x is [tables, rows, bytes], indices [batches, picks], and out [tables * picks, bytes]."""
-        if shared_out(start, stop):
-            return
         rows, size = x.shape[1], fixed_size or x.shape[2]
         table, pick = divmod(start, indices.shape[1])
         while start < stop:
@@ -41,14 +36,12 @@ def _gather_loop(index_type: DType, fixed_size: int) -> Loop:
                 copy_bytes(targets[i], source[wrapped(picks_left[i], rows)], size)
             start, table, pick = start + picks.size, table + 1, 0
 
-    return Loop(gather_rows, (reads(UINT8, 3), reads(index_type, 2), writes(UINT8, 2), INT, INT, INT))
+    return Loop(gather_rows, (reads(UINT8, 3), reads(index_type, 2), writes(UINT8, 2), INT))
 
 
 @specialised
 def _linear_loop(index_type: DType, depth: int) -> Loop:
     def to_rows(index: Array, sizes: Array, rows: Array, start: int, stop: int) -> None:
-        if shared_out(start, stop):
-            return
         index, rows = index[start:stop], rows[start:stop]
         for i in range(rows.size):
             row = 0
@@ -56,13 +49,13 @@ def _linear_loop(index_type: DType, depth: int) -> Loop:
                 row = row * sizes[axis] + np.int64(wrapped(index[i, axis], sizes[axis]))
             rows[i] = row
 
-    return Loop(to_rows, (reads(index_type, 2), reads(INT64), writes(INT64), INT, INT))
+    return Loop(to_rows, (reads(index_type, 2), reads(INT64), writes(INT64)))
 
 
 def linear_rows(index: Array, shape: Shape) -> Array:
     """The rows of `as_rows(x, depth)` that the coordinates in `index` address, counted from the front."""
     coordinates = as_rows(index, index.ndim - 1)
-    rows = scratch((len(coordinates),), INT64)
+    rows = empty((len(coordinates),), INT64)
     sizes = np.array(shape[: index.shape[-1]], INT64)
     parallel_for(_linear_loop(index.dtype, sizes.size), rows.size, index.nbytes + rows.nbytes, coordinates, sizes, rows)
     return rows
@@ -73,11 +66,6 @@ def addressed_rows(index: Array, shape: Shape) -> Array:
     return index.reshape(-1) if index.shape[-1] == 1 else linear_rows(index, shape)
 
 
-@lru_cache(maxsize=1024)
-def _loop_for(index_type: DType, size: int) -> Compiled:
-    return _gather_loop(index_type, size if size in FIXED_SIZES else 0)
-
-
 def gather(out: Array, x: Array, indices: Array, layout: tuple[int, int, int, int]) -> None:
     batches, outer, rows, inner = layout
     size, count = inner * x.itemsize, out.size // inner
@@ -86,7 +74,8 @@ def gather(out: Array, x: Array, indices: Array, layout: tuple[int, int, int, in
         out.ravel().view(UINT8).reshape(count, size),
     )
     nbytes = count * (2 * size + _LOOKUP_COST)
-    parallel_for(_loop_for(indices.dtype, size), count, nbytes, tables, indices.reshape(batches, -1), targets, outer)
+    loop = _gather_loop(indices.dtype, size if size in FIXED_SIZES else 0)
+    parallel_for(loop, count, nbytes, tables, indices.reshape(batches, -1), targets, outer)
 
 
 def gather_nd(out: Array, x: Array, index: Array) -> None:

@@ -7,12 +7,10 @@ import numpy as np
 
 from opserve_kernels._blocking import may_scan
 from opserve_kernels._datatypes import INT64, Array, DType
-from opserve_kernels._memory import charge_memory
+from opserve_kernels._memory import charge_memory, empty
 from opserve_kernels._native.filling import zeroed
-from opserve_kernels._native.jit import INT, Loop, inline_jit, reads, specialised, writes
-from opserve_kernels._native.job_state import shared_out
+from opserve_kernels._native.jit import Loop, inline_jit, reads, specialised, writes
 from opserve_kernels._native.pool import parallel_for
-from opserve_kernels._native.tracing import either, scratch
 
 _STRIP = 1024
 _SORT_COST = 64  # in passes over the ids
@@ -46,8 +44,6 @@ def groups_within(starts: Array, start: int, stop: int) -> Any:
 def _run_loop(dtype: DType) -> Loop:
     def find_starts(ids: Array, starts: Array, fell: Array, start: int, stop: int) -> None:
         """For each id that rises at rows start + 1 to stop, note where it and those that it skips begin."""
-        if shared_out(start, stop):
-            return
         for target in range(0 if start else ids[0] + 1):
             starts[target] = 0
         for target in range(ids[-1] + 1, starts.size if stop == ids.size - 1 else 0):
@@ -70,14 +66,12 @@ def _run_loop(dtype: DType) -> Loop:
                 at += ahead
                 starts[target] = first + 1 + at
 
-    return Loop(find_starts, (reads(dtype), writes(INT64), writes(INT64), INT, INT))
+    return Loop(find_starts, (reads(dtype), writes(INT64), writes(INT64)))
 
 
 @specialised
 def _counting_sort_loop(dtype: DType) -> Loop:
     def counting_sort(ids: Array, starts: Array, order: Array, start: int, stop: int) -> None:
-        if shared_out(start, stop):
-            return
         ends = starts[1:]
         for i in range(ids.size):
             ends[np.uint64(ids[i])] += 1
@@ -89,7 +83,7 @@ def _counting_sort_loop(dtype: DType) -> Loop:
             order[np.uint64(ends[group])] = i
             ends[group] += 1
 
-    return Loop(counting_sort, (reads(dtype), writes(INT64), writes(INT64), INT, INT))
+    return Loop(counting_sort, (reads(dtype), writes(INT64), writes(INT64)))
 
 
 def _by_sorting(ids: Array) -> Groups:
@@ -101,7 +95,7 @@ def _by_sorting(ids: Array) -> Groups:
 
 
 def _by_counting(ids: Array, targets: int) -> Groups:
-    starts, order = zeroed((targets + 1,)), scratch(ids.shape, INT64)
+    starts, order = zeroed((targets + 1,)), empty(ids.shape, INT64)
     parallel_for(_counting_sort_loop(ids.dtype), 1, 0, ids, starts, order)
     return Groups(ids.size, starts, order=order)
 
@@ -116,6 +110,11 @@ def with_groups(
     if targets > 8 * ids.size + 1024:
         use(_by_sorting(ids))
         return
-    starts, fell = scratch((targets + 1,), INT64), zeroed((1,))
+    starts, fell = empty((targets + 1,), INT64), zeroed((1,))
     parallel_for(_run_loop(ids.dtype), ids.size - 1, ids.nbytes, ids, starts, fell)
-    either(fell, if_unsorted or (lambda: use(_by_counting(ids, targets))), lambda: use(Groups(ids.size, starts)))
+    if not fell[0]:
+        use(Groups(ids.size, starts))
+    elif if_unsorted is None:
+        use(_by_counting(ids, targets))
+    else:
+        if_unsorted()

@@ -1,15 +1,12 @@
 """Folds groups of rows. Segment ops, embedding bags and FP16 scatters are built on it."""
 
-from functools import cache
-
 import numpy as np
 
 from opserve_kernels._datatypes import FP64, INT64, Array, DType
 from opserve_kernels._native.folds import fold_for
 from opserve_kernels._native.grouping import Groups, groups_within
 from opserve_kernels._native.intrinsics import stack_array
-from opserve_kernels._native.jit import INT, Compiled, Loop, inline_jit, reads, specialised, storage, stored, writes
-from opserve_kernels._native.job_state import shared_out
+from opserve_kernels._native.jit import Loop, inline_jit, reads, specialised, storage, stored, writes
 from opserve_kernels._native.pool import parallel_for
 from opserve_kernels._native.row_sums import row_sum_loop
 from opserve_kernels._native.values import loader, prefetch_row
@@ -33,8 +30,6 @@ def _group_loop(name: str, dtype: DType, onto: bool, weighted: bool) -> Loop:
     def fold_groups(
         data: Array, out: Array, starts: Array, targets: Array, order: Array, weights: Array, start: int, stop: int
     ) -> None:
-        if shared_out(start, stop):
-            return
         states = new_tile()
         width = data.shape[1]
         for group in groups_within(starts, start, stop):
@@ -65,12 +60,7 @@ def _group_loop(name: str, dtype: DType, onto: bool, weighted: bool) -> Loop:
                 for i in range(target.size):
                     target[i] = finish(states[i], end - first)
 
-    return Loop(fold_groups, (reads(dtype, 2), writes(dtype, 2), *[reads(INT64)] * 3, reads(dtype), INT, INT))
-
-
-@cache
-def _loop_for(name: str, dtype: DType, width: int, onto: bool, weighted: bool) -> Compiled:
-    return row_sum_loop(name, dtype, width, weighted) or _group_loop(name, dtype, onto, weighted)
+    return Loop(fold_groups, (reads(dtype, 2), writes(dtype, 2), *[reads(INT64)] * 3, reads(dtype)))
 
 
 def fold_groups(
@@ -80,7 +70,8 @@ def fold_groups(
 
     `weights` has one for each member, in the groups' order.
     """
-    loop = _loop_for(name, data.dtype, min(data.shape[1], _TILE), onto, weights is not None)
+    weighted = weights is not None
+    loop = row_sum_loop(name, data.dtype, data.shape[1], weighted) or _group_loop(name, data.dtype, onto, weighted)
     members, starts, targets, order = groups
     data, nbytes = stored(data), members * data.shape[1] * data.itemsize + out.nbytes * (not onto)
     weights = np.empty(0, data.dtype) if weights is None else stored(weights)

@@ -97,14 +97,6 @@ def prefetch(typing: Any, row: Any, offset: Any) -> Any:
 
 
 @define
-def word_at(typing: Any, location: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.load(builder.inttoptr(arguments[0], ir.IntType(64).as_pointer()))
-
-    return numba.int64(numba.int64), emit
-
-
-@define
 def flattened(typing: Any, matrix: Any) -> Any:
     """A contiguous array as one row. Numba's own `reshape` calls out to C."""
     assert matrix.layout == "C"

@@ -1,8 +1,4 @@
-"""How a loop shares its range with the pool's threads, without Python or the GIL in between.
-
-A loop whose last two arguments are `start` and `stop` begins with `if shared_out(start, stop): return`. Called with a
-negative `start`, it posts itself and its arguments on the board, and is called back for each of `-start` pieces.
-"""
+"""The memory that the pool's threads share, and the steps by which compiled code uses it, without the GIL."""
 
 from typing import Any
 
@@ -14,59 +10,47 @@ from numba.core import cgutils
 
 from opserve_kernels._native.intrinsics import define
 
-# The board's cells. Those that threads spin on have a cache line each.
-DISPATCHER, BUSY, UNCLAIMED, UNFINISHED, FUNCTION, ARGUMENTS, COUNT, PIECES, FAILED = 0, 8, 16, 24, 32, 33, 34, 35, 36
-HELPERS, STOPPING, MAX_HELPERS = 40, 41, 255
-ASLEEP, WAKE_LOCK = 48, 48 + MAX_HELPERS  # A cell for each helper: whether it waits on its lock, and that lock.
+# These are the cells of JOB_STATE. Those that threads spin on have a cache line each.
+BUSY, UNCLAIMED, UNFINISHED, FUNCTION, ARGUMENTS, COUNT, PIECES, FAILED = 0, 8, 16, 24, 25, 26, 27, 28
+HELPERS, STOPPING, MAX_HELPERS = 32, 33, 255
+ASLEEP, WAKE_LOCK = 40, 40 + MAX_HELPERS  # Each helper has a cell that says whether it sleeps, and one for its lock.
 JOB_STATE = np.zeros(WAKE_LOCK + MAX_HELPERS, np.int64)
 
-_SYMBOL = "opserve_board"  # Cached loops find the board by name, since its address differs in each process.
+_SYMBOL = "opserve_job_state"  # Cached code finds the cells by name, since their address differs in each process.
 llvmlite.binding.add_symbol(_SYMBOL, JOB_STATE.ctypes.data)
-_PIECE_SUFFIX = ".piece"
 _WORD, _STATUS = ir.IntType(64), ir.IntType(32)
-_PIECE = ir.FunctionType(_WORD, [_WORD] * 3)  # arguments, start, stop -> whether it failed
-_DISPATCH = ir.FunctionType(_WORD, [_WORD] * 4)  # piece function, arguments, count, pieces -> whether any failed
+_PIECE = ir.FunctionType(_WORD, [_WORD] * 3)  # It takes packed arguments, start and stop, and says whether it failed.
 
 
 def _cell(builder: Any, index: Any) -> Any:
-    board = builder.module.globals.get(_SYMBOL) or ir.GlobalVariable(builder.module, _WORD, _SYMBOL)
-    return builder.gep(board, [index])
+    cells = builder.module.globals.get(_SYMBOL) or ir.GlobalVariable(builder.module, _WORD, _SYMBOL)
+    return builder.gep(cells, [index])
 
 
-def _piece_function(loop: Any, packed: Any) -> Any:
-    """A function of a fixed type that unpacks the loop's arguments, and calls it."""
-    function = ir.Function(loop.module, _PIECE, loop.name + _PIECE_SUFFIX)
-    builder = ir.IRBuilder(function.append_basic_block())
-    values = builder.load(builder.inttoptr(function.args[0], packed.as_pointer()))
-    results = [builder.alloca(argument.type.pointee) for argument in loop.args[:2]]  # Numba's value and exception
-    unpacked = [builder.extract_value(values, at) for at in range(len(packed))]
-    status = builder.call(loop, [*results, *unpacked, *function.args[1:]], attrs=("noinline",))
-    builder.ret(builder.zext(builder.icmp_signed(">", status, _STATUS(0)), _WORD))
-    return function
-
-
-def piece_address(loop: Any) -> int:
-    """Of the function that `run_piece` takes for a compiled loop."""
-    [result] = loop.overloads.values()
-    address = int(result.library.get_pointer_to_function(result.fndesc.llvm_func_name + _PIECE_SUFFIX))
-    assert address, "the loop must begin with shared_out"
-    return address
+def _call_loop(context: Any, builder: Any, address: Any, types: Any, words: list[Any]) -> Any:
+    """Call compiled code in Numba's convention, and return whether it raised an error."""
+    kind = context.call_conv.get_function_type(numba.void, types)
+    results = [cgutils.alloca_once(builder, each.pointee) for each in kind.args[:2]]  # a value and an exception
+    status = builder.call(builder.inttoptr(address, kind.as_pointer()), [*results, *words])
+    return builder.zext(builder.icmp_signed(">", status, _STATUS(0)), _WORD)
 
 
 @define
-def shared_out(typing: Any, start: Any, stop: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        is_request = builder.icmp_signed("<", arguments[0], _WORD(0))
-        with builder.if_then(is_request):
-            packed = cgutils.make_anonymous_struct(builder, builder.function.args[2:-2])
-            posted = _piece_function(builder.function, packed.type), cgutils.alloca_once_value(builder, packed)
-            dispatch = builder.inttoptr(builder.load(_cell(builder, _WORD(DISPATCHER))), _DISPATCH.as_pointer())
-            words = [*(builder.ptrtoint(each, _WORD) for each in posted), arguments[1], builder.neg(arguments[0])]
-            with builder.if_then(builder.icmp_signed("!=", builder.call(dispatch, words), _WORD(0))):
-                context.call_conv.return_user_exc(builder, RuntimeError, ("a piece of a kernel failed",))
-        return is_request
+def call_in_pieces(typing: Any, dispatcher: Any, loop: Any, arguments: Any, count: Any, pieces: Any) -> Any:
+    """Pack a loop's address and arguments for threads that know nothing of their types, and give them to the pool."""
 
-    return numba.boolean(numba.int64, numba.int64), emit
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        words = context.get_arg_packer(arguments).as_arguments(builder, cgutils.unpack_tuple(builder, values[2]))
+        packed = cgutils.make_anonymous_struct(builder, [values[1], *words])
+        piece = ir.Function(builder.module, _PIECE, builder.function.name + ".piece")
+        inner = ir.IRBuilder(piece.append_basic_block())
+        loaded = inner.load(inner.inttoptr(piece.args[0], packed.type.as_pointer()))
+        address, *words = (inner.extract_value(loaded, at) for at in range(len(packed.type)))
+        inner.ret(_call_loop(context, inner, address, (*arguments, count, count), [*words, *piece.args[1:]]))
+        job = [builder.ptrtoint(each, _WORD) for each in (piece, cgutils.alloca_once_value(builder, packed))]
+        return _call_loop(context, builder, values[0], [numba.int64] * 4, [*job, *values[3:]])
+
+    return numba.int64(numba.int64, numba.int64, arguments, numba.int64, numba.int64), emit
 
 
 @define
@@ -95,8 +79,6 @@ def write(typing: Any, cell: Any, value: Any) -> Any:
 
 @define
 def compare_and_swap(typing: Any, cell: Any, old: Any, new: Any) -> Any:
-    """Compare and swap."""
-
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.extract_value(builder.cmpxchg(_cell(builder, values[0]), *values[1:], "seq_cst"), 1)
 

@@ -1,34 +1,46 @@
 """The `native` kernel of every op."""
 
+import operator
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from opserve_kernels._native import elementwise, filling, gather, glue, scatter
 from opserve_kernels._native.bags import embedding_bag
+from opserve_kernels._native.maps import map_binary, map_unary
 from opserve_kernels._native.reduce import reduce
 from opserve_kernels._native.search import search
 from opserve_kernels._native.segment import segment
 from opserve_kernels._native.top_k import top_k
 
-_CONNECTIVES = ("and", "or", "xor")
+
+def _binary(make_step: Callable[..., Any], operation: Callable[[Any, Any], Any]) -> Callable[..., None]:
+    return partial(map_binary, partial(make_step, operation))
+
+
+_CONNECTIVES = {"and": operator.and_, "or": operator.or_, "xor": operator.xor}
+_less_than, _less_equal = _binary(elementwise.comparison, operator.lt), _binary(elementwise.comparison, operator.le)
 
 KERNELS: dict[str, Callable[..., None]] = {
     **{name: partial(reduce, name) for name in ("max", "min", "sum", "mean", "prod", "all", "any")},
     "argmax": partial(search, True),
     "argmin": partial(search, False),
     **{f"segment_{name}": partial(segment, name) for name in ("sum", "mean", "min", "max")},
-    **{name: partial(elementwise.map_pairs, name) for name in ("equal", "not_equal", "less_than", "less_equal")},
-    "greater_than": partial(elementwise.map_swapped, "less_than"),
-    "greater_equal": partial(elementwise.map_swapped, "less_equal"),
-    "equal_all": partial(elementwise.every_pair, "equal"),
-    "isclose": partial(elementwise.map_pairs, "isclose"),
-    "allclose": partial(elementwise.every_pair, "isclose"),
-    **{f"logical_{name}": partial(elementwise.map_pairs, f"logical_{name}") for name in _CONNECTIVES},
-    "logical_not": elementwise.logical_not,
-    **{f"bitwise_{name}": partial(elementwise.bitwise, name) for name in _CONNECTIVES},
-    "bitwise_not": elementwise.bitwise_not,
+    "equal": _binary(elementwise.comparison, operator.eq),
+    "not_equal": _binary(elementwise.comparison, operator.ne),
+    "less_than": _less_than,
+    "less_equal": _less_equal,
+    "greater_than": lambda out, x, y: _less_than(out, y, x),
+    "greater_equal": lambda out, x, y: _less_equal(out, y, x),
+    "equal_all": partial(_binary(elementwise.comparison, operator.eq), conjunction=True),
+    "isclose": partial(elementwise.closeness, False),
+    "allclose": partial(elementwise.closeness, True),
+    **{f"logical_{name}": _binary(elementwise.logical, combine) for name, combine in _CONNECTIVES.items()},
+    "logical_not": partial(map_unary, elementwise.logical_not),
+    **{f"bitwise_{name}": _binary(elementwise.bitwise, combine) for name, combine in _CONNECTIVES.items()},
+    "bitwise_not": partial(map_unary, elementwise.bitwise_not),
     "is_empty": elementwise.is_empty,
     "gather": gather.gather,
     "gather_nd": gather.gather_nd,

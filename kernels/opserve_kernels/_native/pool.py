@@ -7,17 +7,19 @@ import atexit
 import ctypes
 import os
 import threading
+from functools import cache, partial
 from typing import Any
+
+import numba
 
 from opserve_kernels._blocking import may_scan
 from opserve_kernels._machine import thread_count
-from opserve_kernels._native.jit import INT, Compiled, Loop, inline_jit, native_address, specialised
+from opserve_kernels._native.jit import INT, Compiled, Loop, entry_point, inline_jit, specialised
 from opserve_kernels._native.job_state import (
     ARGUMENTS,
     ASLEEP,
     BUSY,
     COUNT,
-    DISPATCHER,
     FAILED,
     FUNCTION,
     HELPERS,
@@ -29,6 +31,7 @@ from opserve_kernels._native.job_state import (
     UNFINISHED,
     WAKE_LOCK,
     acquire,
+    call_in_pieces,
     compare_and_swap,
     pause_cpu,
     read,
@@ -37,7 +40,6 @@ from opserve_kernels._native.job_state import (
     write,
     yield_cpu,
 )
-from opserve_kernels._native.tracing import Pass, current
 
 PIECE_BYTES = 1 << 17  # Below this, sharing costs more than it saves.
 _PIECES_PER_THREAD = 8
@@ -81,35 +83,46 @@ def _wake(helpers: int) -> None:
             release(read(WAKE_LOCK + helper))
 
 
-@inline_jit
-def dispatch(function: int, arguments: int, count: int, pieces: int) -> Any:
-    """Run a loop's pieces with the helpers. Nonzero if one failed."""
-    if not compare_and_swap(BUSY, 0, 1):
-        return run_piece(function, arguments, 0, count)
-    for cell, value in ((FUNCTION, function), (ARGUMENTS, arguments), (COUNT, count), (PIECES, pieces)):
-        write(cell, value)
-    write(FAILED, 0)
-    write(UNFINISHED, pieces)
-    compare_and_swap(
-        UNCLAIMED, read(UNCLAIMED), pieces
-    )  # Unlike a write, this is seen before the helpers are looked at.
-    _wake(min(read(HELPERS), pieces - 1))
-    _run_unclaimed(True)
-    spins = 0
-    while read(UNFINISHED):
-        spins += 1
-        _wait(spins)
-    failed = read(FAILED)
-    write(BUSY, 0)
-    return failed
+@specialised
+def _dispatcher() -> Loop:
+    def dispatch(function: int, arguments: int, count: int, pieces: int) -> None:
+        """Run a loop's pieces together with the helpers, or alone if they are busy."""
+        if not compare_and_swap(BUSY, 0, 1):
+            if run_piece(function, arguments, 0, count):
+                raise RuntimeError
+            return
+        for cell, value in ((FUNCTION, function), (ARGUMENTS, arguments), (COUNT, count), (PIECES, pieces)):
+            write(cell, value)
+        write(FAILED, 0)
+        write(UNFINISHED, pieces)
+        compare_and_swap(UNCLAIMED, read(UNCLAIMED), pieces)  # Unlike a write, this is seen before the next read.
+        _wake(min(read(HELPERS), pieces - 1))
+        _run_unclaimed(True)
+        spins = 0
+        while read(UNFINISHED):
+            spins += 1
+            _wait(spins)
+        failed = read(FAILED)
+        write(BUSY, 0)
+        if failed:
+            raise RuntimeError
+
+    return Loop(dispatch, (INT,) * 4, takes_range=False)
 
 
 @specialised
-def _dispatcher() -> Loop:
-    def dispatch_for_a_loop(function: int, arguments: int, count: int, pieces: int) -> Any:
-        return dispatch(function, arguments, count, pieces)
+def _launcher(*argument_types: Any) -> Loop:
+    def launch(dispatcher: int, loop: int, arguments: Any, count: int, pieces: int) -> None:
+        if call_in_pieces(dispatcher, loop, arguments, count, pieces):
+            raise RuntimeError("a piece of a kernel failed")
 
-    return Loop(dispatch_for_a_loop, (INT,) * 4, called_natively=True)
+    return Loop(launch, (INT, INT, numba.types.Tuple(argument_types), INT, INT), takes_range=False)
+
+
+@cache
+def _in_pieces(loop: Compiled) -> Compiled:
+    address, types = entry_point(loop)
+    return partial(_launcher(*types[:-2]), entry_point(_dispatcher())[0], address)
 
 
 @specialised
@@ -127,7 +140,7 @@ def _helper() -> Loop:
             if not ((first < end or read(STOPPING)) and compare_and_swap(ASLEEP + me, 1, 0)):
                 acquire(read(WAKE_LOCK + me))
 
-    return Loop(help_until_stopped, (INT,))
+    return Loop(help_until_stopped, (INT,), takes_range=False)
 
 
 @specialised
@@ -136,7 +149,7 @@ def _stopper() -> Loop:
         compare_and_swap(STOPPING, 0, 1)
         _wake(read(HELPERS))
 
-    return Loop(stop_helpers, ())
+    return Loop(stop_helpers, (), takes_range=False)
 
 
 class _Pool:
@@ -152,7 +165,6 @@ class _Pool:
         if len(self._threads) >= min(helpers, MAX_HELPERS):
             return
         helper, self._stop_helpers = _helper(), _stopper()
-        JOB_STATE[DISPATCHER] = native_address(_dispatcher())
         with self._growing:
             for number in range(len(self._threads), min(helpers, MAX_HELPERS)):
                 JOB_STATE[WAKE_LOCK + number], JOB_STATE[HELPERS] = _new_lock(), number + 1
@@ -171,26 +183,20 @@ class _Pool:
 _pool = _Pool()
 os.register_at_fork(after_in_child=_pool.reset)
 atexit.register(_pool.stop)
-start_helpers = _pool.grow
 
 
 def parallel_for(
     loop: Compiled, count: int, nbytes: int, *arguments: Any, per_thread: int = _PIECES_PER_THREAD
 ) -> None:
-    """Call `loop(*arguments, start, stop)` over `range(count)`, in parallel if it touches enough bytes.
+    """Call `loop(*arguments, start, stop)` on ranges that cover `range(count)` once, on several threads if that pays.
 
-    The cuts depend on the thread count, so no result may depend on them.
+    `nbytes` is how much memory the whole loop touches. The cuts depend on the thread count, so no result may.
     """
-    if (trace := current.trace) is not None:
-        trace.passes.append(
-            Pass(loop, arguments, count, min(count, nbytes // PIECE_BYTES), per_thread, trace.condition)
-        )
-        return
     if nbytes >= 2 * PIECE_BYTES:
         may_scan(nbytes)
         threads = thread_count()
         if threads > 1 and (pieces := min(count, nbytes // PIECE_BYTES, threads * per_thread)) > 1:
             _pool.grow(min(threads, pieces) - 1)
-            loop(*arguments, -pieces, count)
+            _in_pieces(loop)(arguments, count, pieces)
             return
     loop(*arguments, 0, count)

@@ -13,7 +13,7 @@ import numpy as np
 from opserve_kernels._blocking import may_scan
 from opserve_kernels._datatypes import COMPLEX128, FP64, INEXACT, INT64, Array, DType, Shape
 from opserve_kernels._layout import around, merge_axes
-from opserve_kernels._memory import charge_memory
+from opserve_kernels._memory import charge_memory, empty
 from opserve_kernels._native.folds import FP64_TERMS, fold_for, needs_wide_mean, wide_mean
 from opserve_kernels._native.jit import Compiled, storage, stored
 from opserve_kernels._native.pool import parallel_for
@@ -26,7 +26,6 @@ from opserve_kernels._native.reduce_loops import (
     twin_row_loop,
 )
 from opserve_kernels._native.runs import DECIDING_STRIP, ROW_BLOCK
-from opserve_kernels._native.tracing import scratch
 
 _CACHED_BYTES = 1 << 24
 _LONG_ROW = 64
@@ -92,7 +91,7 @@ def _fold_axes(name: str, out: Array, x: Array, axes: Shape) -> None:
         return
     x = stored(x)
     for loop, source_shape, target_shape, state, block, tasks in stages:
-        target = stored(out).reshape(target_shape) if state is None else scratch(target_shape, state)
+        target = stored(out).reshape(target_shape) if state is None else empty(target_shape, state)
         parallel_for(loop, tasks, x.nbytes, x.reshape(source_shape), target, block, count)
         x = target
 

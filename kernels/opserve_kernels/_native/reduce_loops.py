@@ -4,7 +4,6 @@ from opserve_kernels._datatypes import Array, DType
 from opserve_kernels._native.folds import FP64_TERMS, Fold, fold_for
 from opserve_kernels._native.intrinsics import flattened, stack_array
 from opserve_kernels._native.jit import INT, Compiled, Loop, inline_jit, reads, specialised, writes
-from opserve_kernels._native.job_state import shared_out
 from opserve_kernels._native.runs import run_folder, twin_folder
 from opserve_kernels._native.values import loader, unchanged
 
@@ -58,8 +57,6 @@ def row_loop(name: str, source: DType, result: DType, first: bool, last: bool, l
     lift, merge, widen = _few_terms(fold, source)
 
     def fold_rows(x: Array, out: Array, block: int, count: int, start: int, stop: int) -> None:
-        if shared_out(start, stop):
-            return
         blocks = out.shape[1]
         row, part = divmod(start, blocks)
         for _ in range(start, stop):
@@ -69,8 +66,6 @@ def row_loop(name: str, source: DType, result: DType, first: bool, last: bool, l
                 row, part = row + 1, 0
 
     def fold_short_rows(x: Array, out: Array, block: int, count: int, start: int, stop: int) -> None:
-        if shared_out(start, stop):
-            return
         rows, targets = x[start:stop].flat, out[start:stop].flat
         for row in range(stop - start):
             state = lift(rows[row * length])
@@ -78,7 +73,7 @@ def row_loop(name: str, source: DType, result: DType, first: bool, last: bool, l
                 state = merge(state, lift(rows[row * length + i]))
             targets[row] = finish(widen(state), count)
 
-    return Loop(fold_short_rows if length else fold_rows, (reads(source, 2), writes(result, 2), INT, INT, INT, INT))
+    return Loop(fold_short_rows if length else fold_rows, (reads(source, 2), writes(result, 2), INT, INT))
 
 
 @specialised
@@ -88,8 +83,6 @@ def twin_row_loop(name: str, source: DType, result: DType, last: bool) -> Loop:
     fold_runs, lift, merge, finish = twin_folder(fold, source), fold.lift, fold.merge, fold.finish
 
     def fold_twin_rows(x: Array, out: Array, block: int, count: int, start: int, stop: int) -> None:
-        if shared_out(start, stop):
-            return
         for task in range(start, stop):
             row, part = divmod(task, out.shape[1])
             twin_row, twin_part = divmod(min(task + (out.size + 1) // 2, out.size - 1), out.shape[1])
@@ -103,7 +96,7 @@ def twin_row_loop(name: str, source: DType, result: DType, last: bool) -> Loop:
                 twin_state = merge(twin_state, lift(twin[i]))
             out[row, part], out[twin_row, twin_part] = finish(state, count), finish(twin_state, count)
 
-    return Loop(fold_twin_rows, (reads(source, 2), writes(result, 2), INT, INT, INT, INT))
+    return Loop(fold_twin_rows, (reads(source, 2), writes(result, 2), INT, INT))
 
 
 @specialised
@@ -123,8 +116,6 @@ def column_loop(name: str, source: DType, result: DType, first: bool, last: bool
     accumulate = join if narrow or fold.partial_sum is None else inline_jit(lambda total, few: total + widen(few))
 
     def fold_columns(x: Array, out: Array, block: int, count: int, start: int, stop: int) -> None:
-        if shared_out(start, stop):
-            return
         states = new_states()
         partials = new_partials() if narrow else states
         inner = x.shape[2]
@@ -165,4 +156,4 @@ def column_loop(name: str, source: DType, result: DType, first: bool, last: bool
             for i in range(target.size):
                 target[i] = finish(states[i], count)
 
-    return Loop(fold_columns, (reads(source, 3), writes(result, 3), INT, INT, INT, INT))
+    return Loop(fold_columns, (reads(source, 3), writes(result, 3), INT, INT))

@@ -7,8 +7,7 @@ import numpy as np
 from opserve_kernels._datatypes import FP32, FP64, INT64, Array, DType
 from opserve_kernels._native.grouping import groups_within
 from opserve_kernels._native.intrinsics import flattened, stack_array
-from opserve_kernels._native.jit import INT, Compiled, Loop, inline_jit, reads, specialised, writes
-from opserve_kernels._native.job_state import shared_out
+from opserve_kernels._native.jit import Compiled, Loop, inline_jit, reads, specialised, writes
 from opserve_kernels._native.lanes import has_lanes, lanes
 from opserve_kernels._native.values import loader, prefetch_span, storer
 
@@ -47,8 +46,6 @@ def _sum_loop(dtype: DType, count: int, mean: bool, weighted: bool) -> Loop:
     def sum_rows(
         data: Array, out: Array, starts: Array, targets: Array, order: Array, weights: Array, start: int, stop: int
     ) -> None:
-        if shared_out(start, stop):
-            return
         block, total = new_block(), new_total()
         table, width, fetches = flattened(data), data.shape[1], data.nbytes > _CACHED_BYTES
         for group in groups_within(starts, start, stop):
@@ -70,7 +67,7 @@ def _sum_loop(dtype: DType, count: int, mean: bool, weighted: bool) -> Loop:
                     for i in range(count):
                         target[i] = finish(block[i] / np.float32(divisor) if mean else block[i])
 
-    return Loop(sum_rows, (reads(dtype, 2), writes(dtype, 2), *[reads(INT64)] * 3, reads(dtype), INT, INT))
+    return Loop(sum_rows, (reads(dtype, 2), writes(dtype, 2), *[reads(INT64)] * 3, reads(dtype)))
 
 
 def row_sum_loop(name: str, dtype: DType, width: int, weighted: bool) -> Compiled | None:

@@ -12,8 +12,7 @@ from opserve_kernels._native.gather import FIXED_SIZES, addressed_rows, linear_r
 from opserve_kernels._native.grouping import with_groups
 from opserve_kernels._native.groups import fold_groups
 from opserve_kernels._native.intrinsics import copy_bytes, stack_array
-from opserve_kernels._native.jit import INT, Compiled, Loop, inline_jit, reads, specialised, writes
-from opserve_kernels._native.job_state import shared_out
+from opserve_kernels._native.jit import Compiled, Loop, inline_jit, reads, specialised, writes
 from opserve_kernels._native.pool import parallel_for
 from opserve_kernels._native.values import prefetch_row, prefetch_span, wrapped
 
@@ -39,8 +38,6 @@ def _scatter_loop(adds: bool, dtype: DType, index_type: DType, fixed_width: int)
 
     def scatter_rows(out: Array, rows: Array, updates: Array, low: int, high: int) -> None:
         """Apply the updates to rows in [low, high), which no other thread touches."""
-        if shared_out(low, high):
-            return
         count = len(out)
         if high - low == count and out.nbytes <= _CACHED_BYTES:
             for i in range(rows.size):
@@ -63,7 +60,7 @@ def _scatter_loop(adds: bool, dtype: DType, index_type: DType, fixed_width: int)
                     prefetch_row(updates[sources[coming]])
                 apply(out[targets[at]], updates[sources[at]])
 
-    return Loop(scatter_rows, (writes(dtype, 2), reads(index_type), reads(dtype, 2), INT, INT))
+    return Loop(scatter_rows, (writes(dtype, 2), reads(index_type), reads(dtype, 2)))
 
 
 def _apply(adds: bool, table: Array, rows: Array, updates: Array) -> None:

@@ -6,15 +6,14 @@ from functools import lru_cache
 import numpy as np
 
 from opserve_kernels._datatypes import INT32, INT64, Array, DType, Shape
+from opserve_kernels._memory import empty
 from opserve_kernels._native.filling import copy
 from opserve_kernels._native.folds import fold_for
 from opserve_kernels._native.intrinsics import stack_array
 from opserve_kernels._native.jit import INT, Compiled, Loop, reads, specialised, stored, writes
-from opserve_kernels._native.job_state import shared_out
 from opserve_kernels._native.pool import parallel_for
 from opserve_kernels._native.reduce_loops import column_block, fixed_length
 from opserve_kernels._native.runs import ROW_BLOCK, run_folder
-from opserve_kernels._native.tracing import scratch
 from opserve_kernels._native.values import ranking
 
 _STRIP_BYTES = 2048
@@ -28,8 +27,6 @@ def _row_loop(dtype: DType, largest: bool, length: int) -> Loop:
     strip, place = _STRIP_BYTES // dtype.itemsize, np.int16 if dtype.itemsize < 4 else np.int32
 
     def search_rows(x: Array, tops: Array, positions: Array, block: int, start: int, stop: int) -> None:
-        if shared_out(start, stop):
-            return
         row, part = divmod(start, tops.shape[1])
         for _ in range(start, stop):
             run = x[row, part * block : (part + 1) * block]
@@ -49,8 +46,6 @@ def _row_loop(dtype: DType, largest: bool, length: int) -> Loop:
                 row, part = row + 1, 0
 
     def search_short_rows(x: Array, tops: Array, positions: Array, block: int, start: int, stop: int) -> None:
-        if shared_out(start, stop):
-            return
         rows, targets = x[start:stop].flat, positions[start:stop].flat
         for row in range(stop - start):
             top, winner = key(rows[row * length]), np.int32(0)
@@ -61,7 +56,7 @@ def _row_loop(dtype: DType, largest: bool, length: int) -> Loop:
 
     return Loop(
         search_short_rows if length else search_rows,
-        (reads(dtype, 2), writes(fold.state, 2), writes(INT64, 2), INT, INT, INT),
+        (reads(dtype, 2), writes(fold.state, 2), writes(INT64, 2), INT),
     )
 
 
@@ -72,8 +67,6 @@ def _column_loop(dtype: DType, largest: bool) -> Loop:
     key_tile, row_tile = stack_array(keys, _TILE), stack_array(INT32, _TILE)
 
     def search_columns(x: Array, tops: Array, positions: Array, block: int, start: int, stop: int) -> None:
-        if shared_out(start, stop):
-            return
         best, best_rows = key_tile(), row_tile()
         tiles = (x.shape[2] + _TILE - 1) // _TILE
         for task in range(start, stop):
@@ -93,7 +86,7 @@ def _column_loop(dtype: DType, largest: bool) -> Loop:
             for i in range(tile_tops.size):
                 tile_tops[i], tile_positions[i] = best[i], first + best_rows[i]
 
-    return Loop(search_columns, (reads(dtype, 3), writes(keys, 3), writes(INT64, 3), INT, INT, INT))
+    return Loop(search_columns, (reads(dtype, 3), writes(keys, 3), writes(INT64, 3), INT))
 
 
 @lru_cache(maxsize=1024)
@@ -111,22 +104,20 @@ def _plan(
 @specialised
 def _pick_loop() -> Loop:
     def pick(positions: Array, winners: Array, start: int, stop: int) -> None:
-        if shared_out(start, stop):
-            return
         for outer in range(start, stop):
             for i in range(winners.shape[1]):
                 winners[outer, i] = positions[outer, winners[outer, i], i]
 
-    return Loop(pick, (reads(INT64, 3), writes(INT64, 2), INT, INT))
+    return Loop(pick, (reads(INT64, 3), writes(INT64, 2)))
 
 
 def search(largest: bool, out: Array, x: Array, layout: tuple[int, int, int]) -> None:
     if out.dtype != INT64:
-        search(largest, positions := scratch(out.shape, INT64), x, layout)
+        search(largest, positions := empty(out.shape, INT64), x, layout)
         copy(out, positions)
         return
     loop, source_shape, shape, keys, block, tasks = _plan(x.dtype, largest, *layout)
-    tops, positions = scratch(shape, keys), out.reshape(shape) if shape[1] == 1 else scratch(shape, INT64)
+    tops, positions = empty(shape, keys), out.reshape(shape) if shape[1] == 1 else empty(shape, INT64)
     parallel_for(loop, tasks, x.nbytes, stored(x).reshape(source_shape), tops, positions, block)
     if shape[1] > 1:  # The first block with the top key holds the answer.
         outer, _, inner = layout

@@ -6,15 +6,13 @@ import numpy as np
 
 from opserve_kernels._datatypes import COMPLEX, FLOATS, FP64, INT64, Array, DType, component
 from opserve_kernels._layout import as_rows
-from opserve_kernels._memory import charge_memory
+from opserve_kernels._memory import charge_memory, empty
 from opserve_kernels._native.filling import clear, zeroed
 from opserve_kernels._native.folds import FP64_TERMS, fold_for, needs_wide_mean, wide_mean
 from opserve_kernels._native.grouping import Groups, with_groups
 from opserve_kernels._native.groups import fold_groups
-from opserve_kernels._native.jit import INT, Loop, reads, specialised, storage, stored, writes
-from opserve_kernels._native.job_state import shared_out
+from opserve_kernels._native.jit import Loop, reads, specialised, storage, stored, writes
 from opserve_kernels._native.pool import PIECE_BYTES, parallel_for
-from opserve_kernels._native.tracing import scratch
 
 _NARROW = 16  # Rows below this width cost less to scatter than to sort.
 _MAX_TABLES = 8
@@ -31,8 +29,6 @@ def _tally_loop(name: str, dtype: DType, id_type: DType) -> Loop:
     counted = _needs_counts(name, dtype)
 
     def tally(data: Array, ids: Array, tables: Array, counts: Array, start: int, stop: int) -> None:
-        if shared_out(start, stop):
-            return
         width = data.shape[1]
         for part in range(start, stop):
             first, end = ids.size * part // len(tables), ids.size * (part + 1) // len(tables)
@@ -51,7 +47,7 @@ def _tally_loop(name: str, dtype: DType, id_type: DType) -> Loop:
                 for i in range(width):
                     table[at + i] = merge(table[at + i], lift(rows[row * width + i]))
 
-    return Loop(tally, (reads(dtype, 2), reads(id_type), writes(state, 3), writes(INT64, 2), INT, INT))
+    return Loop(tally, (reads(dtype, 2), reads(id_type), writes(state, 3), writes(INT64, 2)))
 
 
 @specialised
@@ -61,8 +57,6 @@ def _total_loop(name: str, dtype: DType) -> Loop:
     zero = storage(dtype).type(0)  # Numba would unify a plain 0 with UINT64 as FP64.
 
     def total_tables(tables: Array, counts: Array, out: Array, start: int, stop: int) -> None:
-        if shared_out(start, stop):
-            return
         totals, results, width = tables[0, start:stop].flat, out[start:stop].flat, out.shape[1]
         for part in range(1, len(tables)):
             states = tables[part, start:stop].flat
@@ -79,7 +73,7 @@ def _total_loop(name: str, dtype: DType) -> Loop:
             for i in range(target * width, (target + 1) * width):
                 results[i] = finish(totals[i], count) if count else zero
 
-    return Loop(total_tables, (writes(state, 3), reads(INT64, 2), writes(dtype, 2), INT, INT))
+    return Loop(total_tables, (writes(state, 3), reads(INT64, 2), writes(dtype, 2)))
 
 
 def _accurate(name: str, dtype: DType, terms: int) -> str:
@@ -91,7 +85,7 @@ def _by_tables(name: str, out: Array, data: Array, ids: Array) -> None:
     name = _accurate(name, data.dtype, ids.size)
     nbytes = data.nbytes + ids.nbytes
     parts = max(1, min(_MAX_TABLES, nbytes // PIECE_BYTES, ids.size // (8 * len(out))))
-    tables = scratch((parts, *out.shape), fold_for(name, data.dtype, data.dtype).state)
+    tables = empty((parts, *out.shape), fold_for(name, data.dtype, data.dtype).state)
     counts = zeroed((parts, len(out) * _needs_counts(name, data.dtype)))
     parallel_for(_tally_loop(name, data.dtype, ids.dtype), parts, nbytes, stored(data), ids, tables, counts)
     parallel_for(_total_loop(name, data.dtype), len(out), tables.nbytes, tables, counts, stored(out))

@@ -6,12 +6,10 @@ import numpy as np
 
 from opserve_kernels._blocking import may_scan
 from opserve_kernels._datatypes import INT64, Array, DType
-from opserve_kernels._memory import charge_memory
+from opserve_kernels._memory import charge_memory, empty
 from opserve_kernels._native.gather import gather
-from opserve_kernels._native.jit import INT, Loop, inline_jit, reads, specialised, stored, writes
-from opserve_kernels._native.job_state import shared_out
+from opserve_kernels._native.jit import Loop, inline_jit, reads, specialised, stored, writes
 from opserve_kernels._native.pool import parallel_for
-from opserve_kernels._native.tracing import scratch
 from opserve_kernels._native.values import ranking
 
 _STRIP = 64
@@ -40,8 +38,6 @@ def _select_loop(dtype: DType, largest: bool) -> Loop:
 
     def select(x: Array, all_keys: Array, all_positions: Array, values: Array, start: int, stop: int) -> None:
         """x is [rows, length]. The others are [rows, parts, k], for the best of each part of a row."""
-        if shared_out(start, stop):
-            return
         _, parts, k = values.shape
         for task in range(start, stop):
             row, part = divmod(task, parts)
@@ -63,12 +59,12 @@ def _select_loop(dtype: DType, largest: bool) -> Loop:
                 _sift_down(keys, positions, size, 0, keys[size], positions[size])
                 positions[size], values[row, part, size] = worst, x[row, worst]
 
-    return Loop(select, (reads(dtype, 2), writes(key_type, 3), writes(INT64, 3), writes(dtype, 3), INT, INT))
+    return Loop(select, (reads(dtype, 2), writes(key_type, 3), writes(INT64, 3), writes(dtype, 3)))
 
 
 def _select(values: Array, positions: Array, x: Array, largest: bool) -> None:
     """The best of each row of x, into [rows, parts, k]."""
-    keys = scratch(values.shape, ranking(x.dtype, True).dtype)
+    keys = empty(values.shape, ranking(x.dtype, True).dtype)
     tasks, nbytes = len(x) * values.shape[1], x.nbytes + 64 * values.size
     parallel_for(_select_loop(x.dtype, largest), tasks, nbytes, stored(x), keys, positions, stored(values))
 
@@ -80,8 +76,8 @@ def _top_of_rows(values: Array, indices: Array, x: Array, largest: bool) -> None
         _select(values.reshape(rows, 1, k), indices.reshape(rows, 1, k), x, largest)
         return
     # Too few rows for the threads: take the best of each part, then the best of those.
-    finalists, positions = scratch((rows, parts, k), x.dtype), scratch((rows, parts, k), INT64)
-    places = scratch((rows, 1, k), INT64)
+    finalists, positions = empty((rows, parts, k), x.dtype), empty((rows, parts, k), INT64)
+    places = empty((rows, 1, k), INT64)
     _select(finalists, positions, x, largest)
     _select(values.reshape(rows, 1, k), places, finalists.reshape(rows, -1), largest)
     gather(indices, positions, places, (rows, 1, parts * k, 1))

@@ -8,14 +8,11 @@ from typing import Any
 import click
 import numpy as np
 
-from opserve._bodies.npy import read_npy, write_npy, write_npz
+from opserve._formats.npy import read_npy, write_npy, write_npz
 from opserve_client import Client, OpserveError, is_tensor
 from opserve_client._client import DEFAULT_URL
 from opserve_client._wire.tensors import NAMES, WireError
-from opserve_kernels import OpError
-from opserve_kernels._catalogue import find
-from opserve_kernels._catalogue.parameters import read_number
-from opserve_kernels._datatypes import Array
+from opserve_kernels._api import Array, OpError, find_op, read_number
 
 url_option = click.option("--url", default=DEFAULT_URL, envvar="OPSERVE_URL", show_default=True, show_envvar=True)
 key_option = click.option("--api-key", envvar="OPSERVE_API_KEY", show_envvar=True, help="Either key of the server.")
@@ -82,11 +79,11 @@ def call(op: str, arguments: tuple[str, ...], output: Path | None, url: str, api
     """
     parameters = _named(arguments)
     try:
-        names = [name for name in find(op).op.tensor_names if name in parameters and parameters[name][:1] != "@"]
+        names = [name for name in find_op(op).op.tensor_names if name in parameters and parameters[name][:1] != "@"]
         tensors = {name: _tensor(parameters.pop(name)) for name in names}
         options: Any = {name: parameters.pop(name, None) for name in ("backend", "out")}
         with Client(url, api_key=api_key, timeout=None) as client:
-            for name in find(op).op.tensor_names:
+            for name in find_op(op).op.tensor_names:
                 if name in parameters:
                     tensors[name] = client.tensor(parameters.pop(name))
             _show(client._op(op, tensors, parameters, options), output)

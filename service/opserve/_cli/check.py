@@ -6,12 +6,8 @@ from functools import partial
 import click
 
 from opserve._cli.serve import BACKEND
-from opserve_kernels import OpError, call
-from opserve_kernels._backends import NATIVE, backend_named, device_failure
-from opserve_kernels._catalogue import OPS, find
-from opserve_kernels._catalogue.declaration import Op
-from opserve_kernels._check.runner import SMALL_AND_VECTOR_SIZES, THREADED_BYTES, Verdict, cases, datatypes_of, judge
-from opserve_kernels._datatypes import NAMES, DType
+from opserve_kernels._api import NAMES, NATIVE, OPS, DType, Op, OpError, backend_named, call, device_failure, find_op
+from opserve_kernels._api.checks import SMALL_AND_VECTOR_SIZES, THREADED_BYTES, Verdict, cases, datatypes_of, judge
 
 
 def _verdict(op: Op, dtype: DType, backend: str) -> Verdict:
@@ -32,7 +28,7 @@ def check(names: tuple[str, ...], backend: str) -> None:
     """
     try:
         backend_named(backend)
-        chosen = [find(name).op for name in names] or list(OPS.values())
+        chosen = [find_op(name).op for name in names] or list(OPS.values())
     except OpError as error:
         raise click.ClickException(str(error)) from None
     totals: Counter[str] = Counter()

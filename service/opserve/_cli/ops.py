@@ -2,10 +2,7 @@
 
 import click
 
-from opserve_kernels import OpError
-from opserve_kernels._catalogue import FAMILIES, VARIANTS, find
-from opserve_kernels._catalogue.declaration import OpVariant
-from opserve_kernels._datatypes import EVERY, names_of
+from opserve_kernels._api import EVERY, FAMILIES, VARIANTS, OpError, OpVariant, find_op, names_of
 
 
 def _list(page: click.HelpFormatter) -> None:
@@ -48,7 +45,7 @@ def ops(name: str | None) -> None:
         if name is None:
             _list(page)
         else:
-            _explain(page, find(name))
+            _explain(page, find_op(name))
     except OpError as error:
         raise click.ClickException(str(error)) from None
     click.echo(page.getvalue().rstrip())

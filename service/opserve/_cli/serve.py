@@ -11,8 +11,7 @@ import click
 
 from opserve._errors import StartupError
 from opserve._settings import Settings
-from opserve_kernels._backends import BACKENDS, NATIVE
-from opserve_kernels._machine import usable_cores, usable_memory
+from opserve_kernels._api import BACKENDS, NATIVE, usable_cores, usable_memory
 
 BACKEND = click.Choice(list(BACKENDS), case_sensitive=False)
 _POSITIVE = click.IntRange(min=1)
@@ -79,13 +78,12 @@ def serve(**flags: Any) -> None:
         raise click.UsageError("--api-key and --read-key must differ")
     if flags["ssl_keyfile"] and not flags["ssl_certfile"]:
         raise click.UsageError("--ssl-keyfile needs --ssl-certfile")
-    signal.signal(
-        signal.SIGTERM, lambda *_: sys.exit(0)
-    )  # Until it serves. A container's first process has no default.
-    from opserve._http.server import serve  # The other commands start faster without the web framework.
+    # This holds until it serves. A container's first process has no default action.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    from opserve._cli.process import run_server  # The other commands start faster without the server's modules.
 
     try:
         with contextlib.suppress(KeyboardInterrupt):
-            serve(Settings(**flags))
+            run_server(Settings(**flags))
     except StartupError as error:
         raise click.ClickException(str(error)) from None

@@ -1,1 +1,1 @@
-"""What the server does with a decoded request: resolve names, check, compute. It imports no web framework."""
+"""Runs one op or model, or stores one tensor, for a decoded request."""

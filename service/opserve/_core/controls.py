@@ -1,44 +1,32 @@
 """Parameters that steer a request, as opposed to the arguments of its op or model."""
 
-import time
-from collections.abc import Callable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from opserve._core.context import RequestContext
 from opserve._core.messages import Request
-from opserve._errors import DeadlineError, RequestCancelledError
-from opserve_kernels._backends import backend_named
-from opserve_kernels._catalogue.parameters import BOOLEAN, FLOAT, INTEGER, Parameter
-from opserve_kernels._errors import InvalidArgumentError, show
+from opserve_kernels._api import BOOLEAN, FLOAT, INTEGER, InvalidArgumentError, Parameter, backend_named, show
 
-# The protocol reserves these, and Triton's prefix. They are accepted.
-_PROTOCOL = frozenset(
-    {"sequence_id", "sequence_start", "sequence_end", "priority", "timeout", "headers", "binary_data_output"}
-)
-
-
+# The protocol reserves these, and Triton's prefix.
+_IGNORED = frozenset({"sequence_id", "sequence_start", "sequence_end", "priority", "headers", "binary_data_output"})
+_NEVER = 1e15  # A timeout of this many microseconds is decades, and a longer one would overflow a timer.
 _IF_VERSION = Parameter("if_version", INTEGER, None, "")
 _TIMEOUT = Parameter("timeout", FLOAT, None, "")
 _FUSE = Parameter("opserve_fuse", BOOLEAN, True, "")
 
 
 class Controls(NamedTuple):
-    backend: str | None
-    out: str | None  # the resident tensor to store the result as
-    if_version: int | None
-    fuse: bool
-    deadline: float | None  # on the monotonic clock
-    is_cancelled: Callable[[], bool]
+    backend: str | None = None
+    out: str | None = None  # The result is to be stored as this resident tensor.
+    if_version: int | None = None
+    fuse: bool = True
 
-    def check_active(self) -> None:
-        """Call after any wait, before work begins."""
-        if self.is_cancelled():
-            raise RequestCancelledError
-        if self.deadline is not None and time.monotonic() > self.deadline:
-            raise DeadlineError("the request's timeout passed before this work began")
+
+_NO_CONTROLS = Controls()
 
 
 def resident_name(value: object) -> str | None:
-    """The name in "@name"."""
+    """Return the name in "@name", or None for any other value."""
     return value[1:] if isinstance(value, str) and value.startswith("@") else None
 
 
@@ -55,26 +43,41 @@ def expected_version(value: object) -> int | None:
     return version
 
 
-def split_controls(request: Request) -> tuple[Controls, dict[str, Any]]:
-    """The controls, and the parameters that are left."""
-    parameters = request.parameters
-    rest = {
-        name: value
-        for name, value in parameters.items()
-        if name not in _PROTOCOL and not name.startswith("triton_") and value is not None
-    }
-    if resident_name(rest.get("content_type")) is None:  # MLServer's clients send it, to name a codec.
-        rest.pop("content_type", None)
-    fuse = _FUSE.read(rest.pop(_FUSE.name)) if _FUSE.name in rest else True
-    for name in rest:
-        if name.startswith("opserve_"):
+def split_controls(request: Request, context: RequestContext) -> tuple[Controls, dict[str, Any]]:
+    """Return the controls and the parameters that are left, and give the context its deadline."""
+    controls, rest = _NO_CONTROLS, {}
+    for name, value in request.parameters.items():
+        if value is None or name in _IGNORED or name.startswith("triton_"):
+            continue
+        if name == "backend":
+            controls = controls._replace(backend=backend_named(value))
+        elif name == "out":
+            controls = controls._replace(out=out_name(value))
+        elif name == "if_version":
+            controls = controls._replace(if_version=expected_version(value))
+        elif name == _FUSE.name:
+            controls = controls._replace(fuse=_FUSE.read(value))
+        elif name == "timeout":
+            _set_deadline(context, _TIMEOUT.read(value or 0))
+        elif name.startswith("opserve_"):
             raise InvalidArgumentError(f"this release has no control {show(name)}")
-    backend = backend_named(rest.pop("backend")) if "backend" in rest else None
-    out, if_version = out_name(rest.pop("out", None)), expected_version(rest.pop("if_version", None))
-    microseconds = _TIMEOUT.read(parameters["timeout"]) if parameters.get("timeout") else 0
+        elif name != "content_type" or resident_name(value) is not None:  # MLServer's clients name a codec with it.
+            rest[name] = value
+    context.check_active()
+    return controls, rest
+
+
+def _set_deadline(context: RequestContext, microseconds: float) -> None:
     if microseconds < 0:
         raise InvalidArgumentError(f"timeout must not be negative, but is {microseconds}")
-    deadline = request.received_at + microseconds / 1e6 if microseconds else None
-    controls = Controls(backend, out, if_version, fuse, deadline, request.is_cancelled)
-    controls.check_active()
-    return controls, rest
+    if 0 < microseconds < _NEVER:
+        context.deadline = context.record.started + microseconds / 1e6
+
+
+def resident_arguments(request: Request, parameters: Mapping[str, Any], tensor_names: Iterable[str]) -> dict[str, str]:
+    """Return the tensor arguments that are given as "@name", with those names."""
+    for name in parameters:
+        if name in request.inputs:
+            raise InvalidArgumentError(f"{show(name)} is given both as an input and as a parameter")
+    given = ((name, resident_name(parameters[name])) for name in tensor_names if name in parameters)
+    return {name: resident for name, resident in given if resident is not None}

@@ -1,18 +1,20 @@
-"""Uploading, deleting and describing resident tensors."""
+"""Uploads, downloads, deletes and describes resident tensors."""
 
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from opserve._core.context import RequestContext
 from opserve._core.controls import Controls, split_controls
 from opserve._core.messages import Reply, Request
-from opserve._core.writes import parse_reply, serialise_reply, write_intent, written
-from opserve._store.resident import Resident, allocate
+from opserve._core.writes import parse_reply, serialise_reply, versions_read, write_intent, written
+from opserve._store.budget import MemoryAccount
+from opserve._store.resident import PIECE_BYTES, Resident, SnapshotReader, allocate
 from opserve._store.store import Store
 from opserve_client._wire.tensors import BYTES, NAMES
-from opserve_kernels._catalogue.declaration import TensorSpec
-from opserve_kernels._datatypes import Array
-from opserve_kernels._errors import InvalidArgumentError, show, suggest
+from opserve_kernels._api import Array, InvalidArgumentError, TensorSpec, charge_memory, may_scan, show, suggest
 
 _ADOPTED_SHARE = 0.99  # A tensor that is this much of its body keeps the body's memory, rather than a copy.
 
@@ -27,8 +29,8 @@ def describe_tensor(name: str, resident: Resident) -> dict[str, Any]:
     return described
 
 
-def _controls(request: Request) -> Controls:
-    controls, rest = split_controls(request)
+def _controls(request: Request, context: RequestContext) -> Controls:
+    controls, rest = split_controls(request, context)
     for name in [*rest, *(["out"] if controls.out else [])]:
         raise InvalidArgumentError(f"this route has no argument {show(name)}{suggest(name, ['if_version'])}")
     return controls
@@ -43,43 +45,66 @@ def _only_tensor(request: Request) -> Array:
     return tensors[0]
 
 
-def _in_own_memory(tensor: Array, request: Request) -> Array:
-    """The request's body may be given up to the store."""
-    is_view = np.may_share_memory(tensor, np.frombuffer(request.body, np.uint8))
-    if tensor.flags.writeable and tensor.nbytes >= (_ADOPTED_SHARE * len(request.body) if is_view else 0):
-        request.account.reserve(tensor.nbytes, "the tensor", already_held=tensor.nbytes)
+def _in_own_memory(tensor: Array, body: memoryview | None, account: MemoryAccount) -> Array:
+    """Return the tensor in memory that the store can keep, which may be the request's body."""
+    shared_bytes = len(body) if body and np.may_share_memory(tensor, np.frombuffer(body, np.uint8)) else 0
+    if tensor.flags.writeable and tensor.nbytes >= _ADOPTED_SHARE * shared_bytes:
+        account.reserve(tensor.nbytes, "the tensor", already_held=tensor.nbytes)
         return tensor
-    request.account.reserve(tensor.nbytes, "the tensor")
+    may_scan(2 * tensor.nbytes)
+    account.reserve(tensor.nbytes, "the tensor")
     copy = allocate(TensorSpec(tensor.dtype, tensor.shape))
     copy[...] = tensor
     return copy
 
 
-def put_tensor(store: Store, name: str, request: Request) -> Reply:
-    controls, tensor = _controls(request), _in_own_memory(_only_tensor(request), request)
+async def put_tensor(store: Store, name: str, request: Request, context: RequestContext) -> Reply:
+    controls = await context.compute(partial(_controls, request, context))
+    tensor = await context.compute(partial(_in_own_memory, _only_tensor(request), request.body, context.account))
     request.inputs = {"": tensor}
-    write = write_intent(name, controls, request, "put")
-    if write and (write.key is not None or write.if_version is not None):
-        with store.transaction(
-            (), write
-        ) as transaction:  # A retry or a conflict need not wait for the disk, or find room on it.
+    write = await context.compute(partial(write_intent, name, controls, request, context, "put"))
+    if store.folder and write and (write.key is not None or write.if_version is not None):
+        # A retry or a conflict need not wait for the disk, or find room on it.
+        async with store.transaction(context, (), write) as transaction:
             if transaction.earlier_reply:
                 return parse_reply(transaction.earlier_reply)
-    with store.stage(tensor) as snapshot, store.transaction((), write) as transaction:
+    async with store.stage(context, tensor) as snapshot, store.transaction(context, (), write) as transaction:
         if transaction.earlier_reply:
             return parse_reply(transaction.earlier_reply)
-        controls.check_active()
         reply = Reply(name, "1", {}, written(transaction, tensor))
-        transaction.replace(tensor, snapshot, serialise_reply(reply))
+        await transaction.replace(tensor, snapshot, serialise_reply(reply, transaction))
     return reply
 
 
-def delete_tensor(store: Store, name: str, request: Request) -> Reply:
-    controls = _controls(request)
-    with store.transaction((), write_intent(name, controls, request, "delete")) as transaction:
+async def delete_tensor(store: Store, name: str, request: Request, context: RequestContext) -> Reply:
+    write = await context.compute(lambda: write_intent(name, _controls(request, context), request, context, "delete"))
+    async with store.transaction(context, (), write) as transaction:
         if transaction.earlier_reply:
             return parse_reply(transaction.earlier_reply)
-        controls.check_active()
         reply = Reply(name, "1", {}, {"version": transaction.next_version})
-        transaction.delete(serialise_reply(reply))
+        await transaction.delete(serialise_reply(reply, transaction))
     return reply
+
+
+async def copy_tensor(store: Store, name: str, context: RequestContext) -> Reply:
+    """Begin a download that needs the whole tensor at once, so that writers need not wait while it is encoded."""
+
+    def copy() -> Array:
+        may_scan(2 * (tensor := transaction.read(name)).nbytes)
+        charge_memory(tensor.nbytes)
+        return tensor.copy()
+
+    async with store.transaction(context, [name]) as transaction:
+        return Reply(name, "1", {"out": await context.compute(copy)}, versions_read(transaction))
+
+
+async def open_tensor(
+    store: Store, name: str, context: RequestContext, stack: ExitStack
+) -> tuple[Reply, SnapshotReader]:
+    """Begin a download in pieces. The reply describes the tensor, and the reader, which `stack` closes, gives them."""
+    async with store.transaction(context, [name]) as transaction:
+        tensor = await context.compute(partial(transaction.read, name))
+        # However full the store is, its tensors can be fetched.
+        context.account.charge(min(tensor.nbytes, PIECE_BYTES, store.budget.limit - store.budget.resident_bytes))
+        reader = stack.enter_context(transaction.open_reader(tensor))
+    return Reply(name, "1", {"out": tensor}, versions_read(transaction)), reader

@@ -2,25 +2,49 @@
 
 import hashlib
 import json
+from functools import partial
 from typing import Any
 
+from opserve._core.backends import BackendChoice
+from opserve._core.context import RequestContext
 from opserve._core.controls import Controls
 from opserve._core.messages import Reply, Request
+from opserve._disk.folder import MAX_LOGGED_ROW_BYTES
 from opserve._errors import ForbiddenError
-from opserve._store.store import Transaction, WriteIntent
+from opserve._store.resident import allocate
+from opserve._store.store import Store
+from opserve._store.transaction import Transaction, WriteIntent
 from opserve_client._wire.messages import read_message, write_message
 from opserve_client._wire.tensors import NAMES, to_bytes
-from opserve_kernels._blocking import may_block
-from opserve_kernels._catalogue.declaration import TensorOrSpec
-from opserve_kernels._errors import InvalidArgumentError, TooLargeError, show
+from opserve_kernels._api import (
+    NATIVE,
+    BoundOp,
+    InvalidArgumentError,
+    OpVariant,
+    RowWrite,
+    TensorOrSpec,
+    TooLargeError,
+    may_scan,
+    show,
+)
 
 _MAX_KEY_LENGTH = 255
 _MAX_KEPT_BYTES = 1 << 24
+_HASH_COST = 16  # Hashing bytes takes about this many times as long as reading them.
+
+
+def written_name(variant: OpVariant, out: str | None, mutated: str | None) -> str | None:
+    """Return the resident tensor that a call writes, if any. `mutated` is the one that an in-place op was given."""
+    if out is not None and len(variant.op.outputs) > 1:
+        raise InvalidArgumentError(f"{variant.name} has several outputs, so it takes no out")
+    if mutated is not None and out not in (None, mutated):
+        raise InvalidArgumentError(f"{variant.name} writes @{mutated}, so it cannot also write out=@{out}")
+    return out if mutated is None else mutated
 
 
 def _fingerprint(request: Request, meaning: Any) -> bytes:
-    """Of what the request means, not of its bytes: a form's boundary or a timeout may differ in a retry."""
-    may_block()
+    """Hash what the request means, not its bytes: a form's boundary or a timeout may differ in a retry."""
+    may_scan(_HASH_COST * sum(tensor.nbytes for tensor in request.inputs.values()))
     inputs = sorted(request.inputs.items())
     described = [meaning, list(request.outputs), [(name, NAMES[each.dtype], each.shape) for name, each in inputs]]
     digest = hashlib.sha256(json.dumps(described, sort_keys=True).encode())
@@ -29,32 +53,34 @@ def _fingerprint(request: Request, meaning: Any) -> bytes:
     return digest.digest()[:16]
 
 
-def write_intent(name: str | None, controls: Controls, request: Request, *meaning: Any) -> WriteIntent | None:
-    """The write to `name`, if there is one. `meaning` is what, beside its inputs, makes the request the one it is."""
+def write_intent(
+    name: str | None, controls: Controls, request: Request, context: RequestContext, *meaning: Any
+) -> WriteIntent | None:
+    """Describe the write to `name`, if there is one. With its inputs, `meaning` tells the request from others."""
     if name is None:
         if controls.if_version is not None:
             raise InvalidArgumentError(
                 "if_version is for a request that writes a resident tensor, and this one does not"
             )
         return None
-    if not request.may_write:
+    if not context.may_write:
         raise ForbiddenError(f"a read key may not write a tensor, and this request writes {show(name)}")
     key = request.idempotency_key
     if key is None:
-        return WriteIntent(name, request.account, controls.if_version)
+        return WriteIntent(name, context.account, controls.if_version)
     if not 0 < len(key) <= _MAX_KEY_LENGTH:
         raise InvalidArgumentError(f"an Idempotency-Key must have 1 to {_MAX_KEY_LENGTH} characters, not {len(key)}")
     fingerprint = _fingerprint(request, [name, controls.if_version, *meaning])
-    return WriteIntent(name, request.account, controls.if_version, key, fingerprint)
+    return WriteIntent(name, context.account, controls.if_version, key, fingerprint)
 
 
 def versions_read(transaction: Transaction) -> dict[str, Any]:
-    read = ",".join(f"{name}:{version}" for name, version in transaction.versions.items())
+    read = ",".join(f"{name}:{version}" for name, version in transaction.versions_read.items())
     return {"versions": read} if read else {}
 
 
 def written(transaction: Transaction, tensor: TensorOrSpec) -> dict[str, Any]:
-    """The response parameters of a write. The datatype and shape spare a handle a second request."""
+    """Return the response parameters of a write. The datatype and shape spare a handle a second request."""
     return {
         "version": transaction.next_version,
         "datatype": NAMES[tensor.dtype],
@@ -62,7 +88,39 @@ def written(transaction: Transaction, tensor: TensorOrSpec) -> dict[str, Any]:
     }
 
 
-def serialise_reply(reply: Reply) -> bytes:
+async def write_result(
+    store: Store,
+    context: RequestContext,
+    transaction: Transaction,
+    bound: BoundOp,
+    backends: BackendChoice,
+    in_place: bool,
+    reply: Reply,
+) -> Reply:
+    """Run a checked op as the request's write, and complete `reply`."""
+
+    def completed(backend: str) -> bytes:
+        ran = ",".join(dict.fromkeys([*filter(None, reply.parameters.get("backend", "").split(",")), backend]))
+        reply.parameters |= {"backend": ran, **versions_read(transaction), **written(transaction, bound.plan.out)}
+        return serialise_reply(reply, transaction)
+
+    if in_place and bound.op.row_update:
+        update = RowWrite(await context.compute(bound.on_host))
+        if store.folder is None or update.table.shape[1] * update.table.itemsize <= MAX_LOGGED_ROW_BYTES:
+            await transaction.update_rows(update, completed(NATIVE))
+            return reply
+    context.account.reserve(bound.plan.out.nbytes, "the result")
+    backends = BackendChoice(None, NATIVE) if in_place else backends
+    outputs, backend = await context.compute(partial(backends.run, bound, allocate(bound.plan.out)))
+    async with store.stage(context, outputs["out"]) as snapshot:
+        await transaction.replace(outputs["out"], snapshot, completed(backend))
+    return reply
+
+
+def serialise_reply(reply: Reply, transaction: Transaction) -> bytes:
+    """Return what to keep for a retry, which is nothing unless the write has an Idempotency-Key."""
+    if transaction.write is None or transaction.write.key is None:
+        return b""
     members = {"model_name": reply.model_name, "model_version": reply.model_version, "parameters": reply.parameters}
     parts, _ = write_message(members, "outputs", reply.outputs, binary=reply.outputs)
     if sum(map(len, parts)) > _MAX_KEPT_BYTES:

@@ -1,4 +1,4 @@
-"""The SQLite file: which snapshot each tensor has, the rows written since, and receipts. One thread at a time."""
+"""The SQLite file: which snapshot each tensor has, the rows written since, and the idempotency records."""
 
 import json
 import sqlite3
@@ -13,10 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from opserve._disk.snapshots import Snapshot
-from opserve._store.idempotency import IdempotencyRecord
 from opserve_client._wire.tensors import Buffer, to_bytes
-from opserve_kernels._catalogue.declaration import TensorSpec
-from opserve_kernels._datatypes import DATATYPES, INT64, NAMES, Array
+from opserve_kernels._api import DATATYPES, INT64, NAMES, Array, TensorSpec
 
 _SCHEMA = """
 PRAGMA page_size = 16384;
@@ -50,6 +48,15 @@ _PART_BYTES = 1 << 22
 _PRUNED_BYTES = 1 << 23  # Each batch holds writers up, so they are small.
 _PRUNED_ROWS = 2000
 _FREED_PAGES = 512
+
+
+class IdempotencyRecord(NamedTuple):
+    """A key, a digest of its request, the reply, and when that expires in seconds since 1970."""
+
+    key: str
+    fingerprint: bytes
+    reply: bytes
+    expires: float
 
 
 class Entry(NamedTuple):
@@ -86,7 +93,7 @@ class Catalogue:
 
     @contextmanager
     def transaction(self, record: IdempotencyRecord | None = None) -> Iterator[None]:
-        """A write and its receipt reach the disk together, or neither does."""
+        """Make a write and its idempotency record reach the disk together."""
         self._db.execute("BEGIN IMMEDIATE")
         try:
             yield

@@ -9,14 +9,12 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from opserve._disk.catalogue import Catalogue, Entry
+from opserve._disk.catalogue import Catalogue, Entry, IdempotencyRecord
 from opserve._disk.layout import CATALOGUE, RESERVE, SNAPSHOTS, claim, damaged
 from opserve._disk.snapshots import Snapshot, read_snapshot, write_snapshot
 from opserve._errors import StorageFullError
-from opserve._store.idempotency import IdempotencyRecord
-from opserve_client._wire.tensors import Buffer, to_bytes
-from opserve_kernels._catalogue.declaration import TensorSpec
-from opserve_kernels._datatypes import Array
+from opserve_client._wire.tensors import Buffer
+from opserve_kernels._api import Array, TensorSpec
 
 MAX_LOGGED_ROW_BYTES = 1 << 26  # A write to longer rows is stored as a snapshot.
 _MIN_LOG_BYTES = 1 << 22
@@ -34,17 +32,14 @@ class DataFolder:
         self._lock_file = claim(root)
         with self._reading(root / CATALOGUE):
             self._catalogue = Catalogue(root / CATALOGUE)
-            self._entries = self._catalogue.entries()
-            self._floor = self._catalogue.version_floor()
+            self.entries = self._catalogue.entries()  # These are the tensors that were there at the start.
+            self.version_floor = self._catalogue.version_floor()
             self._prunable = set(self._catalogue.logged_names())
         self._guard = threading.RLock()
         self._log_bytes: Counter[str] = Counter()  # since each tensor's snapshot
         self._outdated_bytes: Counter[str] = Counter()  # still in the log, though a snapshot covers them
         self._checkpoint_at: dict[str, int] = {}  # the size of a tensor's log that calls for a checkpoint
-        self._log_shrank = threading.Condition(self._guard)
-        self._checkpoints_fail = False
         self._failure: str | None = None
-        self.has_work = threading.Event()  # for the checkpointer
         self._keep_reserve()
 
     def close(self) -> None:
@@ -59,13 +54,6 @@ class DataFolder:
         except (sqlite3.Error, OSError, ValueError, TypeError, LookupError) as error:
             raise damaged(path, error) from None
 
-    def entries(self) -> list[Entry]:
-        """The tensors that were there at the start."""
-        return self._entries
-
-    def version_floor(self) -> int:
-        return self._floor
-
     def restore(self, entry: Entry, into: Array) -> None:
         with self._reading(path := self._root / SNAPSHOTS / str(entry.snapshot)):
             read_snapshot(path, entry.snapshot_checksum, into)
@@ -75,7 +63,7 @@ class DataFolder:
 
     def remove_strays(self) -> None:
         """Remove the snapshots of writes that were cut off or replaced. Call it once all tensors are restored."""
-        named = {entry.snapshot for entry in self._entries}
+        named = {entry.snapshot for entry in self.entries}
         for path in (self._root / SNAPSHOTS).glob("[0-9a-f]" * 32 + ".npy"):
             if path.name not in named:
                 _log.info("removing %s, which the catalogue does not name", path)
@@ -104,21 +92,15 @@ class DataFolder:
             self._failure = str(error)
             raise
 
-    @contextmanager
-    def _staged(self, spec: TensorSpec, pieces: Iterable[Buffer]) -> Iterator[Snapshot]:
+    def stage(self, spec: TensorSpec, pieces: Iterable[Buffer]) -> Snapshot:
+        """Write a snapshot that nothing names yet. The caller must `discard` it afterwards."""
         with self._writing():
-            snapshot = write_snapshot(self._root / SNAPSHOTS, spec, pieces)
-        try:
-            yield snapshot
-        finally:
-            if not snapshot.committed and not self._failure:
-                self._remove_snapshot(snapshot.file)
+            return write_snapshot(self._root / SNAPSHOTS, spec, pieces)
 
-    @contextmanager
-    def stage(self, array: Array) -> Iterator[Snapshot]:
-        """A snapshot of `array`, which is removed again unless it gets committed."""
-        with self._staged(TensorSpec(array.dtype, array.shape), [to_bytes(array)]) as snapshot:
-            yield snapshot
+    def discard(self, snapshot: Snapshot) -> None:
+        """Remove a staged snapshot, unless it was or may have been committed."""
+        if not snapshot.committed and not self._failure:
+            self._remove_snapshot(snapshot.file)
 
     def _remove_snapshot(self, file: str) -> None:
         with suppress(OSError):  # The next start removes it.
@@ -127,23 +109,15 @@ class DataFolder:
     def _count_log(self, name: str, nbytes: int, tensor_bytes: int) -> None:
         self._log_bytes[name] += max(nbytes, _MIN_RECORD_BYTES)
         self._checkpoint_at[name] = max(tensor_bytes // 2, _MIN_LOG_BYTES)
-        if self._log_bytes[name] > self._checkpoint_at[name]:
-            self.has_work.set()
 
     def log_is_full(self, name: str) -> bool:
         """Return whether writes have outrun the checkpoint, so that the next one must wait for it."""
         stored = self._log_bytes[name] + self._outdated_bytes[name]
-        return stored > self._checkpoint_at.get(name, stored) * _FULL_LOG and not self._checkpoints_fail
+        return stored > self._checkpoint_at.get(name, stored) * _FULL_LOG
 
-    def wait_for_checkpoint(self, name: str) -> None:
-        with self._log_shrank:
-            self._log_shrank.wait_for(lambda: not self.log_is_full(name))
-
-    def note_checkpoints(self, succeed: bool) -> None:
-        """While checkpoints fail, as on a full disk, no write waits for one."""
-        with self._log_shrank:
-            self._checkpoints_fail = not succeed
-            self._log_shrank.notify_all()
+    def needs_upkeep(self, name: str) -> bool:
+        """Return whether a write to this tensor has left something to checkpoint or to prune."""
+        return name in self._prunable or self._log_bytes[name] > self._checkpoint_at.get(name, 0)
 
     @contextmanager
     def _superseding(self, name: str, record: IdempotencyRecord | None) -> Iterator[None]:
@@ -153,11 +127,9 @@ class DataFolder:
                 superseded = self._catalogue.entries(name)
                 yield
             self._checkpoint_at.pop(name, None)
-            self._log_shrank.notify_all()
             if outdated := self._log_bytes.pop(name, 0):
                 self._outdated_bytes[name] += outdated
                 self._prunable.add(name)
-                self.has_work.set()
         for entry in superseded:
             self._remove_snapshot(entry.snapshot)
 
@@ -200,7 +172,8 @@ class DataFolder:
         """Make `pieces`, the tensor as of `version`, its snapshot."""
         with self._guard:
             covered = self._log_bytes[name]
-        with self._staged(spec, pieces) as snapshot:
+        snapshot = self.stage(spec, pieces)
+        try:
             with self._guard:
                 entry = next(iter(self._catalogue.entries(name)), None)
                 if entry is None or entry.snapshot_version >= version:  # It was deleted or replaced meanwhile.
@@ -212,6 +185,8 @@ class DataFolder:
                 self._outdated_bytes[name] += covered
                 self._prunable.add(name)
             self._remove_snapshot(entry.snapshot)
+        finally:
+            self.discard(snapshot)
 
     def prune_some(self) -> bool:
         """Remove a batch of outdated updates or receipts. False if nothing is left to do."""
@@ -222,5 +197,4 @@ class DataFolder:
             if name is not None and not more:
                 self._prunable.remove(name)
                 del self._outdated_bytes[name]
-                self._log_shrank.notify_all()
             return more or name is not None or self._catalogue.shrink()

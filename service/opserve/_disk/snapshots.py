@@ -7,10 +7,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from opserve._bodies.npy import MAX_HEADER_BYTES, read_header, write_header
+from opserve._formats.npy import MAX_HEADER_BYTES, read_header, write_header
 from opserve_client._wire.tensors import Buffer, to_bytes
-from opserve_kernels._catalogue.declaration import TensorSpec
-from opserve_kernels._datatypes import BF16, UINT16, Array, DType
+from opserve_kernels._api import BF16, UINT16, Array, DType, TensorSpec
 
 _PIECE = 1 << 22
 

@@ -1,1 +1,1 @@
-"""The HTTP layer. It only translates between HTTP and the core."""
+"""The HTTP transport: it turns bytes into calls of the data plane, and replies into bytes."""

@@ -1,32 +1,31 @@
-"""A connection that reads a large body from the socket straight into its final buffer, and knows when it has stalled.
-
-uvicorn's own protocol copies each chunk four times on the way. This wraps it, and leans on its `cycle` and `flow`.
-"""
+"""A connection that answers its requests in turn, and reads a large body straight into its final buffer."""
 
 import asyncio
 import socket
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from uvicorn.protocols.http.httptools_impl import STATUS_LINE
-
+from opserve._dataplane.refusals import Refusal, refusal_for
 from opserve._http.connections import Connections
 from opserve._http.parser import Parser
-from opserve_client._wire.tensors import Buffer
+from opserve._http.request import STATUS_LINES, HttpRequest
+from opserve._http.responses import error_reply
+from opserve_client._wire.tensors import Buffer, WireError
 
 _READ_BYTES = 1 << 18  # The loop reads up to 32 times in a row, and other requests wait meanwhile.
 _TLS_PIECE = 1 << 18  # TLS copies whatever it is given.
 _LONG_PART, _LEAD = 1 << 19, 1 << 12
-_IDLE_SECONDS = 75  # Longer than the 60 s for which proxies usually keep an idle connection.
-_A_STEP = 1 << 16  # The progress that a request's start or end, or a drained buffer, stands for.
+_IDLE_SECONDS = 75  # Proxies usually keep an idle connection for 60 s, and must be the first to close it.
+_A_STEP = 1 << 16  # A request's start or end, or a drained buffer, counts as this much progress.
+_UNREAD_BYTES = 1 << 14  # After this much of a body, reading waits until there is a buffer for the rest.
 _BYTES_ACKED = slice(120, 128)  # This is tcpi_bytes_acked, in the struct tcp_info of linux/tcp.h.
-_scratch = memoryview(bytearray(1 << 15))  # For all connections of the one loop: it is parsed as soon as it is read.
+_scratch = memoryview(bytearray(1 << 15))  # All connections share this, since it is parsed as soon as it is read.
 
 
 def _batches(parts: Sequence[Buffer], over_tls: bool) -> Iterable[Sequence[Buffer]]:
-    """What to give the transport at a time."""
+    """Cut a reply into what the transport is given at a time."""
     if over_tls and sum(map(len, parts)) > _TLS_PIECE:
         views = [memoryview(part) for part in parts]
         return ([view[at : at + _TLS_PIECE]] for view in views for at in range(0, len(view), _TLS_PIECE))
@@ -46,117 +45,156 @@ def _acknowledged_bytes(transport: asyncio.Transport) -> int:
     return 0
 
 
+def _wake(waiter: asyncio.Future[None] | None) -> None:
+    if waiter is not None and not waiter.done():
+        waiter.set_result(None)
+
+
 class Connection(asyncio.BufferedProtocol):
-    def __init__(self, connections: Connections, **options: Any) -> None:
-        self.is_lost = False
-        self._connections = connections
-        self._http = Parser(**options)
-        self._http.connection = self
+    def __init__(self, connections: Connections, serve: Callable[[HttpRequest], Awaitable[None]]) -> None:
+        self._connections, self._serve = connections, serve
+        self._parser = Parser(self)
+        self._requests = self._parser.requests
+        self._input: asyncio.Future[None] | None = None  # The task waits on this for bytes,
+        self._drained: asyncio.Future[None] | None = None  # and on this for room to write.
         self._unfilled: memoryview | None = None
-        self._filled: asyncio.Future[bool] | None = None
+        self._is_over = self._is_paused = self._has_answered = False
         self._moved = self._unsent = self._acknowledged = 0
 
-    async def read_rest(self, rest: memoryview) -> bool:
-        """Read the rest of a body, right after `receive` gave a chunk of it. False if the client has gone."""
-        self._unfilled, self._filled = rest, self._http.loop.create_future()
-        self._http.flow.resume_reading()
-        try:
-            return await self._filled
-        except asyncio.CancelledError:  # The rest of the body would be taken for a request.
-            self.abort()
-            raise
+    def connection_made(self, transport: Any) -> None:
+        self._transport: asyncio.Transport = transport
+        self._loop, self._over_tls = asyncio.get_running_loop(), transport.get_extra_info("sslcontext") is not None
+        self.peer: str | None = (transport.get_extra_info("peername") or [None])[0]
+        self._connections.add(self, self._loop.create_task(self._answer_requests()))
 
-    def _finish_body(self, whole: bool) -> None:
-        if self._filled is not None and not self._filled.done():
-            self._filled.set_result(whole)
-        self._unfilled = self._filled = None
+    async def _answer_requests(self) -> None:
+        while not self._is_over:
+            if not self._requests:
+                await self.wait_for_input()
+                continue
+            await self._serve(request := self._requests[0])
+            await request.finish(self._connections.stall_seconds)
+            self._moved, self._has_answered = self._moved + _A_STEP, True
+            if not (self._requests.popleft().keep_alive or self._is_over):
+                self.close()
+            del request
 
-    def start_reply(self, cycle: Any, status: int, header_lines: bytes) -> bytes:
-        """The head of a reply that goes past uvicorn, which would make a system call for each part of it."""
-        cycle.response_started, cycle.waiting_for_100_continue = True, False
-        return STATUS_LINE[status] + header_lines + (b"\r\n" if cycle.keep_alive else b"connection: close\r\n\r\n")
+    def wait_for_input(self) -> asyncio.Future[None]:
+        if self._is_paused:
+            self._is_paused = False
+            self._transport.resume_reading()
+        self._input = self._loop.create_future()
+        return self._input
 
-    async def write(self, parts: Sequence[Buffer]) -> None:
-        """Returns once the system has taken nearly all of them, or the client has gone."""
-        for batch in _batches(parts, self._http.scheme == "https"):
-            if self._http.transport.is_closing() or self._http.has_refused:
-                return
-            self._http.transport.writelines(batch)
-            if self._http.flow.write_paused:
-                await self._http.flow.drain()
-
-    def end_reply(self, cycle: Any) -> None:
-        cycle.response_complete = True
-        cycle.message_event.set()
-        if not cycle.keep_alive:
-            self._http.transport.close()
-        self._http.steps += 1
-        cycle.on_response()
-
-    def bytes_moved(self) -> int:
-        """A measure of progress either way."""
-        unsent = self._http.transport.get_write_buffer_size()
-        self._moved, self._unsent = self._moved + max(self._unsent - unsent, 0), unsent
-        if unsent or self._http.flow.write_paused:
-            self._acknowledged = _acknowledged_bytes(self._http.transport)
-        return self._moved + self._acknowledged + self._http.steps * _A_STEP
-
-    def timeout_seconds(self, stall_seconds: float) -> float | None:
-        """How long the peer may now do nothing. None while it is the server's turn."""
-        http, cycle = self._http, self._http.cycle
-        if self._unsent or http.flow.write_paused or http.has_refused or cycle is None:
-            return stall_seconds
-        if cycle.response_complete:
-            return stall_seconds if http.in_message else _IDLE_SECONDS
-        return stall_seconds if cycle.more_body and not http.pipeline else None
-
-    def give_up(self, seconds: float) -> None:
-        if self._http.in_message and not (self._http.has_refused or self._unsent):
-            self._http.refuse(408, "timeout", f"the request stalled for {seconds:g} s before its end")
-            self._finish_body(False)
-        elif self._unsent or self._http.flow.write_paused or self._http.transport.is_closing():
-            self.abort()
-        else:
-            self._http.transport.close()
-
-    def abort(self) -> None:
-        self._http.transport.abort()
+    def read_into(self, rest: memoryview) -> None:
+        self._unfilled = rest
 
     def get_buffer(self, sizehint: int) -> memoryview:
         return _scratch if self._unfilled is None else self._unfilled[:_READ_BYTES]
 
     def buffer_updated(self, nbytes: int) -> None:
-        if self._http.has_refused:
+        if self._is_over:
             return
-        self._moved += nbytes
+        self._moved += nbytes if self._parser.in_message else nbytes + _A_STEP
         if self._unfilled is None:
-            self._http.data_received(bytes(_scratch[:nbytes]))
-            cycle = self._http.cycle
-            if nbytes == len(_scratch) and cycle and cycle.body and cycle.more_body and not cycle.response_started:
-                self._http.flow.pause_reading()  # Until the application has a buffer for the rest.
+            self._parse(nbytes)
         elif nbytes < len(self._unfilled):
             self._unfilled = self._unfilled[nbytes:]
+            return
         else:
-            self._http.skip_body()
-            self._finish_body(True)
+            self._unfilled = None
+            self._parser.skip_body()
+        _wake(self._input)
 
-    def connection_made(self, transport: Any) -> None:
-        self._http.connection_made(transport)
-        self._connections.add(self)
+    def _parse(self, nbytes: int) -> None:
+        try:
+            self._parser.feed(_scratch[:nbytes])
+        except WireError as error:
+            self._refuse(refusal_for(error))
+            return
+        requests = self._requests
+        # Reading goes on during a request's work where it can, since that is how a caller's leaving shows.
+        if len(requests) > 1 or (requests and requests[0].more_body and len(requests[0].unread) >= _UNREAD_BYTES):
+            self._is_paused = True
+            self._transport.pause_reading()
 
-    def connection_lost(self, error: Exception | None) -> None:
-        self.is_lost = True
-        self._connections.remove(self)
-        self._finish_body(False)
-        self._http.connection_lost(error)
-        del self._http.connection  # Ends the cycle of references.
-
-    def eof_received(self) -> None:
-        self._http.eof_received()
+    async def write(self, parts: Sequence[Buffer]) -> None:
+        """Return once the system has taken nearly all of the parts, or the client has gone."""
+        for batch in _batches(parts, self._over_tls):
+            if self._is_over or self._transport.is_closing():
+                return
+            self._transport.writelines(batch)
+            if self._drained is not None:
+                await self._drained
 
     def pause_writing(self) -> None:
-        self._http.pause_writing()
+        self._drained = self._loop.create_future()
 
     def resume_writing(self) -> None:
-        self._moved += _A_STEP
-        self._http.resume_writing()
+        _wake(self._drained)
+        self._drained, self._moved = None, self._moved + _A_STEP
+
+    def _end(self) -> None:
+        self._is_over, self._unfilled = True, None
+        for request in self._requests:
+            request.lose()
+        _wake(self._input)
+        _wake(self._drained)
+
+    def _refuse(self, refusal: Refusal) -> None:
+        """Answer past the data plane, and end the connection. What the peer still sends is dropped unread."""
+        requests, transport = self._requests, self._transport
+        is_ambiguous = bool(requests) and (requests[0].has_replied or not requests[0].more_body)
+        self._end()
+        if is_ambiguous:  # The reply would be taken for another request's.
+            transport.abort()
+            return
+        [body] = error_reply(refusal).parts
+        head = f"content-type: application/json\r\nconnection: close\r\ncontent-length: {len(body)}\r\n\r\n"
+        transport.write((STATUS_LINES[refusal.status] + head).encode() + body)
+        if self._is_paused:
+            transport.resume_reading()
+        if transport.can_write_eof():
+            transport.write_eof()
+
+    def close(self) -> None:
+        self._end()
+        self._transport.close()
+
+    def close_when_idle(self) -> None:
+        if self._requests:
+            self._requests[0].keep_alive = False
+        else:
+            self.close()
+
+    def abort(self) -> None:
+        self._transport.abort()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._end()
+        self._connections.remove(self)
+        self._parser.close()
+
+    def bytes_moved(self) -> int:
+        """Return a measure of the progress in either direction."""
+        unsent = self._transport.get_write_buffer_size()
+        self._moved, self._unsent = self._moved + max(self._unsent - unsent, 0), unsent
+        if unsent or self._drained:
+            self._acknowledged = _acknowledged_bytes(self._transport)
+        return self._moved + self._acknowledged
+
+    def timeout_seconds(self, stall_seconds: float) -> float | None:
+        """Return how long the peer may now do nothing, or None while it is the server's turn."""
+        if self._unsent or self._drained or self._is_over:
+            return stall_seconds
+        if self._requests:
+            return stall_seconds if self._requests[0].more_body else None
+        return _IDLE_SECONDS if self._has_answered and not self._parser.in_message else stall_seconds
+
+    def give_up(self, seconds: float) -> None:
+        if self._parser.in_message and not (self._is_over or self._unsent):
+            self._refuse(Refusal(408, "timeout", f"the request stalled for {seconds:g} s before its end"))
+        elif self._unsent or self._drained or self._transport.is_closing():
+            self.abort()
+        else:
+            self.close()

@@ -1,19 +1,20 @@
-"""The OpenAPI document: FastAPI's account of the routes, plus a path for each op in the catalogue."""
+"""The OpenAPI document: the table of routes, and a path for each op in the catalogue."""
 
 import re
-from typing import Any
+from collections.abc import Iterable
+from importlib.metadata import version
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from fastapi import FastAPI
-from fastapi.openapi.utils import get_openapi
 
-from opserve._bodies.encode import JSON, NPY
+from opserve._http.bodies.encode import JSON, NPY, Encoded
 from opserve_client._wire.tensors import DATATYPES, NAMES
-from opserve_kernels._backends import BACKENDS
-from opserve_kernels._catalogue import VARIANTS
-from opserve_kernels._catalogue.declaration import OpVariant
-from opserve_kernels._datatypes import names_of
+from opserve_kernels._api import BACKENDS, VARIANTS, OpVariant, names_of
 
+if TYPE_CHECKING:
+    from opserve._http.routes import Route
+
+_SWAGGER = "https://cdn.jsdelivr.net/npm/swagger-ui-dist@5/swagger-ui"
 _STRING = {"type": "string"}
 _FILE = {"type": "string", "format": "binary"}
 
@@ -60,7 +61,7 @@ _SCHEMAS = {
 _ERROR = {"description": "A refusal", "content": {JSON: {"schema": _reference("Error")}}}
 _RESULT = {"description": "The outputs", "content": {JSON: {"schema": _reference("Reply")}, NPY: {"schema": _FILE}}}
 _BODIES: dict[str, Any] = {JSON: {"schema": _reference("Request")}, NPY: {"schema": _FILE}}
-INFERENCE = {"requestBody": {"content": _BODIES}, "responses": {"200": _RESULT}}
+_SUCCESS = {"description": "Success", "content": {JSON: {"schema": {}}}}
 
 
 def _query(name: str, description: str, schema: Any) -> dict[str, Any]:
@@ -94,20 +95,39 @@ def _op_operation(variant: OpVariant) -> dict[str, Any]:
             _query("if_version", "Write only over this version; 0 means a new name.", {"type": "integer"}),
         ],
         "requestBody": {"content": bodies},
-        "responses": {"200": _RESULT},
+        "responses": {"200": _RESULT, "default": _ERROR},
     }
 
 
-def document(app: FastAPI) -> dict[str, Any]:
-    schema = get_openapi(title=app.title, version=app.version, routes=app.routes, servers=[{"url": "."}])
-    schema["paths"] |= {f"/v2/ops/{name}": {"post": _op_operation(variant)} for name, variant in VARIANTS.items()}
-    for path, operations in schema["paths"].items():
-        names = re.findall("{(.*?)}", path)
-        for operation in operations.values():
-            if names:
-                operation["parameters"] = [
-                    {"name": name, "in": "path", "required": True, "schema": _STRING} for name in names
-                ]
-            operation["responses"] = {"200": operation["responses"]["200"], "default": _ERROR}
-    schema["components"] = {"schemas": _SCHEMAS}
-    return schema
+def _operation(route: "Route") -> dict[str, Any]:
+    name, in_path = route.handler.__name__, re.findall("{(.*?)}", route.path)
+    operation: dict[str, Any] = {
+        "operationId": re.sub(r"\W", "_", f"{name}{route.path}_{route.method.lower()}"),
+        "summary": name.replace("_", " ").title(),
+        "tags": [route.tag],
+        "parameters": [{"name": each, "in": "path", "required": True, "schema": _STRING} for each in in_path],
+        "responses": {"200": _RESULT if route.takes_tensors else _SUCCESS, "default": _ERROR},
+    }
+    return operation | {"requestBody": {"content": _BODIES}} if route.takes_tensors else operation
+
+
+def document(routes: Iterable["Route"]) -> dict[str, Any]:
+    paths: dict[str, dict[str, Any]] = {}
+    for route in routes:
+        paths.setdefault(route.path, {})[route.method.lower()] = _operation(route)
+    paths |= {f"/v2/ops/{name}": {"post": _op_operation(variant)} for name, variant in VARIANTS.items()}
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "opserve", "version": version("opserve")},
+        "servers": [{"url": "."}],
+        "paths": paths,
+        "components": {"schemas": _SCHEMAS},
+    }
+
+
+def swagger_page(root: str) -> Encoded:
+    """Return the page for /docs. `root` is relative, so that the page works behind a proxy that strips a prefix."""
+    page = f"""<!DOCTYPE html><title>opserve</title><link rel="stylesheet" href="{_SWAGGER}.css"><div id="api"></div>
+<script src="{_SWAGGER}-bundle.js"></script>
+<script>SwaggerUIBundle({{url: '{root}openapi.json', dom_id: '#api', deepLinking: true}})</script>"""
+    return Encoded([page.encode()], {"content-type": "text/html; charset=utf-8"})

@@ -1,95 +1,87 @@
-"""uvicorn's HTTP/1.1 protocol, with a limit on headers, errors in opserve's form, and no upgrades."""
+"""Turns a connection's bytes into requests, with httptools. It bounds their heads, and ignores offers to upgrade."""
 
-import json
-from typing import Any
+from collections import deque
+from typing import TYPE_CHECKING
 
 import httptools
-from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+
+from opserve._http.request import HttpRequest
+from opserve_client._wire.tensors import LimitError, WireError
+
+if TYPE_CHECKING:
+    from opserve._http.connection import Connection
 
 MAX_HEAD_BYTES = 1 << 16
-LINK = "opserve.link"  # in the scope: the connection, and uvicorn's state of this request
 
 
-class Parser(HttpToolsProtocol):
-    connection: Any
-    in_message = False
-    steps = 0  # requests begun, read and answered
-    has_refused = False
-    _head_bytes = 0  # read since the last byte of a body, so trailers count too
+class Parser:
+    """httptools calls the methods that start with `on_`."""
 
-    def data_received(self, data: bytes) -> None:
+    def __init__(self, connection: "Connection") -> None:
+        self.requests: deque[HttpRequest] = deque()  # The first is being answered, and the last may still be arriving.
+        self.in_message = False
+        self._connection = connection
+        self._head_bytes = 0  # This counts from the last byte of a body, so it covers trailers too.
+        self._restart()
+
+    def _restart(self) -> None:
+        self._parser = httptools.HttpRequestParser(self)
+        self._parser.set_dangerous_leniencies(lenient_data_after_close=True)
+
+    def close(self) -> None:
+        """End the cycles of references."""
+        del self._parser, self._connection
+
+    def feed(self, data: bytes | memoryview) -> None:
         self._head_bytes += len(data)
-        while data and not self.has_refused:
+        while data:
             try:
-                self.parser.feed_data(data)
+                self._parser.feed_data(data)
                 data = b""
             except httptools.HttpParserUpgrade as upgrade:
                 data = self._head_without_upgrade() + data[upgrade.args[0] :]
             except httptools.HttpParserError as error:
-                self.refuse(400, "invalid_argument", f"the request is not valid HTTP/1.1: {error}")
+                raise WireError(f"the request is not valid HTTP/1.1: {error.__context__ or error}") from None
         if self._head_bytes > MAX_HEAD_BYTES:
-            self.refuse(413, "too_large", f"the request's URL and headers are over the limit of {MAX_HEAD_BYTES} bytes")
-
-    def _should_upgrade(self) -> bool:
-        return True  # uvicorn then leaves a request that offers one alone.
+            raise LimitError(f"the request's URL and headers are over the limit of {MAX_HEAD_BYTES} bytes")
 
     def _head_without_upgrade(self) -> bytes:
-        """The parser skips the body of a request that offers an upgrade, as Java's do. So it is read again without."""
-        method, version = self.parser.get_method(), self.parser.get_http_version().encode()
+        """Return the head for a second parse. httptools skips the body after an offer to upgrade, as Java makes."""
+        method, version = self._parser.get_method(), self._parser.get_http_version().encode()
         if method == b"CONNECT":
-            self.refuse(400, "invalid_argument", "this server is no proxy")
-        lines = (b"%s: %s\r\n" % header for header in self.headers if header[0] != b"upgrade")
+            raise WireError("this server is no proxy")
+        lines = "".join(f"{name}: {value}\r\n" for name, value in self._headers.items() if name != "upgrade")
         self._restart()
-        return b"".join([b"%s %s HTTP/%s\r\n" % (method, self.url, version), *lines, b"\r\n"])
-
-    def _restart(self) -> None:
-        self.parser = httptools.HttpRequestParser(self)
-        self.parser.set_dangerous_leniencies(lenient_data_after_close=True)
+        return b"%s %s HTTP/%s\r\n%s\r\n" % (method, self._url, version, lines.encode("latin-1"))
 
     def skip_body(self) -> None:
-        """The parser has not seen the body's end, so a new one takes the next request."""
+        """Note that a body has been read past the parser. It has not seen the end, so a new one takes over."""
         self._restart()
         self.on_message_complete()
 
-    def refuse(self, status: int, code: str, message: str) -> None:
-        """Answer past the application, and end the connection. What the peer still sends is dropped unread."""
-        if self.has_refused:
-            return
-        self.has_refused, cycle = True, self.cycle
-        under_way = cycle is not None and not cycle.response_complete
-        if under_way and (cycle.response_started or not cycle.more_body or self.pipeline):
-            self.transport.abort()  # The reply would be taken for another request's.
-            return
-        if under_way:
-            cycle.disconnected, cycle.body = True, bytearray()
-            cycle.message_event.set()
-        body = json.dumps({"error": message, "code": code}).encode()
-        head = b"content-type: application/json\r\nconnection: close\r\ncontent-length: %d\r\n\r\n" % len(body)
-        self.transport.write(STATUS_LINE[status] + head + body)
-        self.flow.resume_reading()
-        if self.transport.can_write_eof():
-            self.transport.write_eof()
-
-    def on_response_complete(self) -> None:
-        """Unlike uvicorn's, it sets no timer for each reply: `Connections` ends idle connections."""
-        if not self.transport.is_closing():
-            self.flow.resume_reading()
-            if self.pipeline:
-                self._start_asgi_task(*self.pipeline.pop())
-
     def on_message_begin(self) -> None:
-        self.in_message, self.steps = True, self.steps + 1
-        super().on_message_begin()
+        self.in_message, self._url = True, b""
+        self._headers: dict[str, str] = {}
+
+    def on_url(self, url: bytes) -> None:
+        self._url += url
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._headers[name.decode("latin-1").lower()] = value.decode("latin-1")
 
     def on_headers_complete(self) -> None:
-        self._head_bytes = 0
-        super().on_headers_complete()
-        self.scope[LINK] = self.connection, self.cycle  # type: ignore[literal-required]
+        self._head_bytes, parser = 0, self._parser
+        if not parser.should_upgrade():
+            method, keep_alive = parser.get_method().decode(), parser.should_keep_alive()
+            keep_alive &= parser.get_http_version() != "1.0"
+            self.requests.append(HttpRequest(self._connection, method, self._url, self._headers, keep_alive))
+            self._headers = {}  # Trailers must not change the headers.
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
-        super().on_body(body)
+        self.requests[-1].unread += body
 
     def on_message_complete(self) -> None:
-        self.in_message, self.steps = False, self.steps + 1
-        super().on_message_complete()
+        self.in_message = False
+        if self.requests:
+            self.requests[-1].more_body = False

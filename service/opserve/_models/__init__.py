@@ -1,1 +1,1 @@
-"""The model repository: which files are models, loading them, and running them on ONNX Runtime."""
+"""One loaded ONNX model, and its signature."""

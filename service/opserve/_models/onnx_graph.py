@@ -1,13 +1,13 @@
 """Reads what ONNX Runtime does not tell from a model's own graph. Importing onnx is slow, and few models need it."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable
 from pathlib import Path
 
 import onnx
 from onnx import helper
 
-from opserve_kernels._datatypes import Shape
+from opserve_kernels._api import Shape
 
 _SHAPE_CONSTANT_SIZE = 64  # Shape inference reads small constants, such as the target of a Reshape.
 
@@ -17,7 +17,7 @@ def read_graph(path: Path) -> onnx.ModelProto:
 
 
 def names_of_unknown_rank(model: onnx.ModelProto) -> set[str]:
-    """ONNX Runtime reports the shape [] for these, as it does for rank 0."""
+    """Return the values that may have any rank. ONNX Runtime reports the shape [] for these, as it does for rank 0."""
     values = (*model.graph.input, *model.graph.output)
     return {value.name for value in values if not value.type.tensor_type.HasField("shape")}
 
@@ -60,14 +60,17 @@ def without_weights(model: onnx.ModelProto) -> bytes:
     )
 
 
-def infer_output_shapes(skeleton: bytes, input_shapes: Mapping[str, Shape]) -> dict[str, Shape]:
+def infer_output_shapes(skeleton: bytes, inputs: Iterable[tuple[str, Shape]]) -> dict[str, Shape]:
     """Return the shapes that the model's nodes must give for these inputs, where they follow from shapes alone."""
-    model = onnx.load_from_string(skeleton)
+    model, input_shapes = onnx.load_from_string(skeleton), dict(inputs)
     for value in model.graph.input:
         if value.name in input_shapes:
             kind = value.type.tensor_type.elem_type
             value.CopyFrom(helper.make_tensor_value_info(value.name, kind, input_shapes[value.name]))
-    outputs = onnx.shape_inference.infer_shapes(model, data_prop=True).graph.output
+    try:
+        outputs = onnx.shape_inference.infer_shapes(model, data_prop=True).graph.output
+    except Exception:  # The inputs are wrong, which the run will say.
+        return {}
     shapes = {each.name: each.type.tensor_type.shape.dim for each in outputs if each.type.tensor_type.HasField("shape")}
     return {
         name: tuple(size.dim_value for size in sizes)

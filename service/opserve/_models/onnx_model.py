@@ -1,26 +1,39 @@
 """One ONNX file, loaded."""
 
 import ctypes
-from collections.abc import Container, Iterable, Mapping, Sequence
-from functools import cached_property, partial
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from opserve._models.signature import Port, check_inputs, expected_outputs
-from opserve._store.store import Transaction
+from opserve._store.transaction import Transaction
 from opserve_client._wire.tensors import BYTES, DATATYPES, NAMES, canonical
-from opserve_kernels._backends import ORT_CPU, ORT_CUDA, cuda_device
-from opserve_kernels._blocking import may_block
-from opserve_kernels._catalogue.declaration import UNKNOWN
-from opserve_kernels._datatypes import BF16, FP32, FP64, Array, DType, Shape
-from opserve_kernels._engine import check_fits
-from opserve_kernels._errors import InvalidArgumentError, UnsupportedError
-from opserve_kernels._machine import spinning_thread_count
-from opserve_kernels._memory import charge_memory
-from opserve_kernels._ort.runtime import CPU, Provider, attempt_on_cpu, nodes_elsewhere, onnxruntime, open_session
-from opserve_kernels._placement import on_host
+from opserve_kernels._api import (
+    BF16,
+    FP32,
+    FP64,
+    ORT_CPU,
+    ORT_CUDA,
+    UNKNOWN,
+    Array,
+    DType,
+    InvalidArgumentError,
+    Shape,
+    TensorOrSpec,
+    TensorSpec,
+    UnsupportedError,
+    charge_memory,
+    check_fits,
+    cuda_device,
+    may_block,
+    on_host,
+    spinning_thread_count,
+)
+from opserve_kernels._api.ort import CPU, Provider, attempt_on_cpu, nodes_elsewhere, onnxruntime, open_session
 
 _SPELLINGS = {FP32: "float", FP64: "double", BYTES: "string"}
 _DTYPES = {f"tensor({_SPELLINGS.get(dtype, dtype.name)})": dtype for dtype in DATATYPES.values()}
@@ -29,7 +42,7 @@ _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 
 
 def _dtype_of(node: Any) -> DType | None:
-    """An optional input that holds a tensor is given like any other."""
+    """Return a value's type, if it is a tensor. An optional input that holds one is given like any other."""
     return _DTYPES.get(node.type.removeprefix("optional(").removesuffix(")") if _is_optional(node) else node.type)
 
 
@@ -90,7 +103,7 @@ def _fetched(value: Any) -> Any:
 
 
 def _on_device_if_it_fits(tensor: Array, transaction: Transaction) -> Array:
-    """A model has no other back end to go to, so a resident tensor that is too large is copied for each run."""
+    """Leave a resident tensor that is too large on the host, since a model has no other back end to go to."""
     try:
         return transaction.on_device(tensor)
     except UnsupportedError:
@@ -127,8 +140,7 @@ class OnnxModel:
     def run(
         self, inputs: Mapping[str, Array], wanted: Sequence[str], max_bytes: int, transaction: Transaction
     ) -> dict[str, Array]:
-        """The inputs may lie on a device, and so may the outputs."""
-        may_block()
+        """Run the model. The inputs may lie on a device, and so may the outputs."""
         check_inputs([*self.inputs, *self.optional_inputs], inputs)
         foreseen = self._foresee(inputs, wanted, max_bytes)
         if self._device:
@@ -143,29 +155,36 @@ class OnnxModel:
 
     def _foresee(self, inputs: Mapping[str, Array], wanted: Sequence[str], max_bytes: int) -> int:
         """Return the bytes to plan for the outputs. Only a size that the graph itself confirms refuses a request."""
-        declared = expected_outputs(self.inputs, self.outputs, inputs)
+        declared = self.declared_outputs(inputs)
         specs = {name: spec for name, spec in declared.items() if name in wanted and UNKNOWN not in spec.shape}
         if sum(spec.nbytes for spec in specs.values()) > max_bytes:
-            shapes = self._certain_shapes(inputs)
-            specs = {name: spec._replace(shape=shapes[name]) for name, spec in specs.items() if name in shapes}
+            specs = {name: spec for name, spec in self.certain_outputs(inputs).items() if name in specs}
             for name, spec in specs.items():
                 check_fits(spec, max_bytes, f"output {name!r}")
         return sum(spec.nbytes for spec in specs.values())
 
-    @cached_property
-    def _skeleton(self) -> bytes:
-        from opserve._models import onnx_graph
+    def declared_outputs(self, inputs: Mapping[str, TensorOrSpec | None]) -> dict[str, TensorSpec]:
+        """Return what the model declares of its outputs for checked inputs. Exporters often get that wrong."""
+        return expected_outputs(self.inputs, self.outputs, inputs)
 
-        is_same_file = _identity_of(self._path) == self._identity
-        return onnx_graph.without_weights(onnx_graph.read_graph(self._path)) if is_same_file else b""
-
-    def _certain_shapes(self, inputs: Mapping[str, Array]) -> dict[str, Shape]:
-        from opserve._models import onnx_graph
-
-        try:
-            return onnx_graph.infer_output_shapes(self._skeleton, {name: each.shape for name, each in inputs.items()})
-        except Exception:  # The file is gone or is not ONNX, or the inputs are wrong, which the run will say.
+    def certain_outputs(self, inputs: Mapping[str, TensorOrSpec | None]) -> dict[str, TensorSpec]:
+        """Return the outputs whose shapes follow from the graph's nodes. That takes longer than a small run."""
+        known = {name: each.shape for name, each in inputs.items() if each is not None and UNKNOWN not in each.shape}
+        if len(known) < len(inputs):
             return {}
+        may_block()
+        shapes = self._shape_inference(tuple(known.items()))
+        return {port.name: TensorSpec(port.dtype, shapes[port.name]) for port in self.outputs if port.name in shapes}
+
+    @cached_property
+    def _shape_inference(self) -> Callable[[tuple[tuple[str, Shape], ...]], dict[str, Shape]]:
+        from opserve._models import onnx_graph
+
+        with suppress(Exception):  # The file is gone, or is not ONNX.
+            if _identity_of(self._path) == self._identity:
+                skeleton = onnx_graph.without_weights(onnx_graph.read_graph(self._path))
+                return lru_cache(maxsize=64)(partial(onnx_graph.infer_output_shapes, skeleton))
+        return lambda input_shapes: {}
 
     def _run_on_arrays(self, inputs: Mapping[str, Array], wanted: Sequence[str], foreseen: int) -> dict[str, Array]:
         feeds = {name: _feed(name, tensor) for name, tensor in inputs.items()}

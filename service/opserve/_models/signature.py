@@ -5,15 +5,24 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from opserve_client._wire.tensors import BYTES, NAMES, from_bytes
-from opserve_kernels._catalogue.declaration import UNKNOWN, DatatypeError, TensorOrSpec, TensorSpec
-from opserve_kernels._datatypes import Array, DType
-from opserve_kernels._errors import InvalidArgumentError, show, suggest
+from opserve_kernels._api import (
+    UNKNOWN,
+    Array,
+    DatatypeError,
+    DType,
+    InvalidArgumentError,
+    TensorOrSpec,
+    TensorSpec,
+    may_scan,
+    show,
+    suggest,
+)
 
 
 class Port(NamedTuple):
     name: str
     dtype: DType
-    shape: tuple[int | str | None, ...] | None  # each a size, a symbol or unknown; None for any rank
+    shape: tuple[int | str | None, ...] | None  # A size may be a symbol or unknown, and None is any rank.
     optional: bool = False
 
     @property
@@ -33,7 +42,7 @@ class Port(NamedTuple):
 
 
 def check_inputs(ports: Sequence[Port], inputs: Mapping[str, TensorOrSpec | None]) -> None:
-    """An input of which nothing is known yet is None."""
+    """Check inputs against a model's ports. An input of which nothing is known yet is None."""
     by_name = {port.name: port for port in ports}
     for name, tensor in inputs.items():
         if (port := by_name.get(name)) is None:
@@ -69,7 +78,8 @@ def expected_outputs(
 
 
 def tensor_from_raw(ports: Sequence[Port], raw: memoryview) -> dict[str, Array]:
-    """The protocol's raw request: a body of bytes alone, whose length settles the one free size."""
+    """Read the protocol's raw request: a body of bytes alone, whose length settles the one free size."""
+    may_scan(len(raw))
     required = [port for port in ports if not port.optional]
     if len(required) != 1 or required[0].shown_shape.count(-1) > 1:
         raise InvalidArgumentError("a raw request needs a model with one input, which has at most one variable size")

@@ -7,7 +7,6 @@ import queue
 import sys
 import threading
 import time
-from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any
 
@@ -76,19 +75,19 @@ class RequestLog:
         self._keys = sorted(filter(None, (settings.api_key, settings.read_key)), key=len, reverse=True)
 
     def _without_keys(self, text: str) -> str:
-        """A caller may put a key where it does not belong."""
+        """Blank the keys in a caller's text, since a caller may put one where it does not belong."""
         for key in self._keys:
             text = text.replace(key, "[key]")
         return text[:_MAX_TEXT]
 
-    def write(self, record: RequestRecord, scope: Mapping[str, Any], seconds: float, bug: Exception | None) -> None:
+    def write(self, record: RequestRecord, seconds: float, bug: Exception | None) -> None:
         if record.status == 200 and seconds < _SLOW_SECONDS and not (self._logs_all and record.kind != "probe"):
             return
         fields = {
             "request_id": self._without_keys(record.id),
-            "client": scope["client"] and scope["client"][0],
-            "method": scope["method"],
-            "path": self._without_keys(scope["path"]),
+            "client": record.client,
+            "method": record.method,
+            "path": self._without_keys(record.path),
             "status": record.status,
             "seconds": round(seconds, 6),
             "received": record.received,

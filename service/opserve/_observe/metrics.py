@@ -1,10 +1,11 @@
 """The numbers behind /metrics. Only the event loop touches them, so they are plain, and cost a request little."""
 
 from bisect import bisect_left
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import accumulate
+from operator import add
 
 from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
@@ -29,7 +30,7 @@ _READINGS = {
 
 @dataclass(slots=True)
 class _Totals:
-    statuses: Counter[int] = field(default_factory=Counter)
+    statuses: defaultdict[int, int] = field(default_factory=lambda: defaultdict(int))
     codes: Counter[str] = field(default_factory=Counter)
     received: int = 0
     sent: int = 0
@@ -39,8 +40,8 @@ class _Totals:
 
 
 class Metrics:
-    def __init__(self, take_readings: Callable[[], Mapping[str, int]]) -> None:
-        self._take_readings = take_readings
+    def __init__(self, **readings: Callable[[], int]) -> None:
+        self.readings = readings
         self._totals: dict[tuple[str, str], _Totals] = {}
         self._registry = CollectorRegistry()
         self._registry.register(self)
@@ -57,8 +58,7 @@ class Metrics:
         totals.sent += record.sent
         totals.seconds += seconds
         totals.buckets[bisect_left(_BUCKETS, seconds)] += 1
-        for phase, spent in enumerate(record.seconds):
-            totals.phases[phase] += spent
+        totals.phases = list(map(add, totals.phases, record.seconds))
 
     def collect(self) -> Iterator[Metric]:
         def counter(name: str, meaning: str, *labels: str) -> CounterMetricFamily:
@@ -84,9 +84,9 @@ class Metrics:
             bounds = zip((*map(str, _BUCKETS), "+Inf"), accumulate(totals.buckets), strict=True)
             durations.add_metric(target, list(bounds), totals.seconds)
         yield from (requests, errors, received, sent, phases, durations)
-        for name, value in self._take_readings().items():
+        for name, read in self.readings.items():
             family = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-            yield family(f"opserve_{name}", _READINGS[name], value)
+            yield family(f"opserve_{name}", _READINGS[name], read())
 
     def exposition(self) -> bytes:
         return generate_latest(self._registry)

@@ -8,12 +8,8 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from opserve._pipelines.linking import Program
-from opserve._pipelines.steps import Context, OpStep
-from opserve_kernels._catalogue import OPS
-from opserve_kernels._datatypes import INT64
-from opserve_kernels._engine import BoundOp, check_results_fit
-from opserve_kernels._memory import charge_memory
-from opserve_kernels._placement import on_host
+from opserve._pipelines.steps import OpStep, RunState
+from opserve_kernels._api import INT64, OPS, BoundOp, charge_memory, check_results_fit, may_scan, on_host
 
 S = TypeVar("S", bound=OpStep)
 # A rule sees a step, the step that alone reads its result, and the argument that it is read as. It may replace both.
@@ -21,25 +17,26 @@ Rule: TypeAlias = Callable[[OpStep, OpStep, str], tuple[OpStep, OpStep] | None]
 
 
 class _DeferredGather(OpStep):
-    """Checks a gather of rows, and passes its job on in place of the rows."""
+    """Checks a gather of rows, and passes the bound op on in place of the rows."""
 
-    def run(self, values: Mapping[str, Any], context: Context) -> Mapping[str, Any]:
-        bound = self.bound(values, context)
+    def run(self, values: Mapping[str, Any], state: RunState) -> Mapping[str, Any]:
+        bound = self.check(values, state)
         if bound.tensors["indices"].ndim and bound.plan.out.nbytes:
             return {"out": bound}
-        check_results_fit(bound.plan, context.available_bytes)
-        return self.compute(bound, context)
+        check_results_fit(bound.plan, state.available_bytes)
+        return self.compute(bound, state)
 
 
 class _SegmentsOfGather(OpStep):
     """A segment op that runs as `embedding_bag` when its data is a deferred gather."""
 
-    def bound(self, values: Mapping[str, Any], context: Context) -> BoundOp:
+    def check(self, values: Mapping[str, Any], state: RunState) -> BoundOp:
         gather = values["data"]
         if not isinstance(gather, BoundOp):
-            return super().bound(values, context)
-        segments = super().bound({**values, "data": gather.plan.out}, context)
+            return super().check(values, state)
+        segments = super().check({**values, "data": gather.plan.out}, state)
         x, indices = gather.tensors["x"], on_host(gather.tensors["indices"])
+        may_scan(4 * indices.nbytes)
         if indices.min() < 0:  # A gather counts these from the end.
             charge_memory(25 * indices.size)
             indices = np.where(indices < 0, indices.astype(INT64) + len(x), indices)

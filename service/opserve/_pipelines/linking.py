@@ -3,21 +3,26 @@
 import itertools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from opserve._core.controls import expected_version, out_name, resident_name
-from opserve._core.ops import written_name
+from opserve._core.writes import written_name
 from opserve._models.signature import check_inputs
-from opserve._names import OP_MODEL_PREFIX
+from opserve._names import OP_MODEL_PREFIX, check_tensor_name
 from opserve._pipelines.definition import MAX_STEPS, Definition, StepDefinition
 from opserve._pipelines.saved import SavedPipeline
-from opserve._pipelines.steps import Known, ModelStep, OpStep, Outlines, SignatureStep, Step
-from opserve._store.store import check_name
-from opserve_kernels._arguments import check_given
-from opserve_kernels._backends import NATIVE, backend_named
-from opserve_kernels._catalogue import find
-from opserve_kernels._datatypes import DType, Shape
-from opserve_kernels._errors import InvalidArgumentError, OpError, TooLargeError, show, suggest
+from opserve._pipelines.steps import ModelStep, OpStep, SignatureStep, Step
+from opserve_kernels._api import (
+    NATIVE,
+    InvalidArgumentError,
+    OpError,
+    TooLargeError,
+    backend_named,
+    check_given,
+    find_op,
+    show,
+    suggest,
+)
 
 if TYPE_CHECKING:
     from opserve._models.onnx_model import OnnxModel
@@ -28,30 +33,25 @@ FindModel: TypeAlias = Callable[[str, str | None], tuple[int, "OnnxModel | Saved
 
 @dataclass(slots=True)
 class FinalWrite:
+    """The write that a program's last step makes."""
+
     name: str
     in_place: bool
     if_version: int | None
 
 
-class Planned(NamedTuple):
-    """What followed from some shapes of a program's inputs, with at least this much room."""
-
-    shapes: list[tuple[int, DType, Shape]]
-    available_bytes: int
-    known: dict[int, Known]
-    outlines: Outlines
-
-
 @dataclass(slots=True)
 class Program:
+    """Steps over numbered slots. `inputs`, `residents` and `outputs` give the slots of those by name."""
+
     inputs: dict[str, int] = field(default_factory=dict)
     residents: dict[str, int] = field(default_factory=dict)
-    readers: dict[str, str] = field(default_factory=dict)  # the first step that reads each resident tensor
+    first_readers: dict[str, str] = field(default_factory=dict)  # A missing resident tensor is blamed on this step.
     steps: list[Step] = field(default_factory=list)
     outputs: dict[str, int] = field(default_factory=dict)
-    write: FinalWrite | None = None  # by the last step
-    last_readers: dict[int, Step | None] = field(default_factory=dict)  # by slot; None for an output
-    planned: Planned | None = None
+    write: FinalWrite | None = None
+    last_readers: dict[int, Step | None] = field(default_factory=dict)  # An output's slot has None.
+    saved_bytes: int = 0  # This is the length of the saved pipelines that it includes.
 
 
 def in_step(label: str, error: OpError) -> OpError:
@@ -97,8 +97,8 @@ class _Linker:
         if (name := resident_name(value)) is None:
             return scope.slot(value[1:]) if value.startswith("$") else None
         if name not in self.program.residents:
-            check_name(name)
-            self.program.residents[name], self.program.readers[name] = next(self._slots), label
+            check_tensor_name(name)
+            self.program.residents[name], self.program.first_readers[name] = next(self._slots), label
         return self.program.residents[name]
 
     def _required_reference(self, what: str, value: Any, scope: _Scope, label: str) -> int:
@@ -110,9 +110,9 @@ class _Linker:
         self, definition: Definition, inputs: dict[str, int], label: str, within: tuple[str, ...]
     ) -> dict[str, int]:
         """Append a pipeline's steps, and return its outputs. `within` names the saved pipelines that it lies in."""
-        if definition.inputs is not None:
-            check_inputs(definition.inputs, dict.fromkeys(inputs))
-            self.program.steps.append(SignatureStep(label, inputs, {}, definition.inputs))
+        if definition.ports is not None:
+            check_inputs(definition.ports, dict.fromkeys(inputs))
+            self.program.steps.append(SignatureStep(label, inputs, {}, definition.ports))
         scope = _Scope(inputs)
         for step in definition.steps:
             try:
@@ -150,16 +150,19 @@ class _Linker:
             raise InvalidArgumentError(f"saved pipelines form a cycle: {' -> '.join(path)}")
         if len(path) > _MAX_DEPTH:
             raise TooLargeError(f"saved pipelines are nested more than {_MAX_DEPTH} deep")
+        self.program.saved_bytes += model.text_bytes
         return self.link(model.definition, operands, label, path)
 
     def _op_step(self, step: StepDefinition, scope: _Scope, label: str) -> Mapping[str, int]:
-        variant = find(step.op if step.model is None and step.op else (step.model or "").removeprefix(OP_MODEL_PREFIX))
+        variant = find_op(
+            step.op if step.model is None and step.op else (step.model or "").removeprefix(OP_MODEL_PREFIX)
+        )
         literals, operands = dict(step.args), {}
         backend, if_version = literals.pop("backend", None), expected_version(literals.pop("if_version", None))
-        resident_x = resident_name(literals.get("x"))
-        if (target := written_name(variant, out_name(literals.pop("out", None)), resident_x)) is not None:
-            check_name(target)
-            self.program.write = FinalWrite(target, variant.in_place and resident_x is not None, if_version)
+        mutated = resident_name(literals.get(variant.mutates or ""))
+        if (target := written_name(variant, out_name(literals.pop("out", None)), mutated)) is not None:
+            check_tensor_name(target)
+            self.program.write = FinalWrite(target, mutated is not None, if_version)
         elif if_version is not None:
             raise InvalidArgumentError("if_version is for a step that writes a resident tensor")
         for name, value in list(literals.items()):
@@ -173,7 +176,7 @@ class _Linker:
         )
         if self.program.write and self.program.write.in_place:
             linked.backend = NATIVE
-        linked.allocates = not (self.program.write and self.program.write.in_place and variant.op.writes_rows)
+        linked.allocates = not (self.program.write and self.program.write.in_place and variant.op.row_update)
         self.program.steps.append(linked)
         return results
 
@@ -181,7 +184,7 @@ class _Linker:
 def link(
     definition: Definition, input_names: Iterable[str], find_model: FindModel, saved_as: str | None = None
 ) -> Program:
-    """`saved_as` is "name/version", for a saved pipeline."""
+    """Link a definition for some inputs. For a saved pipeline, `saved_as` is "name/version"."""
     linker = _Linker(find_model, input_names)
     program = linker.program
     program.outputs = linker.link(definition, program.inputs, "", (saved_as,) if saved_as else ())

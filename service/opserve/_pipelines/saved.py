@@ -11,7 +11,8 @@ class SavedPipeline:
     left_out = ""  # Unlike an ONNX model, it has no outputs that cannot be served.
 
     def __init__(self, path: Path) -> None:
-        self.definition = read_definition(parse_object(path.read_bytes()))
-        if self.definition.inputs is None:
+        text = path.read_bytes()
+        self.definition, self.text_bytes = read_definition(parse_object(text)), len(text)
+        if self.definition.ports is None:
             raise ValueError("a saved pipeline must declare its inputs, if only as an empty list")
-        self.inputs = self.definition.inputs
+        self.inputs = self.definition.ports

@@ -5,14 +5,13 @@ from contextlib import suppress
 
 import numpy as np
 
-from opserve._models.signature import Port, expected_outputs
+from opserve._models.signature import Port
 from opserve._pipelines.linking import FindModel, Program, in_step, link
 from opserve._pipelines.planning import follow
 from opserve._pipelines.saved import SavedPipeline
-from opserve._pipelines.steps import Known, ModelStep, OpStep
+from opserve._pipelines.steps import Known, OpStep, Planning
 from opserve._store.store import Store
-from opserve_kernels._catalogue.declaration import UNKNOWN, DatatypeError, TensorSpec
-from opserve_kernels._errors import OpError
+from opserve_kernels._api import UNKNOWN, DatatypeError, OpError, TensorSpec
 
 _TRIAL_SIZE = 5040  # Most reshapes divide it.
 _NO_LIMIT = 1 << 200
@@ -41,12 +40,10 @@ def _trial(
         if isinstance(step, OpStep):
             operands |= {name: np.array(number) for name in operands if name not in step.variant.op.tensor_names}
         try:
-            results = step.plan(operands, _NO_LIMIT, {})
+            results = step.plan(operands, Planning(_NO_LIMIT, lambda model, inputs: model.declared_outputs(inputs)))
         except OpError as error:
             errors.append(in_step(step.label, error))
             continue
-        if isinstance(step, ModelStep):
-            results = expected_outputs(step.model.inputs, step.model.outputs, operands)
         known |= {step.results[name]: settled(spec) for name, spec in results.items()}
     return [known.get(slot) for slot in program.outputs.values()], errors
 
@@ -55,8 +52,7 @@ def check_runnable(name: str, version: int, saved: SavedPipeline, find_model: Fi
     """Raise an error that every request would meet. Resident tensors count as unknown, since they may change."""
     program = linked(name, version, saved, find_model)
     declared = _declared(program, saved)
-    known: dict[int, Known] = dict(declared)
-    follow(program.steps, known, _NO_LIMIT, {})
+    follow(program.steps, declared, Planning(_NO_LIMIT))
     for size in (1, _TRIAL_SIZE):  # Other sizes may cure any error but one of datatypes.
         for error in _trial(program, declared, size, 1)[1]:
             if isinstance(error, DatatypeError):

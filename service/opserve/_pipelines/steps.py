@@ -1,29 +1,30 @@
-"""The kinds of step. Each can `plan` from what is known of its operands, and `run` on their values.
-
-A linked program serves many requests at once, so neither changes the step.
-"""
+"""The kinds of step. A linked program serves many requests at once, so no run changes a step."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from opserve._core.ops import BackendChoice
+from opserve._core.backends import BackendChoice
 from opserve._models.signature import Port, check_inputs
-from opserve._store.store import Transaction
-from opserve_kernels._arguments import check_given
-from opserve_kernels._blocking import may_block
-from opserve_kernels._catalogue.declaration import UNKNOWN, OpVariant, TensorOrSpec, TensorSpec
-from opserve_kernels._datatypes import Array
-from opserve_kernels._engine import BoundOp, admit, check_results_fit, outline
-from opserve_kernels._placement import DeviceTensor, on_host
+from opserve_kernels._api import (
+    UNKNOWN,
+    BoundOp,
+    OpVariant,
+    TensorOrSpec,
+    TensorSpec,
+    bind,
+    check_given,
+    check_results_fit,
+    check_values,
+    on_host,
+)
 
 if TYPE_CHECKING:
     from opserve._models.onnx_model import OnnxModel
 
 # Before the run, a value is at hand, or its shape is known in whole or in part, or nothing is.
 Known: TypeAlias = TensorOrSpec | None
-Outlines: TypeAlias = dict[int, BoundOp]  # of the op steps whose shapes are settled, by the step's identity
 
 
 def has_shape(value: Known) -> bool:
@@ -31,26 +32,35 @@ def has_shape(value: Known) -> bool:
 
 
 @dataclass(slots=True)
-class Context:
+class Planning:
+    """What planning works with, and the ops that it has bound, by the identity of their steps."""
+
+    available_bytes: int
+    model_outputs: Callable[["OnnxModel", Mapping[str, Known]], Mapping[str, TensorSpec]] = lambda model, inputs: {}
+    bound: dict[int, BoundOp] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class RunState:
+    """What the steps of one run share."""
+
     backends: BackendChoice
-    transaction: Transaction
-    available_bytes: int  # the bytes that the next result may take
-    outlines: Outlines
-    ran: dict[str, None] = field(default_factory=dict)  # the back ends so far, in order
+    available_bytes: int  # The next result may take this much.
+    planned: dict[int, BoundOp]
+    backends_used: dict[str, None] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
 class Step(ABC):
+    """A step reads and writes numbered slots: `operands` has them by argument, and `results` by output."""
+
     label: str
-    operands: dict[str, int]  # slots, by argument
-    results: dict[str, int]  # slots, by output
+    operands: dict[str, int]
+    results: dict[str, int]
 
     @abstractmethod
-    def plan(self, known: Mapping[str, Known], available_bytes: int, outlines: Outlines) -> Mapping[str, TensorSpec]:
+    def plan(self, known: Mapping[str, Known], planning: Planning) -> Mapping[str, TensorSpec]:
         """Check what can be checked, and return what is then known of the results."""
-
-    @abstractmethod
-    def run(self, values: Mapping[str, Any], context: Context) -> Mapping[str, Any]: ...
 
 
 @dataclass(slots=True)
@@ -58,9 +68,9 @@ class OpStep(Step):
     variant: OpVariant
     literals: dict[str, Any]
     backend: str | None
-    allocates: bool = True  # False if its result takes no new memory
+    allocates: bool = True  # This is false if its result takes no new memory.
 
-    def plan(self, known: Mapping[str, Known], available_bytes: int, outlines: Outlines) -> Mapping[str, TensorSpec]:
+    def plan(self, known: Mapping[str, Known], planning: Planning) -> Mapping[str, TensorSpec]:
         op = self.variant.op
         # A tensor needs only its shape, but a parameter needs its value.
         pending = [
@@ -71,49 +81,34 @@ class OpStep(Step):
         if pending:
             check_given(op, {**self.literals, **known}, pending)
             return {}
-        bound = outline(self.variant, {**self.literals, **known})
+        bound = bind(self.variant, {**self.literals, **known})
         if has_shape(bound.plan.out):
-            outlines[id(self)] = bound
+            planning.bound[id(self)] = bound
             if self.allocates:
-                check_results_fit(bound.plan, available_bytes)
+                check_results_fit(bound.plan, planning.available_bytes)
         return dict(zip(op.outputs, (bound.plan.out, *bound.plan.extra_outputs), strict=True))
 
-    def backends(self, context: Context) -> BackendChoice:
-        return context.backends._replace(named=self.backend) if self.backend else context.backends
+    def backends(self, state: RunState) -> BackendChoice:
+        return state.backends._replace(named=self.backend) if self.backend else state.backends
 
-    def compute(self, bound: BoundOp, context: Context) -> Mapping[str, Any]:
-        outputs, backend = self.backends(context).run(bound, may_stay=True)
-        context.ran[backend] = None
+    def compute(self, bound: BoundOp, state: RunState) -> Mapping[str, Any]:
+        outputs, backend = self.backends(state).run(bound, keep_on_device=True)
+        state.backends_used[backend] = None
         return outputs
 
-    def _as_planned(self, values: Mapping[str, Any], context: Context) -> BoundOp | None:
-        """The planned job with its tensors swapped in."""
-        if (bound := context.outlines.get(id(self))) is None:
-            return None
-        return BoundOp(
-            bound.op, {name: values.get(name, planned) for name, planned in bound.tensors.items()}, bound.plan
-        )
+    def check(self, values: Mapping[str, Any], state: RunState) -> BoundOp:
+        """Bind the op to its values, and check them. The plan holds unless a model belied its declared shapes."""
+        bound = state.planned.get(id(self))
+        if bound and all(values.get(name, each).shape == each.shape for name, each in bound.tensors.items()):
+            bound = bound.with_tensors({name: values.get(name, each) for name, each in bound.tensors.items()})
+        else:
+            tensor_names = self.variant.op.tensor_names
+            arguments = {name: each if name in tensor_names else on_host(each) for name, each in values.items()}
+            bound = bind(self.variant, self.literals | arguments)
+        return check_values(bound, state.available_bytes if self.allocates else bound.plan.out.nbytes)
 
-    def _outlined(self, values: Mapping[str, Any]) -> BoundOp:
-        """Data that lies on a device stays there, unless its values decide the result's shape."""
-        op = self.variant.op
-        data: dict[str, Any] = {
-            name: value
-            for name, value in values.items()
-            if type(value) is DeviceTensor and name in op.tensor_names and name not in op.index_names
-        }
-        known = {name: TensorSpec(v.dtype, v.shape) if name in data else on_host(v) for name, v in values.items()}
-        bound = outline(self.variant, {**self.literals, **known})
-        if data and not has_shape(bound.plan.out):
-            bound = outline(self.variant, {**self.literals, **{name: on_host(value) for name, value in values.items()}})
-        return bound._replace(tensors={**bound.tensors, **data})
-
-    def bound(self, values: Mapping[str, Any], context: Context) -> BoundOp:
-        bound = self._as_planned(values, context) or self._outlined(values)
-        return admit(bound, context.available_bytes if self.allocates else bound.plan.out.nbytes)
-
-    def run(self, values: Mapping[str, Any], context: Context) -> Mapping[str, Any]:
-        return self.compute(self.bound(values, context), context)
+    def run(self, values: Mapping[str, Any], state: RunState) -> Mapping[str, Any]:
+        return self.compute(self.check(values, state), state)
 
 
 @dataclass(slots=True)
@@ -122,26 +117,20 @@ class SignatureStep(Step):
 
     ports: Sequence[Port]
 
-    def plan(self, known: Mapping[str, Known], available_bytes: int, outlines: Outlines) -> Mapping[str, TensorSpec]:
+    def plan(self, known: Mapping[str, Known], planning: Planning) -> Mapping[str, TensorSpec]:
         check_inputs(self.ports, known)
         return {}
 
-    def run(self, values: Mapping[str, Any], context: Context) -> Mapping[str, Any]:
-        return self.plan(values, context.available_bytes, {})
+    def run(self, values: Mapping[str, Any], state: RunState) -> Mapping[str, Any]:
+        check_inputs(self.ports, values)
+        return {}
 
 
 @dataclass(slots=True)
 class ModelStep(Step):
     model: "OnnxModel"
-    wanted: set[int] = field(default_factory=set)  # the slots of the results that something reads
+    wanted: Sequence[str] = ()  # These are the outputs that something reads.
 
-    def plan(self, known: Mapping[str, Known], available_bytes: int, outlines: Outlines) -> Mapping[str, TensorSpec]:
-        """The shapes that a model declares for its outputs may be wrong, so later steps wait for the real ones."""
+    def plan(self, known: Mapping[str, Known], planning: Planning) -> Mapping[str, TensorSpec]:
         check_inputs([*self.model.inputs, *self.model.optional_inputs], known)
-        return {}
-
-    def run(self, values: Mapping[str, Array], context: Context) -> Mapping[str, Array]:
-        may_block()
-        context.ran[self.model.backend] = None
-        wanted = [name for name, slot in self.results.items() if slot in self.wanted] or list(self.results)
-        return self.model.run(values, wanted, context.available_bytes, context.transaction)
+        return planning.model_outputs(self.model, known)

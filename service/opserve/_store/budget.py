@@ -5,8 +5,7 @@ from collections.abc import Callable
 from typing import Self
 
 from opserve._errors import OverloadedError
-from opserve_kernels._errors import TooLargeError
-from opserve_kernels._memory import DEFAULT_LIMIT, set_pool_limit
+from opserve_kernels._api import DEFAULT_LIMIT, TooLargeError, set_pool_limit
 
 # A request may hold this much uncounted, so that a full server still takes a DELETE. The connections bound the total.
 ALLOWANCE = 1 << 16

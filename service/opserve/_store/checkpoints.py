@@ -1,72 +1,100 @@
 """Replaces a tensor's snapshot once its log has grown, which bounds the folder and the time to restart."""
 
+import asyncio
 import logging
-import threading
-from collections.abc import Callable
-from contextlib import suppress
-from functools import partial
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, suppress
+from typing import TYPE_CHECKING
 
 from opserve._disk.folder import DataFolder
 from opserve._errors import NotFoundError
+from opserve._scheduler.context import WorkContext
 from opserve._store.resident import SnapshotLostError, SnapshotReader
-from opserve._store.store import Store
+
+if TYPE_CHECKING:
+    from opserve._store.transaction import Transaction
 
 _log = logging.getLogger("opserve")
 _IDLE_SECONDS = 60.0
 _RETRY_SECONDS = 5.0
-_PAUSE_SECONDS = 0.005  # between batches, so that waiting writers get their turn
+_PAUSE_SECONDS = 0.005  # Waiting writers get their turn between two batches of pruning.
 
 
-def _succeeds(chore: Callable[[], None]) -> bool:
+async def _succeeds(chore: Awaitable[None]) -> bool:
     try:
-        chore()
+        await chore
     except Exception as error:  # The log still holds every write.
         _log.warning("a checkpoint failed, and will be tried again: %r", error)
         return False
     return True
 
 
+async def _wait_for(event: asyncio.Event, seconds: float) -> None:
+    with suppress(TimeoutError):
+        await asyncio.wait_for(event.wait(), seconds)
+
+
 class Checkpointer:
-    def __init__(self, store: Store, folder: DataFolder) -> None:
-        self._store, self._folder = store, folder
-        self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="opserve-checkpoint", daemon=True)
+    def __init__(self, folder: DataFolder, lock: Callable[[str], AbstractAsyncContextManager["Transaction"]]) -> None:
+        """`lock` opens a transaction that may read one tensor."""
+        self._folder, self._lock = folder, lock
+        self._has_work, self._stopping = asyncio.Event(), asyncio.Event()
+        self._waiting: list[asyncio.Future[None]] = []
+        self._is_failing = False
 
     def start(self) -> None:
-        self._thread.start()
+        self._task = asyncio.create_task(self._run())
 
-    def stop(self) -> None:
+    async def stop(self) -> None:
         """Finish the checkpoint under way, and close the folder."""
         self._stopping.set()
-        self._folder.has_work.set()
-        self._thread.join()
+        self._has_work.set()
+        await self._task
         self._folder.close()
 
-    def _run(self) -> None:
-        while True:
-            self._folder.has_work.clear()
-            if self._stopping.is_set():
-                return
-            outcomes = [_succeeds(partial(self._checkpoint, name)) for name in self._folder.overdue()]
-            self._folder.note_checkpoints(succeeded := _succeeds(self._prune) and all(outcomes))
-            if not succeeded:
-                self._stopping.wait(_RETRY_SECONDS)
-            elif not outcomes:  # After a checkpoint, what was written meanwhile may already call for the next.
-                self._folder.has_work.wait(_IDLE_SECONDS)
+    def note_write(self, name: str) -> None:
+        if self._folder.needs_upkeep(name):
+            self._has_work.set()
 
-    def _prune(self) -> None:
-        while self._folder.prune_some() and not self._stopping.wait(_PAUSE_SECONDS):
-            pass
+    def is_behind(self, name: str) -> bool:
+        """Return whether a write must wait for a checkpoint. None does while they fail, as on a full disk."""
+        return self._folder.log_is_full(name) and not self._is_failing
 
-    def _checkpoint(self, name: str) -> None:
+    async def wait_for_progress(self, context: WorkContext) -> None:
+        self._waiting.append(progress := asyncio.get_running_loop().create_future())
+        await context.wait(progress)
+
+    def _note_progress(self) -> None:
+        while self._waiting:
+            if not (progress := self._waiting.pop(0)).cancelled():
+                progress.set_result(None)
+
+    async def _run(self) -> None:
+        while not self._stopping.is_set():
+            self._has_work.clear()
+            overdue = await asyncio.to_thread(self._folder.overdue)
+            outcomes = [await _succeeds(self._checkpoint(name)) for name in overdue]
+            self._is_failing = not (await _succeeds(self._prune()) and all(outcomes))
+            self._note_progress()
+            if self._is_failing:
+                await _wait_for(self._stopping, _RETRY_SECONDS)
+            elif not overdue:  # After a checkpoint, what was written meanwhile may already call for the next.
+                await _wait_for(self._has_work, _IDLE_SECONDS)
+
+    async def _prune(self) -> None:
+        while await asyncio.to_thread(self._folder.prune_some) and not self._stopping.is_set():
+            self._note_progress()
+            await asyncio.sleep(_PAUSE_SECONDS)
+
+    async def _checkpoint(self, name: str) -> None:
         with suppress(NotFoundError):
             try:
-                with self._store.transaction([name]) as transaction:
-                    reader = transaction.open_reader(name)
-                self._save(name, reader)
-            except SnapshotLostError:  # No memory for the rows written meanwhile, so writers must wait instead.
-                with self._store.transaction([name]) as transaction:
-                    self._save(name, transaction.open_reader(name))
+                async with self._lock(name) as transaction:
+                    reader = transaction.open_reader(transaction.read(name))
+                await asyncio.to_thread(self._save, name, reader)
+            except SnapshotLostError:  # There is no memory for the rows written meanwhile, so writers must wait.
+                async with self._lock(name) as transaction:
+                    await asyncio.to_thread(self._save, name, transaction.open_reader(transaction.read(name)))
 
     def _save(self, name: str, reader: SnapshotReader) -> None:
         with reader:

@@ -6,10 +6,7 @@ import weakref
 from dataclasses import dataclass
 
 from opserve._store.resident import Resident
-from opserve_kernels._backends import cuda_device
-from opserve_kernels._blocking import may_block
-from opserve_kernels._datatypes import Array
-from opserve_kernels._errors import UnsupportedError
+from opserve_kernels._api import Array, UnsupportedError, cuda_device, may_block
 
 
 @dataclass(slots=True)

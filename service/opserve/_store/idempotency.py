@@ -3,8 +3,8 @@
 import threading
 import time
 from collections import OrderedDict
-from typing import NamedTuple
 
+from opserve._disk.catalogue import IdempotencyRecord
 from opserve._store.budget import Lease
 
 RECORD_SECONDS = 15 * 60
@@ -12,24 +12,17 @@ _BUDGET_BYTES_PER_RECORD = 8192  # One takes under a tenth of that.
 _FEWEST = 100_000
 
 
-class IdempotencyRecord(NamedTuple):
-    key: str
-    fingerprint: bytes  # of the request
-    reply: bytes
-    expires: float  # in seconds since 1970, so that it holds across restarts
-
-
 class IdempotencyRecords:
-    """For a server without a data folder."""
+    """The records of a server that has no data folder."""
 
     def __init__(self, budget_bytes: int) -> None:
-        """Small receipts are outside the budget, so that a full server can take a DELETE. This bounds them."""
+        """Bound their number, since small ones are outside the budget so that a full server can take a DELETE."""
         self._most = max(budget_bytes // _BUDGET_BYTES_PER_RECORD, _FEWEST)
         self._records: OrderedDict[str, tuple[IdempotencyRecord, Lease]] = OrderedDict()
         self._guard = threading.Lock()
 
     def drop_expired(self) -> bool:
-        """Whether there were any."""
+        """Drop the records that have expired, and return whether there were any."""
         with self._guard:
             count = len(self._records)
             while self._records and next(iter(self._records.values()))[0].expires < time.time():

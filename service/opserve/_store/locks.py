@@ -1,19 +1,17 @@
 """A reader-writer lock for each name. Turns go in order of arrival, so neither side starves."""
 
-import threading
+import asyncio
 from collections import deque
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from opserve_kernels._blocking import may_block
+from opserve._scheduler.context import WorkContext
 
 
 @dataclass(slots=True)
 class _Lock:
     holders: int = 0
     exclusive: bool = False
-    waiting: deque[tuple[bool, threading.Event]] = field(default_factory=deque)
+    waiting: deque[tuple[bool, asyncio.Future[None]]] = field(default_factory=deque)
 
     def try_enter(self, exclusive: bool) -> bool:
         if self.holders and (exclusive or self.exclusive):
@@ -23,38 +21,29 @@ class _Lock:
 
 
 class NameLocks:
+    """Only the event loop uses these, so a request that waits for one holds no thread."""
+
     def __init__(self) -> None:
-        self._guard = threading.Lock()
-        self._locks: dict[str, _Lock] = {}  # only those in use
+        self._locks: dict[str, _Lock] = {}  # A lock exists only while it is in use.
 
-    def _acquire(self, name: str, exclusive: bool) -> None:
-        with self._guard:
-            lock = self._locks.setdefault(name, _Lock())
-            if not lock.waiting and lock.try_enter(exclusive):
-                return
-            may_block()
-            turn = threading.Event()
-            lock.waiting.append((exclusive, turn))
-        turn.wait()
+    async def acquire(self, name: str, exclusive: bool, context: WorkContext) -> None:
+        lock = self._locks.setdefault(name, _Lock())
+        if lock.waiting or not lock.try_enter(exclusive):
+            lock.waiting.append((exclusive, turn := asyncio.get_running_loop().create_future()))
+            try:
+                await context.wait(turn)
+            finally:
+                if turn.cancelled() and name in self._locks:
+                    self._pass_on(name)
 
-    def _release(self, name: str) -> None:
-        with self._guard:
-            lock = self._locks[name]
-            lock.holders -= 1
-            while lock.waiting and lock.try_enter(lock.waiting[0][0]):
-                lock.waiting.popleft()[1].set()
-            if not lock.holders:
-                del self._locks[name]
+    def release(self, name: str) -> None:
+        self._locks[name].holders -= 1
+        self._pass_on(name)
 
-    @contextmanager
-    def holding(self, exclusive_by_name: Mapping[str, bool]) -> Iterator[None]:
-        """Hold several locks. They are taken in name order, which rules out deadlock."""
-        held = []
-        try:
-            for name in sorted(exclusive_by_name):
-                self._acquire(name, exclusive_by_name[name])
-                held.append(name)
-            yield
-        finally:
-            for name in held:
-                self._release(name)
+    def _pass_on(self, name: str) -> None:
+        lock = self._locks[name]
+        while lock.waiting and (lock.waiting[0][1].cancelled() or lock.try_enter(lock.waiting[0][0])):
+            if not (turn := lock.waiting.popleft()[1]).cancelled():
+                turn.set_result(None)
+        if not lock.holders:
+            del self._locks[name]

@@ -1,4 +1,4 @@
-"""One resident tensor, and steady views of it."""
+"""One resident tensor, and readers that see one version of it while writes go on."""
 
 import threading
 from collections.abc import Iterator
@@ -9,24 +9,23 @@ import numpy as np
 from opserve._store.budget import Budget, Lease
 from opserve._store.mapped_file import MappedFile
 from opserve_client._wire.tensors import aligned_buffer
-from opserve_kernels._catalogue.declaration import TensorSpec
-from opserve_kernels._datatypes import UINT8, Array
+from opserve_kernels._api import UINT8, Array, RowWrite, TensorSpec, may_block, may_scan
 
 _BLOCK = 256  # Old contents are kept in blocks of this many bytes, whatever the rows of a write are.
 PIECE_BYTES = 1 << 22
 
 
 def allocate(spec: TensorSpec) -> Array:
-    """Memory of its own, starting at a cache line so that rows span as few of them as they can."""
+    """Return memory that starts at a cache line, so that rows span as few of them as they can."""
     return np.ndarray(spec.shape, spec.dtype, aligned_buffer(spec.nbytes))
 
 
 class SnapshotLostError(Exception):
-    """A view needed more memory than the budget had, or its file was overwritten."""
+    """A reader needed more memory than the budget had, or its file was overwritten."""
 
 
 class Resident:
-    """Row writes change the array in place. Any other write makes a new `Resident`."""
+    """A named tensor. Row updates change its array in place, and any other write makes a new `Resident`."""
 
     def __init__(self, array: Array, version: int, lease: Lease, file: MappedFile | None = None) -> None:
         self.array = array
@@ -39,9 +38,25 @@ class Resident:
         self._guard = threading.Lock()
 
     def retire(self) -> None:
-        """The name no longer leads here. The memory stays counted until the last view closes."""
+        """Note that the name no longer leads here. The memory stays counted until the last reader closes."""
         self.retired = True
         self.forget(None)
+
+    def update_rows(self, update: RowWrite) -> None:
+        if self.readers:
+            self._preserve(update.rows(), update.table)
+        update.apply()
+
+    def set_rows(self, rows: Array, values: Array) -> None:
+        may_scan(4 * values.nbytes + 64 * rows.size)
+        self._preserve(rows, values)
+        if values.size:
+            self.array.reshape(-1, values.shape[1])[rows] = values
+
+    def _preserve(self, rows: Array, matrix: Array) -> None:
+        for reader in self.readers:
+            may_block()  # The reader may be copying a piece, under its lock.
+            reader.preserve(rows, matrix.shape[1] * matrix.itemsize)
 
     def watch(self, reader: "SnapshotReader") -> None:
         with self._guard:
@@ -69,9 +84,8 @@ class SnapshotReader:
         self._blocks: Array = flat[:whole].reshape(-1, _BLOCK)
         self._tail = flat[whole:].tobytes()
         self._next_block = 0
-        self._saved = self._slots = np.empty(
-            0, UINT8
-        )  # Block b's old bytes are _saved[_slots[b] - 1], if it has a slot.
+        # If block b has a slot, its old bytes are _saved[_slots[b] - 1].
+        self._saved = self._slots = np.empty(0, UINT8)
         self._lease = Lease(budget)
         self._guard = threading.RLock()
         self._open_readers = open_readers
@@ -80,7 +94,7 @@ class SnapshotReader:
 
     @property
     def extra_bytes(self) -> int:
-        """The memory that is held only for this view."""
+        """Return the memory that is held only for this reader."""
         resident = self._resident
         return self._lease.nbytes + (resident.array.nbytes if resident and resident.retired else 0)
 

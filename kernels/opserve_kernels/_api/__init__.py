@@ -1,0 +1,42 @@
+"""All that the server may use of the kernels. It is private to the two packages, and `make lint` holds them to it.
+
+An op is found by `find_op`, and then goes through `bind`, `check_values` and `run`. The rest describes ops and
+tensors, or lets the server bound the time and the memory that a thread spends.
+"""
+
+from opserve_kernels._arguments import check_given
+from opserve_kernels._backends import BACKENDS, NATIVE, ORT_CPU, ORT_CUDA, backend_named, cuda_device, device_failure
+from opserve_kernels._blocking import TEXT_COST, WouldBlockError, may_block, may_scan, run_nonblocking
+from opserve_kernels._call import call
+from opserve_kernels._catalogue import FAMILIES, OPS, VARIANTS, find_op
+from opserve_kernels._catalogue.declaration import UNKNOWN, Op, OpVariant, TensorOrSpec, TensorSpec
+from opserve_kernels._catalogue.parameters import BOOLEAN, FLOAT, INTEGER, INTEGER_LIST, Parameter, read_number
+from opserve_kernels._datatypes import (
+    BF16,
+    DATATYPES,
+    EVERY,
+    FP32,
+    FP64,
+    INT64,
+    NAMES,
+    UINT8,
+    UINT16,
+    Array,
+    DType,
+    Shape,
+    names_of,
+)
+from opserve_kernels._engine import BoundOp, bind, check_fits, check_results_fit, check_values, run
+from opserve_kernels._errors import (
+    DatatypeError,
+    InvalidArgumentError,
+    OpError,
+    TooLargeError,
+    UnsupportedError,
+    show,
+    suggest,
+)
+from opserve_kernels._machine import set_thread_count, spinning_thread_count, usable_cores, usable_memory
+from opserve_kernels._memory import DEFAULT_LIMIT, charge_memory, empty, meter, set_pool_limit
+from opserve_kernels._placement import on_host
+from opserve_kernels._row_updates import RowWrite

@@ -1,0 +1,142 @@
+"""The loops of elementwise ops, for one operand or for two that broadcast. An op plugs in its step.
+
+A step works on stored elements, and is made for some datatypes by a module-level function, or a `partial` of one.
+"""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, TypeAlias
+
+import numba
+import numpy as np
+
+from opserve_kernels._catalogue.axes import broadcast
+from opserve_kernels._datatypes import INT64, Array, DType, Shape
+from opserve_kernels._native.jit import FLOAT, Compiled, Loop, inline_jit, reads, specialised, stored, writes
+from opserve_kernels._native.pool import parallel_for
+
+UnaryStep: TypeAlias = Callable[[DType, DType], Compiled]  # The types of x and the result give `step(x)`.
+BinaryStep: TypeAlias = Callable[[DType, DType], Compiled]  # The types of x and y give `step(x, y, numbers)`.
+
+_DECIDING_STRIP = 1 << 14  # Pairs judged between looks for a mismatch.
+_SHORT_ROW, _LONG_ROW = 64, 1024
+
+
+@specialised
+def _unary_loop(make_step: UnaryStep, x_type: DType, out_type: DType) -> Loop:
+    step = make_step(x_type, out_type)
+
+    def map_elements(x: Array, out: Array, start: int, stop: int) -> None:
+        elements, results = x[start:stop], out[start:stop]  # Counting from 0 spares a test for negative indices.
+        for i in range(elements.size):
+            results[i] = step(elements[i])
+
+    return Loop(map_elements, (reads(x_type), writes(out_type)))
+
+
+def map_unary(make_step: UnaryStep, out: Array, x: Array) -> None:
+    """Fill `out` with the step's result for each element of `x`."""
+    loop = _unary_loop(make_step, x.dtype, out.dtype)
+    parallel_for(loop, out.size, x.nbytes + out.nbytes, stored(x).ravel(), stored(out).ravel())
+
+
+@lru_cache(maxsize=1024)
+def _walk(x_shape: Shape, y_shape: Shape) -> tuple[Array, int, int, int]:
+    """Rows of (size, x's stride, y's stride) for the merged axes, innermost first, and the number of pairs.
+
+    Then how often to repeat x and y first: one short row, repeated, fills vectors.
+    """
+    shape = broadcast(x_shape, y_shape)
+    axes: list[list[int]] = []
+    x_stride = y_stride = pairs = 1
+    for back in range(1, len(shape) + 1):
+        size = shape[-back]
+        if size == 1:
+            continue
+        x_moves, y_moves = (back <= len(given) and given[-back] != 1 for given in (x_shape, y_shape))
+        if axes and (axes[-1][1] != 0, axes[-1][2] != 0) == (x_moves, y_moves):
+            axes[-1][0] *= size
+        else:
+            axes.append([size, x_stride * x_moves, y_stride * y_moves])
+        x_stride, y_stride, pairs = x_stride * size**x_moves, y_stride * size**y_moves, pairs * size
+    if len(axes) == 2 and axes[0][1:] == [1, 1] and axes[0][0] < _SHORT_ROW and pairs >= 8 * _LONG_ROW:
+        repeats, (rows, x_moves_on, y_moves_on) = _LONG_ROW // axes[0][0], axes[1]
+        axes = [[axes[0][0] * repeats, 1, 1], [-(-rows // repeats), x_moves_on * repeats, y_moves_on * repeats]]
+        return np.array(axes, INT64), pairs, 1 if x_moves_on else repeats, 1 if y_moves_on else repeats
+    return np.array(axes + [[1, 1, 1]] * (2 - len(axes)), INT64), pairs, 1, 1
+
+
+@specialised
+def _binary_loop(make_step: BinaryStep, x_type: DType, y_type: DType, out_type: DType, conjunction: bool) -> Loop:
+    """With `conjunction`, `out` is one BOOL, which starts true, and which any pair may make false."""
+    step = make_step(x_type, y_type)
+
+    @inline_jit
+    def emit(run: Array, i: int, result: Any, failures: Any) -> Any:
+        if conjunction:
+            return failures | (not result)
+        run[i] = result
+        return False
+
+    def map_pairs(x: Array, y: Array, axes: Array, numbers: Any, out: Array, start: int, stop: int) -> None:
+        width, x_step, y_step = axes[0, 0], axes[0, 1], axes[0, 2]
+        while start < stop:
+            rest, column = divmod(start, width)
+            rows_left = axes[1, 0] - rest % axes[1, 0]
+            x_row = y_row = 0
+            for axis in range(1, len(axes)):
+                rest, coordinate = divmod(rest, axes[axis, 0])
+                x_row, y_row = x_row + coordinate * axes[axis, 1], y_row + coordinate * axes[axis, 2]
+            while rows_left and start < stop:
+                count = min(width - column, stop - start, _DECIDING_STRIP if conjunction else width)
+                run, failures = out[0 if conjunction else start :], False
+                xs, ys = x[x_row + column * x_step :], y[y_row + column * y_step :]
+                if x_step == y_step:
+                    for i in range(count):
+                        failures = emit(run, i, step(xs[i], ys[i], numbers), failures)
+                elif x_step:
+                    fixed_y = ys[0]
+                    for i in range(count):
+                        failures = emit(run, i, step(xs[i], fixed_y, numbers), failures)
+                else:
+                    fixed_x = xs[0]
+                    for i in range(count):
+                        failures = emit(run, i, step(fixed_x, ys[i], numbers), failures)
+                if conjunction and (failures or not out[0]):
+                    out[0] = False
+                    return
+                start, column = start + count, column + count
+                if column == width:
+                    column, rows_left, x_row, y_row = 0, rows_left - 1, x_row + axes[1, 1], y_row + axes[1, 2]
+
+    return Loop(
+        map_pairs, (reads(x_type), reads(y_type), reads(INT64, 2), numba.types.UniTuple(FLOAT, 3), writes(out_type))
+    )
+
+
+def _repeated(operand: Array, times: int) -> Array:
+    row = stored(operand).ravel()
+    return row if times == 1 else row[None].repeat(times, axis=0).ravel()
+
+
+def map_binary(
+    make_step: BinaryStep,
+    out: Array,
+    x: Array,
+    y: Array,
+    numbers: tuple[float, float, float] = (0.0, 0.0, 0.0),
+    conjunction: bool = False,
+) -> None:
+    """Fill `out` with the step's result for each pair of elements. The step also gets `numbers`, its op's parameters.
+
+    With `conjunction`, `out` is one BOOL that says whether the step holds for all pairs.
+    """
+    axes, pairs, x_repeats, y_repeats = _walk(x.shape, y.shape)
+    loop, nbytes = (
+        _binary_loop(make_step, x.dtype, y.dtype, out.dtype, conjunction),
+        pairs * max(x.itemsize, y.itemsize),
+    )
+    if conjunction:
+        out[...] = True
+    x, y = _repeated(x, x_repeats), _repeated(y, y_repeats)
+    parallel_for(loop, pairs, nbytes, x, y, axes, numbers, stored(out).ravel())

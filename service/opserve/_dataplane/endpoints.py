@@ -1,0 +1,117 @@
+"""What the server can be asked, whatever the transport. Names are resolved here, before a body is read."""
+
+import asyncio
+import uuid
+from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
+from importlib.metadata import version
+from typing import Any, TypeAlias
+
+from opserve._core.context import RequestContext
+from opserve._core.inference import run_model
+from opserve._core.messages import Reply, Request
+from opserve._core.ops import run_op
+from opserve._core.tensors import delete_tensor, put_tensor
+from opserve._dataplane.metadata import describe_model, describe_op_as_model
+from opserve._errors import NotFoundError
+from opserve._names import OP_MODEL_PREFIX
+from opserve._pipelines.execution import PipelineCall, check_saved, check_sent, run_pipeline
+from opserve._pipelines.saved import SavedPipeline
+from opserve._pipelines.signature import linked, output_ports
+from opserve._repository.repository import Repository
+from opserve._settings import Settings
+from opserve._store.store import Store
+from opserve_kernels._api import OpVariant, UnsupportedError, find_op, show
+
+Handler: TypeAlias = Callable[[Request, RequestContext], Awaitable[Reply]]
+_EXTENSIONS = ["binary_tensor_data", "model_configuration", "model_repository", "parameters"]
+
+
+def _op_behind(model: str, version: str | None) -> OpVariant | None:
+    if not model.startswith(OP_MODEL_PREFIX):
+        return None
+    variant = find_op(model.removeprefix(OP_MODEL_PREFIX))
+    if version not in (None, "1"):
+        raise NotFoundError(f"{model} has only version 1, not {show(version)}")
+    return variant
+
+
+class Endpoints:
+    def __init__(self, settings: Settings, store: Store) -> None:
+        self.store, self._backend, self._repository = store, settings.backend, Repository(settings, store)
+        self.server_metadata = {
+            "name": "opserve",
+            "version": version("opserve"),
+            "extensions": _EXTENSIONS,
+            "instance": uuid.uuid4().hex,
+        }
+
+    @property
+    def models_are_ready(self) -> bool:
+        return self._repository.is_ready
+
+    def op(self, context: RequestContext, name: str) -> Handler:
+        variant = find_op(name)
+        context.record.kind, context.record.name = "op", variant.name
+        return partial(run_op, self.store, self._backend, variant)
+
+    def model(self, context: RequestContext, name: str, version: str | None) -> Handler:
+        if (variant := _op_behind(name, version)) is not None:
+            return self.op(context, variant.name)
+        self._repository.find(name, version)
+        context.record.name = name
+        return partial(self._infer, name, version)
+
+    async def _infer(self, name: str, version: str | None, request: Request, context: RequestContext) -> Reply:
+        """Look the model up again, since it may have been reloaded while the body was read."""
+        programs, (number, model) = self._repository.programs, self._repository.find(name, version)
+        if isinstance(model, SavedPipeline):
+            return await self._pipeline(partial(check_saved, programs, name, number, model), request, context)
+        return await run_model(self.store, name, number, model, request, context)
+
+    async def pipeline(self, request: Request, context: RequestContext) -> Reply:
+        return await self._pipeline(partial(check_sent, self._repository.programs), request, context)
+
+    async def _pipeline(self, check: Callable[..., PipelineCall], request: Request, context: RequestContext) -> Reply:
+        call = await context.compute(partial(check, request, context))
+        return await run_pipeline(self.store, self._backend, call, request, context)
+
+    def upload(self, context: RequestContext, name: str) -> Handler:
+        context.check_may_write()
+        self.store.check_writable(name)
+        return partial(put_tensor, self.store, name)
+
+    def deletion(self, context: RequestContext, name: str) -> Handler:
+        context.check_may_write()
+        return partial(delete_tensor, self.store, name)
+
+    def check_model_ready(self, name: str, version: str | None) -> None:
+        if _op_behind(name, version) is None:
+            number, _ = self._repository.find(name, version)
+            if problem := self._repository.fault(name, number):
+                raise NotFoundError(f"model {name!r} is not served: {problem}")
+
+    async def model_metadata(self, context: RequestContext, name: str, version: str | None) -> dict[str, Any]:
+        if (variant := _op_behind(name, version)) is not None:
+            return describe_op_as_model(variant)
+        (number, model), versions = self._repository.find(name, version), self._repository.versions(name)
+        if isinstance(model, SavedPipeline):
+            program = linked(name, number, model, self._repository.find)
+            outputs = await context.compute(partial(output_ports, program, model, self.store))
+            return describe_model(name, versions, model.platform, model.inputs, outputs)
+        described = describe_model(name, versions, model.platform, model.inputs, model.outputs)
+        return described | {"parameters": model.placement} if model.placement else described
+
+    async def repository_index(self, ready_only: bool) -> list[dict[str, str]]:
+        index = await asyncio.to_thread(list, self._repository.index())
+        return [entry for entry in index if entry["state"] == "READY" or not ready_only]
+
+    async def load_model(self, context: RequestContext, name: str, parameters: Iterable[str]) -> list[str]:
+        context.check_may_write()
+        for parameter in parameters:
+            raise UnsupportedError(f"models load from the server's folder only, so {show(parameter)} is refused")
+        return await asyncio.to_thread(self._repository.load, name)
+
+    async def unload_model(self, context: RequestContext, name: str) -> list[str]:
+        context.check_may_write()
+        return await asyncio.to_thread(self._repository.unload, name)

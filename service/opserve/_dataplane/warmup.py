@@ -1,0 +1,41 @@
+"""Compiles each op's FP32 loops in the background, so that the usual first calls need not wait."""
+
+import logging
+import threading
+
+import numpy as np
+
+from opserve._core.backends import BackendChoice
+from opserve_kernels._api import OPS, bind, check_values, find_op, usable_memory
+
+_log = logging.getLogger("opserve")
+
+
+class Warmup:
+    def __init__(self, backend: str) -> None:
+        self.failed = False
+        self._backend = backend
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="opserve-warmup", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopping.set()
+        self._thread.join()
+
+    def _run(self) -> None:
+        for op in OPS.values():
+            if self._stopping.is_set():
+                return
+            arguments = dict(op.example)
+            for tensor in op.tensors:
+                if (values := np.asarray(arguments.get(tensor.name))).dtype == np.float64:
+                    arguments[tensor.name] = values.astype(np.float32)
+            try:
+                BackendChoice(None, self._backend).run(check_values(bind(find_op(op.name), arguments), usable_memory()))
+            except Exception:
+                _log.exception("%s failed during warm-up, so the server is not ready", op.name)
+                self.failed = True
+                return

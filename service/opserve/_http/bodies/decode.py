@@ -1,0 +1,158 @@
+"""Reads a request in any body form. The bytes decide which, since stock clients mislabel theirs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import parse_qsl
+
+from opserve._core.messages import Request
+from opserve._formats.npy import is_npy, read_npy, reserve_copy
+from opserve._formats.request_json import check_json_size, parse_request_json
+from opserve._http.bodies import multipart
+from opserve_client._wire.messages import (
+    HEADER_LENGTH,
+    descriptions,
+    json_part,
+    named_entries,
+    parameters_of,
+    read_tensors,
+)
+from opserve_client._wire.tensors import BYTES, WireError
+from opserve_kernels._api import BOOLEAN, TEXT_COST, Parameter, UnsupportedError, may_scan, show, suggest
+
+_MAX_FIELD_BYTES = 4096
+_MEMBERS = ("id", "inputs", "outputs", "parameters", "model_name", "model_version", "pipeline")
+_UNOFFERED = ("classification", "shared_memory_region")
+_BINARY_OUTPUT = Parameter("binary_data_output", BOOLEAN, False, "")
+_BINARY_DATA = Parameter("binary_data", BOOLEAN, False, "")
+_OTHER_FILES = {
+    b"PK\x03\x04": "a .npz or zip file; send one .npy file, or a multipart form of them",
+    b"\x1f\x8b": "compressed with gzip; say so with the header Content-Encoding: gzip",
+}
+
+
+@dataclass(slots=True)
+class Preferences:
+    """What a request says about how to write its reply."""
+
+    npy: bool = False
+    binary: bool = False
+    binary_by_output: Mapping[str, bool] = field(default_factory=dict)
+    id: str | None = None
+
+
+def header_length_of(headers: Mapping[str, str]) -> int | None:
+    text = headers.get(HEADER_LENGTH)
+    if text is not None and not (text.isascii() and text.isdigit() and len(text) < 20):
+        raise WireError(f"Inference-Header-Content-Length must be a number of bytes, not {show(text)}")
+    check_json_size(int(text or 0))
+    return None if text is None else int(text)
+
+
+def _add_field(fields: dict[str, Any], name: str, value: str) -> None:
+    if name == "timeout":
+        raise WireError("timeout is a parameter of the protocol's JSON, in microseconds; it is no query or form field")
+    fields[name] = f"{fields[name]},{value}" if name in fields else value  # dims=0&dims=2 is a list
+
+
+def query_fields(query: bytes) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for name, value in parse_qsl(query.decode(errors="replace"), keep_blank_values=True):
+        _add_field(fields, name, value)
+    return fields
+
+
+def _refuse_extensions(parameters: Mapping[str, Any]) -> None:
+    for name in _UNOFFERED:
+        if parameters.get(name):
+            raise UnsupportedError(f"this server does not offer the protocol's {name} parameter")
+
+
+def _binary_by_output(outputs: Mapping[str, Any]) -> dict[str, bool]:
+    binary = {}
+    for name, entry in outputs.items():
+        _refuse_extensions(parameters := parameters_of(entry))
+        if parameters.get("binary_data") is not None:
+            binary[name] = _BINARY_DATA.read(parameters["binary_data"])
+    return binary
+
+
+def _from_protocol(body: memoryview, header_length: int | None) -> tuple[Request, Preferences]:
+    text = json_part(body, header_length)
+    may_scan(len(text) * TEXT_COST)
+    header = parse_request_json(text)
+    for member in header:
+        if member not in _MEMBERS:
+            raise WireError(
+                f"a request has no member {show(member)}; tensors go under inputs, and other arguments under parameters"
+                + suggest(member, _MEMBERS)
+            )
+    if (request_id := header.get("id")) is not None and type(request_id) is not str:
+        raise WireError(f"id must be a string, not {show(request_id)}")
+    outputs = named_entries(header, "outputs") if "outputs" in header else {}
+    parameters, inputs = parameters_of(header), descriptions(header, "inputs")
+    if "pipeline" in header:
+        parameters["pipeline"] = header["pipeline"]
+    for each in inputs:  # Only these are looked into. Other tensors are views, unless they must be copied.
+        if each.binary_size and each.dtype.kind in "Ob":
+            may_scan(each.binary_size * (TEXT_COST if each.dtype == BYTES else 1))
+    tensors = read_tensors(inputs, body, len(text), reserve_copy)
+    preferences = Preferences(binary_by_output=_binary_by_output(outputs), id=request_id)
+    return Request(tensors, parameters, outputs=tuple(outputs), text_bytes=len(text)), preferences
+
+
+def _from_form(body: memoryview, content_type: str) -> Request:
+    may_scan(len(body) * TEXT_COST)
+    request = Request()
+    for name, is_file, content in multipart.parts(body, content_type):
+        if name in request.inputs:
+            raise WireError(f"two parts of the form are named {show(name)}")
+        if is_npy(content):
+            try:
+                request.inputs[name] = read_npy(content)
+            except WireError as error:
+                raise WireError(f"part {show(name)}: {error}") from None
+        elif name == "pipeline":
+            request.parameters[name] = parse_request_json(content)
+            request.text_bytes += len(content)
+        elif is_file or len(content) > _MAX_FIELD_BYTES:
+            raise WireError(f"part {show(name)} of the form is not a .npy file")
+        else:
+            _add_field(request.parameters, name, str(content, "utf-8", "replace"))
+    return request
+
+
+def _from_body(body: memoryview, headers: Mapping[str, str]) -> tuple[Request, Preferences]:
+    header_length = header_length_of(headers)
+    if header_length:
+        return _from_protocol(body, header_length)
+    if is_npy(body):
+        return Request(unnamed=read_npy(body)), Preferences(npy=True)
+    if not body:
+        return Request(), Preferences()
+    if header_length == 0:
+        return Request(raw=body), Preferences(binary=True)
+    content_type = headers.get("content-type", "")
+    if bytes(body[:2]) == b"--" or content_type.lower().startswith("multipart/"):
+        return _from_form(body, content_type), Preferences(npy=True)
+    for magic, advice in _OTHER_FILES.items():
+        if body[: len(magic)] == magic:
+            raise WireError(f"the body is {advice}")
+    if b"NUMPY" in bytes(body[:12]):
+        raise WireError("the body is a .npy file that was altered as text; with curl, use --data-binary")
+    return _from_protocol(body, None)
+
+
+def decode(body: memoryview, headers: Mapping[str, str], query: bytes) -> tuple[Request, Preferences]:
+    """Decode a body that has been inflated. `headers` has lower-case names."""
+    request, preferences = _from_body(body, headers)
+    if query:
+        fields = query_fields(query)
+        for name in fields.keys() & request.parameters.keys():
+            raise WireError(f"{show(name)} is given both in the query and in the body")
+        request.parameters |= fields
+        request.text_bytes += len(query)
+    if (binary := request.parameters.get(_BINARY_OUTPUT.name)) is not None:
+        preferences.binary = _BINARY_OUTPUT.read(binary)
+    request.idempotency_key, request.body = headers.get("idempotency-key"), body
+    return request, preferences

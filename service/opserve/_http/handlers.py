@@ -1,0 +1,145 @@
+"""What each route does: it translates between HTTP and the data plane's endpoints."""
+
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, NamedTuple
+
+from opserve._core.context import RequestContext
+from opserve._core.messages import Reply, Request
+from opserve._core.tensors import copy_tensor, describe_tensor, open_tensor
+from opserve._dataplane.endpoints import Handler
+from opserve._dataplane.metadata import as_config, describe_op
+from opserve._dataplane.plane import DataPlane, exchange
+from opserve._http.bodies.alignment import with_tensor_aligned
+from opserve._http.bodies.compression import inflated
+from opserve._http.bodies.decode import Preferences, decode
+from opserve._http.bodies.encode import JSON, Encoded, accepted_form, check_json_fits, download_head, encode
+from opserve._http.receiving import read_body, read_control_json, reserve_body
+from opserve._http.request import HttpRequest
+from opserve._http.responses import json_reply
+from opserve._observe.metrics import CONTENT_TYPE
+from opserve._store.resident import SnapshotLostError
+from opserve_client._wire.messages import parameters_of
+from opserve_kernels._api import BOOLEAN, VARIANTS, Parameter, find_op
+
+_LARGE_BODY = 1 << 22  # A body of this size will need a worker.
+_READY_ONLY = Parameter("ready", BOOLEAN, False, "")
+_log = logging.getLogger("opserve")
+
+
+class Handlers(NamedTuple):
+    """The handlers, for one request. Each takes its path's parameters, and returns a reply unless it has sent one."""
+
+    plane: DataPlane
+    http: HttpRequest
+    context: RequestContext
+
+    async def _with_tensors(self, handle: Handler, is_upload: bool = False) -> Encoded:
+        """Run a handler on the body. That of an upload is bounded by the budget alone, and gets memory it may keep."""
+        plane, http, context = self
+        headers, max_bytes = http.headers, plane.settings.max_memory_bytes
+        limit = max_bytes if is_upload else plane.settings.max_request_bytes
+        if _LARGE_BODY < int(headers.get("content-length", 0)) <= limit:
+            context.scheduler.check_room()
+        body = await read_body(http, context.account, limit, kept=is_upload)
+        if encoding := headers.get("content-encoding"):
+            reserve = partial(reserve_body, limit, context.account, 2 * len(body))
+            body = await context.on_worker(partial(inflated, body, encoding, reserve))
+        if is_upload:
+            body = await context.on_worker(partial(with_tensor_aligned, body, headers))
+
+        def decoded() -> tuple[Request, Callable[[Reply], Encoded]]:
+            request, preferences = decode(body, headers, http.query)
+            return request, partial(encode, preferences, headers.get("accept", ""), max_bytes)
+
+        return await exchange(context, decoded, handle)
+
+    async def run_op(self, op: str) -> Encoded:
+        return await self._with_tensors(self.plane.endpoints.op(self.context, op))
+
+    async def infer(self, name: str, version: str | None = None) -> Encoded:
+        return await self._with_tensors(self.plane.endpoints.model(self.context, name, version))
+
+    async def run_pipeline(self) -> Encoded:
+        return await self._with_tensors(self.plane.endpoints.pipeline)
+
+    async def upload_tensor(self, name: str) -> Encoded:
+        return await self._with_tensors(self.plane.endpoints.upload(self.context, name), is_upload=True)
+
+    async def remove_tensor(self, name: str) -> Encoded:
+        return await self._with_tensors(self.plane.endpoints.deletion(self.context, name))
+
+    async def download_tensor(self, name: str) -> Encoded | None:
+        plane, http, context = self
+        store, accept = plane.endpoints.store, http.headers.get("accept", "")
+        if accepted_form(accept) == JSON:
+            check_json_fits(store.find(name).array.size, store.available_bytes(context.account))
+            reply = await copy_tensor(store, name, context)
+            max_bytes = store.available_bytes(context.account)
+            return await context.compute(partial(encode, Preferences(), accept, max_bytes, reply))
+        with ExitStack() as stack:
+            reply, reader = await open_tensor(store, name, context, stack)
+            parts, headers, status = download_head(reply, accept)
+            del reply  # A tensor that is replaced meanwhile must be free to go, once its reader is cut off.
+            http.start_reply(status, headers, sum(map(len, parts)) + reader.spec.nbytes)
+            await http.write(parts)
+            context.is_committed, next_piece = True, partial(next, reader.pieces(), None)
+            try:
+                while not http.is_lost and (piece := await context.on_worker(next_piece)) is not None:
+                    await http.write([piece])
+                    del piece
+            except SnapshotLostError as error:
+                _log.warning("a download was cut off: %s", error)
+        return None
+
+    async def list_tensors(self) -> Encoded:
+        return json_reply({"tensors": [describe_tensor(*named) for named in self.plane.endpoints.store.all().items()]})
+
+    async def tensor_metadata(self, name: str) -> Encoded:
+        return json_reply(describe_tensor(name, self.plane.endpoints.store.find(name)))
+
+    async def list_ops(self) -> Encoded:
+        return json_reply({"ops": [describe_op(variant) for variant in VARIANTS.values()]})
+
+    async def explain_op(self, op: str) -> Encoded:
+        return json_reply(describe_op(find_op(op)))
+
+    async def model_metadata(self, name: str, version: str | None = None) -> Encoded:
+        return json_reply(await self.plane.endpoints.model_metadata(self.context, name, version))
+
+    async def model_config(self, name: str, version: str | None = None) -> Encoded:
+        return json_reply(as_config(await self.plane.endpoints.model_metadata(self.context, name, version)))
+
+    async def model_ready(self, name: str, version: str | None = None) -> Encoded:
+        self.plane.endpoints.check_model_ready(name, version)
+        return json_reply({"name": name, "ready": True})
+
+    async def _control_json(self) -> dict[str, Any]:
+        return await read_control_json(self.http, self.context.account)
+
+    async def repository_index(self) -> Encoded:
+        ready_only = _READY_ONLY.read((await self._control_json()).get("ready") or False)
+        return json_reply(await self.plane.endpoints.repository_index(ready_only))
+
+    async def load_model(self, name: str) -> Encoded:
+        warnings = await self.plane.endpoints.load_model(self.context, name, parameters_of(await self._control_json()))
+        return json_reply({"warnings": warnings} if warnings else {})
+
+    async def unload_model(self, name: str) -> Encoded:
+        await self._control_json()
+        warnings = await self.plane.endpoints.unload_model(self.context, name)
+        return json_reply({"warnings": warnings} if warnings else {})
+
+    async def server_metadata(self) -> Encoded:
+        return json_reply(self.plane.endpoints.server_metadata)
+
+    async def live(self) -> Encoded:
+        return json_reply({"live": self.plane.is_live}, 200 if self.plane.is_live else 503)
+
+    async def ready(self) -> Encoded:
+        return json_reply({"ready": self.plane.is_ready}, 200 if self.plane.is_ready else 503)
+
+    async def prometheus_metrics(self) -> Encoded:
+        return Encoded([self.plane.metrics.exposition()], {"content-type": CONTENT_TYPE})

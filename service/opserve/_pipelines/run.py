@@ -1,0 +1,105 @@
+"""One run of a program: every check that needs no work, and then the steps."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from opserve._core.backends import BackendChoice
+from opserve._core.context import RequestContext
+from opserve._pipelines.linking import Program, in_step
+from opserve._pipelines.planning import plan
+from opserve._pipelines.steps import ModelStep, OpStep, RunState, SignatureStep, Step
+from opserve._store.transaction import Transaction
+from opserve_kernels._api import Array, BoundOp, OpError, TensorSpec, charge_memory, check_fits, may_scan, on_host
+
+_STEP_BYTES = 1 << 17  # Even an empty step takes as long as a pass over this many bytes.
+
+
+def _read_residents(program: Program, references: Mapping[str, str], transaction: Transaction) -> dict[int, Array]:
+    values = {program.inputs[name]: transaction.read(resident) for name, resident in references.items()}
+    for name, slot in program.residents.items():
+        try:
+            values[slot] = transaction.read(name)
+        except OpError as error:
+            raise in_step(program.first_readers[name], error) from None
+    return values
+
+
+class Run:
+    def __init__(
+        self,
+        program: Program,
+        inputs: Mapping[str, Array],
+        references: Mapping[str, str],
+        backends: BackendChoice,
+        max_bytes: int,
+        context: RequestContext,
+    ) -> None:
+        assert backends.transaction is not None
+        may_scan(_STEP_BYTES * len(program.steps))
+        self._program, self._transaction, self._context = program, backends.transaction, context
+        self._residents = _read_residents(program, references, self._transaction)
+        self._values: dict[int, Any] = self._residents | {program.inputs[name]: each for name, each in inputs.items()}
+        self.state = RunState(backends, max_bytes, plan(program, self._values, max_bytes))
+        self._held_beside = context.account.held
+        self._sizes: dict[int, int] = {}  # These are the sizes of the intermediates that are alive.
+        self._done = 0
+
+    def _operands(self, step: Step) -> dict[str, Any]:
+        self._context.check_active()
+        self._count_intermediates()
+        return {name: self._values[slot] for name, slot in step.operands.items()}
+
+    def _count_intermediates(self) -> None:
+        self._context.account.hold(self._held_beside + sum(self._sizes.values()))
+
+    def _keep(self, step: Step, results: Mapping[str, Any]) -> None:
+        for name, value in results.items():
+            if (slot := step.results[name]) in self._program.last_readers:
+                self._values[slot], self._sizes[slot] = value, getattr(value, "nbytes", 0)
+                self.state.available_bytes -= self._sizes[slot]
+
+    def _finish(self, step: Step, results: Mapping[str, Any]) -> None:
+        self._keep(step, results)
+        for slot in step.operands.values():
+            if self._program.last_readers[slot] is step:
+                self._values.pop(slot, None)
+                self.state.available_bytes += self._sizes.pop(slot, 0)
+        self._done += 1
+
+    def _run_ops(self, count: int) -> None:
+        """Run steps up to the next model. If one proves too slow for this thread, another call goes on from it."""
+        while self._done < count and isinstance(step := self._program.steps[self._done], OpStep | SignatureStep):
+            self._finish(step, step.run(self._operands(step), self.state))
+
+    async def run_steps(self, count: int) -> None:
+        try:
+            while self._done < count:
+                if isinstance(step := self._program.steps[self._done], ModelStep):
+                    self.state.backends_used[step.model.backend] = None
+                    arguments = self._operands(step), step.wanted, self.state.available_bytes, self._transaction
+                    self._finish(step, await self._context.on_worker(partial(step.model.run, *arguments)))
+                    del arguments
+                else:
+                    await self._context.compute(partial(self._run_ops, count))
+        except OpError as error:
+            raise in_step(self._program.steps[self._done].label, error) from None
+
+    def check_write(self, step: OpStep) -> BoundOp:
+        """Check the last step. If its result is an output, compute a copy for the reply: the stored one may change."""
+        bound = step.check(self._operands(step), self.state)
+        if step.results["out"] in self._program.outputs.values():
+            check_fits(bound.plan.out, self.state.available_bytes)
+            self._keep(step, step.compute(bound, self.state))
+        return bound
+
+    def outputs(self) -> dict[str, Array]:
+        self._count_intermediates()
+        values, max_bytes = dict(self._values), self.state.available_bytes
+        for slot in self._residents.keys() & self._program.outputs.values():  # The reply outlives the locks.
+            tensor = self._residents[slot]
+            check_fits(TensorSpec(tensor.dtype, tensor.shape), max_bytes)
+            may_scan(2 * tensor.nbytes)
+            charge_memory(tensor.nbytes)
+            values[slot], max_bytes = tensor.copy(), max_bytes - tensor.nbytes
+        return {name: on_host(values[slot]) for name, slot in self._program.outputs.items()}

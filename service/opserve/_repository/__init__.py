@@ -1,0 +1,1 @@
+"""The models folder: which files are models and tables, and loading them."""

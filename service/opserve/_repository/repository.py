@@ -1,0 +1,233 @@
+"""The loaded models. Requests read them without a lock, since a load replaces a model's entry whole."""
+
+import logging
+import threading
+from collections.abc import Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+
+from opserve._errors import NotFoundError, StartupError
+from opserve._pipelines.programs import Programs
+from opserve._pipelines.saved import SavedPipeline
+from opserve._pipelines.signature import check_runnable
+from opserve._repository.layout import Source, find_models, find_tables, is_pipeline
+from opserve._repository.skipped import find_skipped, pointer_hint
+from opserve._repository.table_files import TableFiles, with_shards
+from opserve._settings import Settings
+from opserve._store.store import Store
+from opserve_kernels._api import ORT_CUDA, InvalidArgumentError, OpError, show, suggest
+
+if TYPE_CHECKING:
+    from opserve._models.onnx_model import OnnxModel
+
+Model: TypeAlias = "OnnxModel | SavedPipeline"
+_log = logging.getLogger("opserve")
+
+
+class _Entry(NamedTuple):
+    """The versions of one model that loaded, and why the others did not."""
+
+    models: Mapping[int, Model] = {}
+    failures: Mapping[int, str] = {}
+    problem: str | None = None  # It is set when no file could be chosen for the name.
+    is_unloaded: bool = False
+
+    @property
+    def idle_reason(self) -> str:
+        usual = "unloaded" if self.is_unloaded else "not loaded"
+        return self.problem or next(reversed(list(self.failures.values())), usual)
+
+
+class _Scan(NamedTuple):
+    models: Mapping[str, Source] = {}
+    tables: Mapping[Path, str] = {}
+    skipped: Mapping[str, str] = {}
+
+    def tables_named(self, name: str) -> list[Path]:
+        return [path for path, table in self.tables.items() if table == name]
+
+
+def _open(name: str, path: Path, on_cuda: bool) -> Model:
+    if is_pipeline(path):
+        return SavedPipeline(path)
+    from opserve._models.onnx_model import OnnxModel  # A server without models starts without ONNX Runtime.
+
+    model = OnnxModel(path, on_cuda)
+    if model.left_out:
+        _log.warning("model %r: %r", name, model.left_out)
+    return model
+
+
+def _load_versions(name: str, source: Source, on_cuda: bool) -> _Entry:
+    models, failures = {}, {}
+    if source.problem:
+        _log.warning("model %r is not served: %r", name, source.problem)
+    for version, path in source.files.items():
+        try:
+            models[version] = _open(name, path, on_cuda)
+        except Exception as error:
+            failures[version] = f"{path.name}: {pointer_hint(path) or error}"
+            _log.warning("version %d of model %r did not load: %r", version, name, failures[version])
+    return _Entry(models, failures, source.problem)
+
+
+def _find(entries: Mapping[str, _Entry], name: str, version: str | None) -> tuple[int, Model]:
+    entry = entries.get(name)
+    if entry is None:
+        raise NotFoundError(f"there is no model {show(name)}{suggest(name, list(entries))}")
+    if not entry.models:
+        raise NotFoundError(f"model {show(name)} is not served: {entry.idle_reason}")
+    numbers = {str(number): number for number in (*entry.models, *entry.failures)}
+    number = max(entry.models) if version is None else numbers.get(version)
+    if number is None:
+        raise NotFoundError(f"model {name!r} has no version {show(version)}; it has {sorted(entry.models)}")
+    if number not in entry.models:
+        raise NotFoundError(f"version {number} of model {name!r} is not served: {entry.failures[number]}")
+    return number, entry.models[number]
+
+
+def _pipeline_fault(entries: Mapping[str, _Entry], name: str, version: int) -> str | None:
+    """Return why a loaded version could answer no request, if it is a pipeline that does not fit its models."""
+    if isinstance(model := entries[name].models.get(version), SavedPipeline):
+        try:
+            check_runnable(name, version, model, partial(_find, entries))
+        except OpError as error:
+            return str(error)
+    return None
+
+
+def _row(name: str, version: int | None, is_ready: bool, reason: str) -> dict[str, str]:
+    state = "READY" if is_ready else "UNAVAILABLE"
+    return {"name": name, "version": str(version or ""), "state": state, "reason": reason}
+
+
+class Repository:
+    def __init__(self, settings: Settings, store: Store) -> None:
+        self._settings, self._store = settings, store
+        self._root = settings.models.absolute() if settings.models else None
+        self._loading = threading.Lock()
+        self._skipped: dict[str, str] = {}
+        self._faults: dict[tuple[str, int], str] = {}
+        self.is_ready, self.programs = False, Programs(self.find)
+        found = self._scan()
+        if (name := settings.model_name) is not None:
+            absent = "; ".join(["there is no model", *found.skipped.values()])
+            if problem := found.models[name].problem if found.models else absent:
+                raise StartupError(f"--model-name needs --models to hold one model, under a valid name: {problem}")
+        self._tables = TableFiles(self._root, store, found.tables)
+        self._entries = {name: self._load(name, source) for name, source in found.models.items()}
+        self._review(found)
+        if not self.is_ready:
+            _log.warning("the server is not ready until its models load")
+
+    def _load(self, name: str, source: Source) -> _Entry:
+        return _load_versions(name, source, self._settings.backend == ORT_CUDA)
+
+    def _scan(self) -> _Scan:
+        if self._root is None:
+            return _Scan()
+        models = find_models(self._root, self._settings.model_name)
+        tables = find_tables(self._root, models)
+        served = with_shards(tables) | {file for source in models.values() for file in source.claimants}
+        skipped = find_skipped(self._root, served, models)
+        for _, advice in sorted(skipped.items() - self._skipped.items()):
+            _log.warning("not served: %r", advice)
+        self._skipped = skipped
+        return _Scan(models, tables, skipped)
+
+    def _review(self, found: _Scan) -> list[str]:
+        """Check the pipelines and the readiness after a change. Return a warning for each pipeline that it broke."""
+        entries, outdated, self.programs = self._entries, self.programs, Programs(self.find)
+        outdated.clear()
+        loaded = [(name, version) for name, entry in entries.items() for version in entry.models]
+        faults = {each: fault for each in loaded if (fault := _pipeline_fault(entries, *each))}
+        warnings = [
+            f"version {version} of pipeline {name!r} cannot run: {fault}"
+            for (name, version), fault in sorted(faults.items() - self._faults.items())
+        ]
+        for warning in warnings:
+            _log.warning("%r", warning)
+        self._faults = faults
+        # Readiness never falls, since a bad file in a shared folder would otherwise take every replica down.
+        wanted = [entry for name, entry in entries.items() if name in found.models or entry.models]
+        all_loaded = not faults and not any(entry.failures or entry.problem for entry in wanted)
+        serves = len(faults) < len(loaded) or not wanted
+        self.is_ready |= serves and (all_loaded or not self._settings.strict_readiness)
+        return warnings
+
+    def find(self, name: str, version: str | None) -> tuple[int, Model]:
+        """Return a loaded version of a model, by default the highest."""
+        if name not in self._entries and (advice := self._skipped.get(name)):
+            raise NotFoundError(f"there is no model {show(name)}: {advice}")
+        return _find(self._entries, name, version)
+
+    def fault(self, name: str, version: int) -> str | None:
+        """Return why a loaded pipeline cannot run, if it cannot."""
+        return self._faults.get((name, version))
+
+    def versions(self, name: str) -> list[int]:
+        return sorted(self._entries.get(name, _Entry()).models)
+
+    def load(self, name: str) -> list[str]:
+        """Load or reload the model and the tables of a name. If that fails, what was served stays served.
+
+        A model loads even if it breaks a pipeline, whose own new version may need it. The warnings name those.
+        """
+        with self._loading:
+            found = self._scan()
+            tables = found.tables_named(name)
+            if name not in found.models and not tables:
+                hint = f": {found.skipped[name]}" if name in found.skipped else suggest(name, found.models)
+                raise NotFoundError(f"the models folder has no model or table {show(name)}{hint}")
+            if name in found.models:
+                self._load_model(name, found.models[name])
+            warnings = self._review(found)
+            if tables and (problem := self._tables.load(name, tables)):
+                raise InvalidArgumentError(f"table {show(name)} did not load: {problem}")
+            return warnings
+
+    def _load_model(self, name: str, source: Source) -> None:
+        old, new = self._entries.get(name, _Entry()), self._load(name, source)
+        highest = max(source.files, default=0)
+        if fault := _pipeline_fault({**self._entries, name: new}, name, highest):
+            _log.warning("version %d of pipeline %r did not load: %r", highest, name, fault)
+            # The fault may lie in another model, so it is no lasting mark on a version that is served.
+            new = new if highest in old.models else new._replace(failures={**new.failures, highest: fault})
+        if problem := source.problem or fault or new.failures.get(highest):
+            self._entries[name] = new._replace(models=old.models)
+            raise InvalidArgumentError(f"model {show(name)} did not load: {problem}")
+        kept = {version: model for version, model in old.models.items() if version in new.failures}
+        self._entries[name] = new._replace(models={**kept, **new.models})
+
+    def unload(self, name: str) -> list[str]:
+        """Stop serving a name, and return warnings as `load` does. Requests under way still finish."""
+        with self._loading:
+            found = self._scan()
+            had_tables = self._tables.unload(name) or found.tables_named(name)
+            if name in self._entries or name in found.models:
+                self._entries[name] = _Entry(is_unloaded=True)
+            elif not had_tables:
+                raise NotFoundError(f"there is no model or table {show(name)}")
+            return self._review(found)
+
+    def index(self) -> Iterator[dict[str, str]]:
+        """List every version that is served or lies in the folder, and then whatever else is not served."""
+        found, entries = self._scan(), dict(self._entries)
+        for name in sorted({*found.models, *entries}):
+            source, entry = found.models.get(name, Source({})), entries.get(name, _Entry())
+            for version in sorted({*source.files, *entry.models}):
+                if (model := entry.models.get(version)) is None:
+                    idle = "unloaded" if entry.is_unloaded else "not loaded"
+                    yield _row(name, version, False, entry.failures.get(version, idle))
+                else:
+                    fault = self.fault(name, version)
+                    yield _row(name, version, not fault, fault or entry.failures.get(version, model.left_out))
+            if source.problem:
+                yield _row(name, None, False, source.problem)
+        idle_tables = [
+            (name, f"{path.name}: not loaded") for path, name in found.tables.items() if not self._tables.has(path)
+        ]
+        hidden = [(name, "a stored tensor of the same name hides it") for name in self._store.hidden_files()]
+        for name, reason in (*self._tables.problems.items(), *idle_tables, *hidden, *found.skipped.items()):
+            yield _row(name, None, False, reason)
