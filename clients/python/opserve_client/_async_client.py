@@ -24,7 +24,7 @@ T = TypeVar("T")
 class AsyncClient(
     OpMethods[Coroutine[Any, Any, Array], Coroutine[Any, Any, dict[str, Array]]], LazyMethods[AsyncHandle]
 ):
-    """`Client` for asyncio: the same methods, awaited.
+    """The asyncio version of `Client`. It has the same methods, as coroutines.
 
     Up to `max_connections` calls run at once, each on a thread, so that moving a large tensor never stalls the loop.
     """
@@ -52,7 +52,7 @@ class AsyncClient(
         return vars(self) | {"_pools": {}}
 
     def _threads(self) -> ThreadPoolExecutor:
-        """This process's pool. A forked child has none of its parent's threads."""
+        """Return this process's thread pool. A forked child needs a new one, since it inherits no threads."""
         if (process := os.getpid()) not in self._pools:
             self._pools = {process: ThreadPoolExecutor(self._max_connections, "opserve-client")}
         return self._pools[process]
@@ -67,7 +67,7 @@ class AsyncClient(
             return await asyncio.wait_for(asyncio.wrap_future(pending), seconds)
         except DeadlineError:
             raise
-        except TimeoutError:  # Perhaps while it still waited for a thread.
+        except TimeoutError:  # The call may have timed out while it waited for a thread.
             raise DeadlineError(f"no reply within {attempt.timeout} s") from None
         finally:
             attempt.cancel()

@@ -32,7 +32,7 @@ H = TypeVar("H", bound=Reference)
 class Call(Generic[T]):
     request: Request
     read: Callable[[Response], T]
-    arguments: Iterable[Any] = ()  # The handles among these must belong to the server.
+    arguments: Iterable[Any] = ()  # Any handles among these must belong to the server that gets the request.
 
     def run(self, transport: Transport, attempt: Attempt) -> T:
         check_same_server(transport, self.arguments, attempt)
@@ -52,7 +52,7 @@ def inference(
 ) -> Request:
     members["parameters"] = {name: as_parameter(name, value) for name, value in parameters.items() if value is not None}
     members["parameters"]["binary_data_output"] = True
-    # A list in a pipeline's step may hold an infinity, which the server reads though JSON lacks it.
+    # A list in a pipeline step may hold an infinity. That is not standard JSON, but the server accepts it.
     parts, header_length = write_message(members, "inputs", inputs, binary=inputs, allow_nan=True)
     headers = {} if header_length is None else {HEADER_LENGTH: str(header_length)}
     if writes:
@@ -98,7 +98,7 @@ def _download(handle: Reference) -> Call[Array]:
 
 
 def _pipeline(outputs: Mapping[str, Reference], last: Node | None = None, backend: str | None = None) -> Request:
-    """The request that computes `outputs`, or whose `last` step writes."""
+    """Build a pipeline request that computes `outputs`, or that ends with the write step `last`."""
     writer = PipelineWriter()
     document = writer.document(outputs, last)
     return inference("/v2/pipeline", writer.inputs, {"backend": backend}, writes=last is not None, pipeline=document)
@@ -210,7 +210,7 @@ def _model_path(model: str, version: int | str | None) -> str:
 def infer(
     client: Any, model: str, inputs: Mapping[str, TensorLike], outputs: Sequence[str] | None, version: int | str | None
 ) -> Call[dict[str, Array]]:
-    """With lazy inputs, `outputs` must be given."""
+    """Build a model call. The caller must give `outputs` if any input is lazy."""
     arguments, names = model_arguments(inputs), [outputs] if isinstance(outputs, str) else outputs or ()
     if is_lazy(arguments.values()):
         node = model_node(model, version, arguments, client)
@@ -229,7 +229,7 @@ def list_models() -> Call[list[dict[str, Any]]]:
 
 
 def manage_model(model: str, action: str) -> Call[list[str]]:
-    """Build a load or an unload, whose result is the server's warnings."""
+    """Build a call that loads or unloads a model and returns the server's warnings."""
     request = Request("POST", f"/v2/repository/models/{quote(model, safe='')}/{action}")
     return Call(request, lambda response: parse_object(response.body or b"{}").get("warnings", []))
 

@@ -17,14 +17,14 @@ from opserve_client._wire.tensors import Array
 T = TypeVar("T")
 DEFAULT_URL = "http://127.0.0.1:8000"
 DEFAULT_TIMEOUT = 300.0
-DEFAULT_RETRIES = 7  # about 7 s in all, enough for a server to restart
+DEFAULT_RETRIES = 7  # The retries take about 7 s in all, which is enough for a server to restart.
 
 
 class Client(OpMethods[Array, dict[str, Array]], LazyMethods[Handle]):
-    """A connection pool to one server, with a method for each op. Safe to share between threads.
+    """A connection pool to one server, with a method for each op. It is safe to share between threads.
 
-    `timeout` bounds each whole call, in seconds; None waits for ever. `headers` go with every request.
-    A call that meets a 502, a 503 or a failed connection is tried again up to `retries` times, and a write is still
+    `timeout` limits each whole call, in seconds; None means no limit. `headers` are sent with every request.
+    A call that gets a 502, a 503 or a failed connection is retried up to `retries` times, and a write is still
     applied only once. `api_key` is either of the server's keys.
     """
 
@@ -59,19 +59,19 @@ class Client(OpMethods[Array, dict[str, Array]], LazyMethods[Handle]):
         progress: Callable[[int, int], object] | None = None,
         timeout: float | None = None,
     ) -> Handle:
-        """Upload a resident tensor. `progress` is told the bytes sent so far, and in all."""
+        """Upload a resident tensor. `progress` is called with the bytes sent so far and the total."""
         return self._run(_calls.put(Handle(self, name), tensor, if_version, progress), timeout)
 
     def tensor(self, name: str, *, timeout: float | None = None) -> Handle:
-        """A handle to a resident tensor that exists."""
+        """Return a handle to an existing resident tensor."""
         return Handle(self, name).refresh(timeout=timeout)
 
     def fetch(self, *handles: Handle, backend: str | None = None, timeout: float | None = None) -> tuple[Array, ...]:
-        """The values of several handles, in one request. What they share is computed once."""
+        """Fetch the values of several handles in one request. Steps that they share are computed once."""
         return self._run(_calls.fetch(handles, backend), timeout)
 
     def list_tensors(self, *, timeout: float | None = None) -> list[dict[str, Any]]:
-        """The name, datatype, shape and version of each resident tensor."""
+        """Return the name, datatype, shape and version of each resident tensor."""
         return self._run(_calls.list_tensors(), timeout)
 
     def infer(
@@ -93,11 +93,11 @@ class Client(OpMethods[Array, dict[str, Array]], LazyMethods[Handle]):
     def model_metadata(
         self, model: str, *, version: int | str | None = None, timeout: float | None = None
     ) -> dict[str, Any]:
-        """A model's versions, inputs and outputs."""
+        """Return a model's versions, inputs and outputs."""
         return self._run(_calls.model_metadata(model, version), timeout)
 
     def list_models(self, *, timeout: float | None = None) -> list[dict[str, Any]]:
-        """The repository's index: the name, version, state and reason of each model."""
+        """Return the model repository's index: the name, version, state and reason of each model."""
         return self._run(_calls.list_models(), timeout)
 
     def load_model(self, model: str, *, timeout: float | None = None) -> None:
@@ -105,11 +105,11 @@ class Client(OpMethods[Array, dict[str, Array]], LazyMethods[Handle]):
         warn(*self._run(_calls.manage_model(model, "load"), timeout))
 
     def unload_model(self, model: str, *, timeout: float | None = None) -> None:
-        """Stop serving a model. Requests under way finish."""
+        """Stop serving a model. Requests in progress still finish."""
         warn(*self._run(_calls.manage_model(model, "unload"), timeout))
 
     def is_ready(self, model: str | None = None, *, timeout: float | None = None) -> bool:
-        """Whether the server, or one of its models, answers and is ready."""
+        """Return whether the server, or one of its models, answers and is ready."""
         try:
             return self._run(_calls.check_ready(model), timeout, retry=False)
         except OpserveError:

@@ -1,4 +1,4 @@
-"""Notices `t.where(condition, other)`, which means something else in PyTorch and pandas."""
+"""Warns about `t.where(condition, other)`, which means something else in PyTorch and pandas."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +12,7 @@ _KEEP_BOOL = ("bitwise_", "concat", "gather", "max", "min", "reshape", "transpos
 
 
 def _is_bool(value: Any) -> bool:
-    """Whether an argument is known to be a BOOL tensor."""
+    """Return whether an argument is known to be a BOOL tensor."""
     while is_tensor(value) and isinstance(node := value._source, Node):
         op = node.action.get("op", "")
         if not op.startswith(_KEEP_BOOL):

@@ -1,4 +1,4 @@
-"""HTTP connections that keep a deadline. A socket's timeout bounds one wait, so it is set afresh before each."""
+"""HTTP connections with a deadline. A socket timeout limits only one wait, so it is set again before each wait."""
 
 import http.client
 import io
@@ -6,7 +6,7 @@ import socket
 from collections.abc import Callable
 from typing import Any
 
-SecondsLeft = Callable[[], float | None]  # It raises TimeoutError when there are none.
+SecondsLeft = Callable[[], float | None]  # It raises TimeoutError once the deadline has passed.
 
 
 class _Reader(io.RawIOBase):
@@ -26,7 +26,7 @@ class _Reader(io.RawIOBase):
 
 
 class Connection(http.client.HTTPConnection):
-    seconds_left: SecondsLeft  # of the call that has the connection
+    seconds_left: SecondsLeft  # Each call that uses the connection sets this for its own deadline.
 
     def connect(self) -> None:
         *others, last = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)
@@ -56,4 +56,4 @@ class Connection(http.client.HTTPConnection):
 
 
 class SecureConnection(http.client.HTTPSConnection, Connection):
-    """`HTTPSConnection` wraps the socket that `Connection` opens."""
+    """An HTTPS connection, in which `HTTPSConnection` wraps the socket that `Connection` opens."""

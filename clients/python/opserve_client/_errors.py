@@ -4,7 +4,7 @@ import json
 
 
 class OpserveError(Exception):
-    """A call failed. `status` is the reply's HTTP status, or None if there was no reply; `code` names the kind."""
+    """A call failed. `status` is the HTTP status, or None if there was no reply. `code` names the kind of error."""
 
     code = "internal"
 
@@ -15,61 +15,61 @@ class OpserveError(Exception):
 
 
 class InvalidArgumentError(OpserveError, ValueError):
-    """The request breaks a rule."""
+    """The request is not valid."""
 
     code = "invalid_argument"
 
 
 class UnsupportedError(OpserveError):
-    """The request is valid, but the chosen back end or reply form cannot serve it."""
+    """The request is valid, but the chosen back end or reply format does not support it."""
 
     code = "unsupported"
 
 
 class UnauthenticatedError(OpserveError):
-    """The server needs a key, and got none or a wrong one."""
+    """The server requires an API key, and the key was missing or wrong."""
 
     code = "unauthenticated"
 
 
 class ForbiddenError(OpserveError):
-    """The request may not do this, as when a read key writes."""
+    """The request is not permitted, for example a write with a read-only key."""
 
     code = "forbidden"
 
 
 class OverloadedError(OpserveError):
-    """The server was still full, or stopping, after the last retry."""
+    """The server was still overloaded or shutting down after the last retry."""
 
     code = "overloaded"
 
 
 class NotFoundError(OpserveError):
-    """What the request names does not exist."""
+    """The request names something that does not exist."""
 
     code = "not_found"
 
 
 class ConflictError(OpserveError):
-    """A write met another version than it expected, or a read-only tensor."""
+    """A write found a different version than it expected, or the tensor is read-only."""
 
     code = "conflict"
 
 
 class StorageFullError(OpserveError):
-    """The server's disk cannot take the write."""
+    """The server's disk has no room for the write."""
 
     code = "storage_full"
 
 
 class TooLargeError(OpserveError):
-    """The request or its result is over a limit of the server."""
+    """The request or its result exceeds one of the server's limits."""
 
     code = "too_large"
 
 
 class DeadlineError(OpserveError, TimeoutError):
-    """The call's timeout passed."""
+    """The call timed out."""
 
     code = "timeout"
 
@@ -87,6 +87,6 @@ def error_from_reply(status: int, body: bytes) -> OpserveError:
     try:
         reply = json.loads(body)
         message, code = str(reply["error"]), str(reply["code"])
-    except (ValueError, KeyError, TypeError):  # Not opserve's own reply, but perhaps a proxy's.
+    except (ValueError, KeyError, TypeError):  # The reply did not come from opserve. A proxy may have sent it.
         return TransportError(f"HTTP {status}: {body[:200].decode(errors='replace')}", status)
     return _BY_CODE.get(code, OpserveError)(message, status, code)

@@ -1,4 +1,4 @@
-"""Handles: tensors that stay on the server. Their methods and operators build a pipeline, which `.numpy()` runs."""
+"""Handles to tensors on the server. Their methods and operators build a pipeline, which `.numpy()` runs."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -44,14 +44,14 @@ def _augmented(op: str, symbol: str) -> Callable[[H, TensorLike], H]:
 
 
 class BaseHandle(Reference, HandleMethods):
-    __array_ufunc__ = None  # So that `array < handle` comes here, and NumPy fetches nothing.
+    __array_ufunc__ = None  # This makes NumPy leave `array < handle` to the handle, without fetching its values.
 
     def _op(self, op: str, tensors: dict[str, Any], parameters: dict[str, Any], options: Options) -> Any:
         runs = op.endswith("_") or options.get("out") is not None
         if "timeout" in options and not runs:
             raise TypeError(f"{op}() on a handle sends nothing yet; give the timeout to .numpy()")
         client, owner = self._client, first_owner([self, *tensors.values(), *parameters.values(), *options.values()])
-        # A local value can go to any server, so it follows the other handles, unless that would mix async and blocking.
+        # A local value suits any server, so it takes the other handles' client, unless that mixes async and blocking.
         if owner and owner._handle_type is type(self) and owner._transport.address != client._transport.address:
             client = owner
         if op == "where":
@@ -89,7 +89,7 @@ class BaseHandle(Reference, HandleMethods):
 
 
 class Handle(BaseHandle):
-    """A resident tensor's `shape`, `datatype` and `version` are as of the last call through this handle."""
+    """A tensor on the server. A resident one's `shape`, `datatype` and `version` date from this handle's last call."""
 
     _client: "Client"
 
@@ -98,7 +98,7 @@ class Handle(BaseHandle):
         return self._client._run(_calls.fetch_one(self, backend), timeout)
 
     def refresh(self, *, timeout: float | None = None) -> Self:
-        """Ask the server for a resident tensor's present shape, datatype and version."""
+        """Ask the server for a resident tensor's current shape, datatype and version."""
         return self._client._run(_calls.refresh(self), timeout)
 
     def delete(self, *, if_version: int | None = None, timeout: float | None = None) -> None:
@@ -106,7 +106,7 @@ class Handle(BaseHandle):
 
 
 class AsyncHandle(BaseHandle):
-    """`Handle` for an `AsyncClient`. What sends a request is awaited; what only builds an expression is not."""
+    """The `Handle` of an `AsyncClient`. Await the methods that send a request, but not those that build expressions."""
 
     _client: "AsyncClient"
 
@@ -123,7 +123,7 @@ class AsyncHandle(BaseHandle):
 class ModelOutputs(Generic[H]):
     """The outputs of a model call that has not run yet, by name."""
 
-    __iter__ = None  # Their names are on the server.
+    __iter__ = None  # Only the server knows the output names, so they cannot be listed.
 
     def __init__(self, handle_for: Callable[[str], H]) -> None:
         self._handle_for = handle_for
@@ -138,11 +138,11 @@ class LazyMethods(Generic[H]):
     _handle_type: type[H]
 
     def lazy(self, tensor: TensorLike) -> H:
-        """A local tensor as a handle. It is not copied, and is sent with each request that needs it."""
+        """Wrap a local tensor in a handle. The tensor is not copied, and is sent with each request that needs it."""
         return self._handle_type(self, as_tensor("tensor", tensor))
 
     def placeholder(self, name: str, datatype: Any, shape: Sequence[int]) -> H:
-        """An input of a pipeline that is to be saved. A size of -1 may be any."""
+        """Declare an input of a pipeline that will be saved. A size of -1 matches any size."""
         spellings = {word: known for dtype, known in NAMES.items() for word in (known, dtype.name.upper())}
         known = spellings.get(str(as_parameter("datatype", datatype)).upper())
         if known is None:
@@ -152,6 +152,6 @@ class LazyMethods(Generic[H]):
     def lazy_infer(
         self, model: str, inputs: Mapping[str, TensorLike], *, version: int | str | None = None
     ) -> ModelOutputs[H]:
-        """A model call as a step of an expression."""
+        """Build a model call as a step of an expression, and return handles to its outputs by name."""
         node = model_node(model, version, model_arguments(inputs), self)
         return ModelOutputs(partial(self._handle_type, self, node))

@@ -17,7 +17,7 @@ _MAX_JSON_VALUES = 1 << 20
 
 
 def with_aliases(op: str, tensors: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
-    """The tensors that were given, under their own names."""
+    """Return the tensors that were given, with each alias replaced by the argument's real name."""
     tensors = dict(tensors)
     for option, value in options.items():
         if option not in Options.__annotations__ or (option in _ALIASES and _ALIASES[option] not in tensors):
@@ -39,13 +39,13 @@ def _operand(name: str, value: Any, x: Any) -> Any:
     if isinstance(value, list | tuple) and name in TYPED_LIKE_X:
         if hasattr(x, "dtype"):
             return in_type(name, value, x.dtype)
-        if is_tensor(x):  # Only the server will know its type.
+        if is_tensor(x):  # Only the server knows the type of x, so it converts the list.
             return as_parameter(name, value)
     return as_tensor(name, value)
 
 
 def _go_together(op: str, first: DType, second: DType) -> bool:
-    """Whether the op takes operands of these two types as they are."""
+    """Return whether the op accepts operands of these two types without a cast."""
     if first == second or BYTES in (first, second):
         return True
     return not op.startswith("bitwise_") and any(
@@ -54,21 +54,21 @@ def _go_together(op: str, first: DType, second: DType) -> bool:
 
 
 def _survives_json(array: Array) -> bool:
-    """Whether the server reads `array.tolist()` as this very tensor."""
+    """Return whether the server would read `array.tolist()` as exactly this tensor."""
     if array.dtype not in _JSON_TYPES or not 0 < array.size <= _MAX_JSON_VALUES:
         return False
     return array.dtype.kind != "u" or int(array.max()) >= 2**63
 
 
 def _fitted(op: str, name: str, values: Any, partner: Any) -> Any:
-    """A list beside a tensor. It takes that tensor's type where the op would refuse its own."""
+    """Convert a list operand. It takes the type of `partner` if the op would refuse the list's own type."""
     dtype = getattr(partner, "dtype", None)
     try:
         array = as_tensor(name, values)
     except InvalidArgumentError:
         if dtype is None:
             raise
-        return in_type(name, values, dtype)  # A float type takes integers that no other holds.
+        return in_type(name, values, dtype)  # A float type accepts integers too large for any integer type.
     if dtype is not None and _go_together(op, array.dtype, dtype):
         return array
     # Only the server knows an expression's type, and a resident tensor's may have changed.
@@ -80,7 +80,7 @@ def _fitted(op: str, name: str, values: Any, partner: Any) -> Any:
 def op_arguments(
     op: str, tensors: Mapping[str, Any], parameters: Mapping[str, Any], options: Options
 ) -> dict[str, Any]:
-    """Each argument as a handle, an array or a plain value."""
+    """Convert each argument to a handle, an array or a plain value."""
     listed = None
     if op in FITTING_OPS:
         listed = next((name for name in ("y", "x") if isinstance(tensors.get(name), list | tuple | range)), None)

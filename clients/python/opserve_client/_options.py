@@ -9,10 +9,10 @@ if TYPE_CHECKING:
 
 
 class Options(TypedDict, total=False):
-    input: TensorLike  # an alias of x
-    other: TensorLike  # an alias of y
-    out: "TensorLike | Reference | str | None"  # a local tensor to fill, or the resident tensor to write
+    input: TensorLike  # This is an alias of x.
+    other: TensorLike  # This is an alias of y.
+    out: "TensorLike | Reference | str | None"  # This is a local tensor to fill or a resident tensor to write.
     if_version: int | None
     backend: str | None
-    timeout: float | None  # seconds
-    name: str | None  # accepted for code written against Paddle, and ignored
+    timeout: float | None  # The timeout is in seconds.
+    name: str | None  # This is ignored. It is accepted so that code written for Paddle runs.

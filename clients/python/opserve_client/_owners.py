@@ -1,4 +1,4 @@
-"""The check that keeps a handle to its own server, since another server may have a tensor of the same name."""
+"""Checks that a handle is used only on its own server, since another server may have a tensor of the same name."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -16,7 +16,7 @@ def first_owner(values: Iterable[Any]) -> Any:
 
 
 def _instance_id(transport: Transport, attempt: Attempt) -> object:
-    """Ask a server for the random id that it chose at its start. An older server has none."""
+    """Ask a server for the random id that it chose at startup. An older server has none."""
     response = transport.send(Request("GET", "/v2"), attempt)
     if response.status != 200:
         raise error_from_reply(response.status, bytes(response.body))
@@ -27,7 +27,7 @@ def _instance_id(transport: Transport, attempt: Attempt) -> object:
 
 
 def check_same_server(ours: Transport, values: Iterable[Any], attempt: Attempt) -> None:
-    """Raise unless every handle among `values`, or read by them, belongs to the server that `ours` leads to.
+    """Check that the handles in `values`, and all that they read, belong to the server that `ours` connects to.
 
     No answer is cached, because a URL may lead to another server by the next call.
     """

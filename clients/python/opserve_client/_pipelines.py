@@ -1,4 +1,4 @@
-"""Writes expressions out as pipelines."""
+"""Converts expressions to pipeline documents."""
 
 import json
 import os
@@ -18,12 +18,12 @@ _MAX_SAVED_VALUES = 1 << 16
 
 
 class PipelineWriter:
-    """For a request: local arrays become its inputs."""
+    """A writer for the pipeline of a request. Local arrays become the request's inputs."""
 
     def __init__(self) -> None:
         self.inputs: dict[str, Array] = {}
         self._steps: list[dict[str, Any]] = []
-        self._names: dict[int, str] = {}  # by the identity of a node or an array, so that each is sent once
+        self._names: dict[int, str] = {}  # The key is the `id` of a node or an array, so that each is sent once.
 
     def document(self, outputs: Mapping[str, Reference], last: Node | None = None) -> dict[str, Any]:
         for node in nodes_behind([*outputs.values(), last]):
@@ -59,7 +59,7 @@ class PipelineWriter:
 
 
 class _FileWriter(PipelineWriter):
-    """For a saved pipeline: placeholders become its inputs, and local arrays constants."""
+    """A writer for a saved pipeline. Placeholders become its inputs, and local arrays become constants."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -72,7 +72,7 @@ class _FileWriter(PipelineWriter):
                 f"a local {NAMES[array.dtype]} {list(array.shape)} cannot be saved as JSON;"
                 " make it a placeholder or a resident tensor"
             )
-        if isinstance(values, int) and values >= 2**63:  # Alone, a bare number must fit INT64.
+        if isinstance(values, int) and values >= 2**63:  # A bare number with no tensor beside it must fit INT64.
             return self._add_step({"op": "full"}, {"shape": [], "value": values, "datatype": "UINT64"})
         return self._add_step({"op": "cast"}, {"x": values, "datatype": NAMES[array.dtype]})
 

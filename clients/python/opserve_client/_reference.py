@@ -1,4 +1,4 @@
-"""What every handle is, whichever client made it: a resident tensor, or an expression that has not run yet."""
+"""The part of a handle that both clients share. It refers to a resident tensor or an expression that has not run."""
 
 import itertools
 from collections.abc import Iterable, Mapping
@@ -14,13 +14,13 @@ _serials = itertools.count()
 class Node:
     """A step of a pipeline. Its arguments are handles, arrays and plain values."""
 
-    action: dict[str, Any]  # {"op": ...}, or {"model": ...} and perhaps its version
+    action: dict[str, Any]  # This is {"op": ...}, or {"model": ...} with an optional version.
     args: dict[str, Any]
-    owner: Any = None  # a client of the server whose tensors or models it needs, if it needs any
-    serial: int = field(default_factory=lambda: next(_serials))  # later than that of any node that it reads
+    owner: Any = None  # If the step needs a server's tensors or models, this is a client of that server.
+    serial: int = field(default_factory=lambda: next(_serials))  # A node's serial is higher than those of its inputs.
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # A copy takes a new serial, since another process counts on its own.
+        # A copy takes a new serial, since each process has its own counter.
         return Node, (self.action, self.args, self.owner)
 
 
@@ -38,7 +38,7 @@ class Placeholder:
 
 
 class Reference:
-    """A handle's identity, without its methods."""
+    """The base class of handles. It records which tensor a handle refers to, and has no op methods."""
 
     shape: tuple[int, ...]
     datatype: str
@@ -58,7 +58,7 @@ class Reference:
 
     @property
     def _owner(self) -> Any:
-        """A client of the server that it belongs to. Local arrays and placeholders belong to none."""
+        """Return a client of the server that owns this handle. Local arrays and placeholders have no owner."""
         if isinstance(self._source, Node):
             return self._source.owner
         return self._client if self._is_resident else None
@@ -74,14 +74,14 @@ class Reference:
         return DATATYPES[self.datatype]
 
     def _learn(self, facts: Mapping[str, Any]) -> Self:
-        """Take in metadata, or the response parameters of a write."""
+        """Update the shape, datatype and version from metadata, or from the response parameters of a write."""
         sizes = facts["shape"]
         self.shape = tuple(map(int, filter(None, sizes.split(",")) if isinstance(sizes, str) else sizes))
         self.datatype, self.version = facts["datatype"], facts["version"]
         return self
 
     def __getstate__(self) -> tuple[list[Node], dict[str, Any]]:
-        # With its nodes first, and in order, a long expression is copied without deep recursion.
+        # Listing the nodes first, in dependency order, lets a long expression be copied without deep recursion.
         return nodes_behind([self]), vars(self)
 
     def __setstate__(self, state: tuple[list[Node], dict[str, Any]]) -> None:
@@ -112,12 +112,12 @@ class Reference:
 
 
 def is_tensor(obj: object) -> TypeGuard[Reference]:
-    """Whether `obj` is a handle."""
+    """Return whether `obj` is a handle."""
     return isinstance(obj, Reference)
 
 
 def nodes_behind(roots: Iterable[Any]) -> list[Node]:
-    """Every node that `roots` need, each after those that it reads."""
+    """Return every node that `roots` depend on, each after the nodes that it reads."""
     found: set[Node] = set()
     waiting = list(roots)
     while waiting:

@@ -11,7 +11,7 @@ from opserve_client._wire.tensors import Array
 
 
 def is_fillable(name: str, target: Any) -> bool:
-    """Whether `fill` would reach `target`, and not a copy. A read-only array is left for `fill` to refuse."""
+    """Return whether `fill` would write to `target` and not a copy. A read-only array passes, and `fill` refuses it."""
     if isinstance(target, np.ndarray) or is_torch(target):
         return True
     view = as_array(name, target)

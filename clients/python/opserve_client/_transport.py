@@ -1,4 +1,4 @@
-"""Sends requests over a pool of kept-alive connections, without copying tensors. Safe to share between threads."""
+"""Sends requests over a thread-safe pool of keep-alive connections, without copying tensors."""
 
 import contextlib
 import http.client
@@ -19,8 +19,8 @@ from opserve_client._errors import DeadlineError, InvalidArgumentError, Transpor
 from opserve_client._wire.messages import HEADER_LENGTH
 from opserve_client._wire.tensors import Buffer, aligned_buffer
 
-_JOINED_BYTES = 1 << 16  # A smaller body is sent in one write.
-_PIECE = 1 << 22  # Progress is told, and an early reply is looked for, between pieces.
+_JOINED_BYTES = 1 << 16  # A body up to this size is sent in one write.
+_PIECE = 1 << 22  # Between chunks of this size, the sender reports progress and checks for an early reply.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 2.0
 _LONGEST_RETRY_AFTER = 30.0
 _WORTH_RETRYING = (502, 503)
@@ -32,7 +32,7 @@ class Request(NamedTuple):
     path: str
     parts: Sequence[Buffer] = ()
     headers: Mapping[str, str] = {}
-    progress: Callable[[int, int], object] | None = None  # told the bytes sent so far, and in all
+    progress: Callable[[int, int], object] | None = None  # It gets the bytes sent so far and the total.
 
 
 class Response(NamedTuple):
@@ -43,7 +43,7 @@ class Response(NamedTuple):
 
 
 class Attempt:
-    """One call's deadline, and the means to stop it from another thread."""
+    """One call's deadline and retry limit, with a way to cancel the call from another thread."""
 
     def __init__(self, timeout: float | None, retries: int, started: float | None = None) -> None:
         if timeout is not None and not timeout > 0:
@@ -61,7 +61,7 @@ class Attempt:
         return left
 
     def pause(self, retry: int, at_least: float = 0.0) -> bool:
-        """Wait before a retry, longer each time. False if there should be none."""
+        """Wait before a retry, longer each time. Return False, without waiting, if no retries or time remain."""
         seconds = min(_FIRST_PAUSE * 2 ** min(retry, 10), _LONGEST_PAUSE) * random.uniform(0.75, 1.25)
         seconds = max(seconds, min(at_least, _LONGEST_RETRY_AFTER) * random.uniform(1, 1.5))
         if retry >= self.retries or (self._deadline is not None and time.monotonic() + seconds >= self._deadline):
@@ -110,7 +110,7 @@ class Transport:
         return vars(self) | {"_idle": deque()}
 
     def send(self, request: Request, attempt: Attempt) -> Response:
-        """Every request is safe to repeat: it only reads, or it carries an Idempotency-Key."""
+        """Send a request, with retries. That is safe, since each request only reads or carries an Idempotency-Key."""
         retries = itertools.count()
         while True:
             try:
@@ -178,7 +178,7 @@ class Transport:
         return response
 
     def _write(self, connection: Connection, request: Request) -> bool:
-        """False if the server answered first. Under TLS that cannot be seen, so the whole body is sent."""
+        """Send the request, and return False if the server answers early. TLS hides that, so there it sends it all."""
         size = sum(map(len, request.parts))
         connection.putrequest(request.method, self._prefix + request.path, skip_accept_encoding=True)
         for name, value in {**self._headers, **request.headers, "content-length": str(size)}.items():
@@ -197,13 +197,13 @@ class Transport:
 
 
 def _read(reply: http.client.HTTPResponse) -> Response:
-    """Read the body straight into the memory that its tensors will be views of."""
+    """Read the body directly into the buffer that its tensors will be views of."""
     declared = reply.getheader(HEADER_LENGTH, "")
     header_length = int(declared) if declared.isdecimal() else None
     asked = reply.getheader("retry-after", "") if reply.status in _WORTH_RETRYING else ""
     retry_after = float(asked) if asked.isdecimal() else 0.0
     with reply:
-        if reply.length is None:  # A proxy has chunked it.
+        if reply.length is None:  # A proxy has sent the body in chunks, so its length is unknown.
             return Response(reply.status, memoryview(bytearray(reply.read())), header_length, retry_after)
         body, at = aligned_buffer(reply.length, header_length or 0), 0
         while at < len(body):

@@ -11,7 +11,7 @@ from opserve_client._torch import from_torch, is_torch
 from opserve_client._wire.json_data import json_number
 from opserve_client._wire.tensors import BYTES, NAMES, Array, DType, canonical, show
 
-TensorLike: TypeAlias = npt.ArrayLike | Any  # DLPack producers share no type.
+TensorLike: TypeAlias = npt.ArrayLike | Any  # Objects that support DLPack have no common type.
 
 
 def is_bare_number(value: object) -> bool:
@@ -25,7 +25,7 @@ def _without_torch(value: Any) -> Any:
 
 
 def as_array(name: str, value: Any) -> Array:
-    """`value` as NumPy reads it, and in its own memory where that can be."""
+    """Convert `value` to a NumPy array, sharing its memory if possible."""
     try:
         if is_torch(value):
             return from_torch(value)
@@ -33,7 +33,7 @@ def as_array(name: str, value: Any) -> Array:
             return np.from_dlpack(value)
         try:
             return np.asarray(value)
-        except (RuntimeError, TypeError):  # A list may hold tensors that torch does not hand to NumPy.
+        except (RuntimeError, TypeError):  # A list may hold torch tensors that NumPy cannot convert.
             return np.asarray(_without_torch(value))
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise InvalidArgumentError(f"{name} is not a tensor: {error}") from None
@@ -46,7 +46,7 @@ def _holds_integers(value: Any) -> bool:
 
 
 def _exact_integers(name: str, values: Any) -> Array:
-    """NumPy rounds a mix of INT64 and UINT64 to floats."""
+    """Convert integers to INT64 or UINT64 exactly. NumPy would round a mix of the two types to floats."""
     given = np.array(values, object)
     integers = list(map(int, given.flat))
     low, high = min(integers), max(integers)
@@ -70,13 +70,13 @@ def as_tensor(name: str, value: Any) -> Array:
 
 
 def as_indices(name: str, values: Any) -> Array:
-    """A list of indices is INT64. One that holds floats is left for the server to refuse."""
+    """Convert a list of indices to INT64. A list of floats keeps its type, so that the server refuses it."""
     array = as_tensor(name, values)
     return array.astype(np.int64, copy=False) if array.dtype.kind == "i" or not array.size else array
 
 
 def in_type(name: str, values: Any, dtype: DType) -> Array:
-    """A list in the type of the tensor beside it. Floats round; anything else must be exact."""
+    """Convert a list to `dtype`, the other operand's type. Floats are rounded, and other types must be exact."""
     given = as_tensor(name, values) if dtype == BYTES else as_array(name, values)
     rounds = dtype.kind not in "biu"
     try:
@@ -94,7 +94,7 @@ def in_type(name: str, values: Any, dtype: DType) -> Array:
 
 
 def as_parameter(name: str, value: Any) -> Any:
-    """`value` as JSON can carry it."""
+    """Convert `value` to a form that JSON can represent."""
     if isinstance(value, np.ndarray | np.generic) or is_torch(value):
         value = value.tolist()
     if isinstance(value, list | tuple | range):

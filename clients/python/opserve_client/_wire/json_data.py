@@ -1,4 +1,4 @@
-"""Tensors as JSON numbers. Large ones go in pieces, since each call into the JSON library holds the GIL."""
+"""Converts tensors to and from JSON. Large ones go in pieces, since each call into the JSON library holds the GIL."""
 
 import json
 import math
@@ -20,14 +20,14 @@ _NON_FINITE = {"nan": math.nan, "infinity": math.inf, "-infinity": -math.inf, "i
 
 
 def parse_object(data: bytes | memoryview) -> dict[str, Any]:
-    """A long tensor's `data` is left as a `LongList`, for `from_json`."""
+    """Parse a JSON object. A long tensor's `data` stays a `LongList`, which `from_json` reads later."""
     if not isinstance(value := parse(data), dict):
         raise WireError(f"the JSON must be an object, not {show(value)}")
     return value
 
 
 def _leaves(rows: list[Any], sizes: tuple[int, ...], shape: tuple[int, ...]) -> Iterator[list[Any]]:
-    """The values of `rows`, in pieces. Each row must be nested as `sizes`, the last of `shape`."""
+    """Yield the values of `rows` in pieces. Each row must be nested as `sizes`, the trailing sizes of `shape`."""
     ragged = f"data is ragged, or not nested as shape {list(shape)}"
     if sizes and isinstance(rows[0], LongList):
         count = 0
@@ -45,7 +45,7 @@ def _leaves(rows: list[Any], sizes: tuple[int, ...], shape: tuple[int, ...]) -> 
 
 
 def _flattened(data: Any, shape: tuple[int, ...]) -> Iterator[list[Any]]:
-    """`data` may be flat, or nested exactly as `shape` says."""
+    """Return the values of `data` in flat pieces. `data` may be flat, or nested exactly as `shape` says."""
     pieces = data.pieces() if isinstance(data, LongList) else iter([data if isinstance(data, list) else [data]])
     first = next(pieces)
     if first and isinstance(first[0], list | LongList):
@@ -54,7 +54,7 @@ def _flattened(data: Any, shape: tuple[int, ...]) -> Iterator[list[Any]]:
 
 
 def _element(value: Any, dtype: DType) -> Any:
-    """A value of another JSON type than usual, if it still means one element exactly."""
+    """Convert a value whose JSON type is unusual for `dtype`. Raise unless it stands for one exact element."""
     if dtype.kind == "f" and isinstance(value, str) and value.lower() in _NON_FINITE:
         return _NON_FINITE[value.lower()]
     if dtype.kind in "iu" and isinstance(value, float) and value.is_integer() and abs(value) <= 2**53:
@@ -108,12 +108,12 @@ def from_json(data: Any, dtype: DType, shape: tuple[int, ...]) -> Array:
 
 
 def json_number(value: Any) -> Any:
-    """JSON has no NaN or infinity. Stock clients read these strings as them."""
+    """Replace NaN or an infinity, which JSON lacks, with the string that stock clients read as that value."""
     return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def to_json(array: Array) -> Iterator[bytes]:
-    """The pieces of a flat JSON list."""
+    """Yield the array as a flat JSON list, in pieces."""
     if NAMES[array.dtype] in _BINARY_ONLY:
         raise UnrepresentableError(f"{NAMES[array.dtype]} travels in binary only; set the parameter binary_data_output")
     flat = array.reshape(-1)

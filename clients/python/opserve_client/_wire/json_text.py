@@ -49,7 +49,7 @@ def _invalid(reason: object, at: int | None = None) -> WireError:
 
 
 def _decode(text: Buffer, at: int | None = None) -> Any:
-    """`at` is where `text` starts, if it is a piece of a longer one."""
+    """Parse `text`. If it is a piece of a longer text, `at` is its offset there, for error messages."""
     try:
         return _DECODER.decode(str(text, "utf-8-sig"))
     except RecursionError:
@@ -61,7 +61,7 @@ def _decode(text: Buffer, at: int | None = None) -> Any:
 
 
 class _Run(NamedTuple):
-    """The text of some whole members of a list or an object."""
+    """The text of some consecutive, complete members of a list or an object."""
 
     text: Buffer
     at: int
@@ -73,12 +73,12 @@ class _Run(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class LongList:
-    """A tensor's long `data`, still as text. Millions of Python lists would hold the GIL to be collected and freed."""
+    """A tensor's long `data`, kept as text. Collecting and freeing millions of Python lists would hold the GIL."""
 
     parts: list[Any]
 
     def pieces(self) -> Iterator[list[Any]]:
-        """Its items, some at a time. An item may be a `LongList` itself, and is then alone in its piece."""
+        """Yield the items in batches. An item that is itself a `LongList` comes in a batch of its own."""
         return (part.parse() if isinstance(part, _Run) else part for part in self.parts)
 
     def __repr__(self) -> str:
@@ -91,7 +91,7 @@ def _end_of(pattern: re.Pattern[bytes], text: Buffer, at: int) -> int:
 
 
 def _run_length(window: bytes) -> int | None:
-    """How many bytes of `window` are whole members. It starts at a member, and None means that this one is longer."""
+    """Return how many bytes of `window`, which starts at a member, are whole members, or None if the first is cut."""
     marks = np.frombuffer(window.replace(b"\\\\", b"__").replace(b'\\"', b"__"), np.uint8)
     if b'"' in window:
         marks = marks * ~np.logical_xor.accumulate(marks == ord('"'))
@@ -103,7 +103,7 @@ def _run_length(window: bytes) -> int | None:
 
 
 def _read_member(text: Buffer, at: int, path: tuple[str | None, ...], is_named: bool) -> tuple[Any, int]:
-    """One long member, in a list or a dict of its own, and where it ends."""
+    """Read one long member. Return it in a list or a dict of its own, with the offset where it ends."""
     name = None
     if is_named:
         end = _end_of(_SCALAR, text, at)
@@ -116,7 +116,7 @@ def _read_member(text: Buffer, at: int, path: tuple[str | None, ...], is_named: 
 
 
 def _read_parts(text: Buffer, at: int, path: tuple[str | None, ...], brackets: bytes) -> tuple[list[Any], int]:
-    """The members from `at` on, as runs and single long members, and where their closing bracket ends."""
+    """Read the members from `at` on, as runs and single long members. Return them and the offset after the bracket."""
     parts: list[Any] = []
     while True:
         at = _end_of(_SPACE, text, at)
@@ -137,7 +137,7 @@ def _read_parts(text: Buffer, at: int, path: tuple[str | None, ...], brackets: b
 
 
 def _read_value(text: Buffer, at: int, path: tuple[str | None, ...]) -> tuple[Any, int]:
-    """The value at `at`, to which `path` leads, and where the space after it ends."""
+    """Read the value at `at`, whose key path is `path`. Return it and the offset after any whitespace that follows."""
     if len(path) > MAX_DEPTH:
         raise WireError(TOO_DEEP)
     at = _end_of(_SPACE, text, at)

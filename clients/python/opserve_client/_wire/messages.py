@@ -1,4 +1,4 @@
-"""Whole messages: a JSON object that describes tensors, and their bytes after it."""
+"""Reads and writes whole messages: a JSON object that describes tensors, followed by their bytes."""
 
 import json
 from collections.abc import Container, Iterable, Mapping
@@ -39,7 +39,7 @@ class Description(NamedTuple):
 
 class Written(NamedTuple):
     parts: list[Buffer]
-    header_length: int | None  # None when the message is all JSON
+    header_length: int | None  # This is None when the message is all JSON.
 
 
 def parameters_of(holder: Mapping[str, Any]) -> dict[str, Any]:
@@ -50,7 +50,7 @@ def parameters_of(holder: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def named_entries(header: Mapping[str, Any], member: str) -> dict[str, dict[str, Any]]:
-    """The entries of `inputs` or `outputs`, by name and in order."""
+    """Return the entries of `inputs` or `outputs` by name, in order."""
     entries = header.get(member)
     if not isinstance(entries, list | None):
         raise WireError(f"{member} must be a list, not {show(entries)}")
@@ -103,7 +103,7 @@ def descriptions(header: Mapping[str, Any], member: str) -> list[Description]:
 def read_tensors(
     described: Iterable[Description], body: memoryview, at: int, admit: Admit = admit_all
 ) -> dict[str, Array]:
-    """Binary tensors are views over `body`, starting at `at`."""
+    """Decode the described tensors. Binary ones are views over `body`, and the first starts at offset `at`."""
     tensors = {}
     for name, dtype, shape, size, data in described:
         try:
@@ -122,7 +122,7 @@ def read_tensors(
 
 
 def read_message(body: memoryview, header_length: int | None, member: str) -> tuple[dict[str, Any], dict[str, Array]]:
-    """The JSON object, and the tensors that its `member` describes."""
+    """Return a message's JSON object, and the tensors that are listed under `member`."""
     header = parse_object(text := json_part(body, header_length))
     return header, read_tensors(descriptions(header, member), body, len(text))
 
@@ -135,7 +135,7 @@ def write_message(
     *,
     allow_nan: bool = False,
 ) -> Written:
-    """A message with canonical `tensors` under `member`. Those named in `binary` follow the JSON, uncopied."""
+    """Encode a message with canonical `tensors` under `member`. Those named in `binary` follow the JSON, uncopied."""
     opening = (_encode_with_nan if allow_nan else _encode)(members)[:-1]
     text = [f'{opening}{"," if members else ""}"{member}":['.encode()]
     payloads = []

@@ -14,7 +14,7 @@ import numpy.typing as npt
 Array: TypeAlias = npt.NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
 Buffer: TypeAlias = bytes | memoryview
-Admit: TypeAlias = Callable[[int], object]  # Told the bytes that a copy is about to take. It may refuse them.
+Admit: TypeAlias = Callable[[int], object]  # It gets a copy's size in bytes beforehand, and may raise to refuse.
 
 MAX_RANK = 32
 BYTES: DType = np.dtype(object)
@@ -29,7 +29,7 @@ DATATYPES: dict[str, DType] = {
 NAMES = {dtype: name for name, dtype in DATATYPES.items()}
 
 ALIGNMENT = 64
-_BYTES_PER_STRING = 128  # beside its characters
+_BYTES_PER_STRING = 128  # Each string takes about this much memory in addition to its characters.
 _LENGTH = struct.Struct("<I")
 
 
@@ -38,11 +38,11 @@ class WireError(ValueError):
 
 
 class UnrepresentableError(WireError):
-    """A tensor cannot be written in the chosen form."""
+    """A tensor cannot be written in the chosen format."""
 
 
 class LimitError(WireError):
-    """A message is over a limit."""
+    """A message exceeds a limit."""
 
 
 def admit_all(nbytes: int) -> None:
@@ -54,20 +54,20 @@ def show(value: object) -> str:
 
 
 def aligned_buffer(size: int, aligned_at: int = 0, empty: Callable[..., Array] = np.empty) -> memoryview:
-    """Unwritten memory in which the byte at `aligned_at` starts a cache line."""
+    """Allocate an uninitialised buffer in which the byte at `aligned_at` starts a cache line."""
     memory = empty((size + ALIGNMENT,), DATATYPES["UINT8"])
     skip = -(memory.__array_interface__["data"][0] + aligned_at) % ALIGNMENT
     return memory.data[skip : skip + size]
 
 
 def checked_shape(shape: object) -> tuple[int, ...]:
-    if isinstance(shape, list):  # Some JSON writers give every number a point.
+    if isinstance(shape, list):  # Some JSON writers give every number a decimal point.
         shape = [int(size) if type(size) is float and size.is_integer() else size for size in shape]
     if not isinstance(shape, list | tuple) or not all(type(size) is int and size >= 0 for size in shape):
         raise WireError(f"shape must be a list of sizes that are not negative, not {show(shape)}")
     if len(shape) > MAX_RANK:
         raise WireError(f"rank {len(shape)} is over the limit of {MAX_RANK}")
-    if math.prod(filter(None, shape)) >= 2**59:  # NumPy cannot describe it, even if another size is 0.
+    if math.prod(filter(None, shape)) >= 2**59:  # NumPy cannot represent such a shape, even if another size is 0.
         raise WireError(f"shape {list(shape)} is too large")
     return tuple(shape)
 
@@ -82,9 +82,9 @@ def _encoded(item: object) -> bytes:
 
 
 def canonical(array: Array, admit: Admit = admit_all) -> Array:
-    """`array` as the protocol has it: C order, aligned, native byte order, BOOL as 0 or 1, and text as bytes."""
+    """Return `array` in the protocol's form: C order, aligned, native byte order, BOOL as 0 or 1, and text as bytes."""
     if array.dtype.kind in "OSUT":
-        if array.dtype.kind == "U":  # A file may hold any number there, and NumPy does not check.
+        if array.dtype.kind == "U":  # Text from a file may hold invalid code points, which NumPy does not check.
             characters = np.frombuffer(array.ravel(), np.dtype(np.uint32).newbyteorder(array.dtype.byteorder))
             if (highest := int(characters.max(initial=0))) > sys.maxunicode:
                 raise WireError(f"the text holds {highest:#x}, which is not valid Unicode")
@@ -105,7 +105,7 @@ def canonical(array: Array, admit: Admit = admit_all) -> Array:
 
 
 def from_bytes(data: memoryview, dtype: DType, shape: tuple[int, ...], admit: Admit = admit_all) -> Array:
-    """A view over `data`, or a copy where a view would not be canonical."""
+    """Return a tensor that is a view over `data`, or a copy if a view would not be canonical."""
     count = math.prod(shape)
     if dtype == BYTES:
         admit(min(count, len(data)) * _BYTES_PER_STRING + len(data))
@@ -133,7 +133,7 @@ def _strings_from_bytes(data: memoryview, count: int) -> Array:
 
 
 def to_bytes(array: Array) -> Buffer:
-    """A canonical array's bytes; a view, unless it holds BYTES."""
+    """Return a canonical array's bytes. The result is a view, unless the datatype is BYTES."""
     if array.dtype == BYTES:
         return b"".join(_LENGTH.pack(len(item)) + item for item in array.flat)
     return array.reshape(-1).view(np.uint8).data
