@@ -26,7 +26,7 @@ def check_names(op: Op, arguments: Mapping[str, Any]) -> None:
 
 
 def check_given(op: Op, arguments: Mapping[str, Any], pending: Container[str]) -> None:
-    """The checks that hold whatever the `pending` arguments turn out to be. Those may have a `TensorSpec`, or None."""
+    """Run the checks that do not need the values of the `pending` arguments, which may be a `TensorSpec` or None."""
     check_names(op, arguments)
     for tensor in op.tensors:
         value = arguments.get(tensor.name)
@@ -52,7 +52,7 @@ def read_parameters(op: Op, arguments: Mapping[str, Any], pending: Container[str
 
 
 def read_tensors(op: Op, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Each tensor argument as an aligned, C-ordered array in native byte order. A `TensorSpec` stays one."""
+    """Return each tensor argument as an aligned, C-ordered array in native byte order. A `TensorSpec` is kept as is."""
     typed: dict[str, Any] = {}
     untyped = []
     for tensor in op.tensors:
@@ -66,7 +66,7 @@ def read_tensors(op: Op, arguments: Mapping[str, Any]) -> dict[str, Any]:
             untyped.append(tensor)
         else:
             typed[tensor.name] = _checked(op, tensor, _as_array(tensor.name, value))
-    # Lists first: they have a type of their own, which a bare number then goes by.
+    # Lists are converted first, because a bare number's type may depend on a list's type.
     for tensor in untyped:
         if isinstance(values := arguments[tensor.name], list | tuple):
             typed[tensor.name] = _checked(op, tensor, _from_list(tensor, values, typed))
@@ -83,7 +83,7 @@ def _type_of(name: str | None, typed: Mapping[str, Array]) -> DType | None:
 
 
 def _is_plain(array: Array) -> bool:
-    """Whether kernels can read it as it is."""
+    """Return whether kernels can read the array without a copy."""
     flags = array.flags
     return flags.c_contiguous and flags.aligned and array.dtype.isnative
 
@@ -107,7 +107,7 @@ def _from_list(tensor: Tensor, values: object, typed: Mapping[str, Array]) -> Ar
         return array.astype(INT64)
     if (required := _type_of(tensor.typed_like, typed)) is not None:
         return list_as_tensor(tensor.name, values, required)
-    # A list keeps its own type wherever the op takes that beside its partner's.
+    # A list keeps its own type if the op accepts that type together with the other operand's.
     partner = _type_of(tensor.partner, typed) if tensor.scalar_rule is ScalarRule.FITTED else None
     if partner not in INEXACT:
         array = with_exact_integers(tensor.name, values, array)

@@ -41,28 +41,28 @@ _COMPONENTS = {COMPLEX64: FP32, COMPLEX128: FP64}
 
 
 def names_of(dtypes: frozenset[DType]) -> list[str]:
-    """The protocol names of a set of dtypes, in the usual order."""
+    """Return the protocol names of a set of dtypes, in the order of `DATATYPES`."""
     return [name for name, dtype in DATATYPES.items() if dtype in dtypes]
 
 
 @cache
 def unsigned_like(dtype: DType) -> DType:
-    """The unsigned integer type of the same width."""
+    """Return the unsigned integer type of the same width."""
     return np.dtype(f"u{dtype.itemsize}")
 
 
 def component(dtype: DType) -> DType:
-    """The type of a complex number's parts; any other type is its own."""
+    """Return the type of a complex type's parts. Any other type is returned unchanged."""
     return _COMPONENTS.get(dtype, dtype)
 
 
 def working_type(dtype: DType) -> DType:
-    """The type that arithmetic on this one is done in."""
+    """Return the type in which arithmetic on `dtype` is done."""
     return FP32 if dtype in HALVES else dtype
 
 
 def exact_common_type(first: DType, second: DType) -> DType | None:
-    """A real type with arithmetic that holds every value of both types, if there is one."""
+    """Return a real type that supports arithmetic and holds every value of both types, or None if there is none."""
     if first in COMPLEX or second in COMPLEX:
         return None
     common = np.promote_types(*(FP32 if t in HALVES else UINT8 if t == BOOL else t for t in (first, second)))

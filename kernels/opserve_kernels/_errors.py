@@ -1,4 +1,4 @@
-"""Why an op was refused."""
+"""The errors that an op raises, and helpers for their messages."""
 
 import difflib
 import reprlib
@@ -44,11 +44,11 @@ _SHORT.maxstring = 140
 
 
 def show(value: object) -> str:
-    """A caller's value, quoted and cut to a length that suits a message."""
+    """Quote a caller's value, and shorten it to fit an error message."""
     return _SHORT.repr(value)
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """The end of a message that names the nearest known name; empty if none is near."""
+    """Return a "did you mean" suffix with the closest known name, or an empty string if none is close."""
     nearest = difflib.get_close_matches(name[:140].lower(), list(known), n=1, cutoff=0.4)
     return f"; did you mean {nearest[0]!r}?" if nearest else ""

@@ -1,4 +1,4 @@
-"""Tensors that lie in a device's memory. They stand in for arrays between the steps that run there."""
+"""Tensors in a device's memory. They stand in for arrays between the steps that run on the device."""
 
 import math
 from dataclasses import dataclass, replace
@@ -14,16 +14,16 @@ if TYPE_CHECKING:
 
 @dataclass(eq=False, slots=True)
 class Allocation:
-    """What a tensor and its views share."""
+    """The memory that a device tensor and its views share."""
 
     device: "Device"
-    value: Any = None  # ONNX Runtime's tensor. A result has none until its graph has run.
-    host: Array | None = None  # the same bytes, once they have been needed here
+    value: Any = None  # This is ONNX Runtime's tensor. A result has none until its graph has run.
+    host: Array | None = None  # This caches the same bytes on the host, once they have been needed there.
 
 
 @dataclass(frozen=True, eq=False)
 class DeviceTensor:
-    """A contiguous tensor on a device, which is never empty. Kernels can reshape and view it, but cannot read it."""
+    """A contiguous, non-empty tensor on a device. Kernels can reshape and view it, but cannot read its values."""
 
     dtype: DType
     shape: Shape
@@ -82,7 +82,7 @@ def empty_beside(tensor: Any, shape: Shape) -> Array:
 
 
 def on_host(tensor: Any, out: Array | None = None) -> Array:
-    """A device's tensor as an array, perhaps in `out`. Anything else stays as it is."""
+    """Return a device tensor as a host array, downloading it into `out` if given. Return anything else unchanged."""
     if type(tensor) is not DeviceTensor:
         return cast(Array, tensor)
     allocation = tensor.allocation

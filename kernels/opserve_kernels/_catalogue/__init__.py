@@ -1,4 +1,4 @@
-"""The op catalogue: every op's declaration, by family. Nothing here computes."""
+"""The op catalogue, which declares every op, by family. The kernels are in the back ends."""
 
 from opserve_kernels._catalogue import arithmetic, comparisons, indexing, reductions, segments, shaping, tables
 from opserve_kernels._catalogue.declaration import OpVariant

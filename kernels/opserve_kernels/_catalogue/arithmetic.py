@@ -1,4 +1,4 @@
-"""Glue ops that compute: what a model's output usually needs before a core op can take it."""
+"""Arithmetic glue ops, which prepare a model's output for a core op."""
 
 from functools import partial
 

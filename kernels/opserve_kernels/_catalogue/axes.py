@@ -6,7 +6,7 @@ from opserve_kernels._errors import DatatypeError, InvalidArgumentError
 
 
 def normal_axis(name: str, axis: int, shape: Shape) -> int:
-    """`axis` counted from the front. Rank 0 accepts 0 and -1."""
+    """Check `axis` and return it as a non-negative number. Rank 0 accepts 0 and -1."""
     rank = max(len(shape), 1)
     if not -rank <= axis < rank:
         raise InvalidArgumentError(f"{name} {axis} is outside [{-rank}, {rank}) for shape {list(shape)}")
@@ -35,9 +35,9 @@ def require_sizes(shape: Shape) -> None:
 
 
 def mixed_type(x: DType, y: DType) -> DType | None:
-    """Return the type that two types give in a glue op, or None if they do not mix.
+    """Return the result type of a glue op on these two types, or None if they cannot be mixed.
 
-    Nothing is widened unasked, so a float stays the type that a model expects.
+    No type is widened implicitly, so a float keeps the type that a model expects.
     """
     for first, second in ((x, y), (y, x)):
         if first == second or (first in FLOATS and second not in INEXACT):

@@ -1,4 +1,4 @@
-"""What an op's declaration holds, and what its shape rule returns."""
+"""The types that declare an op, and the plan that its shape rule returns."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 from opserve_kernels._catalogue.parameters import Parameter
 from opserve_kernels._datatypes import EVERY, INDICES, Array, DType, Shape
 
-UNKNOWN = -1  # A size that only the values can tell. A rule gives it when it has a `TensorSpec` in their place.
+UNKNOWN = -1  # A shape rule gives this for a size that depends on values, when it has only a `TensorSpec`.
 
 
 class TensorSpec(NamedTuple):
@@ -28,11 +28,11 @@ TensorOrSpec: TypeAlias = TensorSpec | Array
 
 
 class ScalarRule(Enum):
-    """What a bare number becomes when it is given for a tensor."""
+    """The rule for the datatype of a bare number that is given in place of a tensor."""
 
-    ALONE = auto()  # INT64, FP64 or BOOL
-    COMPARED = auto()  # rounded to a float partner's type; otherwise it keeps its value
-    FITTED = auto()  # takes its partner's type, and must fit
+    ALONE = auto()  # The number becomes INT64, FP64 or BOOL.
+    COMPARED = auto()  # The number is rounded to its partner's type if that is a float, and otherwise keeps its value.
+    FITTED = auto()  # The number takes its partner's type, and must fit it.
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,8 @@ class Tensor:
     name: str
     datatypes: frozenset[DType] = EVERY
     scalar_rule: ScalarRule = ScalarRule.ALONE
-    partner: str | None = None  # the argument whose type a bare number goes by
-    typed_like: str | None = None  # the argument whose type a list takes
+    partner: str | None = None  # A bare number's type depends on the argument with this name.
+    typed_like: str | None = None  # A list takes the type of the argument with this name.
     optional: bool = False
 
     @property
@@ -52,38 +52,37 @@ class Tensor:
 
 
 class Bounds(NamedTuple):
-    """The ranges that an index tensor must keep to: one size for each coordinate along its last axis."""
+    """The valid ranges of an index tensor, as one size for each coordinate along its last axis."""
 
     tensor: str
     sizes: Shape
-    wraps: bool = True  # whether [-size, -1] counts from the end
+    wraps: bool = True  # If this is true, indices in [-size, -1] count from the end.
 
 
 class Offsets(NamedTuple):
-    """A tensor of where the parts of some `length` items begin: from 0, and never falling."""
+    """A rule for a tensor of offsets that divide `length` items into parts. They start at 0 and never decrease."""
 
     tensor: str
     length: int
 
 
 class Plan(NamedTuple):
-    """A shape rule's verdict on a valid call."""
+    """What a shape rule returns for a valid call: the result's type and shape, and how to check and compute it."""
 
     out: TensorSpec
-    settings: Mapping[str, Any] = {}  # the parameters in their normal form, for the kernel
+    settings: Mapping[str, Any] = {}  # The kernel gets these normalised parameters.
     bounds: tuple[Bounds | Offsets, ...] = ()
-    constant: float | None = None  # every element of the result, when there are no values to read
-    intermediate: TensorSpec | None = (
-        None  # a larger tensor that the work spans; it must fit too, which bounds the time
-    )
-    check_values: Callable[[Mapping[str, Array]], None] | None = None  # any other check that needs the tensors' values
-    extra_outputs: tuple[TensorSpec, ...] = ()  # the outputs after the first
+    constant: float | None = None  # If the op has no values to read, this fills the result and no kernel runs.
+    # If the op works through a tensor larger than its result, that must fit in memory too, which limits the run time.
+    intermediate: TensorSpec | None = None
+    check_values: Callable[[Mapping[str, Array]], None] | None = None  # This runs any other check on the values.
+    extra_outputs: tuple[TensorSpec, ...] = ()  # These follow `out` in an op with several outputs.
 
 
 class RowUpdate(NamedTuple):
-    """Says that an op changes only some rows of the tensor that it mutates, and names the arguments that say how.
+    """A declaration that an op changes only some rows of the tensor that it mutates. The fields are argument names.
 
-    Its native kernel must accept that tensor itself as the output. A write to a large table then costs only those rows.
+    The op's native kernel must accept that tensor as its output, so a write to a large table costs only those rows.
     """
 
     coordinates: str
@@ -92,14 +91,14 @@ class RowUpdate(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Op:
-    """An op, declared once. Its rule takes the arguments by name; its kernels take outputs, tensors and settings."""
+    """An op's declaration. Its rule takes the arguments by name, and its kernels take outputs, tensors and settings."""
 
     name: str
     doc: str
     tensors: tuple[Tensor, ...]
     parameters: tuple[Parameter, ...]
     rule: Callable[..., Plan]
-    example: Mapping[str, Any] = field(kw_only=True)  # for the docs and the warm-up
+    example: Mapping[str, Any] = field(kw_only=True)  # The docs and the warm-up use these arguments.
     aliases: tuple[str, ...] = ()
     outputs: tuple[str, ...] = field(default=("out",), kw_only=True)
     mutates: str | None = None  # Naming a tensor gives the op a variant, ending in "_", whose result replaces it.
@@ -107,7 +106,7 @@ class Op:
 
     @property
     def datatypes(self) -> frozenset[DType]:
-        """The types that the op takes for its data."""
+        """Return the datatypes that the op accepts for its data, as opposed to its indices."""
         return next((tensor.datatypes for tensor in self.tensors if not tensor.is_index), EVERY)
 
     @cached_property
@@ -124,7 +123,7 @@ class Op:
 
 
 class OpVariant(NamedTuple):
-    """A name that an op answers to: its own, an alias, or an in-place form of either."""
+    """One name of an op: its own name, an alias, or the in-place variant of either."""
 
     name: str
     op: Op

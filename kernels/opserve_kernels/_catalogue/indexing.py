@@ -40,7 +40,7 @@ def _gather_rule(x: TensorOrSpec, indices: TensorOrSpec, axis: int, batch_dims: 
 
 
 def _addressed(shape: Shape, index: TensorOrSpec) -> tuple[Shape, Bounds]:
-    """The shape of what `index` picks from a tensor of `shape`, and the bounds of its coordinates."""
+    """Return the shape of what `index` selects from a tensor of `shape`, and the bounds of its coordinates."""
     if not index.shape:
         raise InvalidArgumentError("index must have rank 1 or more, not 0")
     depth = index.shape[-1]

@@ -1,4 +1,4 @@
-"""How a bare number, or a list of them, becomes a tensor."""
+"""Converts a bare number, or a list of numbers, to a tensor."""
 
 import math
 from typing import TypeAlias
@@ -13,7 +13,7 @@ Number: TypeAlias = bool | int | float
 
 
 def _fit(number: Number, dtype: DType) -> Array | None:
-    """`number` in `dtype`: rounded if that is a float type, else exact. None if it does not fit."""
+    """Convert `number` to `dtype`, or return None if it does not fit. Only float types may round it."""
     if dtype in INEXACT:
         with np.errstate(over="ignore"):
             rounded = np.array(float(number)).astype(dtype)
@@ -25,12 +25,12 @@ def _fit(number: Number, dtype: DType) -> Array | None:
 
 
 def _keep_value(number: Number) -> Array:
-    """`number` in a type that compares as the number itself would."""
+    """Convert `number` to a type in which it compares as the original number would."""
     if not isinstance(number, float):
         for dtype in (INT64, UINT64):
             if (exact := _fit(number, dtype)) is not None:
                 return exact
-        # Just below INT64's range, the nearest float would be INT64's own minimum.
+        # For a number just below INT64's range, the nearest float would wrongly equal INT64's minimum.
         return np.array(min(float(number), math.nextafter(-(2.0**63), -math.inf)) if number < 0 else float(number))
     return np.array(number)
 
@@ -51,7 +51,7 @@ def number_as_tensor(name: str, number: Number, scalar_rule: ScalarRule, partner
 
 
 def list_as_tensor(name: str, values: object, dtype: DType) -> Array:
-    """A list in the type of the tensor beside it. Floats round; anything else must be exact."""
+    """Convert a list to `dtype`, the other operand's type. Floats are rounded, and other types must be exact."""
     given = np.asarray(values, dtype=None if dtype in INEXACT else object)
     try:
         with np.errstate(all="ignore"):
@@ -65,7 +65,7 @@ def list_as_tensor(name: str, values: object, dtype: DType) -> Array:
 
 
 def with_exact_integers(name: str, values: object, array: Array) -> Array:
-    """Return `array`, which NumPy made of `values`, unless NumPy rounded integers that INT64 does not hold."""
+    """Return `array`, which NumPy made from `values`, or an exact UINT64 one if it has integers too large for INT64."""
     if array.dtype != object and not (array.dtype == FP64 and array.max(initial=0) >= 2**63):
         return array
     items = np.asarray(values, object)

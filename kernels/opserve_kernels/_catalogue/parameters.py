@@ -1,4 +1,4 @@
-"""The types of an op's parameters. Each reads a Python value, or its spelling in a query or a protocol parameter."""
+"""The types of op parameters. Each type reads a Python value, or its text in a query or a protocol parameter."""
 
 import operator
 from collections.abc import Callable, Mapping
@@ -15,11 +15,11 @@ MAX_RANK = 32
 
 @dataclass(frozen=True)
 class Kind:
-    name: str  # as the catalogue shows it
-    expected: str  # as an error says it
-    annotation: str  # as the SDK types it
-    schema: Mapping[str, Any]  # as OpenAPI describes it
-    read: Callable[[Any], Any]  # raises ValueError or TypeError
+    name: str  # The catalogue shows this name.
+    expected: str  # Error messages describe a valid value with these words.
+    annotation: str  # The SDK uses this type annotation.
+    schema: Mapping[str, Any]  # The OpenAPI document uses this schema.
+    read: Callable[[Any], Any]  # It raises ValueError or TypeError for a bad value.
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Parameter:
 
     @property
     def shown_default(self) -> Any:
-        """The default as a caller would write it."""
+        """Return the default as a caller would write it."""
         return NAMES[self.default] if isinstance(self.default, np.dtype) else self.default
 
     @property
@@ -49,7 +49,7 @@ class Parameter:
 
 
 def read_number(text: str) -> bool | int | float:
-    """The number or boolean that `text` spells. Integers stay exact."""
+    """Parse `text` as a number or a boolean. Integers stay exact."""
     word = text.strip().lower()
     if word in ("true", "false"):
         return word == "true"
@@ -114,7 +114,7 @@ def _read_boolean(value: Any) -> bool:
 
 
 def datatype_among(allowed: frozenset[DType]) -> Kind:
-    """A datatype, by its protocol name or as NumPy knows it."""
+    """Return a parameter type that accepts the `allowed` datatypes, by protocol name or in NumPy's spelling."""
     spellings = {word: DATATYPES[name] for name in names_of(allowed) for word in (name.lower(), DATATYPES[name].name)}
 
     def read(value: Any) -> DType:

@@ -31,7 +31,7 @@ _OVER_NOTHING = {"sum": 0, "prod": 1, "all": 1, "any": 0, "mean": math.nan}
 
 
 def require_exact_mean(dtype: DType, count: int) -> None:
-    """An exact integer mean sums 32 bits at a time in 64, which bounds the count."""
+    """Check that an integer mean has few enough values to be exact. It sums 32-bit parts in 64-bit accumulators."""
     if dtype in INTEGERS and dtype.itemsize >= 4 and count >= 2**32:
         raise TooLargeError(f"a mean of {NAMES[dtype]} takes fewer than 2^32 values, not {count}")
 

@@ -14,12 +14,12 @@ Rng: TypeAlias = np.random.Generator
 
 class Case(NamedTuple):
     arguments: dict[str, Any]
-    expected: Array | dict[str, Array] | None  # None: the call must be refused
-    tolerance: Array | float = 0.0  # the absolute error allowed in each element
-    reordering: Array | float = 0.0  # and further, on a back end that adds in no fixed order
+    expected: Array | dict[str, Array] | None  # None means that the call must be refused.
+    tolerance: Array | float = 0.0  # Each element may have this absolute error.
+    reordering: Array | float = 0.0  # A back end that adds in no fixed order may have this much more error.
 
 
-CaseMaker: TypeAlias = Callable[[Rng, DType, int], Case]  # for a datatype, and about that many elements
+CaseMaker: TypeAlias = Callable[[Rng, DType, int], Case]  # It takes a datatype and a rough number of elements.
 
 
 def pick(rng: Rng, *choices: Any) -> Any:
@@ -27,7 +27,7 @@ def pick(rng: Rng, *choices: Any) -> Any:
 
 
 def random_shape(rng: Rng, size: int, min_rank: int = 0) -> tuple[int, ...]:
-    """A shape of about `size` elements, shared unevenly among its axes. Small ones may be empty or of rank 0."""
+    """Return a shape of about `size` elements, spread unevenly over its axes. A small one may be empty or of rank 0."""
     if size <= 16:
         sizes = rng.choice([0, 1, 2, 3, 4], rng.integers(min_rank, 5), p=[0.1, 0.2, 0.3, 0.2, 0.2])
     else:
@@ -50,7 +50,10 @@ def _extremes(dtype: DType) -> Array:
 
 
 def random_tensor(rng: Rng, dtype: DType, shape: tuple[int, ...], *, summable: bool = False) -> Array:
-    """Few values (so ties) or many, with none, a few or many extremes. `summable` leaves out what would overflow."""
+    """Return a random tensor. `summable` leaves out the values that would overflow a sum.
+
+    It has either a few distinct values, which gives ties, or many. None, a few or many of its elements are extremes.
+    """
     count = math.prod(shape)
     if dtype == BOOL:
         return np.asarray(rng.random(count) < pick(rng, 0.5, 2 / (count + 2), 1 - 2 / (count + 2))).reshape(shape)
@@ -79,18 +82,18 @@ def widened(tensor: Array) -> Array:
 
 
 def rounded(exact: Any, dtype: DType, error: Any = 0.0) -> tuple[Array, Array]:
-    """A wide result in `dtype`, and a tolerance of `error` plus that one rounding."""
+    """Round a high-precision result to `dtype`. Also return its tolerance, which is `error` plus that rounding."""
     limits = _float_limits(dtype)
     return np.asarray(exact).astype(dtype), error + np.abs(exact) * float(limits.eps) + float(limits.smallest_subnormal)
 
 
 def sum_error(dtype: DType) -> float:
-    """The error that a sum may have, as a share of the sum of magnitudes."""
+    """Return the error allowed in a sum, as a fraction of the sum of magnitudes."""
     return 1e-12 if component(dtype) == FP64 else 1e-5
 
 
 def divided(total: Array, count: Any) -> Array:
-    """A float sum over a count. NumPy's complex division would mix an infinite part into the other."""
+    """Divide a float sum by a count. Complex parts are divided separately, or an infinite one would spoil the other."""
     total = np.asarray(total)
     if total.dtype not in COMPLEX:
         return np.asarray(total / count)
@@ -98,6 +101,6 @@ def divided(total: Array, count: Any) -> Array:
 
 
 def truncated_quotient(total: Any, count: Any, dtype: DType) -> Array:
-    """Python integers divided toward zero."""
+    """Divide Python integers, rounding toward zero."""
     quotient = np.frompyfunc(lambda a, b: abs(a) // int(b) * (-1 if a < 0 else 1), 2, 1)(total, count)
     return np.array(quotient, dtype)

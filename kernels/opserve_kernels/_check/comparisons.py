@@ -10,7 +10,7 @@ import numpy as np
 from opserve_kernels._check.case import Case, CaseMaker, Rng, pick, random_shape, random_tensor, widened
 from opserve_kernels._datatypes import COMPLEX, DATATYPES, FP64, INEXACT, INT64, UINT64, Array, DType
 
-# Each type meets itself and one other, which keeps down the number of loops to compile.
+# Each type is paired only with itself and one other type, so that there are fewer loops to compile.
 _PAIRS = (
     "BOOL:FP32 UINT8:INT8 UINT16:FP16 UINT32:INT32 UINT64:INT64 INT8:BOOL INT16:BF16 INT32:FP32 INT64:FP64"
     " FP16:BF16 BF16:UINT8 FP32:INT64 FP64:UINT64 COMPLEX64:INT64 COMPLEX128:COMPLEX64"
@@ -31,7 +31,7 @@ def _operands(rng: Rng, dtype: DType, size: int, mixed: bool = True) -> tuple[Ar
     x_shape, y_shape = broadcasting_shapes(rng, size)
     other = pick(rng, dtype, _PARTNERS[dtype]) if mixed else dtype
     x, y = random_tensor(rng, dtype, x_shape), random_tensor(rng, other, y_shape)
-    if x_shape == y_shape and rng.random() < 0.5:  # The same values, as far as the other type holds them.
+    if x_shape == y_shape and rng.random() < 0.5:  # Here y gets the values of x, as far as its type can hold them.
         y = (x.real if other not in COMPLEX and dtype in COMPLEX else x).astype(other)
         if y.size and rng.random() < 0.5:
             y.flat[rng.integers(y.size)] = 1
@@ -39,7 +39,7 @@ def _operands(rng: Rng, dtype: DType, size: int, mixed: bool = True) -> tuple[Ar
 
 
 def _exact_parts(tensor: Array) -> tuple[Array, Array]:
-    """The real and imaginary parts. Python's own numbers compare exactly where FP64 would round."""
+    """Return the real and imaginary parts. 64-bit integers become Python integers, since FP64 would round them."""
     real = tensor.astype(object) if tensor.dtype in (INT64, UINT64) else widened(tensor).real
     return real, widened(tensor).imag
 

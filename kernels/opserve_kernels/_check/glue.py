@@ -45,7 +45,7 @@ def _top_k(rng: Rng, dtype: DType, size: int) -> Case:
 
 
 def _mixed(rng: Rng, dtype: DType, floats_only: bool = False) -> tuple[DType, DType, DType]:
-    """Two types that go together, and that of their result."""
+    """Pick two operand types that can be mixed, and return them with the type of their result."""
     if dtype in COMPLEX or (rng.random() < 0.6 and (dtype in FLOATS or not floats_only)):
         return dtype, dtype, dtype
     other = pick(rng, BOOL, INT8, INT64) if dtype in FLOATS else FP32

@@ -20,7 +20,7 @@ from opserve_kernels._datatypes import FLOATS, FP32, HALVES, Array, DType
 
 
 def _indices_into(rng: Rng, sizes: int | tuple[int, ...], shape: tuple[int, ...]) -> tuple[Array, bool]:
-    """Indices, now and then with a bad one, and whether they are all in range."""
+    """Return random indices, which sometimes include a bad one, and whether they are all in range."""
     limits = np.array(sizes, np.int64)
     indices = random_indices(rng, -limits, limits, shape)
     if indices.size and rng.random() < 0.05:
@@ -49,7 +49,7 @@ def _gather(rng: Rng, dtype: DType, size: int) -> Case:
 
 
 def addressing(rng: Rng, dtype: DType, size: int) -> tuple[Array, Array, Array | None]:
-    """A tensor, an index into it, and the flat position of each element addressed; None if the index is bad."""
+    """Return a tensor, an index into it, and the flat positions that it selects, which are None if the index is bad."""
     x = random_tensor(rng, dtype, random_shape(rng, size), summable=True)
     depth = int(rng.integers(x.ndim + 1))
     picks = random_shape(rng, math.prod(x.shape[:depth]))[:2] if depth or size <= 16 else (2,)

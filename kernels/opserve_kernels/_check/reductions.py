@@ -23,7 +23,7 @@ from opserve_kernels._datatypes import BOOL, COMPLEX, FLOATS, INEXACT, INT32, IN
 
 
 def _factors(rng: Rng, dtype: DType, shape: tuple[int, ...]) -> Array:
-    """Values whose product stays finite and nonzero at any length."""
+    """Return random values whose product stays finite and nonzero at any length."""
     if dtype not in INEXACT:
         return np.asarray(random_tensor(rng, dtype, shape) | np.array(rng.random() < 0.8, dtype))
     turns = np.exp(2j * np.pi * rng.random(shape)) if dtype in COMPLEX else rng.choice([-1.0, 1.0], shape)

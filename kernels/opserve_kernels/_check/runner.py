@@ -1,4 +1,4 @@
-"""Runs the cases on a back end, and judges its answers."""
+"""Runs the cases on a back end, and checks its answers."""
 
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -18,7 +18,7 @@ THREADED_BYTES = 3 << 20
 
 
 class Verdict(NamedTuple):
-    outcome: str  # "pass", "unsupported" or "wrong"
+    outcome: str  # This is "pass", "unsupported" or "wrong".
     detail: str = ""
 
 
@@ -35,7 +35,7 @@ def cases(op: Op, dtype: DType, sizes: Sequence[int], seed: int = 0, backend: st
 
 
 def difference(got: Array, expected: Array, tolerance: Array | float = 0.0) -> str | None:
-    """How `got` differs from what was expected, or None if it does not."""
+    """Describe how `got` differs from `expected`, or return None if they match."""
     if (got.dtype, got.shape) != (expected.dtype, expected.shape):
         return f"got {got.dtype} {got.shape}, expected {expected.dtype} {expected.shape}"
     with np.errstate(all="ignore"):
@@ -63,7 +63,7 @@ def _fault(run: Callable[..., Any], case: Case) -> str | None:
 
 
 def judge(run: Callable[..., Any], all_cases: Iterator[Case]) -> Verdict:
-    """Whether `run(**arguments)` answers every case rightly."""
+    """Check that `run(**arguments)` answers every case correctly, and return the verdict."""
     verdict = Verdict("pass")
     for case in all_cases:
         try:

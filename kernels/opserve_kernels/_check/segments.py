@@ -23,7 +23,7 @@ from opserve_kernels._datatypes import COMPLEX, FLOATS, INEXACT, Array, DType
 
 
 def segment_answer(mode: str, data: Array, ids: Array, segments: int) -> tuple[Any, ...]:
-    """The expected result, and its tolerance if it has one."""
+    """Return the expected result, and its tolerance if it has one."""
     shape = (segments, *data.shape[1:])
 
     def summed(values: Array) -> Array:
@@ -48,7 +48,7 @@ def segment_answer(mode: str, data: Array, ids: Array, segments: int) -> tuple[A
 
 
 def random_ids(rng: Rng, rows: int) -> tuple[Array, int | None, int]:
-    """Ids, sorted or not; the `num_segments` to pass; and the number of segments that follows."""
+    """Return random ids that may be sorted, the `num_segments` to pass, and the resulting number of segments."""
     ids = random_indices(rng, 0, pick(rng, 1, 3, rows // 20, rows // 3, rows + 2, min(10 * rows, 3000)), (rows,))
     if rng.random() < 0.5:
         ids.sort()

@@ -1,1 +1,1 @@
-"""The `native` back end: GIL-free Numba loops, split across a thread pool. `kernels.py` lists them by op."""
+"""The `native` back end: Numba loops that run on a thread pool, without the GIL. `kernels.py` lists them by op."""

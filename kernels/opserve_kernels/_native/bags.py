@@ -1,4 +1,4 @@
-"""`embedding_bag`: a segment op whose groups point straight into the table."""
+"""The `embedding_bag` kernel, a segment op that reads its rows directly from the table."""
 
 from functools import partial
 
@@ -22,7 +22,7 @@ def _in_order_of(bags: Groups, values: Array) -> Array:
 
 
 def _reduce_bags(mode: str, out: Array, table: Array, indices: Array, weights: Array | None, bags: Groups) -> None:
-    """`bags` are groups of positions in the flattened `indices`."""
+    """Reduce the table rows of each bag into `out`. `bags` are groups of positions in the flattened `indices`."""
     rows = _in_order_of(bags, indices)
     if rows.dtype != INT64:
         narrow, rows = rows, empty(rows.shape, INT64)
@@ -56,7 +56,7 @@ def embedding_bag(
             reduce_bags(Groups(indices.size, starts))
             return
         segment_ids = ids_from_offsets(offsets, len(indices))
-    if indices.ndim > 1:  # Each further position has bags of its own.
+    if indices.ndim > 1:  # Each position along the trailing axes gets its own bags.
         charge_memory(16 * indices.size)
         positions = indices.size // len(indices)
         segment_ids = (np.multiply(segment_ids, positions, dtype=INT64)[:, None] + np.arange(positions)).ravel()

@@ -1,4 +1,4 @@
-"""Checks every index before any kernel, of any back end, uses one."""
+"""Checks every index before a kernel uses it, on every back end."""
 
 from functools import lru_cache
 
@@ -10,7 +10,7 @@ from opserve_kernels._errors import InvalidArgumentError
 from opserve_kernels._native.jit import INT, Loop, reads, specialised
 from opserve_kernels._native.pool import parallel_for
 
-_REPEATS = 256  # The sizes are repeated this often, so that short coordinates still fill vectors.
+_REPEATS = 256  # The sizes are repeated this many times, so that short coordinates still fill SIMD vectors.
 _STRIP = 1 << 16
 
 
@@ -19,7 +19,7 @@ def _scan_loop(dtype: DType, wraps: bool) -> Loop:
     def find_outside(indices: Array, sizes: Array, start: int, stop: int) -> None:
         for chunk in range(start, stop):
             run = indices[chunk * sizes.size : (chunk + 1) * sizes.size]
-            # The top bit of `margins` is set by an index that is below its range, or not below its size.
+            # An index that is out of range, on either side, sets the sign bit of `margins`.
             margins = 0
             for i in range(run.size):
                 margins |= (run[i] + sizes[i] if wraps else run[i]) | (sizes[i] - 1 - run[i])

@@ -12,7 +12,7 @@ from opserve_kernels._native.values import is_nonzero, loader
 
 
 def _as_triple(dtype: DType) -> Compiled:
-    """An element as three FP64s that order like it: its real part rounded, the remainder, its imaginary part."""
+    """Return a step that turns an element into an FP64 sort key: (rounded real part, remainder, imaginary part)."""
     load, cast = loader(dtype), dtype.type
     if dtype in COMPLEX:
         return inline_jit(lambda value: (np.float64(value.real), 0.0, np.float64(value.imag)))

@@ -1,4 +1,4 @@
-"""Copies and fills, on all threads."""
+"""Multithreaded copies and fills."""
 
 import numpy as np
 
@@ -34,7 +34,7 @@ def _converter(source: DType, target: DType) -> Compiled:
 
 
 def copy(out: Array, x: Array) -> None:
-    """`out` has as many elements as `x`, in any shape. It has the same type, or both are types of index."""
+    """Copy `x` into `out`, which has the same size in any shape. Their types are equal, or both are index types."""
     if out.nbytes < PIECE_BYTES:
         out[...] = x.reshape(out.shape)
     elif out.dtype == x.dtype:
@@ -55,6 +55,6 @@ def clear(out: Array) -> None:
 
 
 def zeroed(shape: Shape) -> Array:
-    """Scratch for counts."""
+    """Return an INT64 array of zeros to count in."""
     clear(counts := empty(shape, INT64))
     return counts

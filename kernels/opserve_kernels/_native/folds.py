@@ -1,4 +1,4 @@
-"""What each reduction accumulates. Axis reductions and segment ops run the same folds in different loops."""
+"""The folds that define each reduction. Axis reductions and segment ops run the same folds in different loops."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -34,28 +34,28 @@ from opserve_kernels._native.jit import Compiled, Loop, inline_jit, reads, speci
 from opserve_kernels._native.pool import parallel_for
 from opserve_kernels._native.values import is_nonzero, loader, ranking, storer
 
-# Plain FP64 sums of this many terms, and sums of as many of those, stay within 1e-12 of the sum of magnitudes.
+# A plain FP64 sum of this many terms, or of this many such sums, errs by at most 1e-12 of the sum of magnitudes.
 FP64_TERMS = 4096
 _PARTIAL_SUMS = {FP16: FP32, BF16: FP32, FP32: FP32, BOOL: UINT8, UINT8: UINT16, INT8: INT16}
 
 
 class Scan(NamedTuple):
-    """A way to fold a contiguous run."""
+    """A way to fold a contiguous run of elements, with an accumulator of its own."""
 
     start: Any
-    step: Compiled  # what is known so far, stored element -> what is known then
-    end: Compiled  # what is known -> state
+    step: Compiled  # `step(accumulator, stored_element)` returns the next accumulator.
+    end: Compiled  # `end(accumulator)` returns the fold's state.
 
 
 class Fold(NamedTuple):
-    state: DType  # the accumulator's type
+    state: DType  # This is the accumulator's type.
     identity: Any
-    lift: Compiled  # stored element -> state
-    merge: Compiled  # state, state -> state
-    finish: Compiled  # state, count -> stored result
-    short_circuits: bool = False  # whether any state but the identity is final
-    partial_sum: DType | None = None  # a narrower type that is enough for a sum of a few elements
-    scan: Scan | None = None  # a faster one than by `lift` and `merge`, for a run that is not empty
+    lift: Compiled  # `lift(stored_element)` returns a state.
+    merge: Compiled  # `merge(state, state)` returns their combined state.
+    finish: Compiled  # `finish(state, count)` returns the result to store.
+    short_circuits: bool = False  # If this is true, any state other than the identity is final.
+    partial_sum: DType | None = None  # This narrower type is enough for a sum of a few elements.
+    scan: Scan | None = None  # This folds a non-empty run faster than `lift` and `merge` do.
 
 
 def _wide(dtype: DType) -> DType:
@@ -76,7 +76,7 @@ def _sum(source: DType, result: DType) -> Fold:
 
 
 def _prod(source: DType, result: DType) -> Fold:
-    # In order: regrouping a float product can overflow where a plain loop does not.
+    # The factors stay in order, since a regrouped float product can overflow where a plain loop does not.
     return _arithmetic(_wide(source), 1, inline_jit(lambda a, b: a * b), source, result)
 
 
@@ -105,7 +105,7 @@ def _high_half_sum(source: DType, result: DType) -> Fold:
 
 
 def _compensated(divides: bool, source: DType, result: DType) -> Fold:
-    """An FP64 sum of any length. The state's imaginary part gathers what each addition rounded away."""
+    """Return a compensated FP64 sum or mean of any length. The state's imaginary part collects rounding errors."""
 
     def merge(a: Any, b: Any) -> Any:
         total = a.real + b.real
@@ -130,7 +130,7 @@ def _extreme(largest: bool, source: DType, result: DType) -> Fold:
     signed, unsigned = keys.type, unsigned_like(keys).type
     to_bits, from_bits, all_ones = reinterpret_as(keys), reinterpret_as(storage(source)), ~unsigned(0)
 
-    # The winner, NaN or not, is an extreme of the raw bits, and those take half the instructions of a key.
+    # The result, even a NaN, is a minimum or maximum of the raw bits, which take half the instructions of a key.
     def note_extremes(extremes: Any, value: Any) -> Any:
         bits = to_bits(value)
         return max(extremes[0], bits), min(extremes[1], unsigned(bits)), max(extremes[2], unsigned(bits))
@@ -143,9 +143,9 @@ def _extreme(largest: bool, source: DType, result: DType) -> Fold:
 
 
 def _truth(every: bool, source: DType, result: DType) -> Fold:
-    """The state says whether an element has decided the answer: a zero for `all`, a nonzero for `any`."""
+    """Return the fold for `all` or `any`. Its state says whether a zero (`all`) or a nonzero (`any`) has been seen."""
     nonzero = is_nonzero(source)
-    flags = np.dtype(f"i{min(source.itemsize, 8)}")  # As wide as an element, so that vectors need no packing.
+    flags = np.dtype(f"i{min(source.itemsize, 8)}")  # Flags are as wide as elements, so vectors need no packing.
     cast = flags.type
     return Fold(
         flags,
@@ -198,9 +198,9 @@ def _divide_loop(dtype: DType) -> Loop:
 
 
 def wide_mean(out: Array, reduce: Callable[[str, Array], None], counts: Array) -> None:
-    """The exact mean of 64-bit integers, by long division of a wrapped sum and the sum of the high halves.
+    """Compute the exact mean of 64-bit integers, by long division of the wrapped sum and the sum of the high halves.
 
-    `reduce(fold, target)` runs a fold. `counts` has one item, or one for each of `out`.
+    `reduce(fold, target)` runs a fold. `counts` has one item, or one for each element of `out`.
     """
     charge_memory(out.nbytes)
     high_sums = np.empty_like(out)

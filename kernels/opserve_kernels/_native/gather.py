@@ -1,4 +1,4 @@
-"""Gathers. They move bytes, so a loop depends on the size of a row and not on its datatype."""
+"""The gather kernels. They only move bytes, so a loop depends on the size of a row and not on its datatype."""
 
 import numpy as np
 
@@ -10,17 +10,17 @@ from opserve_kernels._native.jit import INT, Loop, reads, specialised, writes
 from opserve_kernels._native.pool import parallel_for
 from opserve_kernels._native.values import prefetch_row, wrapped
 
-FIXED_SIZES = (1, 2, 4, 8, 16, 32, 64)  # Rows of these sizes are copied without a call.
+FIXED_SIZES = (1, 2, 4, 8, 16, 32, 64)  # Rows of these sizes are copied without a function call.
 _AHEAD = 16
 _CACHE_LINE = 64
 _CACHED_BYTES = 1 << 21  # A table this small gains nothing from prefetching.
-_LOOKUP_COST = 16  # What finding a row costs, as the bytes that could stream meanwhile.
+_LOOKUP_COST = 16  # Finding a row takes about as long as copying this many bytes.
 
 
 @specialised
 def _gather_loop(index_type: DType, fixed_size: int) -> Loop:
     def gather_rows(x: Array, indices: Array, out: Array, tables_per_batch: int, start: int, stop: int) -> None:
-        """x is [tables, rows, bytes], indices [batches, picks], and out [tables * picks, bytes]."""
+        """Copy the picked rows. x is [tables, rows, bytes], indices [batches, picks], out [tables * picks, bytes]."""
         rows, size = x.shape[1], fixed_size or x.shape[2]
         table, pick = divmod(start, indices.shape[1])
         while start < stop:
@@ -53,7 +53,7 @@ def _linear_loop(index_type: DType, depth: int) -> Loop:
 
 
 def linear_rows(index: Array, shape: Shape) -> Array:
-    """The rows of `as_rows(x, depth)` that the coordinates in `index` address, counted from the front."""
+    """Return the non-negative row numbers in `as_rows(x, depth)` that the coordinates in `index` select."""
     coordinates = as_rows(index, index.ndim - 1)
     rows = empty((len(coordinates),), INT64)
     sizes = np.array(shape[: index.shape[-1]], INT64)
@@ -62,7 +62,7 @@ def linear_rows(index: Array, shape: Shape) -> Array:
 
 
 def addressed_rows(index: Array, shape: Shape) -> Array:
-    """Like `linear_rows`, but one coordinate is used as it is, so a row may still be negative."""
+    """Return rows as `linear_rows` does, but use single coordinates unchanged, so a row number may be negative."""
     return index.reshape(-1) if index.shape[-1] == 1 else linear_rows(index, shape)
 
 

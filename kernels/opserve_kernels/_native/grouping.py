@@ -13,23 +13,23 @@ from opserve_kernels._native.jit import Loop, inline_jit, reads, specialised, wr
 from opserve_kernels._native.pool import parallel_for
 
 _STRIP = 1024
-_SORT_COST = 64  # in passes over the ids
-_SORT_BYTES = 64  # of temporaries, for each id
+_SORT_COST = 64  # A sort takes about as long as this many passes over the ids.
+_SORT_BYTES = 64  # A sort takes this many bytes of temporaries for each id.
 IN_ORDER = np.empty(0, INT64)
 
 
 class Groups(NamedTuple):
-    """Group `g` is rows `order[starts[g]:starts[g + 1]]`, and its result is row `targets[g]`."""
+    """Rows in groups. Group `g` has rows `order[starts[g]:starts[g + 1]]`, and its result goes to row `targets[g]`."""
 
-    members: int  # in all
+    members: int  # This is the number of rows in all groups together.
     starts: Array
-    targets: Array = IN_ORDER  # empty when there is a group for each row of the result
-    order: Array = IN_ORDER  # empty when the rows already lie group by group
+    targets: Array = IN_ORDER  # This is empty when there is a group for each row of the result.
+    order: Array = IN_ORDER  # This is empty when the rows are already sorted by group.
 
 
 @inline_jit
 def groups_within(starts: Array, start: int, stop: int) -> Any:
-    """The groups that begin in a range of the work, where each member and each group counts 1, however skewed."""
+    """Return the groups that begin in a range of work. Each member and each group is one unit, to even out skew."""
     first = end = 0
     for bound in (start, stop):
         low, high = 0, starts.size - 1
@@ -43,7 +43,7 @@ def groups_within(starts: Array, start: int, stop: int) -> Any:
 @specialised
 def _run_loop(dtype: DType) -> Loop:
     def find_starts(ids: Array, starts: Array, fell: Array, start: int, stop: int) -> None:
-        """For each id that rises at rows start + 1 to stop, note where it and those that it skips begin."""
+        """Record where each id first seen in rows start + 1 to stop begins, and likewise any ids that were skipped."""
         for target in range(0 if start else ids[0] + 1):
             starts[target] = 0
         for target in range(ids[-1] + 1, starts.size if stop == ids.size - 1 else 0):
@@ -61,7 +61,7 @@ def _run_loop(dtype: DType) -> Loop:
                 while at + 8 < after.size and after[at + 7] < target:
                     at += 8
                 ahead = 0
-                for i in range(8):  # Counted, since a search would mispredict at each run's end.
+                for i in range(8):  # Counting beats a search, which would mispredict a branch at each run's end.
                     ahead += after[min(at + i, after.size - 1)] < target
                 at += ahead
                 starts[target] = first + 1 + at
@@ -103,9 +103,9 @@ def _by_counting(ids: Array, targets: int) -> Groups:
 def with_groups(
     ids: Array, targets: int, use: Callable[[Groups], None], if_unsorted: Callable[[], None] | None = None
 ) -> None:
-    """`use` the groups of ids in [0, targets), each in its rows' order. The cost follows the ids, however many targets.
+    """Group the rows by their ids in [0, targets), keeping their order within each group, and call `use(groups)`.
 
-    `if_unsorted` takes the place of sorting them.
+    The cost depends on the number of ids, not of targets. If given, `if_unsorted` is called instead of a counting sort.
     """
     if targets > 8 * ids.size + 1024:
         use(_by_sorting(ids))

@@ -11,7 +11,7 @@ from opserve_kernels._native.pool import parallel_for
 from opserve_kernels._native.row_sums import row_sum_loop
 from opserve_kernels._native.values import loader, prefetch_row
 
-_AHEAD = 16  # How many rows ahead to prefetch.
+_AHEAD = 16  # The loop prefetches this many rows ahead.
 _TILE = 2048
 
 
@@ -66,9 +66,9 @@ def _group_loop(name: str, dtype: DType, onto: bool, weighted: bool) -> Loop:
 def fold_groups(
     name: str, out: Array, data: Array, groups: Groups, weights: Array | None = None, onto: bool = False
 ) -> None:
-    """Fold each group of rows of `data` into its row of `out`, or `onto` what that row holds.
+    """Fold each group of rows of `data` into its row of `out`. With `onto`, start from what that row holds.
 
-    `weights` has one for each member, in the groups' order.
+    `weights` has one weight for each member, in the groups' order.
     """
     weighted = weights is not None
     loop = row_sum_loop(name, data.dtype, data.shape[1], weighted) or _group_loop(name, data.dtype, onto, weighted)

@@ -1,4 +1,4 @@
-"""The few steps that Numba's Python cannot say, written in LLVM IR."""
+"""The few steps that Numba cannot express in Python, written in LLVM IR."""
 
 from collections.abc import Callable
 from functools import cache
@@ -23,7 +23,7 @@ def define(typing: Callable[..., Any]) -> Compiled:
 
 
 def reinterpret_as(dtype: DType) -> Compiled:
-    """A step that reads a value's bits as another type of the same width."""
+    """Return a step that reads a value's bits as another type of the same width."""
     target = numba.from_dtype(dtype)
 
     def reinterpret(typing: Any, value: Any) -> Any:
@@ -37,7 +37,7 @@ def reinterpret_as(dtype: DType) -> Compiled:
 
 @cache
 def has_fp16_conversion() -> bool:
-    """Whether the target widens FP16 in hardware. Without that, LLVM would call a routine that Numba does not link."""
+    """Return whether the CPU widens FP16 in hardware. If not, LLVM would call a routine that Numba does not link."""
     triple, _, features = cpu_target.target_context.codegen().magic_tuple()
     return triple.startswith(("aarch64", "arm64")) or {"+f16c", "+avx"} <= set(features.split(","))
 
@@ -51,7 +51,7 @@ def widen_fp16(typing: Any, bits: Any) -> Any:
 
 
 def stack_array(dtype: DType, count: int) -> Compiled:
-    """A step that gives an array of `count` items on the loop's own stack."""
+    """Return a step that allocates an array of `count` items on the loop's stack."""
     array_type = writes(dtype)
 
     def allocate(typing: Any) -> Any:
@@ -74,7 +74,7 @@ def address(context: Any, builder: Any, array_type: Any, array: Any) -> Any:
 
 @define
 def copy_bytes(typing: Any, target: Any, source: Any, count: Any) -> Any:
-    """`memcpy` between two arrays. With a constant count it becomes a few moves."""
+    """Copy bytes between two arrays with `memcpy`. A constant count compiles to a few moves."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         addresses = (address(context, builder, *pair) for pair in zip((target, source), arguments, strict=False))
@@ -98,7 +98,7 @@ def prefetch(typing: Any, row: Any, offset: Any) -> Any:
 
 @define
 def flattened(typing: Any, matrix: Any) -> Any:
-    """A contiguous array as one row. Numba's own `reshape` calls out to C."""
+    """Return a 1-D view of a contiguous array. Numba's own `reshape` would call a C function."""
     assert matrix.layout == "C"
     row_type = matrix.copy(ndim=1)
 

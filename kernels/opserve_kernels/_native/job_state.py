@@ -1,4 +1,4 @@
-"""The memory that the pool's threads share, and the steps by which compiled code uses it, without the GIL."""
+"""The job state that the pool's threads share, and the steps that let compiled code use it without the GIL."""
 
 from typing import Any
 
@@ -30,14 +30,15 @@ def _cell(builder: Any, index: Any) -> Any:
 def _call_loop(context: Any, builder: Any, address: Any, types: Any, words: list[Any]) -> Any:
     """Call compiled code in Numba's convention, and return whether it raised an error."""
     kind = context.call_conv.get_function_type(numba.void, types)
-    results = [cgutils.alloca_once(builder, each.pointee) for each in kind.args[:2]]  # a value and an exception
+    # Numba's convention starts with two pointers, for the return value and for an exception.
+    results = [cgutils.alloca_once(builder, each.pointee) for each in kind.args[:2]]
     status = builder.call(builder.inttoptr(address, kind.as_pointer()), [*results, *words])
     return builder.zext(builder.icmp_signed(">", status, _STATUS(0)), _WORD)
 
 
 @define
 def call_in_pieces(typing: Any, dispatcher: Any, loop: Any, arguments: Any, count: Any, pieces: Any) -> Any:
-    """Pack a loop's address and arguments for threads that know nothing of their types, and give them to the pool."""
+    """Pack a loop's address and arguments, so that threads can run it without knowing the types, and dispatch it."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         words = context.get_arg_packer(arguments).as_arguments(builder, cgutils.unpack_tuple(builder, values[2]))
@@ -86,7 +87,7 @@ def compare_and_swap(typing: Any, cell: Any, old: Any, new: Any) -> Any:
 
 
 def _lock_call(name: str, result: Any, *flags: int) -> Any:
-    """Python's own locks work on every system, and need no GIL."""
+    """Return a step that calls one of Python's lock functions, which work on every system and need no GIL."""
 
     def call(typing: Any, lock: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
@@ -114,7 +115,7 @@ def yield_cpu(typing: Any) -> Any:
 
 @define
 def pause_cpu(typing: Any) -> Any:
-    """Tell the CPU that this is a spin, so that it favours the core's other hardware thread."""
+    """Tell the CPU that this thread is spinning, so that it favours the core's other hardware thread."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         if builder.module.triple.startswith("x86"):

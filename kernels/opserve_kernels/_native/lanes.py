@@ -28,10 +28,10 @@ register_model(_LanesType)(_LanesModel)
 
 
 class Lanes(NamedTuple):
-    zeros: Compiled  # () -> sums
-    add: Compiled  # sums, array, offset, weight -> sums + weight * the array's elements from that offset on
-    store: Compiled  # FP32 array, sums
-    total: Compiled  # sums -> their sum
+    zeros: Compiled  # `zeros()` returns sums that are all zero.
+    add: Compiled  # `add(sums, array, offset, weight)` returns sums + weight * array[offset : offset + count].
+    store: Compiled  # `store(array, sums)` writes the sums to an FP32 array.
+    total: Compiled  # `total(sums)` returns the sum of all the lanes.
 
 
 def _load_as_floats(builder: Any, start: Any, dtype: DType, count: int) -> Any:
@@ -48,7 +48,7 @@ def has_lanes(dtype: DType) -> bool:
 
 
 def lanes(dtype: DType, count: int) -> Lanes:
-    """Steps on `count` sums of FP32, FP16 or BF16 elements. Nothing checks that an array holds that many."""
+    """Return the steps for `count` sums of FP32, FP16 or BF16 elements. They do not check an array's length."""
     sums, floats = _LanesType(count), ir.VectorType(ir.FloatType(), count)
 
     def zeros(typing: Any) -> Any:

@@ -15,10 +15,10 @@ from opserve_kernels._datatypes import INT64, Array, DType, Shape
 from opserve_kernels._native.jit import FLOAT, Compiled, Loop, inline_jit, reads, specialised, stored, writes
 from opserve_kernels._native.pool import parallel_for
 
-UnaryStep: TypeAlias = Callable[[DType, DType], Compiled]  # The types of x and the result give `step(x)`.
-BinaryStep: TypeAlias = Callable[[DType, DType], Compiled]  # The types of x and y give `step(x, y, numbers)`.
+UnaryStep: TypeAlias = Callable[[DType, DType], Compiled]  # It builds `step(x)` for the types of x and the result.
+BinaryStep: TypeAlias = Callable[[DType, DType], Compiled]  # It builds `step(x, y, numbers)` for the types of x and y.
 
-_DECIDING_STRIP = 1 << 14  # Pairs judged between looks for a mismatch.
+_DECIDING_STRIP = 1 << 14  # A conjunction compares this many pairs between checks for an early exit.
 _SHORT_ROW, _LONG_ROW = 64, 1024
 
 
@@ -27,7 +27,7 @@ def _unary_loop(make_step: UnaryStep, x_type: DType, out_type: DType) -> Loop:
     step = make_step(x_type, out_type)
 
     def map_elements(x: Array, out: Array, start: int, stop: int) -> None:
-        elements, results = x[start:stop], out[start:stop]  # Counting from 0 spares a test for negative indices.
+        elements, results = x[start:stop], out[start:stop]  # Indexing from 0 avoids Numba's negative-index test.
         for i in range(elements.size):
             results[i] = step(elements[i])
 
@@ -42,9 +42,9 @@ def map_unary(make_step: UnaryStep, out: Array, x: Array) -> None:
 
 @lru_cache(maxsize=1024)
 def _walk(x_shape: Shape, y_shape: Shape) -> tuple[Array, int, int, int]:
-    """Rows of (size, x's stride, y's stride) for the merged axes, innermost first, and the number of pairs.
+    """Plan a broadcast. Return the merged axes, the number of pairs, and how many times to repeat x and y first.
 
-    Then how often to repeat x and y first: one short row, repeated, fills vectors.
+    Each axis is (size, x's stride, y's stride), innermost first. A single short row is repeated to fill SIMD vectors.
     """
     shape = broadcast(x_shape, y_shape)
     axes: list[list[int]] = []
@@ -68,7 +68,7 @@ def _walk(x_shape: Shape, y_shape: Shape) -> tuple[Array, int, int, int]:
 
 @specialised
 def _binary_loop(make_step: BinaryStep, x_type: DType, y_type: DType, out_type: DType, conjunction: bool) -> Loop:
-    """With `conjunction`, `out` is one BOOL, which starts true, and which any pair may make false."""
+    """Build the loop over pairs. With `conjunction`, `out` is one BOOL that starts true and any pair may make false."""
     step = make_step(x_type, y_type)
 
     @inline_jit

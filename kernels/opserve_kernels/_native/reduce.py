@@ -1,7 +1,7 @@
 """Reductions over axes.
 
-An axis is cut into blocks by shape alone, and the blocks' states are reduced in turn. That bounds the rounding error,
-gives threads their pieces, and keeps every bit the same on any number of them.
+An axis is cut into blocks that depend only on the shape, and the blocks' states are then reduced too. That bounds the
+rounding error, gives the threads pieces to work on, and makes the result identical for any number of threads.
 """
 
 import math
@@ -35,14 +35,14 @@ class _Stage(NamedTuple):
     loop: Compiled
     source_shape: Shape
     target_shape: Shape
-    state: DType | None  # the target's type; None when the target is the result
+    state: DType | None  # This is the target's type, or None when the target is the final result.
     block: int
     tasks: int
 
 
 @lru_cache(maxsize=1024)
 def _stages(name: str, source: DType, result: DType, shape: Shape, axes: Shape) -> list[_Stage] | None:
-    """None if the values must first be brought together on one axis."""
+    """Plan the stages of a reduction, or return None if the reduced axes must first be merged into one by a copy."""
     shape, axes = merge_axes(shape, axes)
     in_order = name == "prod" and source in INEXACT
     if in_order and len(axes) > 1:
@@ -70,7 +70,7 @@ def _stages(name: str, source: DType, result: DType, shape: Shape, axes: Shape) 
         if inner > 1:
             loop = column_loop(*options)
         elif streams and length >= _LONG_ROW:
-            # Twins keep abreast only as far as the shorter goes, so the blocks are made nearly equal.
+            # Two blocks are folded together only up to the shorter one's length, so they are made nearly equal.
             loop, block, tasks = twin_row_loop(name, source, result, last), -(-length // blocks), -(-tasks // 2)
         else:
             loop = row_loop(*options, fixed_length(outer, length))

@@ -9,9 +9,9 @@ from opserve_kernels._native.values import loader, unchanged
 
 _TILE_BYTES = 1 << 14  # The states of a tile of columns stay in the first-level cache while rows stream past.
 _SHORT_ROW, _MANY_ROWS = 16, 4096
-_STREAMS = 8  # Rows that are read at once, far apart. That cuts the traffic to the states, and suits the memory.
+_STREAMS = 8  # Reading this many distant rows at once updates the states less often and uses the memory better.
 _NARROW_STEPS = 16  # A sum of 128 rows fits its partial type.
-_SPAN = 256  # Narrower rows are taken several at a time, to fill vectors.
+_SPAN = 256  # Rows narrower than this are read several at a time, to fill SIMD vectors.
 
 
 def tile_width(state: DType) -> int:
@@ -19,17 +19,20 @@ def tile_width(state: DType) -> int:
 
 
 def column_block(inner: int, itemsize: int) -> int:
-    """Rows in a block: enough that its states are small beside it, few enough to leave pieces for threads."""
+    """Return the number of rows in a block.
+
+    It is large enough that the block's states are small in comparison, and small enough to leave work for all threads.
+    """
     return min(max((1 << 18) // (inner * itemsize), 64), FP64_TERMS // 2)
 
 
 def fixed_length(rows: int, length: int) -> int:
-    """Many short rows get a loop for their length, which unrolls. Otherwise 0."""
+    """Return `length` if there are many short rows, which get an unrolled loop for that length, and otherwise 0."""
     return length if length <= _SHORT_ROW and rows >= _MANY_ROWS else 0
 
 
 def _stage(name: str, source: DType, result: DType, first: bool, last: bool) -> tuple[Fold, DType, DType]:
-    """The fold for one stage, and the types that it reads and writes. Only the first lifts; only the last finishes."""
+    """Return a stage's fold, input type and output type. Only the first stage lifts, and only the last finishes."""
     fold = fold_for(name, source, result)
     if not first:
         fold, source = fold._replace(lift=unchanged, partial_sum=None, scan=None), fold.state
@@ -39,9 +42,9 @@ def _stage(name: str, source: DType, result: DType, first: bool, last: bool) -> 
 
 
 def _few_terms(fold: Fold, source: DType) -> tuple[Compiled, Compiled, Compiled]:
-    """Steps to lift, merge and then widen a handful of elements, in a narrower type than the state if one will do.
+    """Return steps that lift, merge and then widen a few elements, in a narrower type than the state if possible.
 
-    They are never reordered: a loop's vector body and its remainder must round alike, wherever threads cut it.
+    They are never reordered, since a loop's vector body and its remainder must round alike wherever threads cut it.
     """
     if fold.partial_sum is None:
         return fold.lift, inline_jit(fold.merge.py_func), unchanged  # type: ignore[attr-defined]
@@ -78,7 +81,7 @@ def row_loop(name: str, source: DType, result: DType, first: bool, last: bool, l
 
 @specialised
 def twin_row_loop(name: str, source: DType, result: DType, last: bool) -> Loop:
-    """For a tensor that misses the cache: each task folds a block from its first half, and one from its second."""
+    """Build the row loop for a tensor too large for the cache. Each task folds one block from each half of it."""
     fold, source, result = _stage(name, source, result, True, last)
     fold_runs, lift, merge, finish = twin_folder(fold, source), fold.lift, fold.merge, fold.finish
 
@@ -105,7 +108,7 @@ def column_loop(name: str, source: DType, result: DType, first: bool, last: bool
     identity, lift, merge, finish = fold.identity, fold.lift, fold.merge, fold.finish
     few, join, widen = _few_terms(fold, source)
     width, regroups = tile_width(fold.state), name != "prod"
-    # Sums of narrow types stay in their partial type for some steps. For FP32 that would cost the result a digit.
+    # Types under 4 bytes are summed in their partial type for several steps. For FP32, that would lose a digit.
     narrow = fold.partial_sum is not None and source.itemsize < 4
     partial_type = fold.partial_sum if fold.partial_sum is not None and narrow else fold.state
     new_states, new_partials, zero = (

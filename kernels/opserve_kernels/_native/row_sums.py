@@ -1,4 +1,4 @@
-"""The fast loop for sums and means of groups of float rows, which is what most embedding bags are."""
+"""The fast loop for sums and means of groups of float rows, which covers most embedding bags."""
 
 from typing import Any
 
@@ -12,8 +12,8 @@ from opserve_kernels._native.lanes import has_lanes, lanes
 from opserve_kernels._native.values import loader, prefetch_span, storer
 
 _LANE_COUNTS = (64, 32, 16, 8)  # 64 FP32s fill half of AVX2's registers.
-_FP32_TERMS = 128  # An FP32 sum of this many stays within 1e-5 of the sum of magnitudes.
-_AHEAD_BYTES = 8192  # Narrow rows are done sooner, so more of them must be on their way.
+_FP32_TERMS = 128  # An FP32 sum of this many terms errs by at most 1e-5 of the sum of magnitudes.
+_AHEAD_BYTES = 8192  # The prefetch distance is in bytes, since narrow rows finish sooner and need more in flight.
 _CACHE_LINE = 64
 _CACHED_BYTES = 1 << 21  # A table this small gains nothing from prefetching.
 
@@ -28,7 +28,7 @@ def _sum_loop(dtype: DType, count: int, mean: bool, weighted: bool) -> Loop:
 
     @inline_jit
     def sum_block(tile: Array, width: int, order: Array, weights: Array, members: Any, fetches: bool) -> Any:
-        """The sums of some members' rows, from where `tile` starts in the first row of the flattened table."""
+        """Sum a tile of columns over the members' rows. `tile` is the flattened table from the tile's start on."""
         sums = zeros()
         if not order.size:
             for member in members:
@@ -52,7 +52,7 @@ def _sum_loop(dtype: DType, count: int, mean: bool, weighted: bool) -> Loop:
             first, end = starts[group], starts[group + 1]
             result, divisor = out[targets[group] if targets.size else group], max(end - first, 1)
             for tile in range(0, width, count):
-                left = min(tile, width - count)  # The last tile overlaps the one before, rather than run over.
+                left = min(tile, width - count)  # The last tile overlaps the previous one, to stay in the row.
                 target = result[left:]
                 for at in range(first, max(end, first + 1), _FP32_TERMS):
                     members = range(np.uint64(at), np.uint64(min(at + _FP32_TERMS, end)))
@@ -71,7 +71,7 @@ def _sum_loop(dtype: DType, count: int, mean: bool, weighted: bool) -> Loop:
 
 
 def row_sum_loop(name: str, dtype: DType, width: int, weighted: bool) -> Compiled | None:
-    """The loop for this fold, if it is one that vectors of FP32 serve."""
+    """Return the loop for this fold, or None if the fold cannot use FP32 vectors."""
     if not has_lanes(dtype) or name not in ("sum", "mean") or width < _LANE_COUNTS[-1]:
         return None
     return _sum_loop(dtype, next(count for count in _LANE_COUNTS if count <= width), name == "mean", weighted)

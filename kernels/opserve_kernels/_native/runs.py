@@ -10,10 +10,10 @@ from opserve_kernels._native.jit import Compiled, inline_jit
 from opserve_kernels._native.lanes import has_lanes, lanes
 from opserve_kernels._native.values import loader, unchanged
 
-ROW_BLOCK = 1 << 15  # the longest run
-DECIDING_STRIP = 4096  # How often `all` and `any` look for an early answer.
+ROW_BLOCK = 1 << 15  # No run is longer than this.
+DECIDING_STRIP = 4096  # `all` and `any` check for an early answer after this many elements.
 _LANES = 32
-_LANE_STRIP = 96 * _LANES  # With the sum across lanes, no FP32 sum has over 128 terms.
+_LANE_STRIP = 96 * _LANES  # This keeps each FP32 sum within 128 terms, counting the sum across lanes.
 
 
 def _sums_in_lanes(source: DType, twice: bool) -> Compiled:
@@ -44,14 +44,14 @@ def _scan_of(fold: Fold, source: DType) -> Scan:
     lift, merge, widen = fold.lift, fold.merge, fold.state.type
     if fold.partial_sum is None or source.itemsize > 1:
         return Scan(fold.identity, inline_jit(lambda state, element: merge(state, lift(element))), unchanged)
-    load, enough = loader(source), np.uint16 if source == BOOL else np.int32  # for the sum of a whole run
+    load, enough = loader(source), np.uint16 if source == BOOL else np.int32  # This type holds the sum of a whole run.
     return Scan(
         enough(0), inline_jit(lambda total, element: enough(total + load(element))), inline_jit(lambda t: widen(t))
     )
 
 
 def twin_folder(fold: Fold, source: DType) -> Compiled:
-    """A step that folds two runs of one length to two states. Memory serves two streams faster than one."""
+    """Return a step that folds two equally long runs to two states. Memory serves two streams faster than one."""
     if fold.partial_sum is FP32 and has_lanes(source):
         return _sums_in_lanes(source, True)
     start, step, end = _scan_of(fold, source)
@@ -66,7 +66,7 @@ def twin_folder(fold: Fold, source: DType) -> Compiled:
 
 
 def run_folder(fold: Fold, source: DType) -> Compiled:
-    """A step that folds a run, which is not empty, to one state."""
+    """Return a step that folds a non-empty run to one state."""
     if fold.partial_sum is FP32 and has_lanes(source):
         sum_runs = _sums_in_lanes(source, False)
         return inline_jit(lambda run: sum_runs(run, run)[0])

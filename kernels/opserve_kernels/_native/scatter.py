@@ -1,4 +1,4 @@
-"""Scatters. Each row takes its updates in index order, on any number of threads."""
+"""The scatter kernels. Each row gets its updates in index order, on any number of threads."""
 
 from functools import partial
 from typing import Any
@@ -46,7 +46,7 @@ def _scatter_loop(adds: bool, dtype: DType, index_type: DType, fixed_width: int)
         targets, sources = new_list(), new_list()
         for first in range(0, rows.size, _STRIP):
             strip, found = rows[first : first + _STRIP], np.uint64(0)
-            for i in range(strip.size):  # Without a branch, which would be mispredicted half the time.
+            for i in range(strip.size):  # This loop has no branch, since one would be mispredicted half the time.
                 row = wrapped(strip[i], count)
                 targets[found], sources[found] = row, first + i
                 found += np.uint64(row - np.uint64(low) < np.uint64(high - low))
@@ -66,7 +66,7 @@ def _scatter_loop(adds: bool, dtype: DType, index_type: DType, fixed_width: int)
 def _apply(adds: bool, table: Array, rows: Array, updates: Array) -> None:
     width = table.shape[1]
     loop = _scatter_loop(adds, table.dtype, rows.dtype, width if width in ((1,) if adds else FIXED_SIZES) else 0)
-    # Every thread reads all the indices, which pays only for wide rows, or for a table that misses the cache.
+    # Every thread reads all the indices, so threads help only with wide rows or a table too large for the cache.
     shared = width * table.itemsize >= _SHARED_ROW_BYTES or table.nbytes > _CACHED_BYTES
     parallel_for(loop, len(table), 2 * updates.nbytes if shared else 0, table, rows, updates, per_thread=1)
 
@@ -75,7 +75,7 @@ def _add(out: Array, index: Array, updates: Array) -> None:
     if not updates.size:
         return
     table, updates = as_rows(out, index.shape[-1]), as_rows(updates, index.ndim - 1)
-    if out.dtype in HALVES:  # A row's updates must meet in FP32 before it is rounded.
+    if out.dtype in HALVES:  # A row's updates must be summed in FP32 before the row is rounded.
         rows = linear_rows(index, out.shape)
         with_groups(rows, len(table), partial(fold_groups, "ordered_fp32_sum", table, updates, onto=True))
         return

@@ -1,4 +1,4 @@
-"""`argmax` and `argmin`: the first position of the top key."""
+"""The `argmax` and `argmin` kernels, which find the first position of the highest key."""
 
 import math
 from functools import lru_cache
@@ -30,7 +30,7 @@ def _row_loop(dtype: DType, largest: bool, length: int) -> Loop:
         row, part = divmod(start, tops.shape[1])
         for _ in range(start, stop):
             run = x[row, part * block : (part + 1) * block]
-            # Vectors find the winning strip, and only that one is searched for the position.
+            # A vectorised pass finds the strip with the best key, and only that strip is searched for the position.
             top, winner = lowest, 0
             for first in range(0, run.size, strip):
                 candidate = top_of(run[first : first + strip])
@@ -38,7 +38,7 @@ def _row_loop(dtype: DType, largest: bool, length: int) -> Loop:
                     top, winner = candidate, first
             run = run[winner : winner + strip]
             offset = place(strip)
-            for i in range(run.size):  # To its end, in vectors: that beats a branch which is mispredicted.
+            for i in range(run.size):  # A vectorised scan of the whole strip is faster than a mispredicted exit.
                 offset = min(offset, place(i) if key(run[i]) == top else place(strip))
             tops[row, part], positions[row, part] = top, part * block + winner + offset
             part += 1
@@ -80,7 +80,7 @@ def _column_loop(dtype: DType, largest: bool) -> Loop:
                 run = x[outer, first + row, left:right]
                 for i in range(run.size):
                     candidate, top = key(run[i]), best[i]
-                    # Rows only rise, so a maximum can stand in for a masked store, which is slow on many CPUs.
+                    # Row numbers only increase, so a maximum can replace a masked store, which is slow on many CPUs.
                     best_rows[i] = max(best_rows[i], np.int32(row) if candidate > top else np.int32(0))
                     best[i] = max(top, candidate)
             for i in range(tile_tops.size):
@@ -93,7 +93,7 @@ def _column_loop(dtype: DType, largest: bool) -> Loop:
 def _plan(
     dtype: DType, largest: bool, outer: int, length: int, inner: int
 ) -> tuple[Compiled, Shape, Shape, DType, int, int]:
-    """The loop, its source's and its targets' shapes, the keys' type, a block's length, and the number of tasks."""
+    """Return the loop, its source and target shapes, the key type, the block length and the number of tasks."""
     block = ROW_BLOCK if inner == 1 else 2 * column_block(inner, dtype.itemsize)
     blocks, columns = -(-length // block), () if inner == 1 else (inner,)
     loop = _row_loop(dtype, largest, fixed_length(outer, length)) if inner == 1 else _column_loop(dtype, largest)

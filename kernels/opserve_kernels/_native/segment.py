@@ -19,7 +19,10 @@ _MAX_TABLES = 8
 
 
 def _needs_counts(name: str, dtype: DType) -> bool:
-    """Otherwise a segment is empty, and so 0, just when its state is still the identity."""
+    """Return whether the fold needs each segment's row count.
+
+    The other folds write 0, as for an empty segment, exactly when the state is still the identity.
+    """
     return name.endswith("mean") or (name in ("min", "max") and dtype not in FLOATS)
 
 
@@ -81,7 +84,7 @@ def _accurate(name: str, dtype: DType, terms: int) -> str:
 
 
 def _by_tables(name: str, out: Array, data: Array, ids: Array) -> None:
-    """Accumulate parts of the rows into tables of states. The number of parts follows the shapes, not the threads."""
+    """Accumulate each part of the rows into its own table of states. The parts depend on shapes, not on threads."""
     name = _accurate(name, data.dtype, ids.size)
     nbytes = data.nbytes + ids.nbytes
     parts = max(1, min(_MAX_TABLES, nbytes // PIECE_BYTES, ids.size // (8 * len(out))))
@@ -107,7 +110,7 @@ def _reduce_rows(name: str, out: Array, data: Array, ids: Array) -> None:
 
 
 def real_rows(tensor: Array, leading_axes: int) -> Array:
-    """Complex rows add up as real rows of twice the width."""
+    """Return the tensor as rows. Complex rows become real rows of twice the width, which add up the same way."""
     rows = as_rows(tensor, leading_axes)
     return rows.view(component(rows.dtype)) if rows.dtype in COMPLEX else rows
 

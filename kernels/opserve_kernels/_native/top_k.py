@@ -1,4 +1,4 @@
-"""`top_k`: a heap of the best so far, which vectors skip past wherever a strip holds nothing better."""
+"""The `top_k` kernel. It keeps a heap of the best values, and a vectorised test skips strips with nothing better."""
 
 from typing import Any
 
@@ -37,7 +37,7 @@ def _select_loop(dtype: DType, largest: bool) -> Loop:
     key = inline_jit(lambda value: integer(rank(value) ^ flip))
 
     def select(x: Array, all_keys: Array, all_positions: Array, values: Array, start: int, stop: int) -> None:
-        """x is [rows, length]. The others are [rows, parts, k], for the best of each part of a row."""
+        """Select the best k of each part of a row. x is [rows, length], and the other arrays are [rows, parts, k]."""
         _, parts, k = values.shape
         for task in range(start, stop):
             row, part = divmod(task, parts)
@@ -54,7 +54,7 @@ def _select_loop(dtype: DType, largest: bool) -> Loop:
                     for i in range(strip.size):
                         if key(strip[i]) > keys[0]:
                             _sift_down(keys, positions, k, 0, key(strip[i]), at + i)
-            for size in range(k - 1, -1, -1):  # The worst leaves first, and goes to the back.
+            for size in range(k - 1, -1, -1):  # The heap gives up its worst entry first, so fill from the back.
                 worst = positions[0]
                 _sift_down(keys, positions, size, 0, keys[size], positions[size])
                 positions[size], values[row, part, size] = worst, x[row, worst]
@@ -63,7 +63,7 @@ def _select_loop(dtype: DType, largest: bool) -> Loop:
 
 
 def _select(values: Array, positions: Array, x: Array, largest: bool) -> None:
-    """The best of each row of x, into [rows, parts, k]."""
+    """Write the best k of each part of each row of x into `values` and `positions`, which are [rows, parts, k]."""
     keys = empty(values.shape, ranking(x.dtype, True).dtype)
     tasks, nbytes = len(x) * values.shape[1], x.nbytes + 64 * values.size
     parallel_for(_select_loop(x.dtype, largest), tasks, nbytes, stored(x), keys, positions, stored(values))
@@ -75,7 +75,7 @@ def _top_of_rows(values: Array, indices: Array, x: Array, largest: bool) -> None
     if parts < 2:
         _select(values.reshape(rows, 1, k), indices.reshape(rows, 1, k), x, largest)
         return
-    # Too few rows for the threads: take the best of each part, then the best of those.
+    # There are too few rows to occupy the threads, so take the best of each part of a row, then the best of those.
     finalists, positions = empty((rows, parts, k), x.dtype), empty((rows, parts, k), INT64)
     places = empty((rows, 1, k), INT64)
     _select(finalists, positions, x, largest)

@@ -12,7 +12,7 @@ from opserve_kernels._native.jit import Compiled, inline_jit, storage
 _float_from_bits = reinterpret_as(FP32)
 _bits_of_float = reinterpret_as(INT32)
 _CACHE_LINE = 64
-_PREFETCHED_BYTES = 512  # Further along a row, the hardware has caught on.
+_PREFETCHED_BYTES = 512  # The hardware prefetcher takes over for the rest of a row.
 
 
 @inline_jit
@@ -54,7 +54,7 @@ def unchanged(value: Any) -> Any:
 
 @cache
 def loader(dtype: DType) -> Compiled:
-    """Stored element to number: a half becomes FP32, and a BOOL byte 0 or 1."""
+    """Return a step that turns a stored element into a number. FP16 and BF16 become FP32, and a BOOL byte 0 or 1."""
     if dtype == FP16:
         return widen_fp16 if has_fp16_conversion() else _widen_fp16_in_software
     if dtype == BOOL:
@@ -64,7 +64,7 @@ def loader(dtype: DType) -> Compiled:
 
 @cache
 def storer(dtype: DType) -> Compiled:
-    """Number to stored element: floats round to nearest even, and integers wrap."""
+    """Return a step that turns a number into a stored element. Floats round to nearest even, and integers wrap."""
     if dtype in HALVES:
         return _round_to_fp16 if dtype == FP16 else _round_to_bf16
     cast = storage(dtype).type
@@ -80,16 +80,16 @@ def is_nonzero(dtype: DType) -> Compiled:
 
 
 class Ranking(NamedTuple):
-    """Maps elements to integers whose largest is the one wanted. Unlike a float maximum with NaN, that vectorises."""
+    """A map from elements to integer keys, of which the largest wins. Unlike a float max with NaN, that vectorises."""
 
     dtype: DType
     key: Compiled
-    element: Compiled  # the inverse of `key`
+    element: Compiled  # This is the inverse of `key`.
 
 
 @cache
 def ranking(dtype: DType, largest: bool) -> Ranking:
-    """NaN gets the top key either way, and the two zeros share one."""
+    """Return the ranking for a maximum or a minimum. In both, NaN gets the top key, and 0.0 and -0.0 share a key."""
     if dtype not in FLOATS:
         integer, load = storage(dtype).type, loader(dtype)
         flip = integer(0) if largest else ~integer(0)
@@ -118,7 +118,7 @@ def ranking(dtype: DType, largest: bool) -> Ranking:
 
 @inline_jit
 def wrapped(index: Any, size: Any) -> Any:
-    """A checked index counted from the front. It is unsigned, which spares Numba's own wrap-around."""
+    """Make a checked index non-negative. The result is unsigned, so Numba skips its own negative-index test."""
     return np.uint64(index + size if index < 0 else np.int64(index))
 
 
@@ -126,7 +126,7 @@ def wrapped(index: Any, size: Any) -> Any:
 def prefetch_span(array: Any, first: int, nbytes: int) -> None:
     for offset in range(0, nbytes, _CACHE_LINE):
         prefetch(array, first + offset)
-    if nbytes > 8:  # More than one number may end in a further line, since a table can start anywhere.
+    if nbytes > 8:  # A table can start at any address, so a span of several numbers may reach another cache line.
         prefetch(array, first + nbytes - 1)
 
 

@@ -1,1 +1,1 @@
-"""The `ort-cpu` back end: each op is a small generated ONNX graph. `kernels.py` lists them by op."""
+"""The ONNX Runtime back ends, in which each op is a small generated ONNX graph. `kernels.py` lists them by op."""

@@ -1,6 +1,6 @@
 """Copies bytes between the host and a device.
 
-Each copy is a session's run, which releases the GIL. ONNX Runtime holds it in `update_inplace` and in `bind_input`.
+Each copy runs a session, because that releases the GIL. ONNX Runtime holds it in `update_inplace` and `bind_input`.
 """
 
 from contextlib import suppress
@@ -29,11 +29,11 @@ class Copier:
         self._spare_byte = self.allocate(1)
 
     def allocate(self, nbytes: int) -> Any:
-        """Return memory from outside the arena, where a lasting tensor would pin a larger block."""
+        """Allocate device memory outside the arena, since a long-lived tensor in the arena would pin a larger block."""
         return onnxruntime.OrtValue.ortvalue_from_shape_and_type([nbytes], np.uint8, self._memory, 0)
 
     def upload(self, array: Array, target: Any = None, options: Any = None) -> Any:
-        """Return the device's copy of the array's bytes. It lies in `target`, or else in the arena."""
+        """Copy the array's bytes to the device, into `target` or else into the arena, and return the copy."""
         binding, flat = self._uploader.io_binding(), array.reshape(-1).view(UINT8)
         bind_input(binding, "x", flat)
         if target is None:

@@ -19,7 +19,7 @@ from opserve_kernels._placement import Allocation, on_device
 _PROVIDER = Provider(
     "CUDAExecutionProvider",
     "cuda",
-    # TF32 keeps 10 bits of an FP32's 23. The exhaustive search runs again for each new shape.
+    # TF32 is off, since it keeps only 10 of FP32's 23 bits. An exhaustive search would run again for each new shape.
     {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"},
     {"session.use_env_allocators": "1"},
 )
@@ -48,7 +48,7 @@ def _total_bytes() -> int:
 
 
 def _share_one_arena() -> None:
-    """Otherwise each session would keep its own peak."""
+    """Make all sessions share one memory arena. Otherwise each would hold on to its own peak usage."""
     kind, default = onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, onnxruntime.OrtMemType.DEFAULT
     memory, growth = (
         onnxruntime.OrtMemoryInfo("Cuda", kind, 0, default),
@@ -62,7 +62,7 @@ def _largest(g: Graph, x: Value) -> Value:
 
 
 def _check_cudnn(device: Device) -> None:
-    """ONNX Runtime starts without cuDNN, and misses it only in a node that needs it, as this one does."""
+    """Check for cuDNN by running a node that needs it. ONNX Runtime starts without cuDNN, and fails only then."""
     try:
         run_graph(on_device(FP32, (2, 1, 2), Allocation(device)), _largest, x=np.zeros((2, 2, 2), FP32))
     except UnsupportedError as error:
@@ -79,7 +79,7 @@ def open_device() -> Device:
     total_bytes = _total_bytes()
     onnxruntime.set_default_logger_severity(FATAL_ONLY)
     try:
-        with contextlib.redirect_stdout(io.StringIO()):  # It prints what it misses, and the next call raises that.
+        with contextlib.redirect_stdout(io.StringIO()):  # This prints missing libraries; the next call raises for them.
             onnxruntime.preload_dlls()
         _share_one_arena()
         device = Device("CUDA", _PROVIDER, CudaGraph, total_bytes)

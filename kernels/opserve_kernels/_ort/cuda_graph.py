@@ -1,4 +1,4 @@
-"""Writes the same graphs in the nodes and types that ONNX Runtime's CUDA provider has, and gets right."""
+"""Builds the same graphs from only the nodes and types that ONNX Runtime's CUDA provider computes correctly."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -9,7 +9,7 @@ from opserve_kernels._datatypes import BOOL, FLOATS, FP32, FP64, INT32, INT64
 from opserve_kernels._errors import UnsupportedError
 from opserve_kernels._ort.graph import COMPARISONS, Fold, Graph, Value
 
-_LIMB = 2**22  # 2^31 of these add up exactly in FP64.
+_LIMB = 2**22  # A sum of 2^31 values below this is exact in FP64.
 _HALF = 2**32
 
 
@@ -17,7 +17,7 @@ class CudaGraph(Graph):
     copy_options: Mapping[str, str] = {"enable_cudnn": "0"}
 
     def provider_options(self) -> Mapping[str, str]:
-        """By default, a session holds a cuBLAS and a cuDNN handle, and one more of each for every run at once."""
+        """Limit the session's handles. By default it has one each for cuBLAS and cuDNN, and more per concurrent run."""
         uses_cudnn = any(node.op_type.startswith("Reduce") for node in self._nodes)
         return {"use_ep_level_unified_stream": "1", "enable_cudnn": str(int(uses_cudnn))}
 
@@ -31,19 +31,19 @@ class CudaGraph(Graph):
         raise UnsupportedError("CUDA's TopK does not promise the order of ties; use the native back end")
 
     def first_extreme(self, how: str, values: Value, fold: Fold) -> Value:
-        """Its ArgMax takes no integers, and gives 2^31 - 1 where all values are infinite."""
+        """Find the position without CUDA's ArgMax, which takes no integers and gives 2^31 - 1 if all are infinite."""
         best = self.exact_fold(how, values, fold, lambda per_group: per_group)
         length = self("Gather", self("Shape", values), 1)
         positions = self("Reshape", self("Range", self.constant(0), length, 1), self.constant([-1, 1]))
         return fold("min", self.where(self("Not", self("Equal", values, best)), 2**31, self.cast(positions, FP64)))
 
     def exact_fold(self, how: str, values: Value, fold: Fold, spread: Callable[[Value], Value]) -> Value:
-        """Only floats are folded: its reductions round integers, and its scatters have taken their bits for floats."""
+        """Fold only floats, since CUDA's reductions round integers and its scatters have misread them as float bits."""
         if how == "mul":
             raise UnsupportedError("CUDA multiplies in no fixed order, and rounds integers; use the native back end")
         if how == "add":
             return fold(how, values) if values.dtype in FLOATS else self._integer_sum(values, fold)
-        if values.dtype in FLOATS:  # Its reductions start from the largest finite number.
+        if values.dtype in FLOATS:  # CUDA's reductions start from the largest finite number, not from infinity.
             end = -np.inf if how == "max" else np.inf
             has_others = fold("max", self.cast(self("Not", self("Equal", values, end)), FP32))
             return self.where(self("LessOrEqual", has_others, 0), end, fold(how, values))
@@ -55,7 +55,7 @@ class CudaGraph(Graph):
         return self("Add", self("Mul", top, _HALF), self._integer_extreme(how, low, fold))
 
     def added_onto(self, table: Value, updates: Value, scatter: Callable[[Value, Value], Value]) -> Value:
-        if table.dtype in FLOATS:  # Its FP32 atomics flush subnormals.
+        if table.dtype in FLOATS:  # CUDA's FP32 atomics flush subnormals to zero.
             return scatter(self.cast(table, FP64), self.cast(updates, FP64))
         zeros = self("Expand", self.constant(0, FP64), self("Shape", table))
         return self("Add", self.cast(table, INT64), self._integer_sum(updates, lambda _, limb: scatter(zeros, limb)))
@@ -66,9 +66,8 @@ class CudaGraph(Graph):
 
     def _integer_extreme(self, how: str, values: Value, fold: Fold) -> Value:
         best = fold(how, self.cast(values, FP64))
-        return self.cast(
-            self.where(self("Not", self.is_finite(best)), 0, best), values.dtype
-        )  # An empty group has none.
+        # An empty group has no finite extreme, so it gets 0.
+        return self.cast(self.where(self("Not", self.is_finite(best)), 0, best), values.dtype)
 
     def _integer_sum(self, values: Value, fold: Fold) -> Value:
         low, rest = self._split(self.cast(values, INT64), _LIMB)

@@ -1,4 +1,4 @@
-"""A provider with memory of its own: it runs graphs there, and moves tensors in and out. Nothing here is CUDA's."""
+"""Runs graphs on a provider that has its own memory, and moves tensors in and out. Nothing here is specific to CUDA."""
 
 import logging
 import threading
@@ -20,7 +20,7 @@ from opserve_kernels._placement import Allocation, DeviceTensor, on_device
 
 T = TypeVar("T")
 MAX_ELEMENTS = 2**31 - 1  # Many kernels index with 32 bits.
-_SESSIONS = 128  # Each holds some of the device's memory.
+_SESSIONS = 128  # Each session holds some of the device's memory.
 _QUICK_COPY_BYTES = 1 << 20  # This much may be copied with the GIL held.
 
 _log = logging.getLogger("opserve")
@@ -46,9 +46,9 @@ class Device:
         return session, threading.Lock()
 
     def attempt(self, work: Callable[[], T], otherwise: type[OpError], prefix: str) -> T:
-        """Do work that uses the device. It raises `otherwise`, unless the device has failed or is out of memory.
+        """Run `work` on the device. Errors are raised as `otherwise`, unless the device failed or ran out of memory.
 
-        The arena keeps blocks that fit only earlier work. So work that runs out of memory runs again without them.
+        The arena keeps blocks that fit only earlier work, so they are freed and the work is retried if memory runs out.
         """
         may_block()
         for _ in range(2):
@@ -66,7 +66,7 @@ class Device:
         raise TooLargeError(f"{self.label} ran out of memory: {shortage}")
 
     def _probe(self) -> None:
-        """Ask the device whether it still works. A fatal error has many codes, and libraries report it as their own."""
+        """Check that the device still works. Error codes cannot tell: there are many, and libraries use their own."""
         try:
             self._copier.probe()
         except Exception as error:
@@ -81,7 +81,7 @@ class Device:
             raise DeviceFailedError(self.failure) from None
 
     def upload(self, array: Array) -> Array:
-        """A copy of an array that is not empty. The array must not change while the copy is in use."""
+        """Copy a non-empty array to the device. The array must not change while the copy is in use."""
         value = self.attempt(
             lambda: self._copier.upload(array, self._copier.allocate(array.nbytes)),
             UnsupportedError,
@@ -94,7 +94,7 @@ class Device:
         self.attempt(lambda: self._copier.download(tensor, out), UnsupportedError, prefix)
 
     def _placed(self, session: Any, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        """Return the inputs, with each large one where the session reads it. Binding would copy it with the GIL."""
+        """Return the inputs, with each large one moved to where the session reads it. Binding it would hold the GIL."""
         placed, here = dict(inputs), self.provider.memory
         large: dict[str, Any] = {name: each for name, each in inputs.items() if each.nbytes > _QUICK_COPY_BYTES}
         memories = input_memories(session) if large else {}
@@ -108,13 +108,13 @@ class Device:
         return placed
 
     def _run(self, session: Any, inputs: Mapping[str, Array], wanted: Iterable[str]) -> list[Any]:
-        binding = session.io_binding()  # One for each call, since calls run at once.
+        binding = session.io_binding()  # Each call needs its own binding, since calls run concurrently.
         for name, tensor in inputs.items():
             bind_input(binding, name, tensor)
         for name in wanted:
             binding.bind_output(name, self.provider.memory, 0)
         session.run_with_iobinding(binding)
-        binding.clear_binding_inputs()  # The outputs keep the binding alive, and it its copies of the inputs.
+        binding.clear_binding_inputs()  # Otherwise the outputs would keep the binding's input copies alive.
         return list(binding.get_outputs())
 
     def run_graph(self, recipe: Recipe, out: DeviceTensor, inputs: Mapping[str, Array], spans: int) -> None:
@@ -132,7 +132,7 @@ class Device:
         out.allocation.value = value
 
     def _output(self, value: Any, dtype: DType, inputs: Iterable[Any]) -> Array:
-        """Return a model's output as a tensor that keeps its memory alive. An input that passes through does not."""
+        """Wrap a model's output in a tensor that keeps its memory alive, even if it is an input passed through."""
         if not all(shape := tuple(value.shape())):
             return np.empty(shape, dtype)
         source = next((each for each in inputs if each.size and address_of(each) == value.data_ptr()), None)
@@ -141,7 +141,7 @@ class Device:
         return on_device(dtype, shape, Allocation(self, value))
 
     def run_model(self, session: Any, inputs: Mapping[str, Array], wanted: Mapping[str, DType]) -> dict[str, Array]:
-        """The outputs stay here."""
+        """Run a model, and return its outputs, which stay on the device."""
 
         def run() -> dict[str, Array]:
             placed = self._placed(session, inputs)

@@ -11,7 +11,7 @@ from opserve_kernels._ort.sessions import run_graph
 
 
 def _nearest_and_rest(g: Graph, value: Value) -> tuple[Value, Value]:
-    """Two FP64s that add up to `value` exactly."""
+    """Return two FP64 values that add up to `value` exactly."""
     if value.dtype not in (INT64, UINT64):
         return g.cast(value, FP64), g.constant(0, FP64)
     low_bits = g("BitwiseAnd", value, 2**32 - 1)
@@ -81,5 +81,5 @@ def is_empty(out: Array, x: Array) -> None:
 
 
 def plain(build: Callable[..., Value], *options: Hashable) -> Callable[..., None]:
-    """The kernel of an op whose tensors go to its graph as they are."""
+    """Return a kernel that passes an op's tensors to its graph unchanged."""
     return lambda out, **tensors: run_graph(out, build, *options, **dict(sorted(tensors.items())))

@@ -1,4 +1,4 @@
-"""Exact reductions out of ONNX Runtime's inexact ones. Axes and segments differ only in how they group values."""
+"""Builds exact reductions from ONNX Runtime's inexact ones. Axes and segments differ only in how they group values."""
 
 from abc import ABC, abstractmethod
 
@@ -7,7 +7,7 @@ import numpy as np
 from opserve_kernels._datatypes import FLOATS, FP32, FP64, INT32, INT64, INTEGERS, UINT32, UINT64, UNSIGNED
 from opserve_kernels._ort.graph import Graph, Value
 
-PLAIN_FP64_TERMS = 4096  # A plain sum of more could err by over 1e-12 of the sum of magnitudes.
+PLAIN_FP64_TERMS = 4096  # A plain sum of more terms could err by over 1e-12 of the sum of magnitudes.
 _TOP_BIT = -(2**63)
 
 
@@ -16,24 +16,24 @@ class Grouping(ABC):
         self._g = g
 
     def fold(self, how: str, values: Value) -> Value:
-        """Each group's "add", "mul", "max" or "min". Integers are exact, and NaN may be mishandled."""
+        """Reduce each group by "add", "mul", "max" or "min". Integers are exact, but NaN may be mishandled."""
         return self._g.exact_fold(how, values, self.plain_fold, self.spread)
 
     @abstractmethod
     def plain_fold(self, how: str, values: Value) -> Value:
-        """`fold` for the CPU provider. On any provider, it is right for finite floats."""
+        """Do what `fold` does on the CPU provider. On other providers, rely on it only for finite floats."""
 
     @abstractmethod
     def spread(self, per_group: Value) -> Value:
-        """Each group's value, beside each of its members."""
+        """Broadcast each group's value to the members of that group."""
 
     @abstractmethod
     def count(self) -> Value:
-        """Each group's size as INT64, at least 1."""
+        """Return each group's size as INT64, or 1 for an empty group."""
 
 
 def as_ordered(g: Graph, x: Value) -> Value:
-    """`x` in a type that the searching kernels take, in the same order."""
+    """Convert `x` to a type that the max, min and search kernels accept, keeping the order of its values."""
     if x.dtype in FLOATS:
         return g.computable(x)
     if x.dtype == UINT64:
@@ -54,7 +54,7 @@ def _extreme(g: Graph, groups: Grouping, how: str, x: Value) -> Value:
 
 
 def _long_fp64_sum(g: Graph, groups: Grouping, x: Value) -> Value:
-    """Round each term to a grid so coarse that the terms add exactly. What is left of them is too small to matter."""
+    """Sum many FP64 terms accurately. Terms rounded to a coarse grid add exactly, and their remainders are tiny."""
     grid = groups.spread(g("Mul", groups.fold("add", g("Abs", x)), 4.0))
     coarse = g("Sub", g("Add", x, grid), grid)
     usable = g.is_finite(coarse)
@@ -69,7 +69,7 @@ def _sum(g: Graph, groups: Grouping, x: Value, long: bool) -> Value:
 
 
 def _wide_mean(g: Graph, groups: Grouping, x: Value) -> Value:
-    """The exact mean of 64-bit integers, by long division of the sums of their halves."""
+    """Compute the exact mean of 64-bit integers, by long division of the sums of their halves."""
     low = g("BitwiseAnd", x, 2**32 - 1)
     high = g("Div", g("Sub", x, low), 2**32)
     low_sum = g.cast(_sum(g, groups, low, False), UINT64)
@@ -91,7 +91,7 @@ def _mean(g: Graph, groups: Grouping, x: Value, long: bool) -> Value:
 
 
 def reduce_groups(g: Graph, groups: Grouping, name: str, x: Value, long: bool) -> Value:
-    """The reduction `name` of each group. `long` says that one may hold over `PLAIN_FP64_TERMS` values."""
+    """Apply the reduction `name` to each group. `long` says that a group may have over `PLAIN_FP64_TERMS` values."""
     match name:
         case "sum":
             return _sum(g, groups, x, long)

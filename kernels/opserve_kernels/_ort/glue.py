@@ -12,7 +12,7 @@ from opserve_kernels._ort.reduce import MiddleAxis
 from opserve_kernels._ort.sessions import run_graph
 from opserve_kernels._placement import empty_beside
 
-_FP16_OVERFLOW = 65520.0  # Halfway from the largest FP16 to what would be the next.
+_FP16_OVERFLOW = 65520.0  # This is halfway between the largest FP16 and the next step, which overflows.
 
 
 def _arithmetic_graph(g: Graph, node: str, dtype: DType, x: Value, y: Value) -> Value:
@@ -37,7 +37,7 @@ def _in_type_of(out: Array, x: Array) -> Array:
 
 
 def where(out: Array, condition: Array, x: Array, y: Array) -> None:
-    if out.dtype in FLOATS:  # As integers they keep their bits: Where loses -0.0, and Cast a NaN's payload.
+    if out.dtype in FLOATS:  # Floats pass as integers, since Where loses -0.0 and Cast loses a NaN's payload.
         signed = np.dtype(f"i{out.itemsize}")
         out, x, y = (_in_type_of(out, each).view(signed) for each in (out, x, y))
     dtype = INT32 if np.can_cast(out.dtype, INT32) else INT64  # Where lacks most integer types, and BOOL.
@@ -55,7 +55,7 @@ def matmul(out: Array, x: Array, y: Array, transpose_y: bool) -> None:
 
 
 def sigmoid_graph(g: Graph, x: Value) -> Value:
-    """ONNX Runtime's own Sigmoid and Softmax are approximations that flush tiny results."""
+    """Build sigmoid from Exp. ONNX Runtime's own Sigmoid and Softmax are approximations that flush tiny results."""
     x = g.cast(x, FP64)
     small = g("Exp", g("Neg", g("Abs", x)))
     return g("Div", g.where(g("GreaterOrEqual", x, 0), 1, small), g("Add", small, 1))
@@ -88,12 +88,12 @@ def concat(out: Array, x: Array, y: Array, axis: int) -> None:
 
 
 def _rounded_once_to_fp16(g: Graph, x: Value) -> Value:
-    """Cast rounds to FP32 first, which can turn a near tie into a tie. Then x itself must choose a neighbour."""
+    """Round FP64 to FP16 once. Cast goes through FP32, which can turn a near tie into a tie, so x itself decides."""
     outer, inner = (g.cast(g.cast(g("Mul", x, factor), FP16), FP64) for factor in (1 + 2**-20, 1 - 2**-20))
     tie, magnitude = g("Abs", g("Mul", g("Add", outer, inner), 0.5)), g("Abs", x)
     tie = g.where(g("Greater", tie, _FP16_OVERFLOW), _FP16_OVERFLOW, tie)
     nearest = g.where(g("Greater", magnitude, tie), outer, g.where(g("Less", magnitude, tie), inner, x))
-    return g.where(g.is_nonzero(nearest), nearest, g("Mul", x, 0))  # A zero takes the sign of x, which Where lost.
+    return g.where(g.is_nonzero(nearest), nearest, g("Mul", x, 0))  # This restores a zero's sign, which Where loses.
 
 
 def _cast_graph(g: Graph, dtype: DType, x: Value) -> Value:

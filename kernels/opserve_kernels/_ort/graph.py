@@ -9,7 +9,7 @@ from onnx import NodeProto, helper, numpy_helper
 from opserve_kernels._datatypes import BOOL, FP32, HALVES, INT64, UINT8, DType
 
 OUTPUT = "out"
-# Pinned: ONNX Runtime refuses the newest versions that the onnx package writes.
+# The versions are pinned, because ONNX Runtime refuses the newest ones that the onnx package writes.
 _OPSET = 21
 _IR_VERSION = 10
 COMPARISONS = frozenset({"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"})
@@ -25,7 +25,7 @@ class Value(NamedTuple):
     dtype: DType
 
 
-# Reduces each group of some values by "add", "mul", "max" or "min", as the provider's own node does.
+# A fold reduces each group of values by "add", "mul", "max" or "min", with the provider's own node.
 Fold: TypeAlias = Callable[[str, Value], Value]
 
 
@@ -34,12 +34,12 @@ def onnx_type(dtype: DType) -> int:
 
 
 class Graph:
-    copy_options: Mapping[str, str] = {}  # the provider's options for a session that only copies
+    copy_options: Mapping[str, str] = {}  # The provider gets these options for a session that only copies.
 
     def __init__(self) -> None:
         self._nodes: list[NodeProto] = []
         self._itemsizes: dict[str, int] = {}
-        self.shape_nodes: set[str] = set()  # those that read only shapes and constants
+        self.shape_nodes: set[str] = set()  # These nodes read only shapes and constants.
 
     def _add(self, op: str, inputs: tuple[Value, ...], dtype: DType, **attributes: Any) -> Value:
         name = f"_{len(self._nodes)}"
@@ -62,31 +62,31 @@ class Graph:
         return value if value.dtype == dtype else self._add("Cast", (value,), dtype, to=onnx_type(dtype))
 
     def where(self, condition: Value, if_true: Value | float, if_false: Value) -> Value:
-        """The CPU provider turns -0.0 into 0.0 if it comes from `if_true`, or from an `if_false` that is broadcast."""
+        """Add a Where node. The CPU provider turns a -0.0 from `if_true`, or from a broadcast `if_false`, into 0.0."""
         if not isinstance(if_true, Value):
             if_true = self.constant(if_true, if_false.dtype)
         return self._add("Where", (condition, if_true, if_false), if_false.dtype)
 
     def top_positions(self, value: Value, k: Value, largest: bool) -> Value:
-        """The second output of TopK along axis 1."""
+        """Add a TopK node along axis 1, and return its second output, the positions."""
         positions = self._add("TopK", (value, k), INT64, axis=1, largest=int(largest))
         self._nodes[-1].output.insert(0, f"{positions.name}_values")
         return positions
 
     def first_extreme(self, how: str, values: Value, fold: Fold) -> Value:
-        """The first position along axis 1 of the "max" or "min". `fold` reduces that axis. NaN may be mishandled."""
+        """Return the first position of the "max" or "min" along axis 1, which `fold` reduces. NaN may be mishandled."""
         return self(f"Arg{how.title()}", values, axis=1)
 
     def exact_fold(self, how: str, values: Value, fold: Fold, spread: Callable[[Value], Value]) -> Value:
-        """`fold(how, values)`, exact for integers. `spread` puts each group's value beside each of its members."""
+        """Compute `fold(how, values)`, exactly for integers. `spread` broadcasts each group's value to its members."""
         return fold(how, values)
 
     def added_onto(self, table: Value, updates: Value, scatter: Callable[[Value, Value], Value]) -> Value:
-        """`scatter(table, updates)`, which adds, in a type that is at least as wide."""
+        """Add `updates` to `table` with `scatter(table, updates)`, in a type at least as wide as theirs."""
         return scatter(table, updates)
 
     def computable(self, value: Value) -> Value:
-        """`value` in a type that has arithmetic kernels."""
+        """Cast `value` to a type that has arithmetic kernels."""
         return self.cast(value, FP32 if value.dtype in HALVES else UINT8 if value.dtype == BOOL else value.dtype)
 
     def is_nonzero(self, value: Value) -> Value:
@@ -100,11 +100,11 @@ class Graph:
         return {}
 
     def read_in_full(self) -> set[str]:
-        """The values that some node does more with than pick from."""
+        """Return the names of the values that some node reads in full, rather than only gathering or taking a shape."""
         return {name for node in self._nodes for name in node.input[node.op_type in ("Gather", *_READ_SHAPES) :]}
 
     def temporary_bytes_per_element(self) -> int:
-        """An estimate of the memory that a run takes, if every value were as large as the largest."""
+        """Estimate a run's temporary memory per element, as if every value were as large as the largest one."""
         last_reader = {name: node.name for node in self._nodes for name in node.input}
         alive: dict[str, int] = {}
         most = 0
@@ -119,7 +119,7 @@ class Graph:
     def serialise(self, inputs: Mapping[str, DType], result: Value) -> bytes:
         if not self._nodes or self._nodes[-1].name != result.name:
             self("Identity", result)
-        self._nodes[-1].output[-1] = OUTPUT  # A further node would copy it.
+        self._nodes[-1].output[-1] = OUTPUT  # Renaming the output avoids the copy that another node would make.
         graph = helper.make_graph(
             self._nodes,
             "op",

@@ -1,4 +1,4 @@
-"""Gathers and scatters, all on the rows of a matrix. The indices have been checked."""
+"""Graphs for gathers and scatters, which all work on the rows of a matrix. The indices have already been checked."""
 
 from functools import partial, reduce
 from typing import Any
@@ -12,7 +12,7 @@ from opserve_kernels._ort.sessions import run_graph
 
 
 def bits(tensor: Array) -> Array:
-    """A view that any datatype can be moved in."""
+    """Return a view of the tensor as unsigned integers, so that a graph can move any datatype."""
     return tensor.view(unsigned_like(component(tensor.dtype)))
 
 
@@ -27,15 +27,15 @@ def _linear_rows(g: Graph, depth: int, index: Value, sizes: Value, pitches: Valu
 
 
 def _coordinates(index: Array, shape: Shape) -> dict[str, Any]:
-    """The inputs of `_linear_rows`."""
+    """Return the graph inputs that `_linear_rows` needs."""
     coordinates, sizes = as_rows(index, index.ndim - 1), shape[: index.shape[-1]]
-    if not sizes:  # No coordinates address the only row.
+    if not sizes:  # An index with no coordinates selects the whole tensor, which is a single row.
         coordinates, sizes = np.zeros((len(coordinates), 1), INT64), (1,)
     return {"index": coordinates, "sizes": np.array(sizes, INT64), "pitches": np.array(row_pitches(sizes), INT64)}
 
 
 def scatter_rows(g: Graph, table: Value, rows: Value, updates: Value, reduction: str) -> Value:
-    """ScatterND would be shorter, but on several threads it loses updates to duplicate rows."""
+    """Scatter rows with ScatterElements. ScatterND is simpler, but on several threads it loses duplicate updates."""
     targets = g("Expand", g("Unsqueeze", rows, g.constant([1])), g("Shape", updates))
     return g("ScatterElements", table, targets, updates, reduction=reduction)
 
@@ -106,7 +106,7 @@ def scatter_nd(out: Array, index: Array, updates: Array) -> None:
 
 
 def _scatter_update_graph(g: Graph, depth: int, x: Value, updates: Value, **coordinates: Value) -> Value:
-    """ONNX leaves the winner among duplicates open, so each of them carries the last one's values."""
+    """Replace rows. ONNX does not say which duplicate wins, so every duplicate is given the last one's values."""
     rows = _linear_rows(g, depth, **coordinates)
     positions = g.cast(g("Range", g.constant(0), g("Size", rows), 1), FP64)
     zeros = g("Expand", g.constant(0, FP64), g("Shape", x, end=1))

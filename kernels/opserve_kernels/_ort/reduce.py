@@ -10,7 +10,7 @@ from opserve_kernels._ort.sessions import run_graph
 
 
 class MiddleAxis(Grouping):
-    """Groups the values of [outer, count, inner] into [outer, 1, inner]."""
+    """A grouping that reduces [outer, count, inner] to [outer, 1, inner]."""
 
     def __init__(self, g: Graph, x: Value) -> None:
         super().__init__(g)
@@ -21,7 +21,7 @@ class MiddleAxis(Grouping):
         if how == "mul":  # ReduceProd rounds integers, and regroups floats.
             ones = g("Expand", g.constant(1, values.dtype), g("Min", self._shape, g.constant([2**62, 1, 2**62])))
             return g("ScatterElements", ones, g("Expand", g.constant(0), self._shape), values, axis=1, reduction="mul")
-        if how == "add" and values.dtype == INT64:  # ReduceSum rounds them.
+        if how == "add" and values.dtype == INT64:  # ReduceSum rounds integers.
             return g("Gather", g("CumSum", values, g.constant(1)), g.constant([-1]), axis=1)
         return g({"add": "ReduceSum", "max": "ReduceMax", "min": "ReduceMin"}[how], values, g.constant([1]))
 
@@ -68,7 +68,7 @@ def _top_positions_graph(g: Graph, largest: bool, x: Value, k: Value) -> Value:
     ordered = as_ordered(g, x)
     if x.dtype not in FLOATS:
         return g.top_positions(ordered, k, largest)
-    # TopK misplaces NaN, but it is stable: sort without them, then by whether each was one.
+    # TopK misplaces NaN but is stable, so sort with NaNs replaced by 0, and then by whether each value was NaN.
     nans = g("IsNaN", ordered)
     by_value = g.top_positions(g.where(nans, 0, ordered), g("Shape", x, start=1, end=2), largest)
     by_nan = g.top_positions(g("GatherElements", g.cast(nans, INT32), by_value, axis=1), k, largest)

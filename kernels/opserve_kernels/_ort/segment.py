@@ -11,7 +11,7 @@ from opserve_kernels._ort.sessions import run_graph
 
 
 class _Segments(Grouping):
-    """Groups the rows of [rows, width] into a table of `shape`, by their ids."""
+    """A grouping that reduces the rows of [rows, width] into a table of `shape`, by their ids."""
 
     def __init__(self, g: Graph, ids: Value, shape: Value) -> None:
         super().__init__(g)
