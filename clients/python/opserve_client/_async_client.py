@@ -13,7 +13,7 @@ from opserve_client._errors import DeadlineError, OpserveError
 from opserve_client._handles import AsyncHandle, LazyMethods
 from opserve_client._op_methods import OpMethods
 from opserve_client._options import Options
-from opserve_client._transport import Attempt, Transport
+from opserve_client._transport import CallContext, Transport
 from opserve_client._values import TensorLike
 from opserve_client._warnings import warn
 from opserve_client._wire.tensors import Array
@@ -46,12 +46,12 @@ class AsyncClient(
         self._retries = retries
         self._max_connections = max_connections
         self._pools: dict[int, ThreadPoolExecutor] = {}
-        self._threads()
+        self._executor()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_pools": {}}
 
-    def _threads(self) -> ThreadPoolExecutor:
+    def _executor(self) -> ThreadPoolExecutor:
         """Return this process's thread pool. A forked child needs a new one, since it inherits no threads."""
         if (process := os.getpid()) not in self._pools:
             self._pools = {process: ThreadPoolExecutor(self._max_connections, "opserve-client")}
@@ -60,17 +60,17 @@ class AsyncClient(
     async def _run(
         self, call: _calls.Call[T], timeout: float | None, retry: bool = True, started: float | None = None
     ) -> T:
-        attempt = Attempt(self._timeout if timeout is None else timeout, self._retries if retry else 0, started)
+        context = CallContext(self._timeout if timeout is None else timeout, self._retries if retry else 0, started)
         try:
-            seconds = attempt.seconds_left()
-            pending = self._threads().submit(call.run, self._transport, attempt)
+            seconds = context.seconds_left()
+            pending = self._executor().submit(call.run, self._transport, context)
             return await asyncio.wait_for(asyncio.wrap_future(pending), seconds)
         except DeadlineError:
             raise
         except TimeoutError:  # The call may have timed out while it waited for a thread.
-            raise DeadlineError(f"no reply within {attempt.timeout} s") from None
+            raise DeadlineError(f"no reply within {context.timeout} s") from None
         finally:
-            attempt.cancel()
+            context.cancel()
 
     async def _op(self, op: str, tensors: dict[str, Any], parameters: dict[str, Any], options: Options) -> Any:
         return await self._run(_calls.run_op(self, op, tensors, parameters, options), options.get("timeout"))

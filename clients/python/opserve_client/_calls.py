@@ -11,13 +11,13 @@ import numpy as np
 
 from opserve_client._errors import InvalidArgumentError, TransportError, error_from_reply
 from opserve_client._handle_methods import OUTPUTS
-from opserve_client._operands import model_arguments, op_arguments, with_aliases
+from opserve_client._operands import model_arguments, op_arguments, resolve_aliases
 from opserve_client._options import Options
 from opserve_client._owners import check_same_server
 from opserve_client._pipelines import PipelineWriter
 from opserve_client._reference import Node, Reference, is_tensor, model_node
 from opserve_client._targets import fill, is_fillable
-from opserve_client._transport import Attempt, Request, Response, Transport
+from opserve_client._transport import CallContext, Request, Response, Transport
 from opserve_client._values import TensorLike, as_parameter, as_tensor
 from opserve_client._warnings import warn
 from opserve_client._wire.json_data import parse_object
@@ -34,9 +34,9 @@ class Call(Generic[T]):
     read: Callable[[Response], T]
     arguments: Iterable[Any] = ()  # Any handles among these must belong to the server that gets the request.
 
-    def run(self, transport: Transport, attempt: Attempt) -> T:
-        check_same_server(transport, self.arguments, attempt)
-        response = transport.send(self.request, attempt)
+    def run(self, transport: Transport, context: CallContext) -> T:
+        check_same_server(transport, self.arguments, context)
+        response = transport.send(self.request, context)
         if response.status != 200:
             raise error_from_reply(response.status, bytes(response.body))
         try:
@@ -78,20 +78,22 @@ def put(
     inputs = {"tensor": as_tensor("tensor", tensor)}
     request = inference(_tensor_path(handle), inputs, {"if_version": if_version}, writes=True)
     return Call(
-        request._replace(method="PUT", progress=progress), lambda reply: handle._learn(response_parameters(reply))
+        request._replace(method="PUT", progress=progress),
+        lambda reply: handle._update_metadata(response_parameters(reply)),
     )
 
 
 def refresh(handle: H) -> Call[H]:
     return Call(
-        Request("GET", f"{_tensor_path(handle)}/metadata"), lambda reply: handle._learn(parse_object(reply.body))
+        Request("GET", f"{_tensor_path(handle)}/metadata"),
+        lambda reply: handle._update_metadata(parse_object(reply.body)),
     )
 
 
 def _download(handle: Reference) -> Call[Array]:
     def read(response: Response) -> Array:
         values, version = outputs_of(response)["out"], response_parameters(response)["versions"].partition(":")[2]
-        handle._learn({"shape": values.shape, "datatype": NAMES[values.dtype], "version": int(version)})
+        handle._update_metadata({"shape": values.shape, "datatype": NAMES[values.dtype], "version": int(version)})
         return values
 
     return Call(Request("GET", _tensor_path(handle)), read)
@@ -165,7 +167,7 @@ def run_op(
     parameters: Mapping[str, Any],
     options: Options,
 ) -> Call[Any]:
-    tensors = with_aliases(op, tensors, options)
+    tensors = resolve_aliases(op, tensors, options)
     arguments = op_arguments(op, tensors, parameters, options)
     x, out = tensors.get("x"), options.get("out")
     if isinstance(out, str):
@@ -178,7 +180,7 @@ def run_op(
 
     def read(response: Response) -> Any:
         if target is not None:
-            return target._learn(response_parameters(response))
+            return target._update_metadata(response_parameters(response))
         if op in OUTPUTS:
             return outputs_of(response)
         result = outputs_of(response)["out"]

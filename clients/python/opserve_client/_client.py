@@ -9,7 +9,7 @@ from opserve_client._errors import OpserveError
 from opserve_client._handles import Handle, LazyMethods
 from opserve_client._op_methods import OpMethods
 from opserve_client._options import Options
-from opserve_client._transport import Attempt, Transport
+from opserve_client._transport import CallContext, Transport
 from opserve_client._values import TensorLike
 from opserve_client._warnings import warn
 from opserve_client._wire.tensors import Array
@@ -44,8 +44,8 @@ class Client(OpMethods[Array, dict[str, Array]], LazyMethods[Handle]):
         self._retries = retries
 
     def _run(self, call: _calls.Call[T], timeout: float | None, retry: bool = True, started: float | None = None) -> T:
-        attempt = Attempt(self._timeout if timeout is None else timeout, self._retries if retry else 0, started)
-        return call.run(self._transport, attempt)
+        context = CallContext(self._timeout if timeout is None else timeout, self._retries if retry else 0, started)
+        return call.run(self._transport, context)
 
     def _op(self, op: str, tensors: dict[str, Any], parameters: dict[str, Any], options: Options) -> Any:
         return self._run(_calls.run_op(self, op, tensors, parameters, options), options.get("timeout"))

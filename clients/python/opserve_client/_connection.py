@@ -10,14 +10,14 @@ SecondsLeft = Callable[[], float | None]  # It raises TimeoutError once the dead
 
 
 class _Reader(io.RawIOBase):
-    def __init__(self, raw: io.RawIOBase, link: socket.socket, seconds_left: SecondsLeft) -> None:
-        self._raw, self._link, self._seconds_left = raw, link, seconds_left
+    def __init__(self, raw: io.RawIOBase, sock: socket.socket, seconds_left: SecondsLeft) -> None:
+        self._raw, self._sock, self._seconds_left = raw, sock, seconds_left
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int | None:
-        self._link.settimeout(self._seconds_left())
+        self._sock.settimeout(self._seconds_left())
         return self._raw.readinto(buffer)
 
     def close(self) -> None:
@@ -49,9 +49,9 @@ class Connection(http.client.HTTPConnection):
             self.sock.settimeout(self.seconds_left())
             rest = rest[self.sock.send(rest) :]
 
-    def response_class(self, link: socket.socket, *arguments: Any, **options: Any) -> Any:  # type: ignore[override]
-        reply = http.client.HTTPResponse(link, *arguments, **options)
-        reply.fp = io.BufferedReader(_Reader(reply.fp.detach(), link, self.seconds_left))
+    def response_class(self, sock: socket.socket, *arguments: Any, **options: Any) -> Any:  # type: ignore[override]
+        reply = http.client.HTTPResponse(sock, *arguments, **options)
+        reply.fp = io.BufferedReader(_Reader(reply.fp.detach(), sock, self.seconds_left))
         return reply
 
 

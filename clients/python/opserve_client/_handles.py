@@ -8,7 +8,7 @@ from opserve_client import _calls
 from opserve_client._conditions import check_where
 from opserve_client._errors import InvalidArgumentError
 from opserve_client._handle_methods import OUTPUTS, HandleMethods
-from opserve_client._operands import model_arguments, op_arguments, with_aliases
+from opserve_client._operands import model_arguments, op_arguments, resolve_aliases
 from opserve_client._options import Options
 from opserve_client._owners import first_owner
 from opserve_client._reference import Node, Placeholder, Reference, model_node
@@ -55,10 +55,10 @@ class BaseHandle(Reference, HandleMethods):
         if owner and owner._handle_type is type(self) and owner._transport.address != client._transport.address:
             client = owner
         if op == "where":
-            check_where(op_arguments(op, with_aliases(op, tensors, options), {}, {}))
+            check_where(op_arguments(op, resolve_aliases(op, tensors, options), {}, {}))
         if runs:
             return client._op(op, tensors, parameters, options)
-        node = Node({"op": op}, op_arguments(op, with_aliases(op, tensors, options), parameters, options), owner)
+        node = Node({"op": op}, op_arguments(op, resolve_aliases(op, tensors, options), parameters, options), owner)
         if op in OUTPUTS:
             return {output: type(self)(client, node, output) for output in OUTPUTS[op]}
         return type(self)(client, node)

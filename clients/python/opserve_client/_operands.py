@@ -7,7 +7,7 @@ from opserve_client._errors import InvalidArgumentError
 from opserve_client._op_methods import FITTING_OPS, INDEX_ARGUMENTS, TYPED_LIKE_X
 from opserve_client._options import Options
 from opserve_client._reference import is_tensor
-from opserve_client._values import as_indices, as_parameter, as_tensor, in_type, is_bare_number
+from opserve_client._values import as_dtype, as_indices, as_parameter, as_tensor, is_bare_number
 from opserve_client._wire.tensors import BYTES, DATATYPES, Array, DType
 
 _ALIASES = {"input": "x", "other": "y"}
@@ -16,7 +16,7 @@ _JSON_TYPES = {DATATYPES[name] for name in ("BOOL", "INT64", "UINT64", "FP64")}
 _MAX_JSON_VALUES = 1 << 20
 
 
-def with_aliases(op: str, tensors: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
+def resolve_aliases(op: str, tensors: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
     """Return the tensors that were given, with each alias replaced by the argument's real name."""
     tensors = dict(tensors)
     for option, value in options.items():
@@ -38,13 +38,13 @@ def _operand(name: str, value: Any, x: Any) -> Any:
         return as_indices(name, value)
     if isinstance(value, list | tuple) and name in TYPED_LIKE_X:
         if hasattr(x, "dtype"):
-            return in_type(name, value, x.dtype)
+            return as_dtype(name, value, x.dtype)
         if is_tensor(x):  # Only the server knows the type of x, so it converts the list.
             return as_parameter(name, value)
     return as_tensor(name, value)
 
 
-def _go_together(op: str, first: DType, second: DType) -> bool:
+def _are_compatible(op: str, first: DType, second: DType) -> bool:
     """Return whether the op accepts operands of these two types without a cast."""
     if first == second or BYTES in (first, second):
         return True
@@ -53,14 +53,14 @@ def _go_together(op: str, first: DType, second: DType) -> bool:
     )
 
 
-def _survives_json(array: Array) -> bool:
+def _round_trips_json(array: Array) -> bool:
     """Return whether the server would read `array.tolist()` as exactly this tensor."""
     if array.dtype not in _JSON_TYPES or not 0 < array.size <= _MAX_JSON_VALUES:
         return False
     return array.dtype.kind != "u" or int(array.max()) >= 2**63
 
 
-def _fitted(op: str, name: str, values: Any, partner: Any) -> Any:
+def _coerce_list(op: str, name: str, values: Any, partner: Any) -> Any:
     """Convert a list operand. It takes the type of `partner` if the op would refuse the list's own type."""
     dtype = getattr(partner, "dtype", None)
     try:
@@ -68,13 +68,13 @@ def _fitted(op: str, name: str, values: Any, partner: Any) -> Any:
     except InvalidArgumentError:
         if dtype is None:
             raise
-        return in_type(name, values, dtype)  # A float type accepts integers too large for any integer type.
-    if dtype is not None and _go_together(op, array.dtype, dtype):
+        return as_dtype(name, values, dtype)  # A float type accepts integers too large for any integer type.
+    if dtype is not None and _are_compatible(op, array.dtype, dtype):
         return array
     # Only the server knows an expression's type, and a resident tensor's may have changed.
-    if is_tensor(partner) and (dtype is None or partner._is_resident) and _survives_json(array):
+    if is_tensor(partner) and (dtype is None or partner._is_resident) and _round_trips_json(array):
         return array.tolist()
-    return array if dtype is None else in_type(name, values, dtype)
+    return array if dtype is None else as_dtype(name, values, dtype)
 
 
 def op_arguments(
@@ -88,7 +88,7 @@ def op_arguments(
     for name, value in tensors.items():
         arguments[name] = value if name == listed else _operand(name, value, arguments.get("x"))
     if listed:
-        arguments[listed] = _fitted(op, listed, tensors[listed], arguments.get("x" if listed == "y" else "y"))
+        arguments[listed] = _coerce_list(op, listed, tensors[listed], arguments.get("x" if listed == "y" else "y"))
     for name, value in {
         "backend": options.get("backend"),
         "if_version": options.get("if_version"),

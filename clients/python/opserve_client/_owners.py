@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from opserve_client._errors import InvalidArgumentError, error_from_reply
-from opserve_client._reference import is_tensor, nodes_behind
-from opserve_client._transport import Attempt, Request, Transport
+from opserve_client._reference import is_tensor, upstream_nodes
+from opserve_client._transport import CallContext, Request, Transport
 from opserve_client._wire.json_data import parse_object
 from opserve_client._wire.tensors import WireError
 
@@ -15,9 +15,9 @@ def first_owner(values: Iterable[Any]) -> Any:
     return next((value._owner for value in values if is_tensor(value) and value._owner is not None), None)
 
 
-def _instance_id(transport: Transport, attempt: Attempt) -> object:
+def _instance_id(transport: Transport, context: CallContext) -> object:
     """Ask a server for the random id that it chose at startup. An older server has none."""
-    response = transport.send(Request("GET", "/v2"), attempt)
+    response = transport.send(Request("GET", "/v2"), context)
     if response.status != 200:
         raise error_from_reply(response.status, bytes(response.body))
     try:
@@ -26,21 +26,21 @@ def _instance_id(transport: Transport, attempt: Attempt) -> object:
         return None
 
 
-def check_same_server(ours: Transport, values: Iterable[Any], attempt: Attempt) -> None:
+def check_same_server(ours: Transport, values: Iterable[Any], context: CallContext) -> None:
     """Check that the handles in `values`, and all that they read, belong to the server that `ours` connects to.
 
     No answer is cached, because a URL may lead to another server by the next call.
     """
     if not (handles := list(filter(is_tensor, values))):
         return
-    handles += [value for node in nodes_behind(handles) for value in node.args.values() if is_tensor(value)]
+    handles += [value for node in upstream_nodes(handles) for value in node.args.values() if is_tensor(value)]
     by_address = {handle._owner._transport.address: handle for handle in handles if handle._owner is not None}
     by_address.pop(ours.address, None)
     for handle in by_address.values():
         theirs = handle._owner._transport
-        our_id, their_id = _instance_id(ours, attempt), _instance_id(theirs, attempt)
+        our_id, their_id = _instance_id(ours, context), _instance_id(theirs, context)
         # One server gives two ids if it restarts between the requests, so a mismatch is checked again.
-        if their_id is None or (our_id != their_id and _instance_id(ours, attempt) != their_id):
+        if their_id is None or (our_id != their_id and _instance_id(ours, context) != their_id):
             what = f"@{handle.name}" if handle._is_resident else "an expression"
             where = "another server" if our_id or their_id else "a server that reports no instance id"
             raise InvalidArgumentError(

@@ -10,8 +10,8 @@ import numpy as np
 
 from opserve_client._errors import InvalidArgumentError
 from opserve_client._owners import check_same_server, first_owner
-from opserve_client._reference import Node, Placeholder, Reference, is_tensor, nodes_behind
-from opserve_client._transport import Attempt
+from opserve_client._reference import Node, Placeholder, Reference, is_tensor, upstream_nodes
+from opserve_client._transport import CallContext
 from opserve_client._wire.tensors import NAMES, Array
 
 _MAX_SAVED_VALUES = 1 << 16
@@ -26,7 +26,7 @@ class PipelineWriter:
         self._names: dict[int, str] = {}  # The key is the `id` of a node or an array, so that each is sent once.
 
     def document(self, outputs: Mapping[str, Reference], last: Node | None = None) -> dict[str, Any]:
-        for node in nodes_behind([*outputs.values(), last]):
+        for node in upstream_nodes([*outputs.values(), last]):
             args = {name: self._argument(value) for name, value in node.args.items()}
             self._names[id(node)] = self._add_step(node.action, args)
         return {"outputs": {name: self._argument(handle) for name, handle in outputs.items()}, "steps": self._steps}
@@ -86,7 +86,7 @@ class _FileWriter(PipelineWriter):
 def save_pipeline(path: str | os.PathLike[str], outputs: Mapping[str, Reference]) -> None:
     """Write expressions to a file that a server can serve as a model, such as `models/NAME.pipeline.json`."""
     if client := first_owner(outputs.values()):
-        check_same_server(client._transport, outputs.values(), Attempt(client._timeout, client._retries))
+        check_same_server(client._transport, outputs.values(), CallContext(client._timeout, client._retries))
     writer = _FileWriter()
     body = writer.document(outputs)
     document = {

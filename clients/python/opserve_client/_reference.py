@@ -73,16 +73,16 @@ class Reference:
     def dtype(self) -> DType:
         return DATATYPES[self.datatype]
 
-    def _learn(self, facts: Mapping[str, Any]) -> Self:
+    def _update_metadata(self, metadata: Mapping[str, Any]) -> Self:
         """Update the shape, datatype and version from metadata, or from the response parameters of a write."""
-        sizes = facts["shape"]
+        sizes = metadata["shape"]
         self.shape = tuple(map(int, filter(None, sizes.split(",")) if isinstance(sizes, str) else sizes))
-        self.datatype, self.version = facts["datatype"], facts["version"]
+        self.datatype, self.version = metadata["datatype"], metadata["version"]
         return self
 
     def __getstate__(self) -> tuple[list[Node], dict[str, Any]]:
         # Listing the nodes first, in dependency order, lets a long expression be copied without deep recursion.
-        return nodes_behind([self]), vars(self)
+        return upstream_nodes([self]), vars(self)
 
     def __setstate__(self, state: tuple[list[Node], dict[str, Any]]) -> None:
         vars(self).update(state[1])
@@ -116,7 +116,7 @@ def is_tensor(obj: object) -> TypeGuard[Reference]:
     return isinstance(obj, Reference)
 
 
-def nodes_behind(roots: Iterable[Any]) -> list[Node]:
+def upstream_nodes(roots: Iterable[Any]) -> list[Node]:
     """Return every node that `roots` depend on, each after the nodes that it reads."""
     found: set[Node] = set()
     waiting = list(roots)

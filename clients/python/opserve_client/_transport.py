@@ -20,10 +20,10 @@ from opserve_client._wire.messages import HEADER_LENGTH
 from opserve_client._wire.tensors import Buffer, aligned_buffer
 
 _JOINED_BYTES = 1 << 16  # A body up to this size is sent in one write.
-_PIECE = 1 << 22  # Between chunks of this size, the sender reports progress and checks for an early reply.
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 2.0
-_LONGEST_RETRY_AFTER = 30.0
-_WORTH_RETRYING = (502, 503)
+_CHUNK_BYTES = 1 << 22  # Between chunks of this size, the sender reports progress and checks for an early reply.
+_INITIAL_BACKOFF, _MAX_BACKOFF = 0.1, 2.0
+_MAX_RETRY_AFTER = 30.0
+_RETRY_STATUSES = (502, 503)
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 
 
@@ -42,7 +42,7 @@ class Response(NamedTuple):
     retry_after: float
 
 
-class Attempt:
+class CallContext:
     """One call's deadline and retry limit, with a way to cancel the call from another thread."""
 
     def __init__(self, timeout: float | None, retries: int, started: float | None = None) -> None:
@@ -60,10 +60,10 @@ class Attempt:
             raise TimeoutError
         return left
 
-    def pause(self, retry: int, at_least: float = 0.0) -> bool:
+    def back_off(self, retry: int, at_least: float = 0.0) -> bool:
         """Wait before a retry, longer each time. Return False, without waiting, if no retries or time remain."""
-        seconds = min(_FIRST_PAUSE * 2 ** min(retry, 10), _LONGEST_PAUSE) * random.uniform(0.75, 1.25)
-        seconds = max(seconds, min(at_least, _LONGEST_RETRY_AFTER) * random.uniform(1, 1.5))
+        seconds = min(_INITIAL_BACKOFF * 2 ** min(retry, 10), _MAX_BACKOFF) * random.uniform(0.75, 1.25)
+        seconds = max(seconds, min(at_least, _MAX_RETRY_AFTER) * random.uniform(1, 1.5))
         if retry >= self.retries or (self._deadline is not None and time.monotonic() + seconds >= self._deadline):
             return False
         time.sleep(seconds)
@@ -109,31 +109,31 @@ class Transport:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_idle": deque()}
 
-    def send(self, request: Request, attempt: Attempt) -> Response:
+    def send(self, request: Request, context: CallContext) -> Response:
         """Send a request, with retries. That is safe, since each request only reads or carries an Idempotency-Key."""
         retries = itertools.count()
         while True:
             try:
-                response = self._send_once(request, attempt)
+                response = self._send_once(request, context)
             except TransportError:
-                if not attempt.pause(next(retries)):
+                if not context.back_off(next(retries)):
                     raise
             else:
-                if response.status not in _WORTH_RETRYING or not attempt.pause(next(retries), response.retry_after):
+                if response.status not in _RETRY_STATUSES or not context.back_off(next(retries), response.retry_after):
                     return response
 
-    def _send_once(self, request: Request, attempt: Attempt) -> Response:
+    def _send_once(self, request: Request, context: CallContext) -> Response:
         try:
             # The server may close an idle connection just as it is reused.
             if (idle := self._take_idle()) is not None:
                 with contextlib.suppress(_DroppedError):
-                    return self._exchange(idle, request, attempt)
-            return self._exchange(self._kind(*self._endpoint), request, attempt)
+                    return self._round_trip(idle, request, context)
+            return self._round_trip(self._kind(*self._endpoint), request, context)
         except TimeoutError:
-            raise DeadlineError(f"no reply from {self.url} within {attempt.timeout} s") from None
+            raise DeadlineError(f"no reply from {self.url} within {context.timeout} s") from None
         except (OSError, http.client.HTTPException) as error:
             if isinstance(error, ssl.SSLCertVerificationError):
-                attempt.retries = 0
+                context.retries = 0
             raise TransportError(f"no reply from {self.url}: {error}") from error
 
     def close(self) -> None:
@@ -151,12 +151,12 @@ class Transport:
             return connection
         return None
 
-    def _exchange(self, connection: Connection, request: Request, attempt: Attempt) -> Response:
-        connection.seconds_left = attempt.seconds_left
+    def _round_trip(self, connection: Connection, request: Request, context: CallContext) -> Response:
+        connection.seconds_left = context.seconds_left
         try:
             if connection.sock is None:
                 connection.connect()
-            attempt.socket = connection.sock
+            context.socket = connection.sock
             # A server that refuses a request may answer before it has read it all.
             sent_all = False
             with contextlib.suppress(ConnectionError, ssl.SSLEOFError):
@@ -170,7 +170,7 @@ class Transport:
             connection.close()
             raise
         finally:
-            attempt.socket = None
+            context.socket = None
         if sent_all and connection.sock is not None:
             self._idle.append(connection)
         else:
@@ -186,11 +186,11 @@ class Transport:
         connection.endheaders()
         sent = 0
         for part in [b"".join(request.parts)] if size <= _JOINED_BYTES else request.parts:
-            for at in range(0, len(part), _PIECE):
+            for at in range(0, len(part), _CHUNK_BYTES):
                 if at and self._kind is Connection and _is_readable(connection):
                     return False
-                connection.send(piece := part[at : at + _PIECE])
-                sent += len(piece)
+                connection.send(chunk := part[at : at + _CHUNK_BYTES])
+                sent += len(chunk)
                 if request.progress:
                     request.progress(sent, size)
         return True
@@ -200,7 +200,7 @@ def _read(reply: http.client.HTTPResponse) -> Response:
     """Read the body directly into the buffer that its tensors will be views of."""
     declared = reply.getheader(HEADER_LENGTH, "")
     header_length = int(declared) if declared.isdecimal() else None
-    asked = reply.getheader("retry-after", "") if reply.status in _WORTH_RETRYING else ""
+    asked = reply.getheader("retry-after", "") if reply.status in _RETRY_STATUSES else ""
     retry_after = float(asked) if asked.isdecimal() else 0.0
     with reply:
         if reply.length is None:  # A proxy has sent the body in chunks, so its length is unknown.

@@ -75,7 +75,7 @@ def as_indices(name: str, values: Any) -> Array:
     return array.astype(np.int64, copy=False) if array.dtype.kind == "i" or not array.size else array
 
 
-def in_type(name: str, values: Any, dtype: DType) -> Array:
+def as_dtype(name: str, values: Any, dtype: DType) -> Array:
     """Convert a list to `dtype`, the other operand's type. Floats are rounded, and other types must be exact."""
     given = as_tensor(name, values) if dtype == BYTES else as_array(name, values)
     rounds = dtype.kind not in "biu"

@@ -8,15 +8,15 @@ from opserve_client._wire.json_data import from_json, parse_object, to_json
 from opserve_client._wire.tensors import (
     DATATYPES,
     NAMES,
-    Admit,
     Array,
     Buffer,
     DType,
     LimitError,
+    ReserveMemory,
     WireError,
-    admit_all,
     checked_shape,
     from_bytes,
+    reserve_nothing,
     show,
     to_bytes,
 )
@@ -37,7 +37,7 @@ class Description(NamedTuple):
     data: Any
 
 
-class Written(NamedTuple):
+class EncodedMessage(NamedTuple):
     parts: list[Buffer]
     header_length: int | None  # This is None when the message is all JSON.
 
@@ -101,7 +101,7 @@ def descriptions(header: Mapping[str, Any], member: str) -> list[Description]:
 
 
 def read_tensors(
-    described: Iterable[Description], body: memoryview, at: int, admit: Admit = admit_all
+    described: Iterable[Description], body: memoryview, at: int, reserve: ReserveMemory = reserve_nothing
 ) -> dict[str, Array]:
     """Decode the described tensors. Binary ones are views over `body`, and the first starts at offset `at`."""
     tensors = {}
@@ -112,7 +112,7 @@ def read_tensors(
             elif at + size > len(body):
                 raise WireError(f"binary_data_size is {size}, but only {len(body) - at} bytes are left in the body")
             else:
-                tensors[name] = from_bytes(body[at : at + size], dtype, shape, admit)
+                tensors[name] = from_bytes(body[at : at + size], dtype, shape, reserve)
                 at += size
         except WireError as error:
             raise WireError(f"tensor {show(name)}: {error}") from None
@@ -134,7 +134,7 @@ def write_message(
     binary: Container[str],
     *,
     allow_nan: bool = False,
-) -> Written:
+) -> EncodedMessage:
     """Encode a message with canonical `tensors` under `member`. Those named in `binary` follow the JSON, uncopied."""
     opening = (_encode_with_nan if allow_nan else _encode)(members)[:-1]
     text = [f'{opening}{"," if members else ""}"{member}":['.encode()]
@@ -148,4 +148,4 @@ def write_message(
         else:
             text += [b'"data":', *to_json(tensor), b"}"]
     header = b"".join([*text, b"]}"])
-    return Written([header, *payloads], len(header) if payloads else None)
+    return EncodedMessage([header, *payloads], len(header) if payloads else None)

@@ -14,7 +14,8 @@ import numpy.typing as npt
 Array: TypeAlias = npt.NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
 Buffer: TypeAlias = bytes | memoryview
-Admit: TypeAlias = Callable[[int], object]  # It gets a copy's size in bytes beforehand, and may raise to refuse.
+# This is called with a copy's size in bytes before the copy is made, and may raise to refuse it.
+ReserveMemory: TypeAlias = Callable[[int], object]
 
 MAX_RANK = 32
 BYTES: DType = np.dtype(object)
@@ -45,7 +46,7 @@ class LimitError(WireError):
     """A message exceeds a limit."""
 
 
-def admit_all(nbytes: int) -> None:
+def reserve_nothing(nbytes: int) -> None:
     pass
 
 
@@ -81,39 +82,41 @@ def _encoded(item: object) -> bytes:
         raise WireError(f"{show(item)} is not valid Unicode") from None
 
 
-def canonical(array: Array, admit: Admit = admit_all) -> Array:
+def canonical(array: Array, reserve: ReserveMemory = reserve_nothing) -> Array:
     """Return `array` in the protocol's form: C order, aligned, native byte order, BOOL as 0 or 1, and text as bytes."""
     if array.dtype.kind in "OSUT":
         if array.dtype.kind == "U":  # Text from a file may hold invalid code points, which NumPy does not check.
             characters = np.frombuffer(array.ravel(), np.dtype(np.uint32).newbyteorder(array.dtype.byteorder))
             if (highest := int(characters.max(initial=0))) > sys.maxunicode:
                 raise WireError(f"the text holds {highest:#x}, which is not valid Unicode")
-        admit(array.size * _BYTES_PER_STRING + 2 * array.nbytes)
+        reserve(array.size * _BYTES_PER_STRING + 2 * array.nbytes)
         return np.fromiter(map(_encoded, array.ravel().tolist()), BYTES, array.size).reshape(array.shape)
     if not array.dtype.isnative:
-        admit(array.nbytes)
+        reserve(array.nbytes)
         array = array.astype(array.dtype.newbyteorder("="), order="C")
     elif not ((flags := array.flags).c_contiguous and flags.aligned):
-        admit(array.nbytes)
+        reserve(array.nbytes)
         array = array.copy()
     if array.dtype not in NAMES:
         raise WireError(f"NumPy's {array.dtype} is not a supported datatype")
     if array.dtype.kind == "b" and array.view(np.uint8).max(initial=0) > 1:
-        admit(array.nbytes)
+        reserve(array.nbytes)
         return np.asarray(array.view(np.uint8) != 0)
     return array
 
 
-def from_bytes(data: memoryview, dtype: DType, shape: tuple[int, ...], admit: Admit = admit_all) -> Array:
+def from_bytes(
+    data: memoryview, dtype: DType, shape: tuple[int, ...], reserve: ReserveMemory = reserve_nothing
+) -> Array:
     """Return a tensor that is a view over `data`, or a copy if a view would not be canonical."""
     count = math.prod(shape)
     if dtype == BYTES:
-        admit(min(count, len(data)) * _BYTES_PER_STRING + len(data))
+        reserve(min(count, len(data)) * _BYTES_PER_STRING + len(data))
         return _strings_from_bytes(data, count).reshape(shape)
     if len(data) != count * dtype.itemsize:
         name = NAMES.get(dtype, dtype)
         raise WireError(f"{name} {list(shape)} takes {count * dtype.itemsize} bytes, but {len(data)} were sent")
-    return canonical(np.ndarray(shape, dtype, data), admit)
+    return canonical(np.ndarray(shape, dtype, data), reserve)
 
 
 def _strings_from_bytes(data: memoryview, count: int) -> Array:
