@@ -3,14 +3,18 @@ VENV ?= .venv
 BENCH_VENV ?= .venv-bench
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
+PYTEST := $(BIN)/pytest --numprocesses auto --dist worksteal
 
-.PHONY: run test test-image test-cuda fuzz soak lint generate bench bench-kernels bench-requests bench-store bench-pipelines bench-cuda demo
+.PHONY: run test test-all test-image test-cuda fuzz soak lint generate bench bench-kernels bench-requests bench-store bench-pipelines bench-cuda demo
 
 run: $(VENV)/.server
 	$(BIN)/opserve serve $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/pytest --numprocesses auto --dist worksteal $(ARGS)
+	$(PYTEST) -m 'not (thorough or cuda)' $(ARGS)
+
+test-all: test
+	$(PYTEST) -m 'thorough and not cuda' $(ARGS)
 
 test-image: $(VENV)/.dev
 	$(BIN)/pytest tests/image/test_image.py

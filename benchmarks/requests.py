@@ -15,14 +15,13 @@ from typing import Any
 import numpy as np
 import tritonclient.http as triton
 
-from benchmarks.load import Connection, request, requests_per_second
+from benchmarks.light_client import Connection, Message, op_message, requests_per_second
 from benchmarks.peer_servers import WIDTH, work
 from benchmarks.process import wait_until_idle
 from benchmarks.timing import median_seconds
 from examples.local_server import free_port, local_server
 from examples.minilm import QUERIES, SENTENCES, Encoder, model_file
 from opserve_client import Client
-from opserve_client._calls import inference
 from opserve_kernels._datatypes import Array
 from opserve_kernels._machine import thread_count
 from opserve_kernels._ort.runtime import onnxruntime
@@ -34,11 +33,6 @@ def row(label: str, ours: float, theirs: float, ratio: str) -> None:
 
 def matrix(nbytes: int) -> Array:
     return np.random.default_rng(0).integers(9, size=(nbytes // 4 // WIDTH, WIDTH)).astype(np.float32)
-
-
-def op_request(op: str, inputs: dict[str, Array], **parameters: Any) -> bytes:
-    built = inference(f"/v2/ops/{op}", inputs, parameters)
-    return request(built.path, built.parts, built.headers)
 
 
 @contextmanager
@@ -56,8 +50,8 @@ def peer(kind: str) -> Iterator[int]:
             process.terminate()
 
 
-def round_trips(label: str, port: int, ours: bytes, peer_port: int, path: str, x: Array) -> None:
-    expected, theirs = work(path, x.data).tobytes(), request(f"/{path}", [x.tobytes()])
+def round_trips(label: str, port: int, ours: Message, peer_port: int, path: str, x: Array) -> None:
+    expected, theirs = work(path, x.data).tobytes(), Message(f"/{path}", [x.tobytes()])
     one, other = Connection(port), Connection(peer_port)
     with one.socket, other.socket:
         runs = {"opserve": partial(one.exchange, ours), "peer": partial(other.exchange, theirs)}
@@ -71,16 +65,16 @@ def against_bare_socket(port: int) -> None:
         for megabytes in (1, 16):
             x = matrix(megabytes << 20)
             for what, ours, path, sent in (
-                ("in", op_request("sum", {"x": x}, dims=1), "sum", x),
-                ("out", op_request("full", {}, shape=x.size, value=1, datatype="FP32"), str(x.size), x[:0]),
-                ("in and out", op_request("multiply", {"x": x}, y=-1), "negate", x),
+                ("in", op_message("sum", {"x": x}, dims=1), "sum", x),
+                ("out", op_message("full", {}, shape=x.size, value=1, datatype="FP32"), str(x.size), x[:0]),
+                ("in and out", op_message("multiply", {"x": x}, y=-1), "negate", x),
             ):
                 round_trips(f"{megabytes} MB {what}, beside a bare socket", port, ours, bare, path, sent)
 
 
 def against_fastapi(port: int) -> None:
     x = matrix(4096)
-    ours, theirs = op_request("sum", {"x": x}, dims=1), request("/sum", [x.tobytes()])
+    ours, theirs = op_message("sum", {"x": x}, dims=1), Message("/sum", [x.tobytes()])
     with peer("fastapi") as plain:
         round_trips("4 KB, beside FastAPI", port, ours, plain, "sum", x)
         rates = [[requests_per_second(*each, 32, 1) for each in ((port, ours), (plain, theirs))] for _ in range(3)]
@@ -123,7 +117,7 @@ def against_ort_in_process(client: Client) -> None:
 def _send_large(port: int, seconds: float) -> None:
     connection, large, ends = (
         Connection(port),
-        op_request("sum", {"x": matrix(64 << 20)}, dims=0),
+        op_message("sum", {"x": matrix(64 << 20)}, dims=0),
         time.time() + seconds,
     )
     while time.time() < ends:
@@ -131,7 +125,7 @@ def _send_large(port: int, seconds: float) -> None:
 
 
 def tail_latency(port: int) -> None:
-    connection, small = Connection(port), op_request("sum", {"x": matrix(4096)}, dims=1)
+    connection, small = Connection(port), op_message("sum", {"x": matrix(4096)}, dims=1)
 
     def p99() -> float:
         seconds = []

@@ -106,7 +106,7 @@ def handle_methods() -> str:
     head = MODULE_HEAD.format(
         doc="A handle's method for each op.",
         typing="Any, Self, Unpack",
-        constants=f"""OUTPUTS = {several}  # of the ops that have several
+        constants=f"""OUTPUTS = {several}  # These are the ops that have several outputs.
 # These give BOOL.
 PREDICATES = frozenset({sorted(name for name in predicates if not name.endswith("_"))})""",
         heading="HandleMethods(ABC)",

@@ -16,11 +16,11 @@ NATIVE, ORT_CPU, ORT_CUDA = "native", "ort-cpu", "ort-cuda"
 _ORT_KERNELS = "opserve_kernels._ort.kernels"
 BACKENDS = {NATIVE: "opserve_kernels._native.kernels", ORT_CPU: _ORT_KERNELS, ORT_CUDA: _ORT_KERNELS}
 
-_cuda: "Device | str | None" = None  # or why there is none
+_cuda: "Device | str | None" = None  # A string says why there is no device.
 
 
 def cuda_device() -> "Device":
-    """Raises `UnsupportedError`, saying what to install, if CUDA cannot be used."""
+    """Return the GPU, or raise an `UnsupportedError` that says what to install."""
     global _cuda
     if _cuda is None:
         may_block()
@@ -40,7 +40,7 @@ def device_failure() -> str | None:
 
 
 def backend_named(name: object) -> str:
-    """A back end that this machine has."""
+    """Return the usual spelling of a back end, if this machine has it."""
     if not isinstance(name, str) or (backend := name.strip().lower()) not in BACKENDS:
         raise InvalidArgumentError(f"backend must be one of {', '.join(BACKENDS)}, not {show(name)}")
     if backend == ORT_CUDA:
@@ -50,7 +50,7 @@ def backend_named(name: object) -> str:
 
 @cache
 def kernels_of(backend: str) -> Mapping[str, Callable[..., None]]:
-    """A back end's kernels by op name."""
+    """Return a back end's kernels by op name."""
     may_block()
     with no_fork:
         kernels: Mapping[str, Callable[..., None]] = importlib.import_module(BACKENDS[backend]).KERNELS

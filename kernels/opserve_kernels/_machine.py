@@ -19,7 +19,7 @@ def _words(path: Path) -> list[str]:
 
 
 def _cgroup_folders(controller: str) -> Iterator[Path]:
-    """This process's cgroup and its ancestors, v1 or v2: a limit on any of them applies."""
+    """Yield this process's cgroup and its ancestors, v1 or v2, since a limit on any of them applies."""
     for line in _words(_MEMBERSHIP):
         controllers, _, group = line.partition(":")[2].partition(":")
         if not controllers or controller in controllers.split(","):
@@ -49,7 +49,7 @@ def usable_memory() -> int:
 
 
 def thread_count() -> int:
-    """The threads that one op may use: as set, else `OPSERVE_THREADS`, else the usable cores."""
+    """Return the threads that one op may use: as set, else `OPSERVE_THREADS`, else the usable cores."""
     global _threads
     if _threads is None:
         setting = os.environ.get("OPSERVE_THREADS", "").strip()

@@ -22,7 +22,7 @@ class _Pool:
 
     def __init__(self) -> None:
         self.limit = DEFAULT_LIMIT
-        self._blocks: tuple[Array, ...] = ()  # newest first
+        self._blocks: tuple[Array, ...] = ()  # The newest comes first.
 
     def lend(self, shape: Shape, dtype: DType, nbytes: int) -> Array:
         for block in self._blocks:
@@ -56,7 +56,7 @@ def charge_memory(nbytes: int) -> None:
 
 
 def empty(shape: Shape, dtype: DType) -> Array:
-    """Like `np.empty`, and counted."""
+    """Return an array as `np.empty` does, and charge its memory."""
     charge_memory(nbytes := math.prod(shape) * dtype.itemsize)
     return np.empty(shape, dtype) if nbytes < _POOLED_BYTES else _pool.lend(shape, dtype, nbytes)
 

@@ -11,11 +11,16 @@ from opserve_kernels._backends import kernels_of
 from opserve_kernels._catalogue import OPS, VARIANTS
 from opserve_kernels._check import CASE_MAKERS
 from opserve_kernels._check.runner import SMALL_AND_VECTOR_SIZES, THREADED_BYTES, cases, datatypes_of, difference, judge
-from opserve_kernels._datatypes import COMPLEX, FP32, FP64, INT32, NAMES
+from opserve_kernels._datatypes import COMPLEX, FP32, FP64, INT32, INT64, NAMES
 from opserve_kernels._machine import set_thread_count
 
+COMMON = (FP32, INT64)
 MOVES_VALUES = {"gather", "gather_nd", "is_empty", "scatter_nd_update", "full", "reshape", "transpose", "unsqueeze"}
-MATRIX = [pytest.param(op, dtype, id=f"{op.name}-{NAMES[dtype]}") for op in OPS.values() for dtype in datatypes_of(op)]
+MATRIX = [
+    pytest.param(op, dtype, id=f"{op.name}-{NAMES[dtype]}", marks=() if dtype in COMMON else pytest.mark.thorough)
+    for op in OPS.values()
+    for dtype in datatypes_of(op)
+]
 
 
 @pytest.mark.parametrize(("op", "dtype"), MATRIX)
@@ -54,6 +59,7 @@ def results_by_thread_count(op, arguments):
     return results
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("op", OPS.values(), ids=OPS)
 def test_thread_count_changes_no_bit(op):
     dtype = FP64 if FP64 in op.datatypes else INT32

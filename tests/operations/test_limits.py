@@ -223,13 +223,12 @@ def test_work_that_nobody_wants_any_more_is_dropped(busy_server, waits_for):
         version = server.put("t", np.zeros(7)).version
         held = server.occupy() if waits_for == "a worker" else server.occupy(1, "/v2/ops/is_empty?x=@t")
         time.sleep(0.5)
-        late, gone = server.begin("/v2/ops/full", write(timeout=300_000)), server.begin("/v2/ops/full", write())
-        server.wait_for("requests_in_flight", len(held) + 2)
-        time.sleep(0.4)
+        gone = server.begin("/v2/ops/full", write())
+        server.wait_for("requests_in_flight", len(held) + 1)
+        assert read_reply(server.begin("/v2/ops/full", write(timeout=300_000))).is_error(504, "timeout")
         gone.close()
-        server.wait_for("connections", len(held) + 2)
+        server.wait_for("requests_in_flight", len(held))
         server.release()
-        assert read_reply(late).is_error(504, "timeout")
         server.wait_for("requests_in_flight", 0)
         assert server.get("/v2/tensors/t/metadata").json["version"] == version
         assert server.metrics()["errors_total", "op", "full", "disconnected"] == 1

@@ -17,7 +17,7 @@ from tests.support import models
 from tests.support.server import Server, model_step, npy, step
 from tools.generate import ROOT
 
-pytestmark = pytest.mark.download
+pytestmark = [pytest.mark.download, pytest.mark.thorough]
 
 
 def run(*command, **options):

@@ -22,12 +22,12 @@ def imports(folder):
 @pytest.mark.parametrize(
     ("folder", "forbidden"),
     [
-        ("kernels", {"opserve", "opserve_client", "http", "fastapi"}),
+        ("kernels", {"opserve", "opserve_client", "http", "httptools"}),
         ("clients/python", {"opserve", "opserve_kernels", "numba", "onnxruntime"}),
         ("service", {"onnxruntime", "pickle"}),
         *(
-            (folder, {"fastapi", "starlette", "uvicorn"})
-            for folder in ROOT.glob("service/opserve/_*/")
+            (folder, {"httptools"})
+            for folder in sorted(ROOT.glob("service/opserve/_*/"))
             if folder.name not in ("_http", "__pycache__")
         ),
     ],

@@ -125,6 +125,7 @@ def half_written_checkpoints(snapshots):
     return 0
 
 
+@pytest.mark.thorough
 def test_no_acknowledged_write_is_lost_to_sigkill(tmp_path):
     ledger, replaced, chance, killed_in_checkpoints = Ledger(), [0], random.Random(0), 0
     with Server("--data", tmp_path) as server:

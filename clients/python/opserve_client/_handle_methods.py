@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 from opserve_client._options import Options
 from opserve_client._values import TensorLike
 
-OUTPUTS = {"top_k": ("values", "indices")}  # of the ops that have several
+OUTPUTS = {"top_k": ("values", "indices")}  # These are the ops that have several outputs.
 # These give BOOL.
 PREDICATES = frozenset(
     [

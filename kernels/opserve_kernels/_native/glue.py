@@ -11,8 +11,8 @@ from opserve_kernels._blocking import may_scan
 from opserve_kernels._datatypes import BOOL, COMPLEX, FP64, Array, DType, Shape, working_type
 from opserve_kernels._memory import charge_memory
 
-_BLOCK = 1 << 16  # Elements worked on at once, so that temporaries stay in cache.
-_TEMPORARIES = 5  # the most blocks that a function of one has alive
+_BLOCK = 1 << 16  # This many elements are worked on at once, so that temporaries stay in cache.
+_TEMPORARIES = 5  # A function of one block has at most this many blocks alive.
 _MATMUL_BLOCK = 1 << 20
 _quietly = np.errstate(all="ignore")  # NaN and infinity are results here, not faults.
 
@@ -89,7 +89,7 @@ def _total(values: Array) -> Array:
 
 
 def _sigmoid(x: Array) -> Array:
-    small = np.exp(-np.abs(x))  # Never overflows, so a tiny result keeps its digits.
+    small = np.exp(-np.abs(x))  # This never overflows, so a tiny result keeps its digits.
     return np.asarray(np.where(x < 0, small, 1) / (1 + small))
 
 

@@ -173,7 +173,7 @@ class _Pool:
                 self._threads.append(thread)
 
     def stop(self) -> None:
-        """A thread must not spin in compiled code while the interpreter frees it."""
+        """Stop the threads, which must not spin in compiled code while the interpreter frees it."""
         if self._threads:
             self._stop_helpers()
         for thread in self._threads:

@@ -36,7 +36,7 @@ _OUT_OF_MEMORY = (
 
 class Provider(NamedTuple):
     name: str
-    memory: str  # ONNX Runtime's word for where its tensors lie
+    memory: str  # This is ONNX Runtime's word for where the provider's tensors lie.
     options: Mapping[str, str] = {}
     session_settings: Mapping[str, str] = {}
 
@@ -48,7 +48,7 @@ CPU = Provider("CPUExecutionProvider", "cpu")
 
 
 def open_session(model: bytes | str, threads: int, provider: Provider = CPU, *, generated: bool = False) -> Any:
-    """A session for a model's bytes or path. A `generated` graph runs as written, and keeps no memory."""
+    """Open a session for a model's bytes or path. A `generated` graph runs as written, and keeps no memory."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads  # Its own default ignores container limits.
     options.log_severity_level = FATAL_ONLY
@@ -68,7 +68,7 @@ def open_session(model: bytes | str, threads: int, provider: Provider = CPU, *, 
 
 
 def nodes_elsewhere(session: Any, provider: Provider) -> tuple[list[Any], int]:
-    """The nodes that ONNX Runtime did not give to `provider`, and so to the CPU; and the number of all nodes."""
+    """Return the nodes that ONNX Runtime gave to the CPU rather than to `provider`, and the number of all nodes."""
     placed = [
         (part.ep_name, node) for part in session.get_provider_graph_assignment_info() for node in part.get_nodes()
     ]

@@ -46,7 +46,7 @@ _threaded: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def _abandon_threaded_sessions() -> None:
-    """A forked child has none of their threads, so running or freeing one of them would wait for ever."""
+    """Leak the threaded sessions. A forked child has none of their threads, so freeing one would wait for ever."""
     for session in _threaded:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
     _threaded_session.cache_clear()
@@ -60,7 +60,7 @@ def address_of(tensor: Array | DeviceTensor) -> int:
 
 
 def bind_input(binding: Any, name: str, tensor: Array | DeviceTensor) -> None:
-    """Where it lies. ONNX Runtime copies it if its first node runs elsewhere."""
+    """Bind an input where it lies. ONNX Runtime copies it if its first node runs elsewhere."""
     memory = tensor.allocation.device.provider.memory if isinstance(tensor, DeviceTensor) else "cpu"
     binding.bind_input(name, memory, 0, onnx_type(tensor.dtype), tensor.shape, address_of(tensor))
 

@@ -143,7 +143,7 @@ class Catalogue:
         self._db.execute("UPDATE tensors SET version = ? WHERE name = ?", (version, name))
 
     def replay(self, entry: Entry, onto: Array) -> Iterator[int]:
-        """Apply the updates since the snapshot, yielding each one's size. Raises ValueError if any is bad or absent."""
+        """Apply the updates since the snapshot, yielding each one's size. Raise ValueError if any is bad or absent."""
         expected = entry.snapshot_version + 1, 0
         query = "SELECT * FROM updates WHERE name = ? AND version > ? ORDER BY version, part"
         for _, version, part, parts, width, checksum, rows, contents in self._db.execute(
@@ -165,7 +165,7 @@ class Catalogue:
         return [name for (name,) in self._db.execute("SELECT DISTINCT name FROM updates")]
 
     def prune_updates(self, name: str) -> bool:
-        """Remove a batch of the name's updates that a snapshot or a delete has outdated. False if there were none."""
+        """Remove a batch of the name's updates that are outdated, and return whether there were any."""
         outdated = next((entry.snapshot_version for entry in self.entries(name)), 2**63 - 1)
         query = "SELECT rowid, length(rows) + length(contents) FROM updates WHERE name = ? AND version <= ? LIMIT ?"
         batch, nbytes = [], 0

@@ -36,9 +36,9 @@ class DataFolder:
             self.version_floor = self._catalogue.version_floor()
             self._prunable = set(self._catalogue.logged_names())
         self._guard = threading.RLock()
-        self._log_bytes: Counter[str] = Counter()  # since each tensor's snapshot
-        self._outdated_bytes: Counter[str] = Counter()  # still in the log, though a snapshot covers them
-        self._checkpoint_at: dict[str, int] = {}  # the size of a tensor's log that calls for a checkpoint
+        self._log_bytes: Counter[str] = Counter()  # This much has been logged since each tensor's snapshot.
+        self._outdated_bytes: Counter[str] = Counter()  # This much is still in the log, though a snapshot covers it.
+        self._checkpoint_at: dict[str, int] = {}  # A log of this size calls for a checkpoint.
         self._failure: str | None = None
         self._keep_reserve()
 
@@ -70,7 +70,7 @@ class DataFolder:
                 path.unlink()
 
     def _keep_reserve(self) -> None:
-        """Space that only a delete may use, so that a full disk can be emptied."""
+        """Keep some space that only a delete may use, so that a full disk can be emptied."""
         path = self._root / RESERVE
         with suppress(OSError):
             if not path.exists() or path.stat().st_size < _RESERVE_BYTES:
@@ -121,7 +121,7 @@ class DataFolder:
 
     @contextmanager
     def _superseding(self, name: str, record: IdempotencyRecord | None) -> Iterator[None]:
-        """A transaction after which the name's present snapshot is of no use."""
+        """Open a transaction after which the name's present snapshot is of no use."""
         with self._guard:
             with self._writing(), self._catalogue.transaction(record):
                 superseded = self._catalogue.entries(name)
@@ -189,7 +189,7 @@ class DataFolder:
             self.discard(snapshot)
 
     def prune_some(self) -> bool:
-        """Remove a batch of outdated updates or receipts. False if nothing is left to do."""
+        """Remove a batch of outdated updates or idempotency records, and return whether more may be left."""
         with self._guard, self._writing():
             name = next(iter(self._prunable), None)
             with self._catalogue.transaction():

@@ -17,7 +17,7 @@ _PIECE = 1 << 22
 @dataclass
 class Snapshot:
     file: str
-    checksum: int  # CRC-32 of the whole file
+    checksum: int  # This is the CRC-32 of the whole file.
     spec: TensorSpec
     committed: bool = False
 
@@ -55,7 +55,7 @@ def write_snapshot(folder: Path, spec: TensorSpec, pieces: Iterable[Buffer]) -> 
 
 
 def read_snapshot(path: Path, checksum: int, into: Array) -> None:
-    """Raises ValueError or OSError if the file is not as it was written."""
+    """Fill an array from a snapshot. Raise ValueError or OSError if the file is not as it was written."""
     with path.open("rb") as file:
         start = file.read(MAX_HEADER_BYTES)
         header = read_header(start)

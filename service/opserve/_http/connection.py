@@ -55,8 +55,8 @@ class Connection(asyncio.BufferedProtocol):
         self._connections, self._serve = connections, serve
         self._parser = Parser(self)
         self._requests = self._parser.requests
-        self._input: asyncio.Future[None] | None = None  # The task waits on this for bytes,
-        self._drained: asyncio.Future[None] | None = None  # and on this for room to write.
+        self._input: asyncio.Future[None] | None = None  # The task waits on this for bytes.
+        self._drained: asyncio.Future[None] | None = None  # It waits on this for room to write.
         self._unfilled: memoryview | None = None
         self._is_over = self._is_paused = self._has_answered = False
         self._moved = self._unsent = self._acknowledged = 0

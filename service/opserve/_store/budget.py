@@ -15,15 +15,15 @@ class Budget:
     def __init__(self, limit: int, reclaim: Callable[[], bool]) -> None:
         """`reclaim` gives up some memory that is held only for a download, or returns False if there is none."""
         self.limit = limit
-        self.resident_bytes = 0  # held by resident tensors, and whatever else outlives a request
-        self.request_bytes = 0  # held by requests under way
+        self.resident_bytes = 0  # Resident tensors hold these, and so does whatever else outlives a request.
+        self.request_bytes = 0  # Requests under way hold these.
         self.reclaim = reclaim
         self._guard = threading.Lock()
         self._reusable = 0
         self.take(0, 0)
 
     def take(self, resident_bytes: int, request_bytes: int) -> bool:
-        """Take or give back some bytes. False, with nothing changed, if they are not free."""
+        """Take or give back some bytes. If they are not free, change nothing and return False."""
         with self._guard:
             free = self.limit - (self.resident_bytes + resident_bytes) - (self.request_bytes + request_bytes)
             if free < 0:
@@ -67,7 +67,7 @@ class Lease:
                 )
 
     def transfer(self) -> "Lease":
-        """A new lease with this one's bytes, for an owner that outlives it."""
+        """Move this lease's bytes to a new one, for an owner that outlives it."""
         heir, self.nbytes = Lease(self._budget, self.nbytes), 0
         return heir
 
@@ -92,7 +92,7 @@ class MemoryAccount:
     def __init__(self, budget: Budget) -> None:
         self._budget = budget
         self.held = 0
-        self._reserved = 0  # for what the request will leave behind
+        self._reserved = 0  # These bytes are for what the request will leave behind.
         self.counted = 0
 
     def _count(self, held: int, reserve: int, what: str, nbytes: int) -> None:

@@ -52,7 +52,7 @@ class DeviceCopies:
         return copy
 
     def of(self, resident: Resident) -> Array:
-        """Call it, and use the result, under the tensor's lock."""
+        """Return a tensor's copy on the device. It is valid only under the tensor's lock."""
         if not resident.array.size:
             return resident.array
         if (copy := self._current(resident)) is None:

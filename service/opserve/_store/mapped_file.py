@@ -70,7 +70,7 @@ def _on_bus_error(number: int) -> None:
 
 @cache
 def _survive_shrinking_files() -> object:
-    """Python's own signal handlers run too late for a fault, so this one is installed in the C library."""
+    """Install the handler in the C library, since Python's own signal handlers run too late for a fault."""
     handler = ctypes.CFUNCTYPE(None, ctypes.c_int)(_on_bus_error)
     _libc.signal(signal.SIGBUS, handler)
     return handler

@@ -52,7 +52,7 @@ def header_length_of(headers: Mapping[str, str]) -> int | None:
 def _add_field(fields: dict[str, Any], name: str, value: str) -> None:
     if name == "timeout":
         raise WireError("timeout is a parameter of the protocol's JSON, in microseconds; it is no query or form field")
-    fields[name] = f"{fields[name]},{value}" if name in fields else value  # dims=0&dims=2 is a list
+    fields[name] = f"{fields[name]},{value}" if name in fields else value  # A repeated field is a list.
 
 
 def query_fields(query: bytes) -> dict[str, Any]:
