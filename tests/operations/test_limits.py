@@ -217,7 +217,7 @@ def test_a_full_queue(busy_server):
 @pytest.mark.parametrize("waits_for", ["a worker", "a lock"])
 def test_work_that_nobody_wants_any_more_is_dropped(busy_server, waits_for):
     def write(**controls):
-        return json.dumps({"parameters": {"shape": [1], "value": 1, "out": "@t", **controls}}).encode()
+        return json.dumps({"parameters": {"shape": [10**6], "value": 1, "out": "@t", **controls}}).encode()
 
     with busy_server() as server:
         version = server.put("t", np.zeros(7)).version
