@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 PYTEST := $(BIN)/pytest --numprocesses auto --dist worksteal
 
-.PHONY: run test test-all test-image test-cuda fuzz soak lint generate bench bench-kernels bench-requests bench-store bench-pipelines bench-cuda demo
+.PHONY: run test test-all test-image test-cuda fuzz soak lint generate bench bench-kernels bench-requests bench-store bench-pipelines bench-load bench-cuda demo
 
 run: $(VENV)/.server
 	$(BIN)/opserve serve $(ARGS)
@@ -54,6 +54,9 @@ bench-kernels bench-requests: bench-%: $(BENCH_VENV)/.peers
 
 bench-store bench-pipelines: bench-%: $(VENV)/.server
 	$(BIN)/python -m benchmarks.$*
+
+bench-load: $(VENV)/.demo
+	$(BIN)/python -m benchmarks.load $(ARGS)
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m examples.nearest_sentence

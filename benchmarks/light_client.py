@@ -1,9 +1,11 @@
 """A minimal HTTP client, so that what is timed is the server."""
 
 import itertools
+import random
 import re
 import selectors
 import socket
+import threading
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,27 +17,27 @@ from opserve_client._wire.tensors import Array, Buffer
 
 _LENGTH = re.compile(rb"\ncontent-length: (\d+)\r\n")
 _BLANK_ID = "?" * 16
-_ids = itertools.count()
 
 
 class Message:
-    """A request's bytes. If it has a protocol `id`, that is new each time that it is sent."""
+    """A request's bytes. Its protocol `id` and its Idempotency-Key, if any, are new each time that it is sent."""
 
     def __init__(self, path: str, parts: Sequence[Buffer] = (), headers: Mapping[str, object] = {}) -> None:
         headers = {**headers, "content-length": sum(map(len, parts))}
         lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
         self._bytes = bytearray().join([f"POST {path} HTTP/1.1\r\nhost: 127.0.0.1\r\n{lines}\r\n".encode(), *parts])
-        self._id_at = self._bytes.find(_BLANK_ID.encode(), 0, 1 << 12)
+        self._blanks = [found.span() for found in re.finditer(re.escape(_BLANK_ID.encode()), self._bytes[: 1 << 12])]
 
     def fresh(self) -> bytearray:
-        if self._id_at >= 0:
-            self._bytes[self._id_at : self._id_at + len(_BLANK_ID)] = b"%016x" % next(_ids)
+        for start, stop in self._blanks:
+            self._bytes[start:stop] = b"%016x" % random.getrandbits(64)
         return self._bytes
 
 
-def infer_message(path: str, inputs: Mapping[str, Array], **parameters: Any) -> Message:
-    built = inference(path, inputs, parameters, id=_BLANK_ID)
-    return Message(built.path, built.parts, built.headers)
+def infer_message(path: str, inputs: Mapping[str, Array], is_keyed: bool = False, **parameters: Any) -> Message:
+    members = {"pipeline": parameters.pop("pipeline")} if "pipeline" in parameters else {}
+    built = inference(path, inputs, parameters, id=_BLANK_ID, **members)
+    return Message(built.path, built.parts, {**built.headers, **({"idempotency-key": _BLANK_ID} if is_keyed else {})})
 
 
 def op_message(op: str, inputs: Mapping[str, Array], **parameters: Any) -> Message:
@@ -64,19 +66,24 @@ class Connection:
         return self.read_reply()
 
 
-def requests_per_second(port: int, message: Message, connections: int, seconds: float) -> float:
-    """Each connection sends its next request as soon as it has the last one's reply."""
+def requests_per_second(
+    port: int, messages: Sequence[Message], connections: int, seconds: float, stop: threading.Event | None = None
+) -> float:
+    """Each connection sends the next of the messages as soon as it has a reply. It waits for the last replies too."""
+    done, coming = 0, itertools.cycle(messages)
     with selectors.DefaultSelector() as selector:
-        opened = [Connection(port, 1 << 12) for _ in range(connections)]
+        opened, started = [Connection(port, 1 << 21) for _ in range(connections)], time.perf_counter()
         for connection in opened:
             selector.register(connection.socket, selectors.EVENT_READ, connection)
-            connection.socket.sendall(message.fresh())
-        done, started = 0, time.perf_counter()
-        while (elapsed := time.perf_counter() - started) < seconds:
-            for key, _ in selector.select(1):
+            connection.socket.sendall(next(coming).fresh())
+        while connections:
+            is_over = time.perf_counter() > started + seconds or (stop is not None and stop.is_set())
+            for key, _ in selector.select():
                 key.data.read_reply()
-                key.data.socket.sendall(message.fresh())
-                done += 1
+                done, connections = done + 1, connections - is_over
+                if not is_over:
+                    key.data.socket.sendall(next(coming).fresh())
+        elapsed = time.perf_counter() - started
     for connection in opened:
         connection.socket.close()
     return done / elapsed

@@ -3,6 +3,7 @@
 import re
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 
@@ -13,16 +14,26 @@ def _status_bytes(pid: int, field: str) -> int:
 
 
 def peak_extra_bytes(pid: int, action: Callable[[], object]) -> int:
-    """How far the process's resident memory rises above its present level during `action`."""
+    """Return how far the process's resident memory rises above its present level during `action`."""
     Path(f"/proc/{pid}/clear_refs").write_text("5")  # Resets the peak.
     idle = _status_bytes(pid, "VmRSS")
     action()
     return _status_bytes(pid, "VmHWM") - idle
 
 
+def _cpu_ticks(pid: int) -> int:
+    """Return the CPU time of a process and of its children, among them the one that compiles."""
+    ticks = 0
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with suppress(OSError):
+            fields = stat.read_text().rpartition(")")[2].split()
+            ticks += sum(map(int, fields[11:13])) * (str(pid) in (stat.parent.name, fields[1]))
+    return ticks
+
+
 def wait_until_idle(pid: int) -> None:
-    """Until the process has used no CPU for a while: a server warms its kernels after it starts."""
-    used, before = Path(f"/proc/{pid}/stat").read_text().split()[13:15], None
+    """Wait until a server has used no CPU for a while, since it warms its kernels after it starts."""
+    used, before = _cpu_ticks(pid), None
     while used != before:
         time.sleep(0.3)
-        used, before = Path(f"/proc/{pid}/stat").read_text().split()[13:15], used
+        used, before = _cpu_ticks(pid), used

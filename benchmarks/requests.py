@@ -77,7 +77,7 @@ def against_fastapi(port: int) -> None:
     ours, theirs = op_message("sum", {"x": x}, dims=1), Message("/sum", [x.tobytes()])
     with peer("fastapi") as plain:
         round_trips("4 KB, beside FastAPI", port, ours, plain, "sum", x)
-        rates = [[requests_per_second(*each, 32, 1) for each in ((port, ours), (plain, theirs))] for _ in range(3)]
+        rates = [[requests_per_second(*each, 32, 1) for each in ((port, [ours]), (plain, [theirs]))] for _ in range(3)]
     us, them = np.max(rates, axis=0)
     print(f"| 32 connections, beside FastAPI | {us:.0f}/s | {them:.0f}/s | {us / them:.2f}x the rate |")
 

@@ -6,6 +6,7 @@ FROM ${BASE} AS build
 RUN python3 -m venv /opt/opserve
 COPY . /src
 RUN /opt/opserve/bin/pip install --quiet --no-cache-dir --constraint /src/constraints.txt /src
+RUN /opt/opserve/bin/opserve warm --portable --datatype FP32
 COPY docker/healthcheck.py /opt/opserve/
 
 FROM ${BASE}

@@ -114,7 +114,8 @@ def run(bound: BoundOp, backend: str, out: Array | None = None, *, keep_on_devic
             outputs = [on_host(outputs[0], out), *map(on_host, outputs[1:])]
     else:
         outputs = [empty(shape, dtype) for dtype, shape in specs] if out is None else [out]
-        may_scan(outputs[0].nbytes)
+        if out is None or out is not tensors.get(op.mutates or ""):  # An update in place touches only its rows.
+            may_scan(outputs[0].nbytes)
         if needs_kernel:
             kernels_of(backend)[op.name](*outputs, **bound.on_host().tensors, **plan.settings)
         elif plan.constant is not None:

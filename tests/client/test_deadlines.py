@@ -48,12 +48,14 @@ def slow_server(start, step):
     ],
     ids=["body", "headers", "chunked", "until closed", "interim replies"],
 )
+@pytest.mark.thorough
 def test_a_slow_reply(make_client, start, drop):
     with slow_server(start, lambda link: link.send(drop)) as (url, cut_short), pytest.raises(DeadlineError):
         make_client(url, timeout=1).sum(1)
     assert cut_short.is_set()
 
 
+@pytest.mark.thorough
 def test_a_slow_upload(make_client):
     with slow_server(b"", lambda link: link.recv(1 << 16)) as (url, cut_short), pytest.raises(DeadlineError):
         make_client(url, timeout=1).put("x", np.zeros(1 << 24))

@@ -35,6 +35,7 @@ def imported_torch(monkeypatch):
 
 
 @pytest.mark.parametrize(("make", "datatype"), KINDS.values(), ids=KINDS)
+@pytest.mark.thorough
 def test_torch_tensors_are_read_and_written(client, server, name, make, datatype):
     x, out = make(), make()
     before = np.array(x.tolist())

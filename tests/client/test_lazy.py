@@ -15,6 +15,7 @@ MATRIX = np.float32([[0.5, 2], [-3, 0.25]])
 
 
 @pytest.mark.parametrize("op", [op for op in OPS.values() if op.tensors], ids=lambda op: op.name)
+@pytest.mark.thorough
 def test_each_op_is_a_lazy_method(server, op):
     first, arguments = op.tensor_names[0], dict(op.example)
     with Client(server.url) as client:

@@ -31,6 +31,7 @@ def run(*command, **options):
 
 
 @pytest.mark.skipif(sys.version_info >= (3, 13), reason="NumPy 1.26 has no wheels for this Python")
+@pytest.mark.thorough
 def test_the_sdk_works_at_its_lower_bounds(tmp_path, server, name):
     probe = [sys.executable, "-m", "pip", "download", "--no-deps", "--retries=0", "--timeout=20", "hatchling"]
     if subprocess.run(probe, cwd=tmp_path, capture_output=True).returncode:

@@ -160,6 +160,7 @@ def test_cancelling_closes_the_connection():
     assert closed.is_set()
 
 
+@pytest.mark.thorough
 def test_a_client_outlives_its_server(make_client):
     with Server("--max-request-bytes", 1000) as first:
         client = make_client(first.url, retries=0)

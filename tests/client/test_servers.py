@@ -155,6 +155,7 @@ def test_only_a_second_url_costs_requests(client, server, relay, sent):
     assert sent[1:] == ["/v2", "/v2", "/v2/pipeline"]
 
 
+@pytest.mark.thorough
 def test_no_verdict_outlives_a_restart(client, make_client, server, relay, name):
     with Server() as first:
         relay.target, direct = first.port, make_client(first.url)

@@ -74,6 +74,23 @@ def test_it_refuses_to_start_open(container):
     assert "--api-key" in done.stderr
 
 
+def test_its_first_requests_compile_nothing(container, tmp_path):
+    """The cache folder is read-only here, so a loop that was missing would have to be compiled by a child process."""
+    command = container.command(
+        *container.config["Entrypoint"], OPSERVE_HOST="127.0.0.1", OPSERVE_HTTP_PORT=0, OPSERVE_API_KEY="image-key"
+    )
+    x = np.random.default_rng(0).integers(9, size=(3000, 384)).astype(np.float32)
+    with Server(command=command, headers=KEY) as server:
+        for rows in (x, x[:5]):
+            for dims in ([], [0], [1]):
+                assert np.array_equal(server.op("sum", x=rows, dims=dims).out, rows.sum(tuple(dims) or None))
+            assert np.array_equal(server.op("gather", x=x, indices=np.arange(len(rows))).out, rows)
+            assert np.array_equal(server.op("top_k", x=rows, k=3).outputs["values"], -np.sort(-rows)[:, :3])
+        assert not server.children()
+        assert server.op("sum", x=np.int16([1, 2])).out == 3
+        assert server.children()
+
+
 def test_it_serves_keeps_its_data_and_stops(container, tmp_path):
     models.scale(tmp_path / "models" / "double.onnx", 2)
     (tmp_path / "data").mkdir()

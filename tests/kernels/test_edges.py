@@ -14,6 +14,7 @@ NAN, INF = float("nan"), float("inf")
 
 @pytest.mark.parametrize("dtype", [np.float16, bfloat16, np.float32, np.float64])
 @pytest.mark.parametrize("length", [3, 9, 70, 70_000])
+@pytest.mark.thorough
 def test_a_nan_anywhere_wins(backend, dtype, length):
     for at in (0, length // 2, length - 1):
         x = (np.arange(length) % 7).astype(dtype)
@@ -25,6 +26,7 @@ def test_a_nan_anywhere_wins(backend, dtype, length):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, Fraction(1, 10**7)), (np.float64, Fraction(1, 10**12))])
+@pytest.mark.thorough
 def test_long_sums_keep_their_accuracy(backend, dtype, tolerance):
     count = 2**22
     x = np.full((count, 2), 0.1, dtype)
@@ -41,6 +43,7 @@ def test_long_sums_keep_their_accuracy(backend, dtype, tolerance):
 
 
 @pytest.mark.parametrize("dtype", [np.float16, bfloat16])
+@pytest.mark.thorough
 def test_halves_accumulate_in_a_wider_type(backend, dtype):
     ones = np.ones((4096, 2), dtype)
     assert call("sum", x=ones, dims=[0], backend=backend).tolist() == [4096, 4096]
@@ -69,6 +72,7 @@ def test_every_half_is_widened_and_rounded_exactly(backend, dtype):
         ([-1, 0], np.int64, 0),
     ],
 )
+@pytest.mark.thorough
 def test_integer_means_are_exact_and_truncate(backend, values, dtype, mean):
     x = np.array(values, dtype)
     assert call("mean", x=x, backend=backend).tolist() == mean
@@ -113,6 +117,7 @@ def test_a_product_overflows_no_sooner_than_a_plain_loop(backend):
         ("bitwise_and", np.uint8(0xF0), 0x3C, 0x30),
     ],
 )
+@pytest.mark.thorough
 def test_pairs(backend, op, x, y, expected):
     assert call(op, x=x, y=y, backend=backend).tolist() == expected
 
@@ -206,6 +211,7 @@ def test_bags(backend):
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, bfloat16])
 @pytest.mark.parametrize("width", [8, 23, 32, 100])
+@pytest.mark.thorough
 def test_long_bags_keep_their_accuracy(dtype, width):
     x = (np.arange(1, width + 1) / 1000).astype(dtype)[None]
     got = call("embedding_bag", x=x, indices=np.zeros(300_001, int), offsets=[0, 1], mode="mean")

@@ -71,6 +71,7 @@ def test_thread_count_changes_no_bit(op):
 @pytest.mark.parametrize(
     "variant", [variant for variant in VARIANTS.values() if variant.name != variant.op.name], ids=lambda f: f.name
 )
+@pytest.mark.thorough
 def test_aliases_and_in_place_forms(variant, backend):
     answered = 0
     for case in cases(variant.op, INT32, (8,) * 30 + (5000,)):
@@ -96,6 +97,7 @@ def test_aliases_and_in_place_forms(variant, backend):
 @pytest.mark.parametrize(
     ("shape", "dims"), [((100_003, 8), [1]), ((100_003, 13), [1]), ((701, 1003), [0]), ((37, 4999, 7), [0, 2])]
 )
+@pytest.mark.thorough
 def test_thread_count_changes_no_bit_of_a_sum_that_rounds(dtype, shape, dims):
     x = np.random.default_rng(0).standard_normal(shape).astype(dtype)
     assert len(results_by_thread_count("sum", {"x": x, "dims": dims})) == 1

@@ -37,6 +37,7 @@ def unwritable_install(tmp_path):
     return {"PYTHONPATH": str(package.parent), "NUMBA_CACHE_DIR": ""}
 
 
+@pytest.mark.thorough
 def test_a_read_only_install_caches_in_the_users_folder(unwritable_install, tmp_path):
     environment = unwritable_install | {"XDG_CACHE_HOME": str(tmp_path / "cache"), "HOME": str(tmp_path)}
     assert [python(COUNT_COMPILES, **environment) for _ in range(2)] == ["4.5 True", "4.5 False"]
@@ -54,6 +55,7 @@ def test_a_read_only_install_caches_in_the_users_folder(unwritable_install, tmp_
         "from .extra import (\n    STEP,\n)",
     ],
 )
+@pytest.mark.thorough
 def test_an_edit_reaches_the_cache_however_its_file_is_imported(unwritable_install, tmp_path, statement):
     folder = tmp_path / "site/opserve_kernels/_native"
     with (folder / "values.py").open("a") as importer:
@@ -69,6 +71,7 @@ def test_an_edit_reaches_the_cache_however_its_file_is_imported(unwritable_insta
 
 
 @pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:-9], lambda data: data[:999] + data[:998:-1]])
+@pytest.mark.thorough
 def test_a_damaged_cache_file_is_compiled_again(tmp_path, damage):
     python(COUNT_COMPILES, NUMBA_CACHE_DIR=str(tmp_path))
     for file in tmp_path.rglob("*.nbc"):
@@ -76,6 +79,7 @@ def test_a_damaged_cache_file_is_compiled_again(tmp_path, damage):
     assert [python(COUNT_COMPILES, NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(2)] == ["4.5 True", "4.5 False"]
 
 
+@pytest.mark.thorough
 def test_a_fork_while_another_thread_compiles(tmp_path):
     code = """
 import os, signal, threading, numpy as np
@@ -114,6 +118,7 @@ def test_it_works_with_nowhere_to_cache(unwritable_install):
     assert python(COUNT_COMPILES, **unwritable_install, XDG_CACHE_HOME=os.devnull, HOME=os.devnull) == "4.5 True"
 
 
+@pytest.mark.thorough
 def test_fp16_needs_no_particular_cpu():
     code = """
 import numpy as np, opserve_kernels
@@ -126,14 +131,14 @@ print((opserve_kernels.call("equal", x=x, y=x.astype(np.float32)) == ~np.isnan(x
 def test_a_responsive_thread_never_compiles():
     code = """
 from opserve_kernels._catalogue import find_op
-from opserve_kernels._blocking import WouldBlockError, run_nonblocking
+from opserve_kernels._blocking import RESPONSIVE, WouldBlockError, run_within
 from opserve_kernels._engine import bind, check_values, run
 import numpy as np
 def call(op, **arguments):
     return run(check_values(bind(find_op(op), arguments), 1 << 30), "native")["out"]
 def attempt(size):
     try:
-        return run_nonblocking(lambda: call("sum", x=np.ones(size, np.int8)))
+        return run_within(RESPONSIVE, lambda: call("sum", x=np.ones(size, np.int8)))
     except WouldBlockError:
         return "deferred"
 call("is_empty", x=1)
@@ -232,6 +237,7 @@ print(os.wait()[1])
 
 @pytest.mark.parametrize("length", [2, 3, 16])
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.int8])
+@pytest.mark.thorough
 def test_many_short_rows(dtype, length):
     x = np.random.default_rng(0).integers(-100, 100, (50_001, length)).astype(dtype)
     for op in ("sum", "max", "argmin", "any"):
@@ -240,6 +246,7 @@ def test_many_short_rows(dtype, length):
     np.testing.assert_array_equal(call("less_than", x=x[7], y=x), x[7] < x)
 
 
+@pytest.mark.thorough
 def test_indexed_access_to_a_table_that_misses_the_cache():
     rng = np.random.default_rng(0)
     for width in (1, 5, 100):
@@ -257,6 +264,7 @@ def test_indexed_access_to_a_table_that_misses_the_cache():
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64, np.int8, np.bool_])
 @pytest.mark.parametrize("rows", [1, 3, 5001])
+@pytest.mark.thorough
 def test_rows_of_a_tensor_that_misses_the_cache(dtype, rows):
     length = (17 << 20) // np.dtype(dtype).itemsize // rows | 1
     x = np.zeros((rows, length), dtype)
@@ -266,6 +274,7 @@ def test_rows_of_a_tensor_that_misses_the_cache(dtype, rows):
 
 
 @pytest.mark.parametrize("dtype", [np.bool_, np.float16, np.float64])
+@pytest.mark.thorough
 def test_one_value_decides_a_short_row_of_a_tensor_that_misses_the_cache(dtype):
     length = 301
     rows = np.arange((17 << 20) // np.dtype(dtype).itemsize // length | 1)
@@ -277,6 +286,7 @@ def test_one_value_decides_a_short_row_of_a_tensor_that_misses_the_cache(dtype):
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.float16, np.float32, np.int64])
+@pytest.mark.thorough
 def test_the_first_of_equal_values_wins_at_every_position(dtype):
     x = np.triu(np.ones((2100, 2100), dtype))
     np.testing.assert_array_equal(call("argmax", x=x, axis=1), np.arange(2100))
@@ -285,6 +295,7 @@ def test_the_first_of_equal_values_wins_at_every_position(dtype):
 
 @pytest.mark.parametrize("columns", [2, 3, 64, 200, 2049])
 @pytest.mark.parametrize(("dtype", "value"), [(np.int8, -128), (np.uint8, 255), (np.bool_, 1), (np.float32, 3)])
+@pytest.mark.thorough
 def test_column_sums_never_outgrow_their_partial_type(dtype, value, columns):
     np.testing.assert_array_equal(call("sum", x=np.full((4999, columns), value, dtype), dims=0), 4999 * value)
 

@@ -1,6 +1,9 @@
+import pytest
+
 from tests.operations.fuzzing import MAKERS, fuzz
 
 
+@pytest.mark.thorough
 def test_a_share_of_the_fuzzing():
     statuses, faults = fuzz(5000)
     assert faults == []

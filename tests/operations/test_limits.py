@@ -105,6 +105,7 @@ def test_a_refusal_instead_of_100_continue_ends_the_connection(impatient):
     ],
     ids=["headers", "no body", "some body", "chunks"],
 )
+@pytest.mark.thorough
 def test_a_stalled_upload_times_out(impatient, sent):
     with impatient.socket(sent) as link:
         assert read_reply(link).is_error(408, "timeout", "stalled")
@@ -125,6 +126,7 @@ def test_a_silent_connection_and_a_trickle_time_out(impatient):
             assert silent.recv(1) == b""
 
 
+@pytest.mark.thorough
 def test_a_slow_upload_and_an_idle_connection_do_not(impatient):
     body = npy(np.ones(200_000, np.float32))
     with impatient.socket(head("POST", "/v2/ops/sum", content_length=len(body))) as link:
@@ -156,6 +158,7 @@ def test_a_stalled_reader_times_out(impatient, path):
         impatient.wait_for("memory_request_bytes", 0)
 
 
+@pytest.mark.thorough
 def test_a_slow_and_steady_reader_does_not(impatient):
     """It takes longer to drain the system's send buffer than a stall may last."""
     assert impatient.op("full", shape=[10**7], value=1, datatype="UINT8", out="@steady").status == 200

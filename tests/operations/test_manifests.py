@@ -19,6 +19,7 @@ def image_variables():
 
 
 @pytest.mark.parametrize("file", ["kubernetes-replicas", "kubernetes-writable", "kserve-runtime"])
+@pytest.mark.thorough
 def test_its_container_starts_and_its_probes_pass(file, tmp_path):
     def here(text):
         return re.sub("(^|=)/", rf"\1{tmp_path}/", text).replace("{{.Name}}", "named")

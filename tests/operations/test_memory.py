@@ -41,6 +41,7 @@ def small():
 
 
 @pytest.mark.parametrize(("op", "parameters"), [("sum", {}), ("multiply", {"y": 2})])
+@pytest.mark.thorough
 def test_a_crowd_of_large_requests_stays_within_the_budget(op, parameters):
     x, budget = np.ones(12 * MB, np.float32), 1 << 30
     path, body, headers = f"/v2/ops/{op}", *binary_request({"x": x}, parameters)
@@ -72,6 +73,7 @@ def test_a_crowd_of_large_requests_stays_within_the_budget(op, parameters):
         server.wait_for("memory_used_bytes", 0)
 
 
+@pytest.mark.thorough
 def test_so_do_requests_of_mixed_sizes():
     x, budget = np.ones(8 * MB, np.float32), 1 << 28
 
@@ -173,6 +175,7 @@ def uncounted_bytes(work, monkeypatch):
 
 
 @pytest.mark.parametrize(("op", "dtype"), MATRIX)
+@pytest.mark.thorough
 def test_a_kernel_declares_its_temporaries(op, dtype, monkeypatch):
     def work():
         with suppress(OpError):
@@ -191,6 +194,7 @@ def test_a_kernel_declares_its_temporaries(op, dtype, monkeypatch):
 @pytest.mark.parametrize(
     ("kind", "item"), [("FP64", 0.5), ("INT64", 1000), ("FP32", [0.5]), ("BYTES", "ab"), ("INT8", {"a": {}})]
 )
+@pytest.mark.thorough
 def test_parsed_json_takes_no_more_than_is_declared(kind, item, monkeypatch):
     def work():
         with suppress(ValueError):

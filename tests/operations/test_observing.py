@@ -4,6 +4,7 @@ import json
 import subprocess
 
 import numpy as np
+import pytest
 
 from examples.local_server import free_port
 from opserve_client import Client
@@ -75,6 +76,7 @@ def test_the_text_log_has_one_line_for_each_refusal():
     assert line.isprintable()
 
 
+@pytest.mark.thorough
 def test_a_log_that_nobody_reads_stalls_nothing():
     port = free_port()
     with subprocess.Popen([*OPSERVE, "serve", f"--port={port}", "--access-log"], stderr=subprocess.PIPE) as process:

@@ -81,6 +81,7 @@ def nginx(folder, ports):
 
 @pytest.mark.skipif(not NGINX, reason="needs nginx")
 @pytest.mark.parametrize("how", ["terminate", "kill"])
+@pytest.mark.thorough
 def test_a_caller_sees_no_failure_while_one_of_two_replicas_restarts(tmp_path, how):
     models.scale(tmp_path / "models" / "double.onnx", 2)
     np.save(tmp_path / "models" / "table.npy", np.arange(100.0))

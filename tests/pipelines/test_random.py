@@ -73,7 +73,7 @@ class RandomPipeline:
                 self.add("gather_nd", x=source, index=at)
 
 
-@pytest.mark.parametrize("first_seed", range(0, 300, 50))
+@pytest.mark.parametrize("first_seed", [0, *(pytest.param(n, marks=pytest.mark.thorough) for n in range(50, 300, 50))])
 def test_a_pipeline_equals_its_steps(server, backend, first_seed):
     outcomes = set()
     for seed in range(first_seed, first_seed + 50):

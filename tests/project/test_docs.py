@@ -18,6 +18,7 @@ BLOCK = re.compile(r"^```(sh|python|json)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
+@pytest.mark.thorough
 def test_examples_run(page, tmp_path):
     models.scale(tmp_path / "models" / "double.onnx", 2)
     with Server("--models", tmp_path / "models") as server:

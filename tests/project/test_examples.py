@@ -24,6 +24,7 @@ def _minilm():
 
 @pytest.mark.download
 @pytest.mark.usefixtures("_minilm")
+@pytest.mark.thorough
 def test_nearest_sentence():
     output = output_of("nearest_sentence")
     assert "native and ort-cpu agree" in output
@@ -33,6 +34,7 @@ def test_nearest_sentence():
 
 @pytest.mark.download
 @pytest.mark.usefixtures("_minilm")
+@pytest.mark.thorough
 def test_semantic_search():
     output = output_of("semantic_search")
     for pair in ("bread? -> Knead", "match? -> The striker", "expensive? -> Interest rates"):
@@ -44,6 +46,7 @@ def test_class_map():
     assert float(re.search(r"([\d.]+)% of the pixels", output_of("class_map"))[1]) > 95
 
 
+@pytest.mark.thorough
 def test_train_table():
     output = output_of("train_table")
     before, after = map(float, re.search(r"Loss: (\S+) -> (\S+)", output).groups())

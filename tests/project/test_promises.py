@@ -18,6 +18,7 @@ RELEASED = Path(__file__).with_name("released.txt")
 # A fixture is never rewritten. A new format gets a new one, and a line here.
 FIXTURES = {
     "tests/tensors/format_1": "3219e29c02228ea8",
+    "tests/tensors/format_2": "8ea2642d8e7fc009",
     "tests/pipelines/format_1": "73b1239227e69ac0",
 }
 

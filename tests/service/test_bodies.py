@@ -234,6 +234,7 @@ def test_limits():
         assert server.op("scatter_nd", **scatter, shape=[1_000_001]).is_error(413, "too_large", "1000001 bytes")
 
 
+@pytest.mark.thorough
 def test_health_answers_while_large_json_is_read_and_written(server):
     values = np.random.default_rng(0).random(3_000_000)
     body = json.dumps({"inputs": [json_tensor("x", values.tolist(), "FP64", [len(values), 1])]}).encode()

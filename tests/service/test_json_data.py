@@ -26,6 +26,7 @@ def request(datatype, shape, data):
 
 
 @pytest.mark.parametrize(("datatype", "shape", "data"), LONG.values(), ids=LONG)
+@pytest.mark.thorough
 def test_long_data_is_never_one_call_or_one_list(monkeypatch, datatype, shape, data):
     """Each of those would hold the GIL, so that health could not answer."""
     text, lengths, decode = json.dumps(request(datatype, shape, data)).encode(), [], json_text._DECODER.decode

@@ -189,6 +189,7 @@ def test_a_reload_never_interrupts(tmp_path):
     assert len({first for first, _ in answers}) > 1
 
 
+@pytest.mark.thorough
 def test_memory_levels_off_across_loads(tmp_path):
     models.linear(tmp_path / "m.onnx", np.ones((2500, 2000), np.float32))
     with Server("--models", tmp_path) as server:

@@ -169,6 +169,7 @@ def test_a_folder_that_cannot_be_read_is_named_and_is_no_model(tmp_path):
         ({"4/best.onnx": 2, "3/best.onnx": 9}, 2, set()),
     ],
 )
+@pytest.mark.thorough
 def test_what_a_given_name_leads_to(tmp_path, files, expected, skipped):
     with Server("--models", fill(tmp_path, files), "--model-name", "m", "--strict-readiness") as server:
         assert (factor(server, "m"), set(unavailable(server)), is_ready(server)) == (expected, skipped, True)

@@ -1,5 +1,7 @@
 """Small ONNX models for the tests."""
 
+import json
+
 import numpy as np
 import onnx
 import onnx.parser
@@ -39,6 +41,22 @@ def linear(path, weights, **options):
         {"w": weights},
         **options,
     )
+
+
+def counter(path):
+    """Save a model that adds 1 to `x` as many times as the largest of `steps`, which for 2**60 is for ever."""
+    graph = """counter (float[n] x, int64[n] steps) => (float[n] y) {
+        count = ReduceMax<keepdims=0>(steps)
+        y = Loop<body = add (int64 i, bool go, float[n] v) => (bool on, float[n] w) {
+            on = Identity(go)
+            w = Add(v, one)
+        }>(count, , x)
+    }"""
+    save(path, graph, {"one": np.float32(1)})
+
+
+def settings(model_path, **members):
+    model_path.with_suffix(".opserve.json").write_text(json.dumps(members))
 
 
 def fill_folder(folder):

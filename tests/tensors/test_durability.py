@@ -19,6 +19,7 @@ from ml_dtypes import bfloat16
 from tests.support.server import OPSERVE, Server, binary_request, run_cli
 
 FORMAT_1 = Path(__file__).with_name("format_1")
+FORMAT_2 = Path(__file__).with_name("format_2")
 LOST = (OSError, http.client.HTTPException)
 
 
@@ -57,8 +58,10 @@ def test_everything_is_the_same_after_a_kill(tmp_path):
         assert server.put("b", np.zeros(1)).version > deleted_at
 
 
-def test_a_folder_of_format_1_opens(tmp_path):
-    shutil.copytree(FORMAT_1, tmp_path / "data")
+@pytest.mark.parametrize("fixture", [FORMAT_1, FORMAT_2], ids=["1", "2"])
+def test_a_folder_of_each_format_opens(tmp_path, fixture):
+    """Both hold the same tensors. That of format 2 was left by a kill, with its writes still in the WAL."""
+    shutil.copytree(fixture, tmp_path / "data")
     with Server("--data", tmp_path / "data") as server:
         listed = server.get("/v2/tensors").json["tensors"]
         assert [tuple(metadata.values()) for metadata in listed] == [
@@ -70,15 +73,47 @@ def test_a_folder_of_format_1_opens(tmp_path):
         assert server.fetch("halves").tolist() == [1.5, 0.25]
         assert server.fetch("flags")
         assert server.put("gone", np.zeros(1)).version == 3
+        assert add(server, "table", [[1]], np.float32([[1, 1]])).version == 4
+        before = contents(server)
+        server.kill()
+    assert (tmp_path / "data/FORMAT").read_text() == "2\n"
+    with Server("--data", tmp_path / "data") as server:
+        assert contents(server) == before
+
+
+def test_a_migration_that_was_cut_off_is_finished(tmp_path):
+    folder = shutil.copytree(FORMAT_1, tmp_path / "data")
+    (folder / "FORMAT").write_text("2\n")
+    with Server("--data", folder) as server:
+        assert add(server, "table", [[1]], np.float32([[1, 1]])).version == 4
+        assert server.fetch("table").tolist() == [[10, 21], [3, 4], [4, -1]]
+        assert (folder / "catalogue.sqlite-wal").exists()
+        assert not list(folder.glob("*-shm"))  # A network file system has no shared memory.
+
+
+def test_a_start_that_fails_migrates_nothing(tmp_path):
+    folder = shutil.copytree(FORMAT_1, tmp_path / "data")
+    assert run_cli("serve", "--port", 0, "--data", folder, "--max-memory-bytes", 10).returncode == 1
+    for file in ("FORMAT", "catalogue.sqlite"):
+        assert (folder / file).read_bytes() == (FORMAT_1 / file).read_bytes()
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:-100], lambda data: data[:-1] + bytes([data[-1] ^ 1])])
+def test_a_write_that_sqlite_would_drop_in_silence_stops_the_start(tmp_path, damage):
+    folder = shutil.copytree(FORMAT_2, tmp_path / "data")
+    wal = folder / "catalogue.sqlite-wal"
+    wal.write_bytes(damage(wal.read_bytes()))
+    done = run_cli("serve", "--port", 0, "--data", folder)
+    assert (done.returncode, str(wal) in done.stderr, "version 3 of 'table'" in done.stderr) == (1, True, True)
 
 
 class Ledger:
     """Write n adds 1 to cell n of `seen`, and to a column of it that spans the table: a torn write breaks their sum."""
 
-    ROWS, WIDTH, MARKS = 4096, 512, np.arange(0, 4096, 16)
+    ROWS, WIDTH = 4096, 512
 
-    def __init__(self):
-        self._numbers = itertools.count()
+    def __init__(self, marks):
+        self.MARKS, self._numbers = np.arange(0, self.ROWS, self.ROWS // marks), itertools.count()
         self.acknowledged, self.unsure = set(), set()
 
     def write(self, server, number):
@@ -126,20 +161,21 @@ def half_written_checkpoints(snapshots):
 
 
 @pytest.mark.thorough
-def test_no_acknowledged_write_is_lost_to_sigkill(tmp_path):
-    ledger, replaced, chance, killed_in_checkpoints = Ledger(), [0], random.Random(0), 0
+@pytest.mark.parametrize(("writers", "marks"), [(3, 256), (16, 32)], ids=["large writes", "group commit"])
+def test_no_acknowledged_write_is_lost_to_sigkill(tmp_path, writers, marks):
+    ledger, replaced, chance, killed_in_checkpoints = Ledger(marks), [0], random.Random(0), 0
     with Server("--data", tmp_path) as server:
         server.op("full", shape=[Ledger.ROWS, Ledger.WIDTH], value=0, datatype="INT32", out="@seen")
         server.put("whole", np.full(1000, 0))
     for kill in range(24):
-        with Server("--data", tmp_path) as server, ThreadPoolExecutor(5) as threads:
+        with Server("--data", tmp_path) as server, ThreadPoolExecutor(writers + 2) as threads:
             assert ledger.read(server) <= ledger.acknowledged | ledger.unsure
             for number in list(ledger.unsure):
                 ledger.write(server, number)
             assert ledger.read(server) == ledger.acknowledged
             assert np.unique(server.fetch("whole")).tolist() in ([replaced[-1]], [replaced[-1] + 1])
             ledger.write(server, next(ledger._numbers))  # The kernels are loaded before the clock starts.
-            work = [threads.submit(task, server) for task in (*[ledger.keep_writing] * 3, ledger.keep_reading)]
+            work = [threads.submit(task, server) for task in (*[ledger.keep_writing] * writers, ledger.keep_reading)]
             work.append(threads.submit(keep_replacing, server, replaced))
             time.sleep(chance.uniform(0.05, 0.4))
             deadline = time.monotonic() + 20
@@ -166,6 +202,7 @@ def test_checkpoints_bound_the_folder(tmp_path):
         assert (server.fetch("t") == 200).all()
 
 
+@pytest.mark.thorough
 def test_writers_that_outrun_the_checkpoint_wait_for_it(tmp_path):
     def folder_bytes():
         with suppress(FileNotFoundError):
@@ -187,6 +224,7 @@ def test_writers_that_outrun_the_checkpoint_wait_for_it(tmp_path):
     assert 2 << 26 < max(sizes) < 3.1 * (1 << 26)  # The rest is SQLite's journal, and the reserve.
 
 
+@pytest.mark.thorough
 def test_a_checkpoint_finishes_with_no_memory_to_spare(tmp_path):
     index, ones = np.arange(0, 8192, 32)[:, None], np.ones((256, 1024), np.float32)
 
@@ -224,7 +262,7 @@ def sql(statement):
 @pytest.mark.parametrize(
     ("pattern", "damage", "words"),
     [
-        ("FORMAT", lambda path: path.write_text("2\n"), "format 2"),
+        ("FORMAT", lambda path: path.write_text("3\n"), "format 3"),
         ("FORMAT", lambda path: path.write_text("?"), "no format version"),
         ("FORMAT", Path.unlink, "there are snapshots"),
         ("snapshots/*", flip_last_byte, "checksum"),
@@ -237,6 +275,7 @@ def sql(statement):
         ("catalogue.sqlite", sql("UPDATE updates SET contents = zeroblob(length(contents))"), "checksum"),
     ],
 )
+@pytest.mark.thorough
 def test_damage_stops_the_start_and_is_named(tmp_path, pattern, damage, words):
     folder = shutil.copytree(FORMAT_1, tmp_path / "data")
     damage(path := next(folder.glob(pattern)))
@@ -246,6 +285,7 @@ def test_damage_stops_the_start_and_is_named(tmp_path, pattern, damage, words):
     assert sorted(folder.glob("snapshots/*")) == snapshots
 
 
+@pytest.mark.thorough
 def test_a_folder_serves_one_server_within_its_budget(tmp_path):
     with Server("--data", tmp_path) as server:
         server.put("t", np.zeros(1000))
@@ -286,6 +326,7 @@ def test_a_full_disk(tmp_path):
         assert contents(server) == before
 
 
+@pytest.mark.thorough
 def test_a_limit_on_file_size_acts_as_a_full_disk(tmp_path):
     with Server("--data", tmp_path) as server:
         server.put("t", np.zeros((100, 1000), np.float32))

@@ -75,6 +75,7 @@ def test_a_stored_tensor_wins_over_a_file(tmp_path):
         assert server.fetch("t").shape == (1,)
 
 
+@pytest.mark.thorough
 def test_a_mapped_table_is_read_beyond_byte_2_to_the_32(tmp_path, backend):
     table = np.lib.format.open_memmap(tmp_path / "big.npy", "w+", np.float32, (20_000_000, 64))
     rows = np.array([2**23 + 1, 2**24 + 1, 19_999_999], np.int32)
@@ -156,6 +157,7 @@ def test_a_file_that_is_overwritten_in_place_gives_the_new_table_or_an_error(tmp
 
 
 @pytest.mark.parametrize("parameters", [{}, {"out": "@copy"}])
+@pytest.mark.thorough
 def test_a_file_that_shrinks_under_a_kernel_fails_only_that_request(tmp_path, parameters):
     shrinking = f"""
 import os, opserve._cli

@@ -1,24 +1,23 @@
-"""Keeps compiled loops on disk, in one file each. It overrides private methods of Numba's cache.
+"""Keeps compiled loops on disk, in one file each.
 
-Numba's own index misses edits to other source files, and two processes that fill it together can corrupt it.
+Numba's own cache misses edits to other source files, and two processes that fill it together can corrupt it.
 """
 
 import ast
 import contextlib
 import hashlib
-import pickle
+import os
+import sys
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
 from importlib.util import resolve_name
 from pathlib import Path
-from typing import Any
 
 import numba
 import numpy as np
-from numba.core import serialize
-from numba.core.caching import FunctionCache
-from numba.core.registry import cpu_target
+
+from opserve_kernels._native.cpus import Cpu, portable_cpus_for, this_cpu
 
 _PACKAGE = Path(__file__).parents[1]
 # They are read at import, so that a process whose files change under it never saves old code under a new digest.
@@ -27,6 +26,7 @@ _SOURCES = {
     for path in _PACKAGE.rglob("*.py")
 }
 _CHECKSUM_BYTES = 32
+PORTABLE_FOLDER = _PACKAGE / "_native/__pycache__/portable"
 
 
 def _imported_names(tree: ast.Module, package: str) -> Iterator[str]:
@@ -46,50 +46,55 @@ def _imports_of(module: str) -> list[str]:
 
 @cache
 def build_digest(module: str) -> bytes:
-    """Hash all that decides the machine code of a module's loops: its source, its imports, the compiler and the CPU."""
+    """Hash what decides the machine code of a module's loops, apart from the CPU: sources, imports and compiler."""
     sources: dict[str, bytes] = {}
     waiting = [module]
     while waiting:
         if (name := waiting.pop()) not in sources:
             sources[name] = _SOURCES[name]
             waiting += _imports_of(name)
-    target = cpu_target.target_context.codegen().magic_tuple()
-    settings = (target, numba.config.BOUNDSCHECK, numba.__version__, np.__version__)
+    settings = (sys.implementation.cache_tag, numba.config.BOUNDSCHECK, numba.__version__, np.__version__)
     return hashlib.sha256(repr((sources, settings)).encode()).digest()
 
 
-class _CacheFile:
-    """A checksum and then the compiled loop. A file that is missing, cut short or damaged is compiled again."""
+def cache_folders() -> list[Path]:
+    """Return where this machine's loops may be kept. The first one that can be written is used."""
+    if chosen := os.environ.get("NUMBA_CACHE_DIR"):
+        return [Path(chosen, "opserve")]
+    users = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111  This needs no home.
+    return [_PACKAGE / "_native/__pycache__", Path(users, "opserve")]
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
 
-    def load(self, key: None) -> Any:
+def _file_name(name: str, cpu: Cpu) -> str:
+    return f"{name}.{hashlib.sha256(repr(tuple(cpu)).encode()).hexdigest()[:12]}.nbc"
+
+
+def load(name: str, cpu: Cpu, folders: Iterable[Path]) -> bytes | None:
+    """Return a loop's code for a CPU. A file that is cut short or damaged counts as missing."""
+    for folder in folders:
         with contextlib.suppress(OSError):
-            data = self._path.read_bytes()
+            data = (folder / _file_name(name, cpu)).read_bytes()
             if hashlib.sha256(data[_CHECKSUM_BYTES:]).digest() == data[:_CHECKSUM_BYTES]:
-                return pickle.loads(data[_CHECKSUM_BYTES:])
-        return None
-
-    def save(self, key: None, compiled: Any) -> None:
-        data, staged = serialize.dumps(compiled), self._path.with_suffix(f".{uuid.uuid4().hex}")
-        try:
-            staged.write_bytes(hashlib.sha256(data).digest() + data)
-            staged.replace(self._path)
-        finally:
-            staged.unlink(missing_ok=True)
+                return data[_CHECKSUM_BYTES:]
+    return None
 
 
-class DiskCache(FunctionCache):  # type: ignore[misc]
-    """The cache of one loop, whose name holds its digest. Numba picks the folder."""
+def load_best(name: str) -> bytes | None:
+    """Return the code that was compiled for this very CPU, or else portable code that it can run."""
+    portable = (load(name, cpu, [PORTABLE_FOLDER]) for cpu in portable_cpus_for(this_cpu()))
+    return load(name, this_cpu(), cache_folders()) or next(filter(None, portable), None)
 
-    def __init__(self, function: Any) -> None:
-        super().__init__(function)
-        self._cache_file = _CacheFile(Path(self._cache_path, f"{self._impl.filename_base}.nbc"))
 
-    def _index_key(self, signature: Any, codegen: Any) -> None:
-        return None
-
-    def save_overload(self, signature: Any, compiled: Any) -> None:
-        with contextlib.suppress(OSError):  # A full disk costs the next start some time, and fails no request.
-            super().save_overload(signature, compiled)
+def save(name: str, cpu: Cpu, folders: Iterable[Path], code: bytes) -> bool:
+    """Return whether some folder took the code. If none did, that costs the next start time, and fails no request."""
+    for folder in folders:
+        staged = folder / f"{name}.{uuid.uuid4().hex}"
+        with contextlib.suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+            try:
+                staged.write_bytes(hashlib.sha256(code).digest() + code)
+                staged.replace(folder / _file_name(name, cpu))
+                return True
+            finally:
+                staged.unlink(missing_ok=True)
+    return False

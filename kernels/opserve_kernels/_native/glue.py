@@ -7,23 +7,31 @@ from functools import partial
 
 import numpy as np
 
-from opserve_kernels._blocking import may_scan
-from opserve_kernels._datatypes import BOOL, COMPLEX, FP64, Array, DType, Shape, working_type
+from opserve_kernels._blocking import may_scan, may_spin
+from opserve_kernels._datatypes import BOOL, COMPLEX, FP64, HALVES, Array, DType, Shape, working_type
 from opserve_kernels._memory import charge_memory
 
 _BLOCK = 1 << 16  # This many elements are worked on at once, so that temporaries stay in cache.
 _TEMPORARIES = 5  # A function of one block has at most this many blocks alive.
 _MATMUL_BLOCK = 1 << 20
 _quietly = np.errstate(all="ignore")  # NaN and infinity are results here, not faults.
+_THREADED_PRODUCTS = 1 << 18  # OpenBLAS uses its threads for a matrix product with more multiplications than this.
+
+
+def _may_visit(*tensors: Array) -> None:
+    """Declare a pass of NumPy's over some tensors. It handles 16-bit floats one at a time, and others unthreaded."""
+    may_scan(max(each.size for each in tensors) * (128 if any(each.dtype in HALVES for each in tensors) else 16))
 
 
 @_quietly
 def arithmetic(ufunc: np.ufunc, out: Array, x: Array, y: Array) -> None:
+    _may_visit(out, x, y)
     ufunc(x, y, out=out, dtype=working_type(out.dtype), casting="unsafe")
 
 
 @_quietly
 def where(out: Array, condition: Array, x: Array, y: Array) -> None:
+    may_scan(64 * out.size)
     charge_memory(condition.size * (condition.dtype != BOOL))
     np.copyto(out, y, casting="unsafe")
     np.copyto(out, x, casting="unsafe", where=condition if condition.dtype == BOOL else condition != 0)
@@ -56,10 +64,12 @@ def _matmul_converted(out: Array, x: Array, y: Array, dtype: DType, is_first: bo
 
 @_quietly
 def matmul(out: Array, x: Array, y: Array, transpose_y: bool) -> None:
-    may_scan(x.nbytes + y.nbytes + out.size * x.shape[-1] // 8)
+    dtype, products = working_type(out.dtype), out.size * x.shape[-1]
+    converted = sum(each.size for each in (x, y, out) if each.dtype != dtype)
+    per_matrix = products // math.prod(np.broadcast_shapes(x.shape[:-2], y.shape[:-2]))
+    (may_spin if per_matrix > _THREADED_PRODUCTS else may_scan)(x.nbytes + y.nbytes + 32 * converted + products // 4)
     if transpose_y:
         y = y.swapaxes(-1, -2)
-    dtype = working_type(out.dtype)
     if x.dtype == y.dtype == dtype:
         np.matmul(x, y, out=out)
         return
@@ -77,7 +87,7 @@ def _in_blocks(function: Callable[[Array], Array], out: Array, x: Array, layout:
     x, out = x.reshape(layout), out.reshape(layout)
     width = min(max(_BLOCK // length, 16), inner)
     height = max(_BLOCK // (length * width), 1)
-    may_scan(16 * x.nbytes)
+    may_scan(128 * x.size)
     charge_memory(_TEMPORARIES * min(height, outer) * length * width * working_type(x.dtype).itemsize)
     for top, left in itertools.product(range(0, outer, height), range(0, inner, width)):
         block = np.s_[top : top + height, :, left : left + width]
@@ -115,11 +125,13 @@ def sigmoid(out: Array, x: Array) -> None:
 
 @_quietly
 def concat(out: Array, x: Array, y: Array, axis: int) -> None:
+    _may_visit(out, x, y)
     np.concatenate((x, y), axis, out, casting="unsafe")
 
 
 @_quietly
 def cast(out: Array, x: Array) -> None:
+    _may_visit(out, x)
     if out.dtype == BOOL:
         np.not_equal(x, 0, out=out)
     else:
@@ -127,9 +139,11 @@ def cast(out: Array, x: Array) -> None:
 
 
 def transpose(out: Array, x: Array, perm: Shape) -> None:
+    may_scan(32 * x.size)
     out[...] = x.transpose(perm)
 
 
 def nonzero(out: Array, x: Array) -> None:
+    _may_visit(out, x)
     charge_memory(out.nbytes)
     np.stack(x.nonzero(), axis=1, out=out)

@@ -95,6 +95,7 @@ def _by_sorting(ids: Array) -> Groups:
 
 
 def _by_counting(ids: Array, targets: int) -> Groups:
+    may_scan(8 * ids.nbytes)
     starts, order = zeroed((targets + 1,)), empty(ids.shape, INT64)
     parallel_for(_counting_sort_loop(ids.dtype), 1, 0, ids, starts, order)
     return Groups(ids.size, starts, order=order)

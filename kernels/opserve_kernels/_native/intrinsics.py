@@ -7,10 +7,10 @@ from typing import Any
 import numba
 from llvmlite import ir
 from numba.core import cgutils
-from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
 from opserve_kernels._datatypes import DType
+from opserve_kernels._native.cpus import this_cpu
 from opserve_kernels._native.jit import Compiled, writes
 
 _BYTES = ir.IntType(8).as_pointer()
@@ -38,8 +38,7 @@ def reinterpret_as(dtype: DType) -> Compiled:
 @cache
 def has_fp16_conversion() -> bool:
     """Return whether the CPU widens FP16 in hardware. If not, LLVM would call a routine that Numba does not link."""
-    triple, _, features = cpu_target.target_context.codegen().magic_tuple()
-    return triple.startswith(("aarch64", "arm64")) or {"+f16c", "+avx"} <= set(features.split(","))
+    return this_cpu().triple.startswith(("aarch64", "arm64")) or this_cpu().has("+f16c,+avx")
 
 
 @define

@@ -1,19 +1,25 @@
 """Compiles loops on demand, one specialisation at a time, and keeps them on disk."""
 
-import contextlib
 import hashlib
 import inspect
+import pickle
 from collections.abc import Callable, Hashable
-from functools import cache, partial
+from concurrent.futures import Future
+from functools import cache, partial, wraps
+from importlib import import_module
 from typing import Any, NamedTuple, TypeAlias
 
 import numba
 import numpy.ma  # noqa: F401  Numba would import it at the first call of a loop, where a fork could catch it half done.
+from numba.core import serialize
+from numba.core.compiler import CompileResult
 
-from opserve_kernels._blocking import may_block
+from opserve_kernels._blocking import may_block, result_of
 from opserve_kernels._datatypes import BOOL, HALVES, INT16, UINT8, Array, DType
 from opserve_kernels._forking import no_fork
-from opserve_kernels._native.disk_cache import DiskCache, build_digest
+from opserve_kernels._native import disk_cache
+from opserve_kernels._native.cpus import this_cpu
+from opserve_kernels._native.disk_cache import build_digest
 
 Compiled: TypeAlias = Callable[..., Any]
 
@@ -69,15 +75,72 @@ def _spelling(option: Hashable) -> object:
     return option
 
 
-def _compile(loop: Loop, options: tuple[Hashable, ...]) -> Compiled:
-    identity = build_digest(loop.function.__module__) + repr([*map(_spelling, options)]).encode()
-    loop.function.__qualname__ = f"{loop.function.__name__}_{hashlib.sha256(identity).hexdigest()[:20]}"
-    dispatcher = numba.njit(nogil=True, **_OPTIONS)(loop.function)
-    with contextlib.suppress(RuntimeError):  # No folder is writable, so each process compiles its own.
-        dispatcher._cache = DiskCache(loop.function)
-    dispatcher.compile((*loop.argument_types, INT, INT) if loop.takes_range else loop.argument_types)
-    dispatcher.disable_compile()
-    compiled: Compiled = dispatcher
+class _CodeHolder:
+    """Stands in for a dispatcher's cache, to give it compiled code or to take the code that it compiles."""
+
+    def __init__(self, code: bytes) -> None:
+        self.code = code
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        context.refresh()
+        return CompileResult._rebuild(context, *pickle.loads(self.code)) if self.code else None
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        self.code = serialize.dumps(result._reduce())
+
+
+class Specialisation(NamedTuple):
+    """One loop, described so that another process can compile it."""
+
+    module: str
+    factory: str
+    options: tuple[Hashable, ...]
+
+    @property
+    def name(self) -> str:
+        identity = build_digest(self.module) + repr([*map(_spelling, self.options)]).encode()
+        return f"{self.factory.strip('_')}_{hashlib.sha256(identity + self.module.encode()).hexdigest()[:20]}"
+
+    def compile(self, code: bytes = b"") -> tuple[Compiled, bytes]:
+        """Return the loop and its code. If the code is given, it is only loaded."""
+        loop: Loop = inspect.unwrap(getattr(import_module(self.module), self.factory))(*self.options)
+        loop.function.__qualname__ = self.name
+        dispatcher = numba.njit(nogil=True, **_OPTIONS)(loop.function)
+        dispatcher._cache = holder = _CodeHolder(code)
+        dispatcher.compile((*loop.argument_types, INT, INT) if loop.takes_range else loop.argument_types)
+        dispatcher.disable_compile()
+        return dispatcher, holder.code
+
+
+Compiler: TypeAlias = Callable[[Specialisation], Future[bytes | None]]
+_compiler: Compiler | None = None
+_is_rebuilding = False
+_requested: dict[str, Future[bytes | None]] = {}
+
+
+def compile_with(compiler: Compiler, rebuild: bool = False) -> None:
+    """Leave compiling to another process. With `rebuild`, even cached loops go through it."""
+    global _compiler, _is_rebuilding
+    _compiler, _is_rebuilding = compiler, rebuild
+
+
+def _code_from_elsewhere(wanted: Specialisation) -> bytes | None:
+    name = wanted.name
+    if (future := _requested.get(name)) is None:
+        if (code := None if _is_rebuilding else disk_cache.load_best(name)) or _compiler is None:
+            return code
+        future = _requested.setdefault(name, _compiler(wanted))
+    code = result_of(future)
+    _requested.pop(name, None)
+    return code
+
+
+def _load_or_compile(wanted: Specialisation) -> Compiled:
+    found = _code_from_elsewhere(wanted)
+    with no_fork:
+        compiled, code = wanted.compile(found or b"")
+    if not found:
+        disk_cache.save(wanted.name, this_cpu(), disk_cache.cache_folders(), code)
     return compiled
 
 
@@ -91,9 +154,9 @@ def specialised(factory: Callable[..., Loop]) -> Callable[..., Compiled]:
     """Turn a function that writes a loop for some types and options into one that returns that loop compiled."""
 
     @cache
+    @wraps(factory)
     def compiled(*options: Hashable) -> Compiled:
         may_block()
-        with no_fork:
-            return _compile(factory(*options), options)
+        return _load_or_compile(Specialisation(factory.__module__, factory.__name__, options))
 
     return compiled

@@ -192,8 +192,8 @@ def parallel_for(
 
     `nbytes` is how much memory the whole loop touches. The cuts depend on the thread count, so no result may.
     """
+    may_scan(nbytes)
     if nbytes >= 2 * PIECE_BYTES:
-        may_scan(nbytes)
         threads = thread_count()
         if threads > 1 and (pieces := min(count, nbytes // PIECE_BYTES, threads * per_thread)) > 1:
             _pool.grow(min(threads, pieces) - 1)

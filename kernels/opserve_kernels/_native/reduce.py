@@ -85,7 +85,7 @@ def _fold_axes(name: str, out: Array, x: Array, axes: Shape) -> None:
     count = x.size // out.size
     stages = _stages(name, x.dtype, out.dtype, x.shape, axes)
     if stages is None:
-        may_scan(x.nbytes)
+        may_scan(8 * x.nbytes)
         charge_memory(x.nbytes)
         _fold_axes(name, out, np.ascontiguousarray(np.moveaxis(x, axes, range(len(axes)))).reshape(count, -1), (0,))
         return

@@ -107,13 +107,13 @@ class Device:
                 self._copier.download(tensor, placed[name])
         return placed
 
-    def _run(self, session: Any, inputs: Mapping[str, Array], wanted: Iterable[str]) -> list[Any]:
+    def _run(self, session: Any, inputs: Mapping[str, Array], wanted: Iterable[str], options: Any = None) -> list[Any]:
         binding = session.io_binding()  # Each call needs its own binding, since calls run concurrently.
         for name, tensor in inputs.items():
             bind_input(binding, name, tensor)
         for name in wanted:
             binding.bind_output(name, self.provider.memory, 0)
-        session.run_with_iobinding(binding)
+        session.run_with_iobinding(binding, options)
         binding.clear_binding_inputs()  # Otherwise the outputs would keep the binding's input copies alive.
         return list(binding.get_outputs())
 
@@ -140,12 +140,14 @@ class Device:
             value = source.allocation.value if isinstance(source, DeviceTensor) else self._copier.upload(source)
         return on_device(dtype, shape, Allocation(self, value))
 
-    def run_model(self, session: Any, inputs: Mapping[str, Array], wanted: Mapping[str, DType]) -> dict[str, Array]:
+    def run_model(
+        self, session: Any, inputs: Mapping[str, Array], wanted: Mapping[str, DType], options: Any = None
+    ) -> dict[str, Array]:
         """Run a model, and return its outputs, which stay on the device."""
 
         def run() -> dict[str, Array]:
             placed = self._placed(session, inputs)
-            values = zip(wanted.items(), self._run(session, placed, wanted), strict=True)
+            values = zip(wanted.items(), self._run(session, placed, wanted, options), strict=True)
             return {name: self._output(value, dtype, placed.values()) for (name, dtype), value in values}
 
         return self.attempt(run, InvalidArgumentError, "the model failed on these inputs")

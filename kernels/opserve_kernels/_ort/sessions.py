@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from opserve_kernels._blocking import may_block
+from opserve_kernels._blocking import may_block, may_scan, may_spin
 from opserve_kernels._datatypes import COMPLEX, NAMES, Array, DType
 from opserve_kernels._errors import UnsupportedError
 from opserve_kernels._machine import spinning_thread_count
@@ -91,5 +91,7 @@ def run_graph(
     session, width, read_in_full = (
         _serial_session(recipe, 1) if is_small else _threaded_session(recipe, spinning_thread_count())
     )
-    charge_memory(width * max(spans, out.size, *(inputs[name].size for name in read_in_full & inputs.keys())))
+    size = max(spans, out.size, *(inputs[name].size for name in read_in_full & inputs.keys()))
+    (may_scan if is_small else may_spin)((width + out.itemsize) * size)
+    charge_memory(width * size)
     fill(out, session, **inputs)

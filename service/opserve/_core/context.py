@@ -25,7 +25,7 @@ class RequestContext(WorkContext):
         if not self.may_write:
             raise ForbiddenError("a read key may not write a tensor, or load or unload a model")
 
-    def _attempt(self, work: Callable[[], T]) -> T:
+    def attempt(self, work: Callable[[], T]) -> T:
         """Charge what the work allocates. After a commit that could refuse a write which has been made."""
         held, meter.charge = self.account.held, None if self.is_committed else self.account.charge
         try:

@@ -38,12 +38,13 @@ def _check(model: "OnnxModel", request: Request, context: RequestContext) -> tup
 async def run_model(
     store: Store, name: str, version: int, model: "OnnxModel", request: Request, context: RequestContext
 ) -> Reply:
-    def run() -> dict[str, Array]:
-        inputs = request.inputs | {port: transaction.read(each) for port, each in references.items()}
-        results = model.run(inputs, wanted, store.available_bytes(context.account), transaction)
-        return {name: on_host(tensor) for name, tensor in results.items()}
+    def read() -> dict[str, Array]:
+        return request.inputs | {port: transaction.read(each) for port, each in references.items()}
 
     references, wanted = await context.compute(partial(_check, model, request, context))
     async with store.transaction(context, references.values()) as transaction:
-        outputs = await context.on_worker(run)
-    return Reply(name, str(version), outputs, {"backend": model.backend, **versions_read(transaction)})
+        inputs = await context.compute(read) if references else request.inputs
+        results = await model.infer(inputs, wanted, store.available_bytes(context.account), transaction, context)
+        if model.backend == ORT_CUDA:
+            results = await context.compute(lambda: {name: on_host(tensor) for name, tensor in results.items()})
+    return Reply(name, str(version), results, {"backend": model.backend, **versions_read(transaction)})

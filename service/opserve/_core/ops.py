@@ -6,7 +6,8 @@ from opserve._core.backends import BackendChoice
 from opserve._core.context import RequestContext
 from opserve._core.controls import resident_arguments, split_controls
 from opserve._core.messages import Reply, Request
-from opserve._core.writes import parse_reply, versions_read, write_intent, write_result, written_name
+from opserve._core.turns import in_transaction
+from opserve._core.writes import versions_read, write_intent, write_result, written_name
 from opserve._names import OP_MODEL_PREFIX
 from opserve._store.store import Store
 from opserve._store.transaction import Transaction
@@ -34,7 +35,8 @@ class _OpCall:
         self.references = resident_arguments(request, parameters, op.tensor_names)
         self.mutated = self.references.get(variant.mutates or "")
         target = written_name(variant, controls.out, self.mutated)
-        self.write = write_intent(target, controls, request, context, variant.name, parameters)
+        is_blind = op.row_update is not None and [*self.references.values()].count(self.mutated or "") == 1
+        self.write = write_intent(target, controls, request, context, variant.name, parameters, is_blind=is_blind)
         self.reply = Reply(OP_MODEL_PREFIX + variant.name, "1", {}, {})
 
     def backends(self, transaction: Transaction | None) -> BackendChoice:
@@ -60,12 +62,13 @@ async def run_op(store: Store, backend: str, variant: OpVariant, request: Reques
     call = await context.compute(partial(_OpCall, store, backend, variant, request, context))
     if not (call.references or call.write):
         return await context.compute(call.run)
-    async with store.transaction(context, call.references.values(), call.write) as transaction:
-        if transaction.earlier_reply:
-            return parse_reply(transaction.earlier_reply)
+
+    async def run(transaction: Transaction) -> Reply:
         if call.write is None:
             reply = await context.compute(partial(call.run, transaction))
             reply.parameters |= versions_read(transaction)
             return reply
         bound, backends = await context.compute(partial(call.check, transaction)), call.backends(transaction)
         return await write_result(store, context, transaction, bound, backends, call.mutated is not None, call.reply)
+
+    return await in_transaction(store, context, call.references.values(), call.write, run)

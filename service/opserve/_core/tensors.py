@@ -72,7 +72,7 @@ async def put_tensor(store: Store, name: str, request: Request, context: Request
         if transaction.earlier_reply:
             return parse_reply(transaction.earlier_reply)
         reply = Reply(name, "1", {}, written(transaction, tensor))
-        await transaction.replace(tensor, snapshot, serialise_reply(reply, transaction))
+        await transaction.replace(tensor, snapshot, partial(serialise_reply, reply, transaction))
     return reply
 
 
@@ -82,7 +82,7 @@ async def delete_tensor(store: Store, name: str, request: Request, context: Requ
         if transaction.earlier_reply:
             return parse_reply(transaction.earlier_reply)
         reply = Reply(name, "1", {}, {"version": transaction.next_version})
-        await transaction.delete(serialise_reply(reply, transaction))
+        await transaction.delete(partial(serialise_reply, reply, transaction))
     return reply
 
 

@@ -9,7 +9,6 @@ from opserve._core.backends import BackendChoice
 from opserve._core.context import RequestContext
 from opserve._core.controls import Controls
 from opserve._core.messages import Reply, Request
-from opserve._disk.folder import MAX_LOGGED_ROW_BYTES
 from opserve._errors import ForbiddenError
 from opserve._store.resident import allocate
 from opserve._store.store import Store
@@ -54,7 +53,12 @@ def _fingerprint(request: Request, meaning: Any) -> bytes:
 
 
 def write_intent(
-    name: str | None, controls: Controls, request: Request, context: RequestContext, *meaning: Any
+    name: str | None,
+    controls: Controls,
+    request: Request,
+    context: RequestContext,
+    *meaning: Any,
+    is_blind: bool = False,
 ) -> WriteIntent | None:
     """Describe the write to `name`, if there is one. With its inputs, `meaning` tells the request from others."""
     if name is None:
@@ -67,11 +71,11 @@ def write_intent(
         raise ForbiddenError(f"a read key may not write a tensor, and this request writes {show(name)}")
     key = request.idempotency_key
     if key is None:
-        return WriteIntent(name, context.account, controls.if_version)
+        return WriteIntent(name, context.account, controls.if_version, is_blind=is_blind)
     if not 0 < len(key) <= _MAX_KEY_LENGTH:
         raise InvalidArgumentError(f"an Idempotency-Key must have 1 to {_MAX_KEY_LENGTH} characters, not {len(key)}")
     fingerprint = _fingerprint(request, [name, controls.if_version, *meaning])
-    return WriteIntent(name, context.account, controls.if_version, key, fingerprint)
+    return WriteIntent(name, context.account, controls.if_version, key, fingerprint, is_blind)
 
 
 def versions_read(transaction: Transaction) -> dict[str, Any]:
@@ -106,14 +110,14 @@ async def write_result(
 
     if in_place and bound.op.row_update:
         update = RowWrite(await context.compute(bound.on_host))
-        if store.folder is None or update.table.shape[1] * update.table.itemsize <= MAX_LOGGED_ROW_BYTES:
-            await transaction.update_rows(update, completed(NATIVE))
+        if transaction.can_update_rows(update):
+            await transaction.update_rows(update, partial(completed, NATIVE))
             return reply
     context.account.reserve(bound.plan.out.nbytes, "the result")
     backends = BackendChoice(None, NATIVE) if in_place else backends
     outputs, backend = await context.compute(partial(backends.run, bound, allocate(bound.plan.out)))
     async with store.stage(context, outputs["out"]) as snapshot:
-        await transaction.replace(outputs["out"], snapshot, completed(backend))
+        await transaction.replace(outputs["out"], snapshot, partial(completed, backend))
     return reply
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import uuid
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 from importlib.metadata import version
@@ -15,6 +16,7 @@ from opserve._core.tensors import delete_tensor, put_tensor
 from opserve._dataplane.metadata import describe_model, describe_op_as_model
 from opserve._errors import NotFoundError
 from opserve._names import OP_MODEL_PREFIX
+from opserve._observe.statistics import Statistics
 from opserve._pipelines.execution import PipelineCall, check_saved, check_sent, run_pipeline
 from opserve._pipelines.saved import SavedPipeline
 from opserve._pipelines.signature import linked, output_ports
@@ -24,7 +26,7 @@ from opserve._store.store import Store
 from opserve_kernels._api import OpVariant, UnsupportedError, find_op, show
 
 Handler: TypeAlias = Callable[[Request, RequestContext], Awaitable[Reply]]
-_EXTENSIONS = ["binary_tensor_data", "model_configuration", "model_repository", "parameters"]
+_EXTENSIONS = ["binary_tensor_data", "model_configuration", "model_repository", "parameters", "statistics"]
 
 
 def _op_behind(model: str, version: str | None) -> OpVariant | None:
@@ -39,6 +41,8 @@ def _op_behind(model: str, version: str | None) -> OpVariant | None:
 class Endpoints:
     def __init__(self, settings: Settings, store: Store) -> None:
         self.store, self._backend, self._repository = store, settings.backend, Repository(settings, store)
+        self.model_states = self._repository.statistics
+        self._op_statistics: defaultdict[str, Statistics] = defaultdict(Statistics)
         self.server_metadata = {
             "name": "opserve",
             "version": version("opserve"),
@@ -57,6 +61,7 @@ class Endpoints:
 
     def model(self, context: RequestContext, name: str, version: str | None) -> Handler:
         if (variant := _op_behind(name, version)) is not None:
+            context.record.statistics = self._op_statistics[name]
             return self.op(context, variant.name)
         self._repository.find(name, version)
         context.record.name = name
@@ -66,6 +71,7 @@ class Endpoints:
         """Look the model up again, since it may have been reloaded while the body was read."""
         programs, (number, model) = self._repository.programs, self._repository.find(name, version)
         if isinstance(model, SavedPipeline):
+            context.record.statistics = model.statistics
             return await self._pipeline(partial(check_saved, programs, name, number, model), request, context)
         return await run_model(self.store, name, number, model, request, context)
 
@@ -101,6 +107,17 @@ class Endpoints:
             return describe_model(name, versions, model.platform, model.inputs, outputs)
         described = describe_model(name, versions, model.platform, model.inputs, model.outputs)
         return described | {"parameters": model.placement} if model.placement else described
+
+    def model_statistics(self, name: str | None, version: str | None) -> list[dict[str, Any]]:
+        """Return the statistics of one version, of all a model's versions, or of all models."""
+        if name is not None and _op_behind(name, version) is not None:
+            return [self._op_statistics[name].as_triton(name, 1)]
+        number = None if name is None else self._repository.find(name, version)[0]
+        return [
+            statistics.as_triton(each, its_number)
+            for each, its_number, statistics in self._repository.statistics()
+            if statistics and name in (None, each) and (version is None or its_number == number)
+        ]
 
     async def repository_index(self, ready_only: bool) -> list[dict[str, str]]:
         index = await asyncio.to_thread(list, self._repository.index())

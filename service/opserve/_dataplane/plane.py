@@ -33,6 +33,7 @@ from opserve_kernels._api import (
     set_thread_count,
     spinning_thread_count,
 )
+from opserve_kernels._api.compiling import CompilerProcess, compile_with
 
 T = TypeVar("T")
 _log = logging.getLogger("opserve")
@@ -71,6 +72,7 @@ async def exchange(
 class DataPlane:
     def __init__(self, settings: Settings) -> None:
         tune_malloc()
+        compile_with(CompilerProcess().submit)
         set_thread_count(settings.threads)
         threadpool_limits(spinning_thread_count())  # NumPy's matmul would otherwise use every core of the host.
         try:
@@ -84,6 +86,7 @@ class DataPlane:
         self._authenticator, self._request_log = Authenticator(settings), RequestLog(settings)
         self._warmup = Warmup(settings.backend)
         self.metrics = Metrics(
+            self.endpoints.model_states,
             memory_budget_bytes=lambda: store.budget.limit,
             memory_used_bytes=lambda: store.budget.resident_bytes + store.budget.request_bytes,
             memory_request_bytes=lambda: store.budget.request_bytes,
@@ -123,6 +126,8 @@ class DataPlane:
             account.close()
         seconds = time.monotonic() - record.started
         self.metrics.count(record, seconds)
+        if record.statistics is not None:
+            record.count_as_inference(record.statistics)
         self._request_log.write(record, seconds, bug)
 
     def start(self) -> None:

@@ -2,11 +2,22 @@
 
 import logging
 import threading
+from functools import partial
 
 import numpy as np
 
 from opserve._core.backends import BackendChoice
-from opserve_kernels._api import OPS, bind, check_values, find_op, usable_memory
+from opserve_kernels._api import (
+    OPS,
+    Allowance,
+    Op,
+    WouldBlockError,
+    bind,
+    check_values,
+    find_op,
+    run_within,
+    usable_memory,
+)
 
 _log = logging.getLogger("opserve")
 
@@ -27,15 +38,27 @@ class Warmup:
 
     def _run(self) -> None:
         for op in OPS.values():
-            if self._stopping.is_set():
-                return
-            arguments = dict(op.example)
-            for tensor in op.tensors:
-                if (values := np.asarray(arguments.get(tensor.name))).dtype == np.float64:
-                    arguments[tensor.name] = values.astype(np.float32)
             try:
-                BackendChoice(None, self._backend).run(check_values(bind(find_op(op.name), arguments), usable_memory()))
+                while not (self._stopping.is_set() or self._has_run(op)):
+                    pass
             except Exception:
                 _log.exception("%s failed during warm-up, so the server is not ready", op.name)
                 self.failed = True
                 return
+
+    def _has_run(self, op: Op) -> bool:
+        """Run an op's example, or wait for a loop that it lacks. The server's stop ends that wait."""
+        try:
+            run_within(Allowance(), partial(self._run_example, op))
+        except WouldBlockError as needs:
+            while needs.ready and not (needs.ready.done() or self._stopping.wait(0.02)):
+                pass
+            return False
+        return True
+
+    def _run_example(self, op: Op) -> None:
+        arguments = dict(op.example)
+        for tensor in op.tensors:
+            if (values := np.asarray(arguments.get(tensor.name))).dtype == np.float64:
+                arguments[tensor.name] = values.astype(np.float32)
+        BackendChoice(None, self._backend).run(check_values(bind(find_op(op.name), arguments), usable_memory()))

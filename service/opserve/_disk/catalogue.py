@@ -5,10 +5,10 @@ import sqlite3
 import struct
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -34,11 +34,11 @@ CREATE TABLE deleted (highest_version INTEGER);
 INSERT INTO deleted VALUES (0);
 COMMIT;
 """
-# A rollback journal, not WAL: SQLite drops the tail of a damaged WAL in silence, acknowledged writes and all.
+# With exclusive locking, a WAL needs no shared memory, which a network file system would not have.
 _SETTINGS = """
 PRAGMA locking_mode = EXCLUSIVE;
-PRAGMA journal_mode = PERSIST;
-PRAGMA journal_size_limit = 4194304;
+PRAGMA wal_autocheckpoint = 128;
+PRAGMA journal_size_limit = 2621440;
 PRAGMA synchronous = FULL;
 PRAGMA fullfsync = ON;
 PRAGMA secure_delete = OFF;
@@ -72,6 +72,10 @@ def _checksum(version: int, part: int, parts: int, width: int, rows: Buffer, con
     return zlib.crc32(contents, zlib.crc32(rows, zlib.crc32(struct.pack("<4q", version, part, parts, width))))
 
 
+def _update(name: str, numbers: tuple[int, int, int, int], rows: Buffer, contents: Buffer) -> tuple[Any, ...]:
+    return name, *numbers, _checksum(*numbers, rows, contents), rows, contents
+
+
 def create(path: Path) -> None:
     database = sqlite3.connect(path, isolation_level=None)
     try:
@@ -91,14 +95,24 @@ class Catalogue:
     def close(self) -> None:
         self._db.close()
 
+    def use_wal(self) -> None:
+        """Switch to a write-ahead log, with which a commit takes one `fsync`. Format 1 had a rollback journal."""
+        if (mode := self._db.execute("PRAGMA journal_mode = WAL").fetchall()[0][0]) != "wal":
+            raise sqlite3.DatabaseError(f"SQLite cannot use a write-ahead log here, and stays with {mode}")
+
+    def _insert(self, statement: str, rows: Sequence[Sequence[Any]]) -> None:
+        """Insert rows by one statement. `executemany` would give up the GIL, and wait for it again, for each."""
+        if rows:
+            marks = ",".join([f"({','.join('?' * len(rows[0]))})"] * len(rows))
+            self._db.execute(f"{statement} VALUES {marks}", [value for row in rows for value in row])
+
     @contextmanager
-    def transaction(self, record: IdempotencyRecord | None = None) -> Iterator[None]:
-        """Make a write and its idempotency record reach the disk together."""
+    def transaction(self, records: Sequence[IdempotencyRecord] = ()) -> Iterator[None]:
+        """Make some writes and their idempotency records reach the disk together."""
         self._db.execute("BEGIN IMMEDIATE")
         try:
             yield
-            if record is not None:
-                self._db.execute("INSERT OR REPLACE INTO receipts VALUES (?, ?, ?, ?)", record)
+            self._insert("INSERT OR REPLACE INTO receipts", records)
             self._db.execute("COMMIT")
         finally:
             self._db.rollback()
@@ -117,6 +131,9 @@ class Catalogue:
         found = self._db.execute("SELECT * FROM receipts WHERE key = ? AND expires >= ?", (key, time.time())).fetchall()
         return IdempotencyRecord(*found[0]) if found else None
 
+    def keys(self) -> Iterator[str]:
+        return (key for (key,) in self._db.execute("SELECT key FROM receipts WHERE expires >= ?", (time.time(),)))
+
     def set_snapshot(self, name: str, version: int, snapshot: Snapshot, snapshot_version: int) -> None:
         described = name, NAMES[snapshot.spec.dtype], json.dumps(snapshot.spec.shape), version
         self._db.execute(
@@ -128,18 +145,19 @@ class Catalogue:
         self._db.execute("DELETE FROM tensors WHERE name = ?", (name,))
         self._db.execute("UPDATE deleted SET highest_version = max(highest_version, ?)", (version,))
 
-    def log_rows(self, name: str, version: int, rows: Array, values: Array) -> None:
-        """Log the rows' new values rather than the op, so that any release replays the same bits."""
+    def log_rows(self, name: str, version: int, writes: int, rows: Array, values: Array) -> None:
+        """Log the rows' new values rather than the op, so that any release replays the same bits.
+
+        The values are those after some `writes` that end with `version`. The earlier of those are logged as empty.
+        """
         width = values.shape[1]
         step = max(_PART_BYTES // (width * values.itemsize + rows.itemsize), 1)
         starts = range(0, max(rows.size, 1), step)
+        pending = [_update(name, (each, 0, 1, width), b"", b"") for each in range(version - writes + 1, version)]
         for part, at in enumerate(starts):
-            numbers = version, part, len(starts), width
             blobs = to_bytes(rows[at : at + step]), to_bytes(values[at : at + step])
-            self._db.execute(
-                "INSERT INTO updates VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
-                (name, *numbers, _checksum(*numbers, *blobs), *blobs),
-            )
+            self._insert("INSERT INTO updates", [*pending, _update(name, (version, part, len(starts), width), *blobs)])
+            pending = []
         self._db.execute("UPDATE tensors SET version = ? WHERE name = ?", (version, name))
 
     def replay(self, entry: Entry, onto: Array) -> Iterator[int]:

@@ -1,18 +1,20 @@
-"""Makes writes durable. Each `commit_` method returns only once its write would survive a power loss."""
+"""Makes writes durable. `commit` returns only once its changes would survive a power loss."""
 
 import errno
 import logging
 import sqlite3
 import threading
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple, TypeAlias
 
 from opserve._disk.catalogue import Catalogue, Entry, IdempotencyRecord
-from opserve._disk.layout import CATALOGUE, RESERVE, SNAPSHOTS, claim, damaged
+from opserve._disk.last_write import LastWrite, check_not_lost
+from opserve._disk.layout import CATALOGUE, LAST_WRITE, RESERVE, SNAPSHOTS, claim, damaged, mark_as_current
 from opserve._disk.snapshots import Snapshot, read_snapshot, write_snapshot
-from opserve._errors import StorageFullError
+from opserve._errors import StartupError, StorageFullError
 from opserve_client._wire.tensors import Buffer
 from opserve_kernels._api import Array, TensorSpec
 
@@ -20,10 +22,36 @@ MAX_LOGGED_ROW_BYTES = 1 << 26  # A write to longer rows is stored as a snapshot
 _MIN_LOG_BYTES = 1 << 22
 _FULL_LOG = 1.5  # Writers wait when a log has this many times the size that starts a checkpoint.
 _MIN_RECORD_BYTES = 1 << 14  # Even a tiny update takes as long to replay as this many bytes.
+_EMPTY_RECORD_BYTES = 1 << 10
 _RESERVE_BYTES = 1 << 20
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _SQLITE_NO_SPACE = ("SQLITE_FULL", "SQLITE_IOERR_WRITE", "SQLITE_CANTOPEN")
 _log = logging.getLogger("opserve")
+
+
+class Replacement(NamedTuple):
+    name: str
+    version: int
+    snapshot: Snapshot
+
+
+class Deletion(NamedTuple):
+    name: str
+    version: int
+
+
+class RowsChange(NamedTuple):
+    """The rows that some writes leave in a tensor. The last of them has the `version`."""
+
+    name: str
+    version: int
+    writes: int
+    rows: Array
+    values: Array
+    tensor_bytes: int
+
+
+Change: TypeAlias = Replacement | Deletion | RowsChange
 
 
 class DataFolder:
@@ -35,16 +63,17 @@ class DataFolder:
             self.entries = self._catalogue.entries()  # These are the tensors that were there at the start.
             self.version_floor = self._catalogue.version_floor()
             self._prunable = set(self._catalogue.logged_names())
+            check_not_lost(root / LAST_WRITE, {each.name: each.version for each in self.entries}, self.version_floor)
         self._guard = threading.RLock()
         self._log_bytes: Counter[str] = Counter()  # This much has been logged since each tensor's snapshot.
         self._outdated_bytes: Counter[str] = Counter()  # This much is still in the log, though a snapshot covers it.
         self._checkpoint_at: dict[str, int] = {}  # A log of this size calls for a checkpoint.
         self._failure: str | None = None
-        self._keep_reserve()
 
     def close(self) -> None:
         with self._guard:
             self._catalogue.close()
+            self._last_write.close()
             self._lock_file.close()
 
     @contextmanager
@@ -61,8 +90,24 @@ class DataFolder:
             for nbytes in self._catalogue.replay(entry, into):
                 self._count_log(entry.name, nbytes, into.nbytes)
 
-    def remove_strays(self) -> None:
-        """Remove the snapshots of writes that were cut off or replaced. Call it once all tensors are restored."""
+    def open_for_writing(self) -> None:
+        """Migrate and tidy the folder. Call this once all tensors are restored, so that a failed start does neither."""
+        try:
+            mark_as_current(self._root)
+            self._catalogue.use_wal()
+            (self._root / f"{CATALOGUE}-journal").unlink(missing_ok=True)
+            self._last_write = LastWrite(self._root / LAST_WRITE)
+        except (OSError, sqlite3.Error) as error:
+            raise StartupError(f"the data folder {self._root} cannot be written: {error}") from None
+        self._remove_strays()
+        self._keep_reserve()
+
+    def keys(self) -> Iterator[str]:
+        """Yield the idempotency keys that are on record. Call this before any write."""
+        return self._catalogue.keys()
+
+    def _remove_strays(self) -> None:
+        """Remove the snapshots of writes that were cut off or replaced."""
         named = {entry.snapshot for entry in self.entries}
         for path in (self._root / SNAPSHOTS).glob("[0-9a-f]" * 32 + ".npy"):
             if path.name not in named:
@@ -107,7 +152,7 @@ class DataFolder:
             (self._root / SNAPSHOTS / file).unlink()
 
     def _count_log(self, name: str, nbytes: int, tensor_bytes: int) -> None:
-        self._log_bytes[name] += max(nbytes, _MIN_RECORD_BYTES)
+        self._log_bytes[name] += max(nbytes, _MIN_RECORD_BYTES) if nbytes else _EMPTY_RECORD_BYTES
         self._checkpoint_at[name] = max(tensor_bytes // 2, _MIN_LOG_BYTES)
 
     def log_is_full(self, name: str) -> bool:
@@ -119,50 +164,56 @@ class DataFolder:
         """Return whether a write to this tensor has left something to checkpoint or to prune."""
         return name in self._prunable or self._log_bytes[name] > self._checkpoint_at.get(name, 0)
 
-    @contextmanager
-    def _superseding(self, name: str, record: IdempotencyRecord | None) -> Iterator[None]:
-        """Open a transaction after which the name's present snapshot is of no use."""
-        with self._guard:
-            with self._writing(), self._catalogue.transaction(record):
-                superseded = self._catalogue.entries(name)
-                yield
-            self._checkpoint_at.pop(name, None)
-            if outdated := self._log_bytes.pop(name, 0):
-                self._outdated_bytes[name] += outdated
-                self._prunable.add(name)
-        for entry in superseded:
-            self._remove_snapshot(entry.snapshot)
-
     def find_record(self, key: str) -> IdempotencyRecord | None:
         with self._guard:
             return self._catalogue.find_record(key)
 
-    def commit_tensor(self, name: str, version: int, snapshot: Snapshot, record: IdempotencyRecord | None) -> None:
-        with self._superseding(name, record):
-            self._catalogue.set_snapshot(name, version, snapshot, version)
-        snapshot.committed = True
-
-    def commit_rows(
-        self, name: str, version: int, rows: Array, values: Array, record: IdempotencyRecord | None
-    ) -> None:
-        with self._guard:
-            with self._writing(), self._catalogue.transaction(record):
-                [entry] = self._catalogue.entries(name)
-                self._catalogue.log_rows(name, version, rows, values)
-            self._count_log(name, rows.nbytes + values.nbytes, entry.spec.nbytes)
-
-    def commit_delete(self, name: str, version: int, record: IdempotencyRecord | None) -> None:
-        def remove() -> None:
-            with self._superseding(name, record):
-                self._catalogue.remove(name, version)
-
+    def commit(self, changes: Sequence[Change], records: Sequence[IdempotencyRecord]) -> None:
+        """Make changes to distinct tensors in one transaction. Deletions alone may use the reserve."""
         try:
-            remove()
+            self._commit(changes, records)
         except StorageFullError:
+            if not all(isinstance(change, Deletion) for change in changes):
+                raise
             (self._root / RESERVE).unlink(missing_ok=True)
-            remove()
+            self._commit(changes, records)
         finally:
-            self._keep_reserve()
+            if any(isinstance(change, Deletion) for change in changes):
+                self._keep_reserve()
+
+    def _commit(self, changes: Sequence[Change], records: Sequence[IdempotencyRecord]) -> None:
+        with self._guard:
+            with self._writing(), self._catalogue.transaction(records):
+                superseded = [entry for change in changes for entry in self._write(change)]
+            self._last_write.note(changes[-1].name, changes[-1].version)
+            for change in changes:
+                self._account_for(change)
+        for entry in superseded:
+            self._remove_snapshot(entry.snapshot)
+
+    def _write(self, change: Change) -> list[Entry]:
+        """Put a change in the catalogue, and return the entry whose snapshot it makes useless, if any."""
+        if isinstance(change, RowsChange):
+            self._catalogue.log_rows(change.name, change.version, change.writes, change.rows, change.values)
+            return []
+        superseded = self._catalogue.entries(change.name)
+        if isinstance(change, Replacement):
+            self._catalogue.set_snapshot(change.name, change.version, change.snapshot, change.version)
+        else:
+            self._catalogue.remove(change.name, change.version)
+        return superseded
+
+    def _account_for(self, change: Change) -> None:
+        if isinstance(change, RowsChange):
+            self._count_log(change.name, change.rows.nbytes + change.values.nbytes, change.tensor_bytes)
+            self._log_bytes[change.name] += (change.writes - 1) * _EMPTY_RECORD_BYTES
+            return
+        if isinstance(change, Replacement):
+            change.snapshot.committed = True
+        self._checkpoint_at.pop(change.name, None)
+        if outdated := self._log_bytes.pop(change.name, 0):
+            self._outdated_bytes[change.name] += outdated
+            self._prunable.add(change.name)
 
     def overdue(self) -> list[str]:
         with self._guard:

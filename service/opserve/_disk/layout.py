@@ -10,8 +10,9 @@ from opserve._disk import catalogue
 from opserve._disk.snapshots import sync_folder
 from opserve._errors import StartupError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FORMAT, LOCK, CATALOGUE, SNAPSHOTS, RESERVE = "FORMAT", "lock", "catalogue.sqlite", "snapshots", "reserve"
+LAST_WRITE = "last-write"
 
 
 def damaged(path: Path, problem: object) -> StartupError:
@@ -23,9 +24,14 @@ def _lay_out(root: Path) -> None:
     (root / SNAPSHOTS).mkdir(exist_ok=True)
     if any((root / SNAPSHOTS).iterdir()):
         raise damaged(root / FORMAT, "there are snapshots, but nothing says what format they have")
-    for leftover in (CATALOGUE, f"{CATALOGUE}-journal"):
+    for leftover in (CATALOGUE, f"{CATALOGUE}-journal", f"{CATALOGUE}-wal", LAST_WRITE):
         (root / leftover).unlink(missing_ok=True)
     catalogue.create(root / CATALOGUE)
+    _write_format(root)
+    sync_folder(root.absolute().parent)
+
+
+def _write_format(root: Path) -> None:
     staged = root / f"{FORMAT}.new"
     with staged.open("w") as file:
         file.write(f"{FORMAT_VERSION}\n")
@@ -34,7 +40,12 @@ def _lay_out(root: Path) -> None:
     sync_folder(root)
     staged.replace(root / FORMAT)
     sync_folder(root)
-    sync_folder(root.absolute().parent)
+
+
+def mark_as_current(root: Path) -> None:
+    """Keep older releases out. This comes before any step of a migration, each of which may be repeated."""
+    if int((root / FORMAT).read_bytes()) < FORMAT_VERSION:
+        _write_format(root)
 
 
 def _check_format(path: Path) -> None:

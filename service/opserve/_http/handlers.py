@@ -22,7 +22,7 @@ from opserve._http.responses import json_reply
 from opserve._observe.metrics import CONTENT_TYPE
 from opserve._store.resident import SnapshotLostError
 from opserve_client._wire.messages import parameters_of
-from opserve_kernels._api import BOOLEAN, VARIANTS, Parameter, find_op
+from opserve_kernels._api import BOOLEAN, TEXT_COST, VARIANTS, Parameter, find_op
 
 _LARGE_BODY = 1 << 22  # A body of this size will need a worker.
 _READY_ONLY = Parameter("ready", BOOLEAN, False, "")
@@ -46,7 +46,7 @@ class Handlers(NamedTuple):
         body = await read_body(http, context.account, limit, kept=is_upload)
         if encoding := headers.get("content-encoding"):
             reserve = partial(reserve_body, limit, context.account, 2 * len(body))
-            body = await context.on_worker(partial(inflated, body, encoding, reserve))
+            body = await context.on_worker(partial(inflated, body, encoding, reserve), TEXT_COST * len(body))
         if is_upload:
             body = await context.on_worker(partial(with_tensor_aligned, body, headers))
 
@@ -115,6 +115,9 @@ class Handlers(NamedTuple):
     async def model_ready(self, name: str, version: str | None = None) -> Encoded:
         self.plane.endpoints.check_model_ready(name, version)
         return json_reply({"name": name, "ready": True})
+
+    async def model_statistics(self, name: str | None = None, version: str | None = None) -> Encoded:
+        return json_reply({"model_stats": self.plane.endpoints.model_statistics(name, version)})
 
     async def _control_json(self) -> dict[str, Any]:
         return await read_control_json(self.http, self.context.account)

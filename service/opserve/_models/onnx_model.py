@@ -1,7 +1,7 @@
 """One ONNX file, loaded."""
 
 import ctypes
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
@@ -9,7 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from opserve._models.batching import BatchRules
+from opserve._models.queue import ModelJob, ModelQueue
+from opserve._models.settings import ModelSettings
 from opserve._models.signature import Port, check_inputs, expected_outputs
+from opserve._scheduler.context import WorkContext
 from opserve._store.transaction import Transaction
 from opserve_client._wire.tensors import BYTES, DATATYPES, NAMES, canonical
 from opserve_kernels._api import (
@@ -26,14 +30,21 @@ from opserve_kernels._api import (
     TensorOrSpec,
     TensorSpec,
     UnsupportedError,
-    charge_memory,
     check_fits,
     cuda_device,
     may_block,
     on_host,
     spinning_thread_count,
+    usable_cores,
 )
-from opserve_kernels._api.ort import CPU, Provider, attempt_on_cpu, nodes_elsewhere, onnxruntime, open_session
+from opserve_kernels._api.ort import (
+    Provider,
+    attempt_on_cpu,
+    cpu_with_shared_arena,
+    nodes_elsewhere,
+    onnxruntime,
+    open_session,
+)
 
 _SPELLINGS = {FP32: "float", FP64: "double", BYTES: "string"}
 _DTYPES = {f"tensor({_SPELLINGS.get(dtype, dtype.name)})": dtype for dtype in DATATYPES.values()}
@@ -67,9 +78,9 @@ def _identity_of(path: Path) -> tuple[int, ...]:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def _open(path: Path, provider: Provider) -> tuple[Any, Container[str]]:
+def _open(path: Path, provider: Provider, threads: int) -> tuple[Any, Container[str]]:
     """Return a session, and the names of the values for which its shape [] means any rank."""
-    session = open_session(str(path), spinning_thread_count(), provider)  # By its path, it finds external weights.
+    session = open_session(str(path), threads, provider)  # By its path, it finds external weights.
     nodes = [*session.get_inputs(), *session.get_outputs()]
     if path.suffix.lower() == ".ort" or all(node.shape for node in nodes):  # The onnx package cannot read .ort.
         return session, {node.name for node in nodes}
@@ -79,7 +90,7 @@ def _open(path: Path, provider: Provider) -> tuple[Any, Container[str]]:
     if onnx_graph.replace_zip_maps(model):
         settings = {**provider.session_settings, _WEIGHTS_FOLDER: str(path.parent)}
         provider = provider._replace(session_settings=settings)
-        session = open_session(model.SerializeToString(), spinning_thread_count(), provider)
+        session = open_session(model.SerializeToString(), threads, provider)
     return session, onnx_graph.names_of_unknown_rank(model)
 
 
@@ -113,13 +124,17 @@ def _on_device_if_it_fits(tensor: Array, transaction: Transaction) -> Array:
 class OnnxModel:
     platform = "onnxruntime_onnx"
 
-    def __init__(self, path: Path, on_cuda: bool) -> None:
+    def __init__(self, path: Path, on_cuda: bool, settings: ModelSettings) -> None:
         self.backend = ORT_CUDA if on_cuda else ORT_CPU
         self._device = cuda_device() if on_cuda else None
-        provider = self._device.provider if self._device else CPU
+        provider = self._device.provider if self._device else cpu_with_shared_arena()
+        self.settings, cores = settings, spinning_thread_count()
+        threads = min(settings.threads or cores, usable_cores())
         self._path, self._identity = path, _identity_of(path)
         self._attempt = self._device.attempt if self._device else attempt_on_cpu
-        session, any_rank = self._attempt(partial(_open, path, provider), InvalidArgumentError, "it does not open")
+        session, any_rank = self._attempt(
+            partial(_open, path, provider, threads), InvalidArgumentError, "it does not open"
+        )
         self._session = session
         self.placement: dict[str, str | int] = {}
         if on_cuda:
@@ -132,26 +147,55 @@ class OnnxModel:
         others = _not_tensors(session.get_outputs())
         if unusable := _not_tensors(required) or (not self.outputs and others):
             raise ValueError(f"only tensors of the protocol's datatypes are served, but {unusable}")
-        self.left_out = others and f"outputs that are not tensors of the protocol's datatypes are left out: {others}"
+        left_out = others and f"outputs that are not tensors of the protocol's datatypes are left out: {others}"
         self._gives_bf16 = any(port.dtype == BF16 for port in self.outputs)
         if self._gives_bf16 and any(port.dtype == BYTES for port in self.inputs):
             raise ValueError(f"ONNX Runtime cannot take {NAMES[BYTES]} and give BF16 in one call")
+        rules = BatchRules(settings, [*self.inputs, *self.optional_inputs], self.outputs)
+        self.warnings = [*filter(None, [left_out]), *(self._batching_warnings(rules) if settings.merges else ())]
+        # Two runs at once would halve the batches, so a model that merges gets no more than its threads leave room for.
+        at_once = settings.max_concurrency or (max(cores // threads, 1) if settings.merges else cores)
+        self.queue = ModelQueue(at_once, threads, rules if settings.merges else None, settings.max_delay_ms / 1000)
+        self.statistics = self.queue.statistics
+
+    def _batching_warnings(self, rules: BatchRules) -> Iterator[str]:
+        if not rules.has_a_batch_axis:
+            yield "max_batch_size is set, but no input has a variable axis 0, so no requests can be merged"
+        parts = self._session.get_provider_graph_assignment_info()
+        if any(node.op_type.startswith("DynamicQuantize") for part in parts for node in part.get_nodes()):
+            yield (
+                "max_batch_size is set, but DynamicQuantizeLinear scales by the whole batch,"
+                " so a caller's answer depends on whom it is merged with"
+            )
+
+    async def infer(
+        self,
+        inputs: Mapping[str, Array],
+        wanted: Sequence[str],
+        max_bytes: int,
+        transaction: Transaction,
+        context: WorkContext,
+    ) -> dict[str, Array]:
+        """Check a request, and run it in its turn. The inputs may lie on a device, and so may the outputs."""
+        check_inputs([*self.inputs, *self.optional_inputs], inputs)
+        foreseen = await context.compute(partial(self._foresee, inputs, wanted, max_bytes))
+        foreseen *= not self._stays_on_device(inputs, wanted)
+        return await context.run_job(self.queue, ModelJob(self, inputs, wanted, foreseen, transaction, context))
+
+    def _stays_on_device(self, inputs: Mapping[str, Array], wanted: Sequence[str]) -> bool:
+        if self._device is None:
+            return False
+        tensors: list[Port | Array] = [*inputs.values(), *(port for port in self.outputs if port.name in wanted)]
+        return all(each.dtype != BYTES for each in tensors)  # Text cannot be bound to a device.
 
     def run(
-        self, inputs: Mapping[str, Array], wanted: Sequence[str], max_bytes: int, transaction: Transaction
+        self, inputs: Mapping[str, Array], wanted: Sequence[str], transaction: Transaction, options: Any
     ) -> dict[str, Array]:
-        """Run the model. The inputs may lie on a device, and so may the outputs."""
-        check_inputs([*self.inputs, *self.optional_inputs], inputs)
-        foreseen = self._foresee(inputs, wanted, max_bytes)
-        if self._device:
-            ports = {port.name: port for port in self.outputs}
-            dtypes = {name: ports[name].dtype for name in wanted}
-            # Text cannot be bound to a device.
-            if BYTES not in (*dtypes.values(), *(tensor.dtype for tensor in inputs.values())):
-                placed = {name: _on_device_if_it_fits(tensor, transaction) for name, tensor in inputs.items()}
-                return self._device.run_model(self._session, placed, dtypes)
-        charge_memory(foreseen)
-        return self._run_on_arrays({name: on_host(tensor) for name, tensor in inputs.items()}, wanted, foreseen)
+        if self._device and self._stays_on_device(inputs, wanted):
+            dtypes = {port.name: port.dtype for port in self.outputs}
+            placed = {name: _on_device_if_it_fits(tensor, transaction) for name, tensor in inputs.items()}
+            return self._device.run_model(self._session, placed, {name: dtypes[name] for name in wanted}, options)
+        return self._run_on_arrays({name: on_host(tensor) for name, tensor in inputs.items()}, wanted, options)
 
     def _foresee(self, inputs: Mapping[str, Array], wanted: Sequence[str], max_bytes: int) -> int:
         """Return the bytes to plan for the outputs. Only a size that the graph itself confirms refuses a request."""
@@ -186,20 +230,19 @@ class OnnxModel:
                 return lru_cache(maxsize=64)(partial(onnx_graph.infer_output_shapes, skeleton))
         return lambda input_shapes: {}
 
-    def _run_on_arrays(self, inputs: Mapping[str, Array], wanted: Sequence[str], foreseen: int) -> dict[str, Array]:
+    def _run_on_arrays(self, inputs: Mapping[str, Array], wanted: Sequence[str], options: Any) -> dict[str, Array]:
         feeds = {name: _feed(name, tensor) for name, tensor in inputs.items()}
         # The model loaded, so a failure means that it cannot take these inputs.
         results = self._attempt(
-            partial(self._run, list(wanted), feeds), InvalidArgumentError, "the model failed on these inputs"
+            partial(self._run, list(wanted), feeds, options), InvalidArgumentError, "the model failed on these inputs"
         )
-        charge_memory(max(sum(out.nbytes for out in results) - foreseen, 0))
         # An input that passes straight through may come back as a view, and a resident one may change later.
         owned = (out.copy() if any(np.may_share_memory(out, x) for x in inputs.values()) else out for out in results)
         return dict(zip(wanted, map(canonical, owned), strict=True))
 
-    def _run(self, wanted: list[str], feeds: dict[str, Any]) -> list[Array]:
+    def _run(self, wanted: list[str], feeds: dict[str, Any], options: Any) -> list[Array]:
         if not self._gives_bf16:
-            return list(self._session.run(wanted, feeds))
+            return list(self._session.run(wanted, feeds, options))
         wrap = onnxruntime.OrtValue.ortvalue_from_numpy
         values = {name: wrap(feed) if isinstance(feed, np.ndarray) else feed for name, feed in feeds.items()}
-        return [_fetched(value) for value in self._session.run_with_ort_values(wanted, values)]
+        return [_fetched(value) for value in self._session.run_with_ort_values(wanted, values, options)]

@@ -1,19 +1,17 @@
 """The numbers behind /metrics. Only the event loop touches them, so they are plain, and cost a request little."""
 
-from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import accumulate
 from operator import add
 
 from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
 from opserve._observe.record import PHASES, RequestRecord
+from opserve._observe.statistics import Histogram, Statistics
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-_BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 60.0)
 _MAX_TARGETS = 1024  # Models may come and go for ever. Further ones share an empty name.
 _TARGET = ("kind", "name")
 _READINGS = {
@@ -23,7 +21,7 @@ _READINGS = {
     "device_resident_bytes": "What copies of resident tensors take of the GPU's memory.",
     "device_copied_bytes_total": "Bytes of resident tensors that have been copied to the GPU.",
     "requests_in_flight": "Requests that have been accepted, and not yet answered in full.",
-    "requests_queued": "Requests that wait for a worker.",
+    "requests_queued": "Requests that wait for a worker, a model or the disk.",
     "connections": "Open connections.",
 }
 
@@ -34,14 +32,15 @@ class _Totals:
     codes: Counter[str] = field(default_factory=Counter)
     received: int = 0
     sent: int = 0
-    seconds: float = 0.0
+    seconds: Histogram = field(default_factory=Histogram)
     phases: list[float] = field(default_factory=lambda: [0.0] * len(PHASES))
-    buckets: list[int] = field(default_factory=lambda: [0] * (len(_BUCKETS) + 1))
 
 
 class Metrics:
-    def __init__(self, **readings: Callable[[], int]) -> None:
-        self.readings = readings
+    def __init__(
+        self, models: Callable[[], Iterable[tuple[str, int, Statistics | None]]], **readings: Callable[[], int]
+    ) -> None:
+        self._models, self.readings = models, readings
         self._totals: dict[tuple[str, str], _Totals] = {}
         self._registry = CollectorRegistry()
         self._registry.register(self)
@@ -56,8 +55,7 @@ class Metrics:
             totals.codes[record.code] += 1
         totals.received += record.received
         totals.sent += record.sent
-        totals.seconds += seconds
-        totals.buckets[bisect_left(_BUCKETS, seconds)] += 1
+        totals.seconds.add(seconds)
         totals.phases = list(map(add, totals.phases, record.seconds))
 
     def collect(self) -> Iterator[Metric]:
@@ -81,12 +79,24 @@ class Metrics:
                 phases.add_metric((*target, phase), seconds)
             received.add_metric(target, totals.received)
             sent.add_metric(target, totals.sent)
-            bounds = zip((*map(str, _BUCKETS), "+Inf"), accumulate(totals.buckets), strict=True)
-            durations.add_metric(target, list(bounds), totals.seconds)
-        yield from (requests, errors, received, sent, phases, durations)
+            durations.add_metric(target, totals.seconds.buckets(), totals.seconds.total)
+        yield from (requests, errors, received, sent, phases, durations, *self._collect_models())
         for name, read in self.readings.items():
             family = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
             yield family(f"opserve_{name}", _READINGS[name], read())
+
+    def _collect_models(self) -> Iterable[Metric]:
+        labels = "name", "version"
+        loaded = GaugeMetricFamily("opserve_model_loaded", "1 if this version of a model is served.", labels=labels)
+        queued = HistogramMetricFamily("opserve_model_queue_seconds", "The wait for a model's run.", labels=labels)
+        sizes = HistogramMetricFamily("opserve_model_batch_size", "The rows in each run of a model.", labels=labels)
+        for name, version, statistics in self._models():
+            target = name.encode(errors="replace").decode(), str(version or "")  # A file's name may be any bytes.
+            loaded.add_metric(target, statistics is not None)
+            if statistics is not None:
+                queued.add_metric(target, statistics.queue_seconds.buckets(), statistics.queue_seconds.total)
+                sizes.add_metric(target, statistics.batch_rows.buckets(), statistics.batch_rows.total)
+        return loaded, queued, sizes
 
     def exposition(self) -> bytes:
         return generate_latest(self._registry)

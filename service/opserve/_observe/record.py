@@ -5,6 +5,8 @@ import os
 import re
 import time
 
+from opserve._observe.statistics import Statistics
+
 PHASES = ("queued", "decoding", "computing", "encoding")
 QUEUED, DECODING, COMPUTING, ENCODING, IN_TRANSIT = range(len(PHASES) + 1)
 DISCONNECTED = 499  # No reply has this status. It is what nginx logs for a caller that has left.
@@ -18,6 +20,7 @@ class RequestRecord:
         self.id = offered_id if offered_id and _USABLE_ID.fullmatch(offered_id) else next(_new_ids)
         self.client, self.method, self.path = client, method, path
         self.kind, self.name = "other", ""  # These label the metrics, so they are never a caller's own text.
+        self.statistics: Statistics | None = None  # An op or a pipeline that is called as a model counts here.
         self.status = DISCONNECTED
         self.code = self.error = ""
         self.received = self.sent = 0
@@ -31,3 +34,8 @@ class RequestRecord:
         self.seconds[ended] += now - self._since
         self._phase, self._since = phase, now
         return ended
+
+    def count_as_inference(self, statistics: Statistics) -> None:
+        statistics.count_request(not self.code, 1, self.seconds[QUEUED], self.seconds[COMPUTING])
+        if not self.code:
+            statistics.count_execution(1, self.seconds[COMPUTING])

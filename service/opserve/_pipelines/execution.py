@@ -8,15 +8,16 @@ from opserve._core.backends import BackendChoice
 from opserve._core.context import LONG_TEXT_BYTES, RequestContext
 from opserve._core.controls import Controls, resident_arguments, resident_name, split_controls
 from opserve._core.messages import Reply, Request
-from opserve._core.writes import parse_reply, versions_read, write_intent, write_result
+from opserve._core.turns import in_transaction
+from opserve._core.writes import versions_read, write_intent, write_result
 from opserve._models.signature import tensor_from_raw
 from opserve._pipelines.linking import Program, in_step
 from opserve._pipelines.programs import Linked, Programs, Usage
 from opserve._pipelines.run import Run
 from opserve._pipelines.saved import SavedPipeline
-from opserve._pipelines.steps import OpStep
+from opserve._pipelines.steps import ModelStep, OpStep
 from opserve._store.store import Store
-from opserve._store.transaction import WriteIntent
+from opserve._store.transaction import Transaction, WriteIntent
 from opserve_kernels._api import InvalidArgumentError, OpError, show
 
 
@@ -50,7 +51,9 @@ def _check(
         if controls.if_version not in (None, target.if_version):
             raise InvalidArgumentError("the request and its last step give different values of if_version")
         controls = controls._replace(if_version=target.if_version)
-    write = write_intent(target.name if target else None, controls, request, context, meaning, references)
+    name = target.name if target else None
+    is_blind = program.writes_blindly and name not in references.values()
+    write = write_intent(name, controls, request, context, meaning, references, is_blind=is_blind)
     return PipelineCall(program, references, controls.backend, write, reply)
 
 
@@ -80,13 +83,10 @@ async def run_pipeline(
     store: Store, default_backend: str, call: PipelineCall, request: Request, context: RequestContext
 ) -> Reply:
     program, references, backend, write, reply = call
-    async with store.transaction(context, [*program.residents, *references.values()], write) as transaction:
-        if transaction.earlier_reply:
-            return parse_reply(transaction.earlier_reply)
-        backends, max_bytes = (
-            BackendChoice(backend, default_backend, transaction),
-            store.available_bytes(context.account),
-        )
+
+    async def run_program(transaction: Transaction) -> Reply:
+        backends = BackendChoice(backend, default_backend, transaction)
+        max_bytes = store.available_bytes(context.account)
         run = await context.compute(partial(Run, program, request.inputs, references, backends, max_bytes, context))
         await run.run_steps(len(program.steps) - (write is not None))
         if program.write is None:
@@ -105,3 +105,6 @@ async def run_pipeline(
             return await write_result(store, context, transaction, bound, backends, program.write.in_place, reply)
         except OpError as error:
             raise in_step(step.label, error) from None
+
+    reads, runs_a_model = [*program.residents, *references.values()], ModelStep in map(type, program.steps)
+    return await in_transaction(store, context, reads, write, run_program, may_be_small=not runs_a_model)

@@ -53,6 +53,14 @@ class Program:
     last_readers: dict[int, Step | None] = field(default_factory=dict)  # An output's slot has None.
     saved_bytes: int = 0  # This is the length of the saved pipelines that it includes.
 
+    @property
+    def writes_blindly(self) -> bool:
+        """Return whether the last step updates rows of a tensor that nothing else reads, not even as its result."""
+        if self.write is None or not isinstance(last := self.steps[-1], OpStep) or last.allocates:
+            return False
+        used = [*self.outputs.values(), *(slot for step in self.steps for slot in step.operands.values())]
+        return used.count(self.residents[self.write.name]) == 1 and last.results["out"] not in used
+
 
 def in_step(label: str, error: OpError) -> OpError:
     return type(error)(f"{label}: {error}") if label else error

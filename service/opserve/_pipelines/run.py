@@ -70,6 +70,7 @@ class Run:
     def _run_ops(self, count: int) -> None:
         """Run steps up to the next model. If one proves too slow for this thread, another call goes on from it."""
         while self._done < count and isinstance(step := self._program.steps[self._done], OpStep | SignatureStep):
+            may_scan(_STEP_BYTES)
             self._finish(step, step.run(self._operands(step), self.state))
 
     async def run_steps(self, count: int) -> None:
@@ -78,7 +79,7 @@ class Run:
                 if isinstance(step := self._program.steps[self._done], ModelStep):
                     self.state.backends_used[step.model.backend] = None
                     arguments = self._operands(step), step.wanted, self.state.available_bytes, self._transaction
-                    self._finish(step, await self._context.on_worker(partial(step.model.run, *arguments)))
+                    self._finish(step, await step.model.infer(*arguments, self._context))
                     del arguments
                 else:
                     await self._context.compute(partial(self._run_ops, count))

@@ -6,10 +6,13 @@ A file with a standard name always wins over one whose role is only inferred, su
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
+from opserve._models.settings import ModelSettings
 from opserve._names import model_name_problem
+from opserve._repository.settings_files import IN_FOLDER, SUFFIX, named, read_settings
 
 VERSION = re.compile("[1-9][0-9]{0,17}")
 SHARD_INDEX = ".safetensors.index.json"
@@ -27,6 +30,7 @@ class Source(NamedTuple):
     files: dict[int, Path]
     problem: str | None = None
     claimants: tuple[Path, ...] = ()
+    settings: ModelSettings = ModelSettings()
 
 
 def is_litter(name: str) -> bool:
@@ -85,8 +89,15 @@ def _versions(folder: Path, files_in: Callable[[Path], Iterator[Path] | list[Pat
     return [(version, file) for version, place in [(1, folder), *numbered] for file in files_in(place)]
 
 
+def _settings_files(entry: Path) -> list[Path]:
+    return [*named(entry, [IN_FOLDER]), *named(entry.parent, [name_of(entry) + SUFFIX])]
+
+
 def _standard_claim(entry: Path) -> Claim:
     if is_folder(entry):
+        with suppress(ValueError):  # `_source` reports it.
+            if file := read_settings(_settings_files(entry)).file:
+                return _versions(entry, lambda at: [at / file] * (at / file).exists()) or [(1, entry / file)]
         return _versions(entry, _standard_files)
     return [(1, entry)] if _has_suffix(entry, *_STANDARD_SUFFIXES) else []
 
@@ -133,21 +144,34 @@ def _claims_for_one_name(root: Path, name: str) -> dict[str, list[Claim]]:
     return others | ({"model": [own]} if own and own not in chosen else {}) | {name: chosen}
 
 
-def _source(name: str, claims: list[Claim], base: Path) -> Source:
+def _source(name: str, claims: list[Claim], base: Path, is_whole_folder: bool) -> Source:
     pairs = [pair for claim in claims for pair in claim]
-    files = tuple(file for _, file in pairs)
-    problem = model_name_problem(name)
-    if len(claims) > 1 or len(dict(pairs)) < len(pairs):
-        listed = " and ".join(str(file.relative_to(base)) for file in files)
+    claimants, files = tuple(file for _, file in pairs), dict(pairs)
+    entry = base / claimants[0].relative_to(base).parts[0]
+    found = {*_settings_files(entry), *named(base, [name + SUFFIX, *[IN_FOLDER] * is_whole_folder])}
+    problem, settings = model_name_problem(name), ModelSettings()
+    try:
+        settings = read_settings(sorted(found))
+    except ValueError as error:
+        problem = str(error)
+    if len(claims) > 1 or len(files) < len(pairs):
+        listed = " and ".join(str(file.relative_to(base)) for file in claimants)
         problem = f"{listed} claim the same name or version; move one, or name a folder's model model.onnx"
-    return Source({} if problem else dict(pairs), problem, files)
+    elif settings.file and not claimants[0].as_posix().endswith(f"/{settings.file}"):
+        problem = f"file is {settings.file!r}, but the model is {claimants[0].name}; put it in a folder {name}"
+    versions = settings.served_versions([*files])
+    if missing := sorted({*versions} - {*files}):
+        problem = f"versions lists {missing}, but the model has only {sorted(files)}"
+    return Source(
+        {} if problem else {version: files[version] for version in versions}, problem, (*claimants, *found), settings
+    )
 
 
 def find_models(root: Path, only_name: str | None) -> dict[str, Source]:
     """Find the models under `root`, which is a folder or one file. `only_name` is the value of --model-name."""
     claims = _claims(top_entries(root)) if only_name is None else _claims_for_one_name(root, only_name)
     base = root if is_folder(root) else root.parent
-    return {name: _source(name, claimed, base) for name, claimed in claims.items()}
+    return {name: _source(name, claimed, base, name == only_name) for name, claimed in claims.items()}
 
 
 def find_tables(root: Path, models: Mapping[str, Source]) -> dict[Path, str]:

@@ -2,12 +2,14 @@
 
 import logging
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from opserve._errors import NotFoundError, StartupError
+from opserve._models.settings import ModelSettings
+from opserve._observe.statistics import Statistics
 from opserve._pipelines.programs import Programs
 from opserve._pipelines.saved import SavedPipeline
 from opserve._pipelines.signature import check_runnable
@@ -32,6 +34,7 @@ class _Entry(NamedTuple):
     failures: Mapping[int, str] = {}
     problem: str | None = None  # It is set when no file could be chosen for the name.
     is_unloaded: bool = False
+    unloaded: Sequence[int] = ()
 
     @property
     def idle_reason(self) -> str:
@@ -48,14 +51,14 @@ class _Scan(NamedTuple):
         return [path for path, table in self.tables.items() if table == name]
 
 
-def _open(name: str, path: Path, on_cuda: bool) -> Model:
+def _open(name: str, path: Path, on_cuda: bool, settings: ModelSettings) -> Model:
     if is_pipeline(path):
-        return SavedPipeline(path)
+        return SavedPipeline(path, settings)
     from opserve._models.onnx_model import OnnxModel  # A server without models starts without ONNX Runtime.
 
-    model = OnnxModel(path, on_cuda)
-    if model.left_out:
-        _log.warning("model %r: %r", name, model.left_out)
+    model = OnnxModel(path, on_cuda, settings)
+    for warning in model.warnings:
+        _log.warning("model %r: %r", name, warning)
     return model
 
 
@@ -65,7 +68,7 @@ def _load_versions(name: str, source: Source, on_cuda: bool) -> _Entry:
         _log.warning("model %r is not served: %r", name, source.problem)
     for version, path in source.files.items():
         try:
-            models[version] = _open(name, path, on_cuda)
+            models[version] = _open(name, path, on_cuda, source.settings)
         except Exception as error:
             failures[version] = f"{path.name}: {pointer_hint(path) or error}"
             _log.warning("version %d of model %r did not load: %r", version, name, failures[version])
@@ -169,6 +172,12 @@ class Repository:
     def versions(self, name: str) -> list[int]:
         return sorted(self._entries.get(name, _Entry()).models)
 
+    def statistics(self) -> Iterator[tuple[str, int, Statistics | None]]:
+        """Yield each known version with its statistics, which are None unless it is loaded."""
+        for name, entry in sorted(dict(self._entries).items()):
+            for version in sorted({*entry.models, *entry.failures, *entry.unloaded}) or [0]:
+                yield name, version, entry.models[version].statistics if version in entry.models else None
+
     def load(self, name: str) -> list[str]:
         """Load or reload the model and the tables of a name. If that fails, what was served stays served.
 
@@ -206,7 +215,7 @@ class Repository:
             found = self._scan()
             had_tables = self._tables.unload(name) or found.tables_named(name)
             if name in self._entries or name in found.models:
-                self._entries[name] = _Entry(is_unloaded=True)
+                self._entries[name] = _Entry(is_unloaded=True, unloaded=self.versions(name))
             elif not had_tables:
                 raise NotFoundError(f"there is no model or table {show(name)}")
             return self._review(found)
@@ -222,7 +231,9 @@ class Repository:
                     yield _row(name, version, False, entry.failures.get(version, idle))
                 else:
                     fault = self.fault(name, version)
-                    yield _row(name, version, not fault, fault or entry.failures.get(version, model.left_out))
+                    yield _row(
+                        name, version, not fault, fault or entry.failures.get(version, "; ".join(model.warnings))
+                    )
             if source.problem:
                 yield _row(name, None, False, source.problem)
         idle_tables = [

@@ -18,6 +18,7 @@ _EXPORT = "only ONNX models run here, so export it to ONNX"
 _ADVICE = {
     _MODEL_SUFFIXES: "to serve it, move it to NAME.onnx, NAME.ort or NAME.pipeline.json with a name of its own,"
     " or make it NAME/<version>/model.onnx or pipeline.json",
+    ("opserve.json",): "these settings belong to no model; name the file NAME.opserve.json, or NAME/opserve.json",
     (".npy", ".safetensors"): "to serve it as a table, move it to the top of the models folder",
     (SHARD_INDEX,): "to serve its tensors, put it and its shards alone in a folder at the top of the models folder",
     (".npz", ".parquet", ".arrow", ".feather"): "to serve it as a table, save it as .npy or .safetensors",

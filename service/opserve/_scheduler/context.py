@@ -3,15 +3,22 @@
 import asyncio
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from opserve._errors import DeadlineError, RequestCancelledError
 from opserve._observe.record import QUEUED, RequestRecord
-from opserve._scheduler.scheduler import Scheduler
-from opserve_kernels._api import OpError, WouldBlockError, run_nonblocking
+from opserve._scheduler.queues import Job, Queue
+from opserve._scheduler.scheduler import Scheduler, WorkQueue
+from opserve_kernels._api import RESPONSIVE, OpError, WouldBlockError, run_within
 
 T = TypeVar("T")
+_RESPONSIVE_WITH_BLAS = RESPONSIVE._replace(may_spin=True)
+
+
+class NeedsFullTurnError(Exception):
+    """A request took a short cut to its locks, and has proved too slow or too large for that. It changed nothing."""
 
 
 class WorkContext:
@@ -24,6 +31,7 @@ class WorkContext:
         self.is_cancelled = False
         self.is_committed = record is None  # Nothing may stop or refuse a chore, or a request whose write is under way.
         self.may_use_loop = True  # This is cleared for work that is slow in ways which the kernels cannot see.
+        self.is_overtaking = False  # While this is set, a writer is waiting for the request, so it must be quick.
         self._has_had_a_turn = False
         self._on_cancel: Callable[[], object] | None = None
 
@@ -62,33 +70,66 @@ class WorkContext:
             if timer is not None:
                 timer.cancel()
 
-    def _attempt(self, work: Callable[[], T]) -> T:
+    def attempt(self, work: Callable[[], T]) -> T:
+        """Do work on the request's behalf, on whichever thread this is."""
         return work()
 
     async def compute(self, work: Callable[[], T]) -> T:
-        """Run work here if it proves quick, and otherwise on a worker: the hand-off costs more than a small op.
+        """Run work in the cheapest place that it fits: here, on a light worker, or in a queue for heavy work.
 
-        So the work must change nothing before its last slow step, or be able to go on from there.
+        It is started again in the next place when it outgrows one. So it must change nothing before its last slow
+        step, or be able to go on from there.
         """
+        scan_bytes, spins = 0, False
         if self.may_use_loop:
+            allowance = RESPONSIVE if self.scheduler.is_spinning else _RESPONSIVE_WITH_BLAS
             try:
-                return self._attempt(partial(run_nonblocking, work))
-            except WouldBlockError:
-                pass
-        return await self.on_worker(work)
+                return self.attempt(partial(run_within, allowance, work))
+            except WouldBlockError as needs:
+                scan_bytes, spins = needs.scan_bytes, needs.spins
+        while True:
+            queue = self.scheduler.queue_for(scan_bytes, spins)
+            try:
+                return await self._run_on(queue, partial(run_within, queue.allowance, work))
+            except WouldBlockError as needs:
+                scan_bytes, spins, ready = max(scan_bytes, needs.scan_bytes), spins or needs.spins, needs.ready
+            await self.wait_for_compiler(ready)
 
-    async def on_worker(self, work: Callable[[], T]) -> T:
-        if not (self._has_had_a_turn or self.is_committed):
-            self.scheduler.check_room()
-        self._has_had_a_turn, phase, turn = True, self.record.enter(QUEUED), self.scheduler.join()
+    async def wait_for_compiler(self, ready: Future[Any] | None) -> None:
+        if ready is not None:
+            self.check_may_be_slow()
+            await self.wait(asyncio.wrap_future(ready))
 
-        def start() -> T:
-            self.record.enter(phase)
-            self.check_active()
-            return self._attempt(work)
+    async def on_worker(self, work: Callable[[], T], scan_bytes: int = 0) -> T:
+        """Run work exactly once, off the event loop. It takes about as long as a pass over `scan_bytes`."""
+        return await self._run_on(self.scheduler.queue_for(scan_bytes), work)
 
+    async def _run_on(self, queue: WorkQueue, work: Callable[[], T]) -> T:
+        if not queue.is_light:
+            self.check_may_be_slow()
+        return await self.run_job(queue, Job(partial(self.attempt, work)))
+
+    def check_may_be_slow(self) -> None:
+        if self.is_overtaking:
+            raise NeedsFullTurnError
+
+    async def run_job(self, queue: Queue[Any], job: Job[T]) -> T:
+        """Queue a job, and return its result. Once it has started, this waits for it: it may be using locked data."""
+        scheduler = self.scheduler
+        self.check_active()
+        if not (self._has_had_a_turn or self.is_committed or (scheduler.has_room(queue) and not queue.waiting)):
+            scheduler.check_room()
+        self._has_had_a_turn, phase = True, self.record.enter(QUEUED)
+        scheduler.submit(queue, job)
         try:
-            await self.wait(turn)
-            return await self.scheduler.on_thread(start)
+            await self.wait(job.started)
         finally:
-            self.scheduler.leave(turn)
+            self.record.enter(phase)
+            if job.started.cancelled():
+                scheduler.withdraw(queue, job)
+        self._on_cancel = job.abandon
+        if self.is_cancelled:
+            job.abandon()
+        await job.finished
+        self._on_cancel = None
+        return job.take_outcome()

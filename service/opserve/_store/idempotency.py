@@ -3,6 +3,7 @@
 import threading
 import time
 from collections import OrderedDict
+from collections.abc import Iterable
 
 from opserve._disk.catalogue import IdempotencyRecord
 from opserve._store.budget import Lease
@@ -10,6 +11,7 @@ from opserve._store.budget import Lease
 RECORD_SECONDS = 15 * 60
 _BUDGET_BYTES_PER_RECORD = 8192  # One takes under a tenth of that.
 _FEWEST = 100_000
+_FILTER_BITS = 1 << 25
 
 
 class IdempotencyRecords:
@@ -38,3 +40,23 @@ class IdempotencyRecords:
             self._records[record.key] = record, lease
             if len(self._records) > self._most:
                 self._records.popitem(last=False)[1][1].release()
+
+
+class RecentKeys:
+    """A Bloom filter of the keys in the data folder, so that a new key needs no look at the disk."""
+
+    def __init__(self, keys: Iterable[str]) -> None:
+        self._older, self._newer = bytearray(_FILTER_BITS // 8), bytearray(_FILTER_BITS // 8)
+        self._newer_since = time.time()
+        for key in keys:
+            self.add(key)
+
+    def add(self, key: str) -> None:
+        if time.time() > self._newer_since + RECORD_SECONDS + 60:  # Every key in the older half has expired.
+            self._older, self._newer, self._newer_since = self._newer, bytearray(_FILTER_BITS // 8), time.time()
+        byte, bit = divmod(hash(key) % _FILTER_BITS, 8)
+        self._newer[byte] |= 1 << bit
+
+    def __contains__(self, key: str) -> bool:
+        byte, bit = divmod(hash(key) % _FILTER_BITS, 8)
+        return bool((self._older[byte] | self._newer[byte]) >> bit & 1)

@@ -9,7 +9,7 @@ import numpy as np
 from opserve._store.budget import Budget, Lease
 from opserve._store.mapped_file import MappedFile
 from opserve_client._wire.tensors import aligned_buffer
-from opserve_kernels._api import UINT8, Array, RowWrite, TensorSpec, may_block, may_scan
+from opserve_kernels._api import UINT8, Array, RowWrite, TensorSpec, may_block
 
 _BLOCK = 256  # Old contents are kept in blocks of this many bytes, whatever the rows of a write are.
 PIECE_BYTES = 1 << 22
@@ -48,7 +48,6 @@ class Resident:
         update.apply()
 
     def set_rows(self, rows: Array, values: Array) -> None:
-        may_scan(4 * values.nbytes + 64 * rows.size)
         self._preserve(rows, values)
         if values.size:
             self.array.reshape(-1, values.shape[1])[rows] = values

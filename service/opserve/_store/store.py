@@ -14,9 +14,10 @@ from opserve._scheduler.scheduler import Scheduler
 from opserve._settings import Settings
 from opserve._store.budget import Budget, Lease, MemoryAccount
 from opserve._store.checkpoints import Checkpointer
+from opserve._store.commits import CommitQueue
 from opserve._store.device_copies import DeviceCopies
-from opserve._store.idempotency import IdempotencyRecords
-from opserve._store.locks import NameLocks
+from opserve._store.idempotency import IdempotencyRecords, RecentKeys
+from opserve._store.locks import Mode, NameLocks
 from opserve._store.resident import Resident, SnapshotReader, allocate
 from opserve._store.transaction import Transaction, WriteIntent
 from opserve_client._wire.tensors import to_bytes
@@ -51,7 +52,8 @@ class Store:
             folder.restore(entry, array)
             self.tensors[entry.name] = Resident(array, entry.version, lease)
         self.version_floor = folder.version_floor
-        folder.remove_strays()
+        folder.open_for_writing()
+        self.commits, self.recent_keys = CommitQueue(folder), RecentKeys(folder.keys())
 
     def _drop_a_reader(self) -> bool:
         greediest = max(self.readers.copy(), key=lambda reader: reader.extra_bytes, default=None)
@@ -101,37 +103,51 @@ class Store:
 
     async def _earlier_reply(self, context: WorkContext, key: str, fingerprint: bytes) -> bytes | None:
         record: IdempotencyRecord | None = self.records.find_record(key)
-        if self.folder:
+        if self.folder and key in self.recent_keys:
             record = await context.on_worker(partial(self.folder.find_record, key))
         if record is not None and record.fingerprint != fingerprint:
             raise ConflictError(f"the Idempotency-Key {show(key)} was used for another request")
         return record and record.reply
 
+    def _mode(self, name: str, write: WriteIntent | None, is_small: bool) -> Mode:
+        if write is None:
+            return Mode.SHORT_READ if is_small else Mode.READ
+        if name != write.name:
+            return Mode.READ
+        shares_commit = is_small and self.folder and write.is_blind and write.if_version is None
+        return Mode.UPDATE_ROWS if shares_commit else Mode.EXCLUSIVE
+
     @asynccontextmanager
     async def transaction(
-        self, context: WorkContext, reads: Iterable[str], write: WriteIntent | None = None
+        self, context: WorkContext, reads: Iterable[str], write: WriteIntent | None = None, is_small: bool = False
     ) -> AsyncIterator[Transaction]:
-        """Hold the locks of all the tensors that a request names. Taking them in name order rules out deadlock."""
-        held: list[str] = []
+        """Hold the locks of all the tensors that a request names. Taking them in name order rules out deadlock.
+
+        With `is_small`, the work may end in a `NeedsFullTurnError`.
+        """
+        held: list[tuple[str, bool]] = []
         names, earlier_reply = sorted({*reads, write.name} if write else {*reads}), None
         try:
             if write and write.key is not None:
-                await self._locks.acquire(key_lock := f" {write.key}", True, context)  # No tensor's name has a space.
-                held.append(key_lock)
+                key_lock = f" {write.key}"  # No tensor's name has a space.
+                held.append((key_lock, await self._locks.acquire(key_lock, Mode.EXCLUSIVE, context)))
                 earlier_reply = await self._earlier_reply(context, write.key, write.fingerprint)
             while earlier_reply is None:
                 for name in names:
-                    await self._locks.acquire(name, write is not None and name == write.name, context)
-                    held.append(name)
+                    overtook = await self._locks.acquire(name, self._mode(name, write, is_small), context)
+                    context.is_overtaking |= overtook
+                    held.append((name, overtook))
                 if not (write and self.checkpointer and self.checkpointer.is_behind(write.name)):
                     context.check_active()
                     break
                 for _ in names:  # The checkpoint needs the tensor's lock.
-                    self._locks.release(held.pop())
+                    self._locks.release(*held.pop())
                 await self.checkpointer.wait_for_progress(context)
-            yield (transaction := Transaction(self, context, write, earlier_reply))
+            is_shared = write is not None and self._mode(write.name, write, is_small) is Mode.UPDATE_ROWS
+            yield (transaction := Transaction(self, context, write, earlier_reply, is_shared))
             if write is None:  # A write has checked before its commit.
                 transaction.check_files()
         finally:
-            for name in held:
-                self._locks.release(name)
+            context.is_overtaking = False
+            for lock in held:
+                self._locks.release(*lock)

@@ -1,24 +1,29 @@
 """A request's reads, and its one write. A write is made durable and only then applied, so none is ever undone."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from opserve._disk.catalogue import IdempotencyRecord
+from opserve._disk.folder import MAX_LOGGED_ROW_BYTES, Deletion, Replacement
 from opserve._disk.snapshots import Snapshot
 from opserve._errors import ConflictError
-from opserve._scheduler.context import WorkContext
+from opserve._scheduler.context import NeedsFullTurnError, WorkContext
 from opserve._store.budget import MemoryAccount
+from opserve._store.commits import RowsCommit, TensorCommit
 from opserve._store.idempotency import RECORD_SECONDS
 from opserve._store.resident import Resident, SnapshotReader
-from opserve_kernels._api import Array, RowWrite, may_block
+from opserve_kernels._api import Array, RowWrite, WouldBlockError, may_block
 
 if TYPE_CHECKING:
     from opserve._store.store import Store
 
 _BARE_REPLY_BYTES = 4096
+_SHARED_UPDATE_BYTES = 1 << 19  # Larger updates go one by one, so that together they cannot overfill the log.
+# This completes a write's reply once its version is settled, and returns what to keep of it for a retry.
+CompleteReply: TypeAlias = Callable[[], bytes]
 
 
 class WriteIntent(NamedTuple):
@@ -29,14 +34,23 @@ class WriteIntent(NamedTuple):
     if_version: int | None = None
     key: str | None = None
     fingerprint: bytes = b""
+    is_blind: bool = False  # The request updates rows of the tensor, and does not read it in any other way.
 
 
 class Transaction:
     """A request's hold on the tensors that it names. If it has an `earlier_reply`, it is a retry and holds none."""
 
-    def __init__(self, store: "Store", context: WorkContext, write: WriteIntent | None, earlier_reply: bytes | None):
+    def __init__(
+        self,
+        store: "Store",
+        context: WorkContext,
+        write: WriteIntent | None,
+        earlier_reply: bytes | None,
+        is_shared: bool,
+    ) -> None:
         self._store, self._context, self.write, self.earlier_reply = store, context, write, earlier_reply
-        self._read: dict[int, Resident] = {}  # The keys are the identities of their arrays.
+        self._is_shared = is_shared  # Other row updates of the written tensor are under way too.
+        self.tensors_read: dict[int, Resident] = {}  # The keys are the identities of their arrays.
         self.versions_read: dict[str, int] = {}
         if write is not None and earlier_reply is None:
             store.check_writable(write.name)
@@ -56,76 +70,92 @@ class Transaction:
                 resident = self._store.find(name)
             if resident.file is not None:
                 resident.file.check_unchanged()
-        self.versions_read[name], self._read[id(resident.array)] = resident.version, resident
+        self.versions_read[name], self.tensors_read[id(resident.array)] = resident.version, resident
         return resident.array
 
     def check_files(self) -> None:
         """Refuse to go on if a table file changed while it was being read."""
-        for resident in self._read.values():
+        for resident in self.tensors_read.values():
             if resident.file is not None:
                 resident.file.check_unchanged()
 
     def on_device(self, tensor: Array) -> Array:
         """Return the device's copy of a tensor that this transaction has read. Any other tensor stays as it is."""
-        resident = self._read.get(id(tensor))
+        resident = self.tensors_read.get(id(tensor))
         return tensor if resident is None else self._store.device_copies.of(resident)
 
     def open_reader(self, tensor: Array) -> SnapshotReader:
         """Return a reader, which outlives this transaction, of a tensor that it has read."""
-        return SnapshotReader(self._read[id(tensor)], self._store.budget, self._store.readers)
+        return SnapshotReader(self.tensors_read[id(tensor)], self._store.budget, self._store.readers)
+
+    def _record(self, complete: CompleteReply, version: int) -> IdempotencyRecord | None:
+        write = self.write
+        assert write is not None
+        if self._is_shared:
+            self.next_version, self.versions_read[write.name] = version, version - 1
+        reply, expires = complete(), time.time() + RECORD_SECONDS
+        return None if write.key is None else IdempotencyRecord(write.key, write.fingerprint, reply, expires)
 
     @contextmanager
-    def _committing(self, reply: bytes) -> Iterator[tuple[WriteIntent, IdempotencyRecord | None]]:
+    def _committing(self, complete: CompleteReply) -> Iterator[WriteIntent]:
         store, write = self._store, self.write
         assert write is not None
         self.check_files()
-        expires = time.time() + RECORD_SECONDS
-        record = None if write.key is None else IdempotencyRecord(write.key, write.fingerprint, reply, expires)
-        counted = len(reply) if len(reply) > _BARE_REPLY_BYTES and not store.folder else 0
+        record = None if store.folder else self._record(complete, self.next_version)
+        counted = len(record.reply) if record and len(record.reply) > _BARE_REPLY_BYTES else 0
         write.account.reserve(counted, "keeping the reply")
-        yield write, record
+        yield write
         self._context.is_committed = True
+        if record is not None:
+            store.records.add(record, write.account.transfer(counted))
         if store.checkpointer:
             store.checkpointer.note_write(write.name)
-        elif record is not None:
-            store.records.add(record, write.account.transfer(counted))
+            if write.key is not None:
+                store.recent_keys.add(write.key)
 
-    async def replace(self, array: Array, snapshot: Snapshot | None, reply: bytes) -> None:
+    async def _commit_whole(self, change: Replacement | Deletion, complete: CompleteReply) -> None:
+        await self._context.run_job(self._store.commits, TensorCommit(change, partial(self._record, complete)))
+
+    async def replace(self, array: Array, snapshot: Snapshot | None, complete: CompleteReply) -> None:
         """Make `array` the whole tensor. Nothing else may hold it, and its bytes must have been reserved."""
         store, version = self._store, self.next_version
-        with self._committing(reply) as (write, record):
-            if store.folder and snapshot:
-                await self._context.on_worker(
-                    partial(store.folder.commit_tensor, write.name, version, snapshot, record)
-                )
+        with self._committing(complete) as write:
+            if snapshot is not None:
+                await self._commit_whole(Replacement(write.name, version, snapshot), complete)
             old = store.tensors.get(write.name)
             store.tensors[write.name] = Resident(array, version, write.account.transfer(array.nbytes))
             if old:
                 old.retire()
 
-    async def update_rows(self, update: RowWrite, reply: bytes) -> None:
-        """Change rows of the tensor in place, at a cost that follows the update and not the tensor."""
-        folder, context = self._store.folder, self._context
-        with self._committing(reply) as (write, record):
-            resident = self._store.tensors[write.name]
-            if folder is None:
-                await context.compute(partial(resident.update_rows, update))
-            else:
-                rows, values = await context.compute(update.preview)
-                await context.on_worker(
-                    partial(folder.commit_rows, write.name, self.next_version, rows, values, record)
-                )
-                context.is_committed = True
-                await context.compute(partial(resident.set_rows, rows, values))
-            resident.version = self.next_version
+    def can_update_rows(self, update: RowWrite) -> bool:
+        """Return whether an update can be made in place. If not, the whole tensor must be replaced."""
+        fits_log = update.table.shape[1] * update.table.itemsize <= MAX_LOGGED_ROW_BYTES
+        if self._is_shared and not (fits_log and update.nbytes <= _SHARED_UPDATE_BYTES):
+            raise NeedsFullTurnError
+        return fits_log or self._store.folder is None
 
-    async def delete(self, reply: bytes) -> None:
+    async def update_rows(self, update: RowWrite, complete: CompleteReply) -> None:
+        """Change rows of the tensor in place, at a cost that follows the update and not the tensor."""
+        store, context = self._store, self._context
+        with self._committing(complete) as write:
+            resident = store.tensors[write.name]
+            if store.folder is None:
+                await context.compute(partial(resident.update_rows, update))
+                resident.version = self.next_version
+                return None
+            write.account.charge(update.nbytes)
+            while True:
+                try:
+                    commit = RowsCommit(write.name, resident, update, partial(self._record, complete))
+                    return await context.run_job(store.commits, commit)
+                except WouldBlockError as needs:
+                    await context.wait_for_compiler(needs.ready)
+
+    async def delete(self, complete: CompleteReply) -> None:
         store = self._store
-        with self._committing(reply) as (write, record):
+        with self._committing(complete) as write:
             store.find(write.name)
             if store.folder:
-                await self._context.on_worker(
-                    partial(store.folder.commit_delete, write.name, self.next_version, record)
-                )
+                await self._commit_whole(Deletion(write.name, self.next_version), complete)
             store.version_floor = max(store.version_floor, self.next_version)
             store.tensors.pop(write.name).retire()

@@ -1,0 +1,98 @@
+"""A process that compiles loops for another, whose GIL a compile would otherwise hold for most of a second.
+
+The two exchange pickles over a pair of pipes. They hold only this package's functions and datatypes, and machine code.
+"""
+
+import os
+import pickle
+import queue
+import subprocess
+import sys
+import threading
+from concurrent.futures import Future
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from opserve_kernels._native import disk_cache
+from opserve_kernels._native.cpus import Cpu, this_cpu
+from opserve_kernels._native.jit import Specialisation
+
+_IDLE_SECONDS = 30  # After this long the process ends, and gives its memory back.
+_NICENESS = 5
+
+
+class CompilerProcess:
+    """It starts when it is needed, and also ends when its parent does."""
+
+    def __init__(self, cpu: Cpu | None = None, folder: Path | None = None) -> None:
+        """Compile for `cpu` into `folder`, or by default for this machine into its cache."""
+        self._cpu, self._folders = cpu, [folder] if folder else disk_cache.cache_folders()
+        self._requests: queue.SimpleQueue[tuple[Specialisation, Future[bytes | None]]] = queue.SimpleQueue()
+        self._process: subprocess.Popen[bytes] | None = None
+        self.unsaved = 0
+        threading.Thread(target=self._serve, name="opserve-compiler", daemon=True).start()
+
+    def submit(self, wanted: Specialisation) -> Future[bytes | None]:
+        """Return a future for a loop's code. That is None if the process could not give it."""
+        future: Future[bytes | None] = Future()
+        future.set_running_or_notify_cancel()  # Others may be waiting for it too, so nobody can cancel it.
+        self._requests.put((wanted, future))
+        return future
+
+    def _serve(self) -> None:
+        while True:
+            try:
+                wanted, future = self._requests.get(timeout=_IDLE_SECONDS if self._process else None)
+                future.set_result(self._cached_or_compiled(wanted))
+            except queue.Empty:
+                self._stop()
+
+    def _cached_or_compiled(self, wanted: Specialisation) -> bytes | None:
+        cpu = self._cpu or this_cpu()
+        if code := disk_cache.load(wanted.name, cpu, self._folders):
+            return code
+        try:
+            code = self._ask(wanted)
+        except Exception:  # It could not start, or was killed, or the loop itself is wrong.
+            self._stop()
+            return None
+        self.unsaved += not disk_cache.save(wanted.name, cpu, self._folders, code)
+        return code
+
+    def _ask(self, wanted: Specialisation) -> bytes:
+        process = self._process = self._process or self._start()
+        assert process.stdin
+        assert process.stdout
+        pickle.dump(wanted, process.stdin)
+        process.stdin.flush()
+        name, code = pickle.load(process.stdout)
+        if name != wanted.name:
+            raise RuntimeError("the package's files have changed since this process started")
+        return bytes(code)
+
+    def _start(self) -> subprocess.Popen[bytes]:
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"}
+        if self._cpu is not None:
+            environment |= {"NUMBA_CPU_NAME": self._cpu.name, "NUMBA_CPU_FEATURES": self._cpu.features}
+        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+        return subprocess.Popen([sys.executable, "-P", "-m", __name__], env=environment, **pipes)
+
+    def _stop(self) -> None:
+        process, self._process = self._process, None
+        if process is not None:
+            with suppress(OSError), process:
+                process.kill()
+
+
+def _compile_for_parent() -> None:
+    os.nice(_NICENESS)
+    replies, sys.stdout = sys.stdout.buffer, sys.stderr
+    while True:  # An EOFError ends this, when the parent has gone.
+        wanted: Specialisation = pickle.load(sys.stdin.buffer)
+        pickle.dump((wanted.name, wanted.compile()[1]), replies)
+        replies.flush()
+
+
+if __name__ == "__main__":
+    _compile_for_parent()

@@ -1,0 +1,155 @@
+"""Which requests may share a run of a model, and how their tensors are merged and split again."""
+
+from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opserve._models.settings import ModelSettings
+from opserve._models.signature import Port
+from opserve_client._wire.tensors import BYTES, NAMES
+from opserve_kernels._api import Array, OpError, call, show, suggest
+
+_MAX_COMPARED_BYTES = 1024
+# A batch's padding may be this share of its real positions, and so many more. A run of its own has a cost too.
+_PADDING_SHARE, _FREE_PADDING = 0.125, 8
+
+
+class Item(NamedTuple):
+    """A request's place in a batch. Only those with equal keys are merged."""
+
+    key: Hashable
+    rows: int
+    length: int  # This is the size of axis 1 of its padded inputs, and 0 if none is padded.
+    stacked: Mapping[str, Array]  # These inputs have its own rows. The others are the same for the whole batch.
+
+
+class NotBatchedError(Exception):
+    """An output of a merged run does not have the batch's rows, or its length."""
+
+
+def _axis(port: Port, axis: int) -> int | str | None:
+    """Return an axis's size or symbol, None if it is variable and has no name, and 0 if there is no such axis."""
+    return None if port.shape is None else port.shape[axis] if axis < len(port.shape) else 0
+
+
+def _is_variable(port: Port, axis: int) -> bool:
+    return not isinstance(_axis(port, axis), int)
+
+
+def _port(setting: str, name: str, ports: Mapping[str, Port]) -> Port:
+    if name not in ports:
+        raise ValueError(f"{setting} names {show(name)}, but the model has {', '.join(ports)}{suggest(name, ports)}")
+    if not _is_variable(ports[name], 1):
+        raise ValueError(f"{setting} names {name!r}, whose shape {ports[name].shown_shape} has no variable axis 1")
+    return ports[name]
+
+
+def _pad_value(port: Port, value: Any) -> Any:
+    try:
+        if port.dtype != BYTES:
+            return call("full", shape=[], value=value, datatype=NAMES[port.dtype])
+        if isinstance(value, str):
+            return value.encode()
+    except OpError:
+        pass
+    raise ValueError(f"pad gives {show(value)} for {port.name!r}, which is no {NAMES[port.dtype]} value")
+
+
+class BatchRules:
+    def __init__(self, settings: ModelSettings, inputs: Sequence[Port], outputs: Sequence[Port]) -> None:
+        """Raise a ValueError if the settings do not fit the model, or would let padding reach a caller."""
+        self.max_rows = settings.max_batch_size
+        self._inputs, self._outputs = ({port.name: port for port in ports} for ports in (inputs, outputs))
+        self._pad = {name: _pad_value(_port("pad", name, self._inputs), each) for name, each in settings.pad.items()}
+        self._row_symbols = {_axis(port, 0) for port in outputs} | {None}
+        self._unbatched: set[str] = set()  # These outputs have proved not to follow the batch.
+        symbols = {_axis(self._inputs[name], 1) for name in self._pad} - {None}
+        listed = {_port("trim", name, self._outputs).name for name in settings.trim or ()}
+        self._trimmed_axes: dict[str, list[int]] = {}
+        for port in outputs:
+            axes = [axis for axis, size in enumerate(port.shape or ()) if axis and size in symbols]
+            if settings.trim is not None:
+                axes = [1] * (port.name in listed) + [axis for axis in axes if axis > 1]
+            elif self._pad and 1 not in axes and _is_variable(port, 1):
+                raise ValueError(
+                    f"axis 1 of the output {port.name!r} is variable, but not under the padded axis's name;"
+                    " say in trim which outputs to cut back, if only as an empty list"
+                )
+            self._trimmed_axes[port.name] = axes
+
+    @property
+    def has_a_batch_axis(self) -> bool:
+        return any(_is_variable(port, 0) for port in self._inputs.values())
+
+    def item(self, inputs: Mapping[str, Array], residents: Container[int], wanted: Iterable[str]) -> Item | None:
+        """Place a checked request, or return None if it must run alone. `residents` holds the ids of some tensors."""
+        key: list[Hashable] = []
+        stacked, lengths = {}, set()
+        for name, tensor in sorted(inputs.items()):
+            port, is_resident = self._inputs[name], id(tensor) in residents
+            if not isinstance(tensor, np.ndarray):  # It lies on a device.
+                return None
+            if tensor.ndim and _is_variable(port, 0) and (not is_resident or _axis(port, 0) in self._row_symbols):
+                stacked[name], is_padded = tensor, name in self._pad and tensor.ndim > 1
+                key.append((name, is_resident and id(tensor), tensor.ndim, tensor.shape[1 + is_padded :]))
+                lengths |= {tensor.shape[1]} if is_padded else set()
+            elif is_resident:
+                key.append((name, id(tensor)))
+            elif tensor.nbytes <= _MAX_COMPARED_BYTES:
+                key.append((name, tensor.shape, tuple(tensor.flat) if tensor.dtype == BYTES else tensor.tobytes()))
+            else:
+                return None
+        rows = {len(tensor) for tensor in stacked.values()}
+        if len(rows) != 1 or 0 in rows | lengths or not self._unbatched.isdisjoint(wanted):
+            return None
+        if len(lengths) > 1:  # One length could not say how to cut the outputs back, so these are not padded.
+            key, lengths = [*key, *(tensor.shape[1:] for tensor in stacked.values())], set()
+        return Item(tuple(key), rows.pop(), max(lengths, default=0), stacked)
+
+    def choose(self, alike: Sequence[Item]) -> list[int]:
+        """Return the places of the items for one run. The first is always among them, so that none starves."""
+        first = alike[0]
+        chosen, rows, length, real = [0], first.rows, first.length, first.rows * first.length
+        for at in sorted(range(1, len(alike)), key=lambda at: abs(alike[at].length - first.length)):
+            item = alike[at]
+            more_rows, longer, more_real = rows + item.rows, max(length, item.length), real + item.rows * item.length
+            if more_rows <= self.max_rows and more_rows * longer <= more_real * (1 + _PADDING_SHARE) + _FREE_PADDING:
+                chosen.append(at)
+                rows, length, real = more_rows, longer, more_real
+        return chosen
+
+    def merge(self, items: Sequence[Item]) -> dict[str, Array]:
+        rows, lengths = sum(item.rows for item in items), {item.length for item in items}
+        merged = {}
+        for name, first in items[0].stacked.items():
+            if len(lengths) == 1 or name not in self._pad or first.ndim < 2:
+                merged[name] = np.concatenate([item.stacked[name] for item in items])
+                continue
+            merged[name], at = np.full((rows, max(lengths), *first.shape[2:]), self._pad[name], first.dtype), 0
+            for item in items:
+                merged[name][at : at + item.rows, : item.length] = item.stacked[name]
+                at += item.rows
+        return merged
+
+    def split(self, items: Sequence[Item], outputs: Mapping[str, Array]) -> list[dict[str, Array]]:
+        """Return views of each item's own part of the outputs."""
+        rows, lengths = sum(item.rows for item in items), {item.length for item in items}
+        trimmed = {name: self._trimmed_axes[name] if len(lengths) > 1 else [] for name in outputs}
+        for name, tensor in outputs.items():
+            if tensor.shape[:1] != (rows,) or any(tensor.shape[at : at + 1] != (max(lengths),) for at in trimmed[name]):
+                self._unbatched.add(name)
+                raise NotBatchedError
+            if _axis(self._outputs[name], 0) == rows:  # It may have this size whatever the batch.
+                raise NotBatchedError
+        parts, at = [], 0
+        for item in items:
+            own, cut, whole = slice(at, at + item.rows), slice(item.length), slice(None)
+            parts.append(
+                {
+                    name: tensor[own, *(cut if axis in trimmed[name] else whole for axis in range(1, tensor.ndim))]
+                    for name, tensor in outputs.items()
+                }
+            )
+            at += item.rows
+        return parts

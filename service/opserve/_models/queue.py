@@ -1,0 +1,154 @@
+"""A model's own queue. It merges the requests that wait together, and stops a run that nobody wants any more."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Mapping, Sequence
+from functools import partial
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from opserve._errors import RequestCancelledError
+from opserve._models.batching import BatchRules, Item
+from opserve._observe.statistics import Statistics
+from opserve._scheduler.context import WorkContext
+from opserve._scheduler.queues import Job, Queue
+from opserve._store.transaction import Transaction
+from opserve_kernels._api import Array, charge_memory, on_host
+from opserve_kernels._api.ort import onnxruntime, shrink_arena
+
+if TYPE_CHECKING:
+    from opserve._models.onnx_model import OnnxModel
+
+_IDLE_SECONDS = 5  # A model that has had no run for this long gives its memory back.
+_MIN_CANDIDATES = 128
+
+
+class ModelJob(Job[dict[str, Array]]):
+    """One request's checked inputs. `foreseen` is the size of its outputs, as far as that is known."""
+
+    def __init__(
+        self,
+        model: "OnnxModel",
+        inputs: Mapping[str, Array],
+        wanted: Sequence[str],
+        foreseen: int,
+        transaction: Transaction,
+        context: WorkContext,
+    ) -> None:
+        super().__init__(dict)
+        self.model, self.inputs, self.wanted, self.foreseen = model, inputs, wanted, foreseen
+        self.transaction, self.context = transaction, context
+        rules = model.queue.rules
+        self.item = None if rules is None else rules.item(inputs, transaction.tensors_read, wanted)
+        self.run: tuple[Any, Sequence[WorkContext]] | None = None  # These are its run's options, and all its callers.
+
+    @property
+    def rows(self) -> int:
+        return self.item.rows if self.item else 1
+
+    def abandon(self) -> None:
+        if self.run is not None and all(context.is_cancelled for context in self.run[1]):
+            self.run[0].terminate = True
+
+    def charge(self, nbytes: int) -> None:
+        self.context.attempt(partial(charge_memory, nbytes))
+
+    def accept(self, outputs: Mapping[str, Array], are_views: bool) -> dict[str, Array]:
+        """Count the outputs as the request's. Views are copied, or a slow reader would keep a whole batch alive."""
+        own = {name: outputs[name] for name in self.wanted}
+        self.charge(max(sum(each.nbytes for each in own.values() if isinstance(each, np.ndarray)) - self.foreseen, 0))
+        return {name: each.copy() for name, each in own.items()} if are_views else own
+
+
+class ModelQueue(Queue[ModelJob]):
+    def __init__(self, max_running: int, threads: int, rules: BatchRules | None, max_delay_seconds: float) -> None:
+        super().__init__(max_running, threads)
+        self.rules, self._max_delay_seconds, self.statistics = rules, max_delay_seconds, Statistics()
+        self._executions: deque[tuple[int, float]] = deque()  # Threads leave each run's rows and seconds here.
+        self._delay: asyncio.TimerHandle | None = None
+        self._idle: asyncio.TimerHandle | None = None
+        self._last_finished = 0.0
+
+    def take(self) -> Sequence[ModelJob]:
+        first, rules = self.waiting[0], self.rules
+        if rules is None or first.item is None or (len(self.waiting) == 1 and not self._max_delay_seconds):
+            return super().take()
+        candidates = islice(self.waiting, max(2 * rules.max_rows, _MIN_CANDIDATES))
+        alike = [job for job in candidates if job.item and job.item.key == first.item.key]
+        delay = first.queued_at + self._max_delay_seconds - time.monotonic()
+        if self._delay is not None:
+            self._delay.cancel()
+        if delay > 0 and sum(job.rows for job in alike) < rules.max_rows:
+            self._delay = asyncio.get_running_loop().call_later(delay, first.context.scheduler.dispatch)
+            return []
+        chosen = [alike[at] for at in rules.choose(_items(alike))]
+        for job in chosen:
+            self.waiting.remove(job)
+        return chosen
+
+    def run(self, jobs: Sequence[ModelJob]) -> None:
+        admitted = []
+        for job in jobs:
+            copies = job.foreseen + sum(x.nbytes for x in job.item.stacked.values()) if job.item and jobs[1:] else 0
+            try:
+                job.charge(job.foreseen + copies)
+                admitted.append(job)
+            except Exception as error:
+                job.outcome = error
+        if len(admitted) < 2 or not self._run_merged(admitted):
+            for job in admitted:
+                job.settle(partial(self._run_alone, job))
+
+    def _run_merged(self, jobs: Sequence[ModelJob]) -> bool:
+        assert self.rules is not None
+        items, wanted = _items(jobs), list({name: None for job in jobs for name in job.wanted})
+        try:
+            outputs = self._execute(jobs, {**jobs[0].inputs, **self.rules.merge(items)}, wanted)
+            parts = self.rules.split(items, {name: on_host(tensor) for name, tensor in outputs.items()})
+        except Exception:  # Run alone, each caller gets only its own error.
+            return False
+        for job, part in zip(jobs, parts, strict=True):
+            job.settle(partial(job.accept, part, are_views=True))
+        return True
+
+    def _run_alone(self, job: ModelJob) -> dict[str, Array]:
+        try:
+            return job.accept(job.context.attempt(partial(self._execute, [job], job.inputs, job.wanted)), False)
+        except Exception:
+            if job.context.is_cancelled:
+                raise RequestCancelledError("the caller left, so the model was stopped") from None
+            raise
+
+    def _execute(
+        self, jobs: Sequence[ModelJob], inputs: Mapping[str, Array], wanted: Sequence[str]
+    ) -> dict[str, Array]:
+        run, started = (onnxruntime.RunOptions(), [job.context for job in jobs]), time.monotonic()
+        for job in jobs:
+            job.run = run
+        jobs[0].abandon()  # They may all have left already.
+        outputs = jobs[0].model.run(inputs, wanted, jobs[0].transaction, run[0])
+        self._executions.append((sum(job.rows for job in jobs), time.monotonic() - started))
+        return outputs
+
+    def note_finished(self, jobs: Sequence[ModelJob]) -> None:
+        self._last_finished = now = time.monotonic()
+        for job in jobs:
+            succeeded = not isinstance(job.outcome, Exception)
+            self.statistics.count_request(succeeded, job.rows, job.started_at - job.queued_at, now - job.started_at)
+        while self._executions:
+            self.statistics.count_execution(*self._executions.popleft())
+        if self._idle is None:
+            self._shrink_when_idle()
+
+    def _shrink_when_idle(self) -> None:
+        loop, left = asyncio.get_running_loop(), self._last_finished + _IDLE_SECONDS - time.monotonic()
+        self._idle = loop.call_later(left, self._shrink_when_idle) if left > 0 else None
+        if self._idle is None and not self.running:
+            loop.run_in_executor(None, shrink_arena)
+
+
+def _items(jobs: Sequence[ModelJob]) -> list[Item]:
+    return [job.item for job in jobs if job.item]
