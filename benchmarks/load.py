@@ -169,8 +169,8 @@ def large_ops() -> None:
 
 def writers() -> None:
     def update() -> Message:
-        rows = {"index": rng.integers(1_000_000, size=(16, 1)), "updates": rng.standard_normal((16, 64), np.float32)}
-        return op_message("scatter_nd_add_", rows, x="@table", is_keyed=True)
+        index, updates = rng.integers(1_000_000, size=(16, 1)), rng.standard_normal((16, 64), np.float32)
+        return op_message("scatter_nd_add_", {"index": index, "updates": updates}, x="@table", is_keyed=True)
 
     updates = [update() for _ in range(4096)]
     with tempfile.TemporaryDirectory() as data, serving("--data", data) as durable, serving() as in_memory:

@@ -41,8 +41,17 @@ class RowWrite:
 
     def _kind(self) -> tuple[object, ...]:
         """Return a key that is equal for writes whose updates can be applied as one list, with the same result."""
-        is_exact = self.table.dtype not in HALVES and not self._bound.plan.settings  # Halves are rounded once a call.
-        return (self._bound.op, self.table.shape) if is_exact else (self,)
+        if self.table.dtype in HALVES or self._bound.plan.settings:  # Halves are rounded once in each call.
+            return (self,)
+        return self._bound.op, self._bound.tensors[self._names.coordinates].shape[-1]
+
+    def _joined_with(self, others: Sequence["RowWrite"]) -> tuple["RowWrite", Array, Array]:
+        """Return this write, with the rows and the updates of itself and then of others of its kind."""
+        names, tensors = self._names, [each._bound.tensors for each in (self, *others)]
+        coordinates = [as_rows(each[names.coordinates], each[names.coordinates].ndim - 1) for each in tensors]
+        width = self.table.shape[1]
+        updates = [each[names.values].reshape(len(at), width) for each, at in zip(tensors, coordinates, strict=True)]
+        return self, linear_rows(_joined(coordinates), self._bound.plan.out.shape), _joined(updates)
 
     def _run(self, tensors: dict[str, Array]) -> None:
         target = tensors[self._target]
@@ -61,17 +70,12 @@ def preview(writes: Sequence[RowWrite]) -> tuple[Array, Array]:
     They must all see their tensor as the same `table`, which stays as it is.
     """
     may_scan(_PREVIEW_COST * sum(write.nbytes for write in writes))
-    table, rows = writes[0].table, [write.rows() for write in writes]
-    distinct, positions = np.unique(_joined(rows), return_inverse=True)
-    values, at = table[distinct], 0
-    for _, alike in groupby(zip(writes, rows, strict=True), lambda pair: pair[0]._kind()):
-        (first, _), *_ = pairs = list(alike)
-        names = first._names
-        updates = _joined([each._bound.tensors[names.values].reshape(len(n), table.shape[1]) for each, n in pairs])
-        coordinates, at = positions[at : at + len(updates)].reshape(-1, 1), at + len(updates)
-        first._run(
-            first._bound.tensors | {first._target: values, names.coordinates: coordinates, names.values: updates}
-        )
+    parts = [first._joined_with(others) for _, (first, *others) in groupby(writes, RowWrite._kind)]
+    distinct, positions = np.unique(_joined([rows for _, rows, _ in parts]), return_inverse=True)
+    values, positions = writes[0].table[distinct], positions.reshape(-1, 1)
+    for write, rows, updates in parts:
+        names, own, positions = write._names, positions[: len(rows)], positions[len(rows) :]
+        write._run(write._bound.tensors | {write._target: values, names.coordinates: own, names.values: updates})
     return distinct, values
 
 

@@ -11,6 +11,7 @@ from opserve_kernels._datatypes import DATATYPES, NAMES, DType, names_of
 from opserve_kernels._errors import InvalidArgumentError, show
 
 MAX_RANK = 32
+_NUMPY_VALUES = (np.ndarray, np.generic)
 
 
 @dataclass(frozen=True)
@@ -63,13 +64,13 @@ def read_number(text: str) -> bool | int | float:
 
 
 def _scalar(value: Any) -> Any:
-    if isinstance(value, np.ndarray | np.generic):
+    if isinstance(value, _NUMPY_VALUES):
         return value.item()
     return read_number(value) if isinstance(value, str) else value
 
 
 def _read_integer(value: Any) -> int:
-    number = _scalar(value)
+    number = value if type(value) is int else _scalar(value)
     if isinstance(number, float) and number.is_integer() and abs(number) <= 2**53:
         return int(number)
     if isinstance(number, bool) or not -(2**63) <= operator.index(number) < 2**63:
@@ -80,13 +81,13 @@ def _read_integer(value: Any) -> int:
 def _read_integers(value: Any) -> tuple[int, ...]:
     if isinstance(value, np.ndarray) and value.size > MAX_RANK:
         raise ValueError(value)
-    items = value.tolist() if isinstance(value, np.generic | np.ndarray) else value
+    items = value.tolist() if isinstance(value, _NUMPY_VALUES) else value
     if isinstance(items, str):
         text = items.strip()
         if text[:1] + text[-1:] in ("[]", "()"):
             text = text[1:-1].strip()
         items = text.removesuffix(",").split(",", MAX_RANK) if text else []
-    elif not isinstance(items, list | tuple | range):
+    elif not isinstance(items, (list, tuple, range)):
         items = [items]
     if len(items) > MAX_RANK:
         raise ValueError(value)

@@ -17,7 +17,7 @@ from opserve_client._wire.tensors import Buffer, to_bytes
 from opserve_kernels._api import DATATYPES, INT64, NAMES, Array, TensorSpec
 
 _SCHEMA = """
-PRAGMA page_size = 16384;
+PRAGMA page_size = 4096;
 PRAGMA auto_vacuum = INCREMENTAL;
 BEGIN;
 CREATE TABLE tensors (
@@ -37,13 +37,13 @@ COMMIT;
 # With exclusive locking, a WAL needs no shared memory, which a network file system would not have.
 _SETTINGS = """
 PRAGMA locking_mode = EXCLUSIVE;
-PRAGMA wal_autocheckpoint = 128;
 PRAGMA journal_size_limit = 2621440;
 PRAGMA synchronous = FULL;
 PRAGMA fullfsync = ON;
 PRAGMA secure_delete = OFF;
 PRAGMA temp_store = MEMORY;
 """
+_WAL_BYTES = 1 << 21
 _PART_BYTES = 1 << 22
 _PRUNED_BYTES = 1 << 23  # Each batch holds writers up, so they are small.
 _PRUNED_ROWS = 2000
@@ -99,6 +99,8 @@ class Catalogue:
         """Switch to a write-ahead log, with which a commit takes one `fsync`. Format 1 had a rollback journal."""
         if (mode := self._db.execute("PRAGMA journal_mode = WAL").fetchall()[0][0]) != "wal":
             raise sqlite3.DatabaseError(f"SQLite cannot use a write-ahead log here, and stays with {mode}")
+        [(page_bytes,)] = self._db.execute("PRAGMA page_size")
+        self._db.execute(f"PRAGMA wal_autocheckpoint = {_WAL_BYTES // page_bytes}")
 
     def _insert(self, statement: str, rows: Sequence[Sequence[Any]]) -> None:
         """Insert rows by one statement. `executemany` would give up the GIL, and wait for it again, for each."""

@@ -29,6 +29,11 @@ _READY_ONLY = Parameter("ready", BOOLEAN, False, "")
 _log = logging.getLogger("opserve")
 
 
+def _decode(http: HttpRequest, body: memoryview, max_bytes: int) -> tuple[Request, Callable[[Reply], Encoded]]:
+    request, preferences = decode(body, http.headers, http.query)
+    return request, partial(encode, preferences, http.headers.get("accept", ""), max_bytes)
+
+
 class Handlers(NamedTuple):
     """The handlers, for one request. Each takes its path's parameters, and returns a reply unless it has sent one."""
 
@@ -50,11 +55,7 @@ class Handlers(NamedTuple):
         if is_upload:
             body = await context.on_worker(partial(with_tensor_aligned, body, headers))
 
-        def decoded() -> tuple[Request, Callable[[Reply], Encoded]]:
-            request, preferences = decode(body, headers, http.query)
-            return request, partial(encode, preferences, headers.get("accept", ""), max_bytes)
-
-        return await exchange(context, decoded, handle)
+        return await exchange(context, partial(_decode, http, body, max_bytes), handle)
 
     async def run_op(self, op: str) -> Encoded:
         return await self._with_tensors(self.plane.endpoints.op(self.context, op))

@@ -11,10 +11,9 @@ from opserve._errors import DeadlineError, RequestCancelledError
 from opserve._observe.record import QUEUED, RequestRecord
 from opserve._scheduler.queues import Job, Queue
 from opserve._scheduler.scheduler import Scheduler, WorkQueue
-from opserve_kernels._api import RESPONSIVE, OpError, WouldBlockError, run_within
+from opserve_kernels._api import OpError, WouldBlockError, run_within
 
 T = TypeVar("T")
-_RESPONSIVE_WITH_BLAS = RESPONSIVE._replace(may_spin=True)
 
 
 class NeedsFullTurnError(Exception):
@@ -82,9 +81,8 @@ class WorkContext:
         """
         scan_bytes, spins = 0, False
         if self.may_use_loop:
-            allowance = RESPONSIVE if self.scheduler.is_spinning else _RESPONSIVE_WITH_BLAS
             try:
-                return self.attempt(partial(run_within, allowance, work))
+                return self.attempt(partial(run_within, self.scheduler.loop_allowance, work))
             except WouldBlockError as needs:
                 scan_bytes, spins = needs.scan_bytes, needs.spins
         while True:

@@ -9,9 +9,10 @@ from typing import Any
 
 from opserve._errors import OverloadedError
 from opserve._scheduler.queues import Job, Queue
-from opserve_kernels._api import Allowance
+from opserve_kernels._api import RESPONSIVE, Allowance
 
 LIGHT_BYTES = 1 << 26  # Passes over this much take a few milliseconds.
+_RESPONSIVE_WITH_BLAS = RESPONSIVE._replace(may_spin=True)
 _MAX_THREADS = 4096  # The queues' own limits are what bounds the threads, which start only as they are needed.
 
 
@@ -37,13 +38,10 @@ class Scheduler:
         self._max_jobs = workers + max_queued
         self._rotation: dict[Queue[Any], None] = {}  # These have jobs waiting, and the first has the next turn.
         self._load = self._running_jobs = self.queued = 0
+        self.loop_allowance = _RESPONSIVE_WITH_BLAS
 
     def queue_for(self, scan_bytes: int, spins: bool = False) -> WorkQueue:
         return self._work_queues[scan_bytes > LIGHT_BYTES, spins]
-
-    @property
-    def is_spinning(self) -> bool:
-        return bool(self._work_queues[False, True].running or self._work_queues[True, True].running)
 
     def check_room(self) -> None:
         if self._running_jobs + self.queued >= self._max_jobs:
@@ -94,6 +92,9 @@ class Scheduler:
         self._load += queue.load(queue.running + change) - queue.load(queue.running)
         self._running_jobs += change * len(jobs)
         queue.running += change
+        # While a worker has BLAS's threads, a call on the event loop would wait for them.
+        is_spinning = self._work_queues[False, True].running or self._work_queues[True, True].running
+        self.loop_allowance = RESPONSIVE if is_spinning else _RESPONSIVE_WITH_BLAS
 
     def _run(self, loop: asyncio.AbstractEventLoop, queue: Queue[Any], jobs: Sequence[Job[Any]]) -> None:
         try:

@@ -1,16 +1,22 @@
 """Group commit: the writes that are waiting for the disk share one transaction, and so one `fsync`."""
 
+import asyncio
+import math
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 
 from opserve._disk.catalogue import IdempotencyRecord
 from opserve._disk.folder import Change, DataFolder, RowsChange
 from opserve._scheduler.queues import Job, Queue
+from opserve._scheduler.scheduler import Scheduler
 from opserve._store.resident import Resident
 from opserve_kernels._api import Allowance, RowWrite, preview, run_within
 
 _MAX_WRITES = 100  # One SQL statement takes a row for each, and old versions of SQLite bind at most 999 values.
 _MAX_BYTES = 1 << 23
+_QUIET_ROUNDS = 3  # A request takes two rounds of the loop to get from its socket to this queue.
+_MAX_GATHERING_SECONDS = 0.01
 
 
 class Commit(Job[None]):
@@ -40,12 +46,29 @@ class RowsCommit(Commit):
 
 
 class CommitQueue(Queue[Commit]):
-    def __init__(self, folder: DataFolder) -> None:
+    def __init__(self, folder: DataFolder, scheduler: Scheduler) -> None:
         super().__init__(max_running=1, threads=0)
-        self._folder = folder
+        self._folder, self._scheduler = folder, scheduler
+        self._is_gathering = self._is_gathered = False
+
+    def _gather(self, count: int, quiet_rounds: int) -> None:
+        """Let the event loop go round while more writes keep coming, so that those which have arrived can join."""
+        quiet_rounds = quiet_rounds + 1 if count == len(self.waiting) else 0
+        waited = time.monotonic() - self.waiting[0].queued_at if self.waiting else math.inf
+        if quiet_rounds < _QUIET_ROUNDS and waited < _MAX_GATHERING_SECONDS:
+            asyncio.get_running_loop().call_soon(self._gather, len(self.waiting), quiet_rounds)
+            return
+        self._is_gathering, self._is_gathered = False, True
+        self._scheduler.dispatch()
 
     def take(self) -> Sequence[Commit]:
         """Take the writes at the front. Those to one tensor are logged as one, so they must agree on what a row is."""
+        if not self._is_gathered:
+            if not self._is_gathering:
+                self._is_gathering = True
+                asyncio.get_running_loop().call_soon(self._gather, len(self.waiting), 0)
+            return []
+        self._is_gathered = False
         taken: list[Commit] = []
         shapes: dict[str, object] = {}
         nbytes = 0

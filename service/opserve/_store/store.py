@@ -41,6 +41,7 @@ class Store:
         self._locks = NameLocks()
         if self.folder:
             self._restore(self.folder)
+            self.commits, self.recent_keys = CommitQueue(self.folder, scheduler), RecentKeys(self.folder.keys())
 
     def _restore(self, folder: DataFolder) -> None:
         for entry in folder.entries:
@@ -53,7 +54,6 @@ class Store:
             self.tensors[entry.name] = Resident(array, entry.version, lease)
         self.version_floor = folder.version_floor
         folder.open_for_writing()
-        self.commits, self.recent_keys = CommitQueue(folder), RecentKeys(folder.keys())
 
     def _drop_a_reader(self) -> bool:
         greediest = max(self.readers.copy(), key=lambda reader: reader.extra_bytes, default=None)

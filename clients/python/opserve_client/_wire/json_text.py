@@ -51,7 +51,7 @@ def _invalid(reason: object, at: int | None = None) -> WireError:
 def _decode(text: Buffer, at: int | None = None) -> Any:
     """Parse `text`. If it is a piece of a longer text, `at` is its offset there, for error messages."""
     try:
-        return _DECODER.decode(str(text, "utf-8-sig"))
+        return _DECODER.decode(str(text, "utf-8").removeprefix("\ufeff"))
     except RecursionError:
         raise WireError(TOO_DEEP) from None
     except ValueError as error:

@@ -44,7 +44,7 @@ class EncodedMessage(NamedTuple):
 
 def parameters_of(holder: Mapping[str, Any]) -> dict[str, Any]:
     parameters = holder.get("parameters")
-    if not isinstance(parameters, dict | None):
+    if parameters is not None and not isinstance(parameters, dict):
         raise WireError(f"parameters must be an object, not {show(parameters)}")
     return parameters or {}
 
@@ -52,7 +52,7 @@ def parameters_of(holder: Mapping[str, Any]) -> dict[str, Any]:
 def named_entries(header: Mapping[str, Any], member: str) -> dict[str, dict[str, Any]]:
     """Return the entries of `inputs` or `outputs` by name, in order."""
     entries = header.get(member)
-    if not isinstance(entries, list | None):
+    if entries is not None and not isinstance(entries, list):
         raise WireError(f"{member} must be a list, not {show(entries)}")
     if entries and len(entries) > MAX_TENSORS:
         raise LimitError(f"there are {len(entries)} {member}; the limit is {MAX_TENSORS}")
@@ -67,9 +67,9 @@ def named_entries(header: Mapping[str, Any], member: str) -> dict[str, dict[str,
 
 
 def datatype_named(name: object) -> DType:
-    if not isinstance(name, str) or name.upper() not in DATATYPES:
+    if not isinstance(name, str) or (dtype := DATATYPES.get(name.upper())) is None:
         raise WireError(f"datatype must be one of {', '.join(DATATYPES)}, not {show(name)}")
-    return DATATYPES[name.upper()]
+    return dtype
 
 
 def _describe(entry: Mapping[str, Any]) -> Description:

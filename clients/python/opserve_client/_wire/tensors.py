@@ -28,6 +28,7 @@ DATATYPES: dict[str, DType] = {
     "BYTES": BYTES,
 }
 NAMES = {dtype: name for name, dtype in DATATYPES.items()}
+_PLAIN = frozenset(dtype for dtype in NAMES if dtype.kind not in "Ob")  # Any bits are a valid value of these.
 
 ALIGNMENT = 64
 _BYTES_PER_STRING = 128  # Each string takes about this much memory in addition to its characters.
@@ -62,15 +63,20 @@ def aligned_buffer(size: int, aligned_at: int = 0, empty: Callable[..., Array] =
 
 
 def checked_shape(shape: object) -> tuple[int, ...]:
-    if isinstance(shape, list):  # Some JSON writers give every number a decimal point.
-        shape = [int(size) if type(size) is float and size.is_integer() else size for size in shape]
-    if not isinstance(shape, list | tuple) or not all(type(size) is int and size >= 0 for size in shape):
-        raise WireError(f"shape must be a list of sizes that are not negative, not {show(shape)}")
-    if len(shape) > MAX_RANK:
-        raise WireError(f"rank {len(shape)} is over the limit of {MAX_RANK}")
-    if math.prod(filter(None, shape)) >= 2**59:  # NumPy cannot represent such a shape, even if another size is 0.
-        raise WireError(f"shape {list(shape)} is too large")
-    return tuple(shape)
+    sizes, count = [], 1
+    for size in shape if isinstance(shape, (list, tuple)) else [None]:
+        if type(size) is float and size.is_integer():  # Some JSON writers give every number a decimal point.
+            size = int(size)
+        if type(size) is not int or size < 0:
+            raise WireError(f"shape must be a list of sizes that are not negative, not {show(shape)}")
+        sizes.append(size)
+        if size and len(sizes) <= MAX_RANK:
+            count *= size
+    if len(sizes) > MAX_RANK:
+        raise WireError(f"rank {len(sizes)} is over the limit of {MAX_RANK}")
+    if count >= 2**59:  # NumPy cannot represent such a shape, even if another size is 0.
+        raise WireError(f"shape {sizes} is too large")
+    return tuple(sizes)
 
 
 def _encoded(item: object) -> bytes:
@@ -84,8 +90,10 @@ def _encoded(item: object) -> bytes:
 
 def canonical(array: Array, reserve: ReserveMemory = reserve_nothing) -> Array:
     """Return `array` in the protocol's form: C order, aligned, native byte order, BOOL as 0 or 1, and text as bytes."""
-    if array.dtype.kind in "OSUT":
-        if array.dtype.kind == "U":  # Text from a file may hold invalid code points, which NumPy does not check.
+    if (dtype := array.dtype) in _PLAIN and (flags := array.flags).c_contiguous and flags.aligned:
+        return array
+    if dtype.kind in "OSUT":
+        if dtype.kind == "U":  # Text from a file may hold invalid code points, which NumPy does not check.
             characters = np.frombuffer(array.ravel(), np.dtype(np.uint32).newbyteorder(array.dtype.byteorder))
             if (highest := int(characters.max(initial=0))) > sys.maxunicode:
                 raise WireError(f"the text holds {highest:#x}, which is not valid Unicode")
@@ -110,7 +118,7 @@ def from_bytes(
 ) -> Array:
     """Return a tensor that is a view over `data`, or a copy if a view would not be canonical."""
     count = math.prod(shape)
-    if dtype == BYTES:
+    if dtype.hasobject:
         reserve(min(count, len(data)) * _BYTES_PER_STRING + len(data))
         return _strings_from_bytes(data, count).reshape(shape)
     if len(data) != count * dtype.itemsize:
@@ -137,6 +145,6 @@ def _strings_from_bytes(data: memoryview, count: int) -> Array:
 
 def to_bytes(array: Array) -> Buffer:
     """Return a canonical array's bytes. The result is a view, unless the datatype is BYTES."""
-    if array.dtype == BYTES:
+    if array.dtype.hasobject:
         return b"".join(_LENGTH.pack(len(item)) + item for item in array.flat)
     return array.reshape(-1).view(np.uint8).data

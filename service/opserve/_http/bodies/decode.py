@@ -97,7 +97,7 @@ def _from_protocol(body: memoryview, header_length: int | None) -> tuple[Request
         if each.binary_size and each.dtype.kind in "Ob":
             may_scan(each.binary_size * (TEXT_COST if each.dtype == BYTES else 1))
     tensors = read_tensors(inputs, body, len(text), reserve_copy)
-    preferences = Preferences(binary_by_output=_binary_by_output(outputs), id=request_id)
+    preferences = Preferences(False, False, _binary_by_output(outputs) if outputs else {}, request_id)
     return Request(tensors, parameters, outputs=tuple(outputs), text_bytes=len(text)), preferences
 
 

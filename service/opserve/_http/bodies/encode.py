@@ -6,7 +6,7 @@ from opserve._core.messages import Reply
 from opserve._formats.npy import write_npy, write_npz
 from opserve._http.bodies.decode import Preferences
 from opserve_client._wire.messages import HEADER_LENGTH, write_message
-from opserve_client._wire.tensors import BYTES, Buffer
+from opserve_client._wire.tensors import Buffer
 from opserve_kernels._api import TEXT_COST, TooLargeError, charge_memory, may_scan
 
 JSON = "application/json"
@@ -60,7 +60,7 @@ def encode(preferences: Preferences, accept: str, max_bytes: int, reply: Reply) 
             values += tensor.size
             continue
         binary.add(name)
-        if tensor.dtype == BYTES:
+        if tensor.dtype.hasobject:
             may_scan(_JSON_BYTES_PER_VALUE * TEXT_COST * tensor.size)
     if values:
         check_json_fits(values, max_bytes)
