@@ -78,6 +78,12 @@ def against_fastapi(port: int) -> None:
     with peer("fastapi") as plain:
         round_trips("4 KB, beside FastAPI", port, ours, plain, "sum", x)
         rates = [[requests_per_second(*each, 32, 1) for each in ((port, [ours]), (plain, [theirs]))] for _ in range(3)]
+        changing = [op_message("sum", {"x": x}, dims=1, priority=n) for n in range(2048)]  # No cache holds so many.
+        unseen = [
+            [requests_per_second(*each, 1, 1) for each in ((port, changing), (plain, [theirs]))] for _ in range(3)
+        ]
+    us, them = 1 / np.max(unseen, axis=0)
+    row("4 KB with a header that is new each time, beside FastAPI", us, them, f"{us / them:.2f}x the time")
     us, them = np.max(rates, axis=0)
     print(f"| 32 connections, beside FastAPI | {us:.0f}/s | {them:.0f}/s | {us / them:.2f}x the rate |")
 

@@ -297,3 +297,16 @@ def test_a_file_of_text_that_is_not_unicode(server, order):
     as_json = {"Accept": "application/json"}
     assert server.post("/v2/models/text/infer", file, as_json).json["outputs"][0]["data"] == ["aa", "éé"]
     assert server.post("/v2/models/text/infer", file[:-4] + b"\x7f" * 4).is_invalid("0x7f7f7f7f", "Unicode")
+
+
+def test_requests_that_differ_only_in_their_id_each_get_their_own(server):
+    def send(header):
+        body = header.encode() + np.ones(2).tobytes()
+        return server.post("/v2/ops/sum", body, {HEADER_LENGTH: str(len(header))})
+
+    inputs = '"inputs":[{"name":"x","datatype":"FP64","shape":[2],"parameters":{"binary_data_size":16}}]'
+    for spelt in ("a-1", "b-2", "___", r"a\"b", r"\u00e9", ""):
+        for header in (f'{{"id":"{spelt}",{inputs}}}', f'{{{inputs},"id":"{spelt}"}}'):
+            reply = send(header)
+            assert (reply.json["id"], reply.out) == (json.loads(f'"{spelt}"'), 2)
+    assert send(f'{{"id":"a",{inputs},"id":"b"}}').is_invalid("twice")

@@ -41,9 +41,6 @@ def _finite_float(text: str) -> float:
     return number
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats, parse_float=_finite_float)
-
-
 def _invalid(reason: object, at: int | None = None) -> WireError:
     return WireError(f"the JSON is not valid: {reason}" + ("" if at is None else f", near byte {at}"))
 
@@ -51,7 +48,7 @@ def _invalid(reason: object, at: int | None = None) -> WireError:
 def _decode(text: Buffer, at: int | None = None) -> Any:
     """Parse `text`. If it is a piece of a longer text, `at` is its offset there, for error messages."""
     try:
-        return _DECODER.decode(str(text, "utf-8").removeprefix("\ufeff"))
+        return json.loads(bytes(text), object_pairs_hook=_without_repeats, parse_float=_finite_float)
     except RecursionError:
         raise WireError(TOO_DEEP) from None
     except ValueError as error:

@@ -23,7 +23,7 @@ from opserve_client._wire.tensors import (
 
 HEADER_LENGTH = "inference-header-content-length"
 MAX_TENSORS = 4096
-_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
 _encode_with_nan = json.JSONEncoder(separators=(",", ":")).encode
 
 

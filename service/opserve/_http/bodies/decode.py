@@ -9,22 +9,17 @@ from opserve._core.messages import Request
 from opserve._formats.npy import is_npy, read_npy, reserve_copy
 from opserve._formats.request_json import check_json_size, parse_request_json
 from opserve._http.bodies import multipart
+from opserve._http.bodies.header import read_header
 from opserve_client._wire.messages import (
     HEADER_LENGTH,
-    descriptions,
     json_part,
-    named_entries,
-    parameters_of,
     read_tensors,
 )
-from opserve_client._wire.tensors import BYTES, WireError
-from opserve_kernels._api import BOOLEAN, TEXT_COST, Parameter, UnsupportedError, may_scan, show, suggest
+from opserve_client._wire.tensors import WireError
+from opserve_kernels._api import BOOLEAN, TEXT_COST, Parameter, may_scan, show
 
 _MAX_FIELD_BYTES = 4096
-_MEMBERS = ("id", "inputs", "outputs", "parameters", "model_name", "model_version", "pipeline")
-_UNOFFERED = ("classification", "shared_memory_region")
 _BINARY_OUTPUT = Parameter("binary_data_output", BOOLEAN, False, "")
-_BINARY_DATA = Parameter("binary_data", BOOLEAN, False, "")
 _OTHER_FILES = {
     b"PK\x03\x04": "a .npz or zip file; send one .npy file, or a multipart form of them",
     b"\x1f\x8b": "compressed with gzip; say so with the header Content-Encoding: gzip",
@@ -62,43 +57,13 @@ def query_fields(query: bytes) -> dict[str, Any]:
     return fields
 
 
-def _refuse_extensions(parameters: Mapping[str, Any]) -> None:
-    for name in _UNOFFERED:
-        if parameters.get(name):
-            raise UnsupportedError(f"this server does not offer the protocol's {name} parameter")
-
-
-def _binary_by_output(outputs: Mapping[str, Any]) -> dict[str, bool]:
-    binary = {}
-    for name, entry in outputs.items():
-        _refuse_extensions(parameters := parameters_of(entry))
-        if parameters.get("binary_data") is not None:
-            binary[name] = _BINARY_DATA.read(parameters["binary_data"])
-    return binary
-
-
 def _from_protocol(body: memoryview, header_length: int | None) -> tuple[Request, Preferences]:
     text = json_part(body, header_length)
-    may_scan(len(text) * TEXT_COST)
-    header = parse_request_json(text)
-    for member in header:
-        if member not in _MEMBERS:
-            raise WireError(
-                f"a request has no member {show(member)}; tensors go under inputs, and other arguments under parameters"
-                + suggest(member, _MEMBERS)
-            )
-    if (request_id := header.get("id")) is not None and type(request_id) is not str:
-        raise WireError(f"id must be a string, not {show(request_id)}")
-    outputs = named_entries(header, "outputs") if "outputs" in header else {}
-    parameters, inputs = parameters_of(header), descriptions(header, "inputs")
-    if "pipeline" in header:
-        parameters["pipeline"] = header["pipeline"]
-    for each in inputs:  # Only these are looked into. Other tensors are views, unless they must be copied.
-        if each.binary_size and each.dtype.kind in "Ob":
-            may_scan(each.binary_size * (TEXT_COST if each.dtype == BYTES else 1))
-    tensors = read_tensors(inputs, body, len(text), reserve_copy)
-    preferences = Preferences(False, False, _binary_by_output(outputs) if outputs else {}, request_id)
-    return Request(tensors, parameters, outputs=tuple(outputs), text_bytes=len(text)), preferences
+    header, request_id = read_header(text, is_whole_body=header_length is None)
+    may_scan(header.scan_bytes)
+    tensors = read_tensors(header.inputs, body, len(text), reserve_copy)
+    request = Request(tensors, header.parameters.copy(), outputs=header.outputs, text_bytes=len(text))
+    return request, Preferences(False, False, header.binary_by_output, request_id)
 
 
 def _from_form(body: memoryview, content_type: str) -> Request:

@@ -1,0 +1,77 @@
+"""Reads the JSON of a protocol request: what it says of its tensors, its parameters and its outputs."""
+
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from opserve._formats.request_json import parse_request_json
+from opserve_client._wire.messages import Description, descriptions, named_entries, parameters_of
+from opserve_client._wire.tensors import BYTES, Buffer, WireError
+from opserve_kernels._api import BOOLEAN, TEXT_COST, Parameter, UnsupportedError, may_scan, show, suggest
+
+_MEMBERS = ("id", "inputs", "outputs", "parameters", "model_name", "model_version", "pipeline")
+_UNOFFERED = ("classification", "shared_memory_region")
+_BINARY_DATA = Parameter("binary_data", BOOLEAN, False, "")
+_MAX_KEPT_BYTES = 1 << 10
+_LEADING_ID = re.compile(rb'\{ ?"id" ?: ?"([-\w]+)"')  # Triton's and KServe's clients write it first.
+
+
+class Header(NamedTuple):
+    """Many requests may share one of these, so nothing in it may be changed."""
+
+    id: str | None
+    inputs: list[Description]
+    parameters: dict[str, Any]
+    outputs: tuple[str, ...]
+    binary_by_output: Mapping[str, bool]
+    scan_bytes: int  # Only BOOL and BYTES inputs are looked into. Others are views, unless they must be copied.
+
+
+def _binary_by_output(outputs: Mapping[str, Any]) -> dict[str, bool]:
+    binary = {}
+    for name, entry in outputs.items():
+        parameters = parameters_of(entry)
+        for extension in filter(parameters.get, _UNOFFERED):
+            raise UnsupportedError(f"this server does not offer the protocol's {extension} parameter")
+        if parameters.get("binary_data") is not None:
+            binary[name] = _BINARY_DATA.read(parameters["binary_data"])
+    return binary
+
+
+def _parse(text: Buffer) -> Header:
+    may_scan(len(text) * TEXT_COST)
+    members = parse_request_json(text)
+    for member in members:
+        if member not in _MEMBERS:
+            raise WireError(
+                f"a request has no member {show(member)}; tensors go under inputs, and other arguments under parameters"
+                + suggest(member, _MEMBERS)
+            )
+    if (request_id := members.get("id")) is not None and type(request_id) is not str:
+        raise WireError(f"id must be a string, not {show(request_id)}")
+    outputs = named_entries(members, "outputs")
+    parameters, inputs = parameters_of(members), descriptions(members, "inputs")
+    if "pipeline" in members:
+        parameters["pipeline"] = members["pipeline"]
+    scanned = [each for each in inputs if each.dtype.kind in "Ob"]
+    scan_bytes = sum((each.binary_size or 0) * (TEXT_COST if each.dtype == BYTES else 1) for each in scanned)
+    return Header(request_id, inputs, parameters, tuple(outputs), _binary_by_output(outputs), scan_bytes)
+
+
+_parse_recent = lru_cache(maxsize=512)(_parse)
+
+
+def read_header(text: memoryview, is_whole_body: bool) -> tuple[Header, str | None]:
+    """Return a header and the request's id.
+
+    Parsing costs more than a small op. The values of binary tensors are not in the header, so apart from its id a
+    caller has only a few, and the recent ones are kept.
+    """
+    if is_whole_body or len(text) > _MAX_KEPT_BYTES:
+        header = _parse(text)
+    elif found := _LEADING_ID.match(copy := bytes(text)):
+        return _parse_recent(copy[: found.start(1)] + b"_" * len(found[1]) + copy[found.end(1) :]), found[1].decode()
+    else:
+        header = _parse_recent(copy)
+    return header, header.id
