@@ -62,7 +62,7 @@ def _key(context: click.Context, parameter: click.Parameter, value: str | None) 
     show_default="half of it",
 )
 @_flag("max-connections", "Open connections; further ones get a 503.", default=4096, type=_POSITIVE)
-@_flag("max-queued", "Requests that may wait for a worker.", default=1024, type=click.IntRange(min=0))
+@_flag("max-queued", "Requests that may wait for a worker, a model or the disk.", default=1024, type=click.IntRange(min=0))
 @_flag("stall-seconds", "How long an upload or a reader may stall.", default=30, type=click.FloatRange(0.1, _A_DAY))
 @_flag("drain-seconds", "How long requests get to finish after SIGTERM.", default=20, type=click.FloatRange(0, _A_DAY))
 @_flag("api-key", "The key that gives full access.", callback=_key)
