@@ -60,8 +60,8 @@ class StandIn(Device):
         os.write(2, f"downloaded {tensor.nbytes}\n".encode())
         super().download(tensor, out)
 
-    def _run(self, session, inputs, wanted):
-        values = super()._run(session, inputs, wanted)
+    def _run(self, session, inputs, wanted, options=None):
+        values = super()._run(session, inputs, wanted, options)
         if any(value.tensor_size_in_bytes() == 77_777 for value in values):
             raise RuntimeError(
                 "BFCArena::AllocateRawInternal Failed to allocate memory for requested buffer of size 77777"
