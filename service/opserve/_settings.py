@@ -8,11 +8,13 @@ from pathlib import Path
 class Settings:
     host: str
     port: int
+    grpc_port: int | None
     backend: str
     threads: int
     models: Path | None
     model_name: str | None
     strict_readiness: bool
+    poll_seconds: float
     data: Path | None
     max_request_bytes: int
     max_memory_bytes: int

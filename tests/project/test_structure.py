@@ -26,9 +26,9 @@ def imports(folder):
         ("clients/python", {"opserve", "opserve_kernels", "numba", "onnxruntime"}),
         ("service", {"onnxruntime", "pickle"}),
         *(
-            (folder, {"httptools"})
+            (folder, {"httptools", "grpc"})
             for folder in sorted(ROOT.glob("service/opserve/_*/"))
-            if folder.name not in ("_http", "__pycache__")
+            if folder.name not in ("_http", "_grpc", "__pycache__")
         ),
     ],
     ids=lambda value: Path(value).name if isinstance(value, str | Path) else "",
@@ -42,7 +42,8 @@ def test_layers_import_one_way(folder, forbidden):
 )
 def test_what_is_imported_is_declared(project, folders):
     dependencies = tomllib.loads((ROOT / project / "pyproject.toml").read_text())["project"]["dependencies"]
-    declared = {Requirement(each).name.replace("-", "_") for each in dependencies}
+    names = (Requirement(each).name.replace("-", "_") for each in dependencies)
+    declared = {{"grpcio": "grpc", "protobuf": "google"}.get(name, name) for name in names}
     imported = {name for folder in folders for name in imports(folder) if not name.startswith("opserve")}
     assert imported - sys.stdlib_module_names <= declared
 

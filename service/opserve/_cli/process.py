@@ -2,8 +2,11 @@
 
 import asyncio
 import gc
+import logging
 import os
 import signal
+from collections.abc import Callable
+from contextlib import AsyncExitStack
 
 from opserve._dataplane.plane import DataPlane
 from opserve._http.server import HttpServer
@@ -15,15 +18,35 @@ try:
 except ImportError:
     from asyncio import new_event_loop  # type: ignore[assignment]
 
+_log = logging.getLogger("opserve")
+
+
+def _exit_at_once() -> None:
+    logging.shutdown()
+    os._exit(0)
+
+
+def _on_signals(handler: Callable[[], None]) -> None:
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, handler)
+
 
 async def _serve_until_signalled(plane: DataPlane, http: HttpServer) -> None:
-    signalled = asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(
-            number, lambda: os._exit(0) if signalled.is_set() else signalled.set()
-        )
-    async with http.serving(plane):
-        plane.start()
+    signalled, settings = asyncio.Event(), plane.settings
+    _on_signals(_exit_at_once)  # A load cannot be interrupted, and nothing has been written yet.
+    async with AsyncExitStack() as transports:
+        await transports.enter_async_context(http.serving(plane))
+        if settings.grpc_port is not None:
+            from opserve._grpc.server import serving  # Importing grpcio is slow.
+
+            port = await transports.enter_async_context(serving(plane, http.host))
+            _log.info("gRPC is on %s:%d", http.host, port)
+        if settings.models:
+            _log.info("loading the models, while %s answers health checks", http.url)
+        await plane.start()
+        gc.freeze()  # Collections need not walk the libraries' objects, which would stall requests.
+        _on_signals(lambda: _exit_at_once() if signalled.is_set() else signalled.set())
+        _log.info("listening on %s", http.url)
         await signalled.wait()
         await plane.drain()  # It goes on listening, so that probes see it turn not ready.
     await plane.stop()
@@ -32,6 +55,5 @@ async def _serve_until_signalled(plane: DataPlane, http: HttpServer) -> None:
 def run_server(settings: Settings) -> None:
     start_logging(settings.log_format)
     http, plane = HttpServer(settings), DataPlane(settings)
-    gc.freeze()  # Collections need not walk the libraries' objects, which would stall requests.
     with asyncio.Runner(loop_factory=new_event_loop) as runner:
         runner.run(_serve_until_signalled(plane, http))

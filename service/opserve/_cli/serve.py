@@ -32,10 +32,20 @@ def _key(context: click.Context, parameter: click.Parameter, value: str | None) 
     return key
 
 
+def _grpc_port(context: click.Context, parameter: click.Parameter, value: str | None) -> int | None:
+    if value is None:
+        return None
+    if value.startswith("tcp://"):
+        click.echo("OPSERVE_GRPC_PORT holds the URL of a Kubernetes service, so gRPC stays off", err=True)
+        return None
+    return int(click.IntRange(0, 65535)(value, parameter, context))
+
+
 @click.command()
 @_flag("host", "The address to listen on.", default="127.0.0.1")
 # Kubernetes sets OPSERVE_PORT to a URL for a service named opserve.
 @_flag("port", "The port; 0 picks a free one.", "OPSERVE_HTTP_PORT", default=8000, type=click.IntRange(0, 65535))
+@_flag("grpc-port", "Serve gRPC too, on this port; 0 picks a free one.", callback=_grpc_port, metavar="INTEGER")
 @_flag(
     "backend",
     "The back end for ops that name none. With ort-cuda, models run on the GPU too.",
@@ -46,6 +56,7 @@ def _key(context: click.Context, parameter: click.Parameter, value: str | None) 
 @_flag("models", "A folder of models, or one ONNX file.", type=click.Path(exists=True, path_type=Path))
 @_flag("model-name", "The name to serve under, when --models holds one model.")
 @_flag("strict-readiness", "Start as not ready if any model fails to load, not only if all do.", is_flag=True)
+@_flag("poll-seconds", "Look for changed models this often; 0 is never.", default=0, type=click.FloatRange(0, _A_DAY))
 @_flag("data", "A folder that makes resident tensors durable.", type=click.Path(file_okay=False, path_type=Path))
 @_flag("max-request-bytes", "The largest body, also after decompression.", default=1 << 30, type=_POSITIVE)
 @_flag(
@@ -62,7 +73,9 @@ def _key(context: click.Context, parameter: click.Parameter, value: str | None) 
     show_default="half of it",
 )
 @_flag("max-connections", "Open connections; further ones get a 503.", default=4096, type=_POSITIVE)
-@_flag("max-queued", "Requests that may wait for a worker, a model or the disk.", default=1024, type=click.IntRange(min=0))
+@_flag(
+    "max-queued", "Requests that may wait for a worker, a model or the disk.", default=1024, type=click.IntRange(min=0)
+)
 @_flag("stall-seconds", "How long an upload or a reader may stall.", default=30, type=click.FloatRange(0.1, _A_DAY))
 @_flag("drain-seconds", "How long requests get to finish after SIGTERM.", default=20, type=click.FloatRange(0, _A_DAY))
 @_flag("api-key", "The key that gives full access.", callback=_key)

@@ -29,7 +29,7 @@ def _check(model: "OnnxModel", request: Request, context: RequestContext) -> tup
         raise InvalidArgumentError("a pipeline is sent to /v2/pipeline, not to a model")
     request.assign_unnamed([port.name for port in model.inputs])
     if request.raw is not None:
-        request.inputs = tensor_from_raw(model.inputs, request.raw)
+        request.inputs = tensor_from_raw(model.declared.inputs, request.raw)
     wanted = request.chosen_outputs([port.name for port in model.outputs])
     # Any "@name" counts, so that one under a misspelt input name is reported.
     return resident_arguments(request, parameters, parameters), wanted

@@ -1,6 +1,6 @@
 """A request and a reply, whatever form they travel in."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +13,8 @@ class Reply:
     model_version: str
     outputs: dict[str, Array]
     parameters: dict[str, Any]
+    labels: Mapping[str, Sequence[bytes]] = field(default_factory=dict)  # These are for `classification`, by output.
+    has_batch_axis: bool | None = None  # Only a config.pbtxt settles this.
 
 
 @dataclass(slots=True)
@@ -22,6 +24,7 @@ class Request:
     unnamed: Array | None = None  # A lone .npy file goes to the first tensor argument that is not given otherwise.
     raw: memoryview | None = None  # A model with one input can be sent that tensor's bytes alone.
     outputs: Sequence[str] = ()  # If this is empty, all outputs are wanted.
+    class_counts: Mapping[str, int] | None = None  # These outputs are wanted as so many of their best classes.
     text_bytes: int = 0  # This is the length of the text that the parameters came from.
     idempotency_key: str | None = None
     body: memoryview | None = None  # The tensors may be views of this, and an upload may keep it.

@@ -14,6 +14,7 @@ from opserve._core.messages import Reply, Request
 from opserve._core.ops import run_op
 from opserve._core.tensors import delete_tensor, put_tensor
 from opserve._dataplane.metadata import describe_model, describe_op_as_model
+from opserve._dataplane.triton_form import as_config
 from opserve._errors import NotFoundError
 from opserve._names import OP_MODEL_PREFIX
 from opserve._observe.statistics import Statistics
@@ -26,7 +27,14 @@ from opserve._store.store import Store
 from opserve_kernels._api import OpVariant, UnsupportedError, find_op, show
 
 Handler: TypeAlias = Callable[[Request, RequestContext], Awaitable[Reply]]
-_EXTENSIONS = ["binary_tensor_data", "model_configuration", "model_repository", "parameters", "statistics"]
+_EXTENSIONS = [
+    "binary_tensor_data",
+    "classification",
+    "model_configuration",
+    "model_repository",
+    "parameters",
+    "statistics",
+]
 
 
 def _op_behind(model: str, version: str | None) -> OpVariant | None:
@@ -40,8 +48,7 @@ def _op_behind(model: str, version: str | None) -> OpVariant | None:
 
 class Endpoints:
     def __init__(self, settings: Settings, store: Store) -> None:
-        self.store, self._backend, self._repository = store, settings.backend, Repository(settings, store)
-        self.model_states = self._repository.statistics
+        self.store, self._backend, self.repository = store, settings.backend, Repository(settings, store)
         self._op_statistics: defaultdict[str, Statistics] = defaultdict(Statistics)
         self.server_metadata = {
             "name": "opserve",
@@ -49,10 +56,6 @@ class Endpoints:
             "extensions": _EXTENSIONS,
             "instance": uuid.uuid4().hex,
         }
-
-    @property
-    def models_are_ready(self) -> bool:
-        return self._repository.is_ready
 
     def op(self, context: RequestContext, name: str) -> Handler:
         variant = find_op(name)
@@ -63,20 +66,25 @@ class Endpoints:
         if (variant := _op_behind(name, version)) is not None:
             context.record.statistics = self._op_statistics[name]
             return self.op(context, variant.name)
-        self._repository.find(name, version)
+        self.repository.find(name, version)
         context.record.name = name
         return partial(self._infer, name, version)
 
     async def _infer(self, name: str, version: str | None, request: Request, context: RequestContext) -> Reply:
         """Look the model up again, since it may have been reloaded while the body was read."""
-        programs, (number, model) = self._repository.programs, self._repository.find(name, version)
+        programs, (number, model) = self.repository.programs, self.repository.find(name, version)
         if isinstance(model, SavedPipeline):
             context.record.statistics = model.statistics
-            return await self._pipeline(partial(check_saved, programs, name, number, model), request, context)
-        return await run_model(self.store, name, number, model, request, context)
+            reply = await self._pipeline(partial(check_saved, programs, name, number, model), request, context)
+        else:
+            reply = await run_model(self.store, name, number, model, request, context)
+        if request.class_counts:
+            reply.labels, triton = model.labels, model.configuration.triton
+            reply.has_batch_axis = None if triton is None else triton.max_batch_size > 0
+        return reply
 
     async def pipeline(self, request: Request, context: RequestContext) -> Reply:
-        return await self._pipeline(partial(check_sent, self._repository.programs), request, context)
+        return await self._pipeline(partial(check_sent, self.repository.programs), request, context)
 
     async def _pipeline(self, check: Callable[..., PipelineCall], request: Request, context: RequestContext) -> Reply:
         call = await context.compute(partial(check, request, context))
@@ -93,42 +101,46 @@ class Endpoints:
 
     def check_model_ready(self, name: str, version: str | None) -> None:
         if _op_behind(name, version) is None:
-            number, _ = self._repository.find(name, version)
-            if problem := self._repository.fault(name, number):
+            number, _ = self.repository.find(name, version)
+            if problem := self.repository.fault(name, number):
                 raise NotFoundError(f"model {name!r} is not served: {problem}")
 
     async def model_metadata(self, context: RequestContext, name: str, version: str | None) -> dict[str, Any]:
         if (variant := _op_behind(name, version)) is not None:
             return describe_op_as_model(variant)
-        (number, model), versions = self._repository.find(name, version), self._repository.versions(name)
+        (number, model), versions = self.repository.find(name, version), self.repository.versions(name)
         if isinstance(model, SavedPipeline):
-            program = linked(name, number, model, self._repository.find)
+            program = linked(name, number, model, self.repository.find)
             outputs = await context.compute(partial(output_ports, program, model, self.store))
             return describe_model(name, versions, model.platform, model.inputs, outputs)
-        described = describe_model(name, versions, model.platform, model.inputs, model.outputs)
+        described = describe_model(name, versions, model.platform, model.declared.inputs, model.declared.outputs)
         return described | {"parameters": model.placement} if model.placement else described
+
+    async def model_config(self, context: RequestContext, name: str, version: str | None) -> dict[str, Any]:
+        model = None if _op_behind(name, version) else self.repository.find(name, version)[1]
+        return as_config(await self.model_metadata(context, name, version), model)
 
     def model_statistics(self, name: str | None, version: str | None) -> list[dict[str, Any]]:
         """Return the statistics of one version, of all a model's versions, or of all models."""
         if name is not None and _op_behind(name, version) is not None:
             return [self._op_statistics[name].as_triton(name, 1)]
-        number = None if name is None else self._repository.find(name, version)[0]
+        number = None if name is None else self.repository.find(name, version)[0]
         return [
             statistics.as_triton(each, its_number)
-            for each, its_number, statistics in self._repository.statistics()
+            for each, its_number, statistics in self.repository.statistics()
             if statistics and name in (None, each) and (version is None or its_number == number)
         ]
 
     async def repository_index(self, ready_only: bool) -> list[dict[str, str]]:
-        index = await asyncio.to_thread(list, self._repository.index())
+        index = await asyncio.to_thread(list, self.repository.index())
         return [entry for entry in index if entry["state"] == "READY" or not ready_only]
 
     async def load_model(self, context: RequestContext, name: str, parameters: Iterable[str]) -> list[str]:
         context.check_may_write()
         for parameter in parameters:
             raise UnsupportedError(f"models load from the server's folder only, so {show(parameter)} is refused")
-        return await asyncio.to_thread(self._repository.load, name)
+        return await asyncio.to_thread(self.repository.load, name)
 
     async def unload_model(self, context: RequestContext, name: str) -> list[str]:
         context.check_may_write()
-        return await asyncio.to_thread(self._repository.unload, name)
+        return await asyncio.to_thread(self.repository.unload, name)

@@ -67,25 +67,3 @@ def describe_op_as_model(variant: OpVariant) -> dict[str, Any]:
     results = zip(variant.op.outputs, (bound.plan.out, *bound.plan.extra_outputs), strict=True)
     outputs = [Port(name, spec.dtype, (None,) * len(spec.shape)) for name, spec in results]
     return describe_model(OP_MODEL_PREFIX + variant.name, [1], "opserve_op", inputs, outputs)
-
-
-def as_config(metadata: dict[str, Any]) -> dict[str, Any]:
-    """Return a model's metadata in the form of Triton's model configuration."""
-
-    def ports(member: str) -> list[dict[str, Any]]:
-        return [
-            {
-                "name": port["name"],
-                "data_type": "TYPE_" + port["datatype"].replace("BYTES", "STRING"),
-                "dims": port["shape"],
-            }
-            for port in metadata[member]
-        ]
-
-    return {
-        "name": metadata["name"],
-        "platform": metadata["platform"],
-        "max_batch_size": 0,
-        "input": ports("inputs"),
-        "output": ports("outputs"),
-    }

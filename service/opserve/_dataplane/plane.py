@@ -11,6 +11,7 @@ from typing import Protocol, TypeVar
 
 from threadpoolctl import threadpool_limits
 
+from opserve._core.classification import classified
 from opserve._core.context import LONG_TEXT_BYTES, RequestContext
 from opserve._core.messages import Reply, Request
 from opserve._dataplane.endpoints import Endpoints, Handler
@@ -21,6 +22,7 @@ from opserve._errors import OverloadedError, StartupError
 from opserve._observe.logs import RequestLog
 from opserve._observe.metrics import Metrics
 from opserve._observe.record import COMPUTING, DECODING, ENCODING, IN_TRANSIT, RequestRecord
+from opserve._repository.polling import Poller
 from opserve._scheduler.scheduler import Scheduler
 from opserve._settings import Settings
 from opserve._store.budget import MemoryAccount
@@ -51,6 +53,10 @@ class Call(Protocol):
     async def refuse(self, refusal: Refusal) -> None: ...
 
 
+def _encode_classes(encode: Callable[[Reply], T], counts: Mapping[str, int], reply: Reply) -> T:
+    return encode(classified(reply, counts))
+
+
 async def exchange(
     context: RequestContext, decode: Callable[[], tuple[Request, Callable[[Reply], T]]], handle: Handler
 ) -> T:
@@ -59,6 +65,8 @@ async def exchange(
     try:
         record.enter(DECODING)
         request, encode = await context.compute(decode)
+        if request.class_counts:
+            encode = partial(_encode_classes, encode, request.class_counts)
         request.check_encodable, context.may_use_loop = encode, request.text_bytes <= LONG_TEXT_BYTES
         record.enter(COMPUTING)
         reply = await handle(request, context)
@@ -84,9 +92,10 @@ class DataPlane:
         self._store = store = Store(settings, self._scheduler)
         self.endpoints = Endpoints(settings, store)
         self._authenticator, self._request_log = Authenticator(settings), RequestLog(settings)
-        self._warmup = Warmup(settings.backend)
+        self._warmup, self._loaded = Warmup(settings.backend), asyncio.Event()
+        self._polling: asyncio.Task[None] | None = None
         self.metrics = Metrics(
-            self.endpoints.model_states,
+            self.endpoints.repository.statistics,
             memory_budget_bytes=lambda: store.budget.limit,
             memory_used_bytes=lambda: store.budget.resident_bytes + store.budget.request_bytes,
             memory_request_bytes=lambda: store.budget.request_bytes,
@@ -103,7 +112,7 @@ class DataPlane:
 
     @property
     def is_ready(self) -> bool:
-        return self.is_live and self.endpoints.models_are_ready and not (self.is_stopping or self._warmup.failed)
+        return self.is_live and self.endpoints.repository.is_ready and not (self.is_stopping or self._warmup.failed)
 
     async def serve(self, call: Call) -> None:
         record, account, bug, accepted = call.record, MemoryAccount(self._store.budget), None, False
@@ -113,6 +122,8 @@ class DataPlane:
                 raise OverloadedError("the server is stopping")
             accepted = record.kind != "probe"
             self._in_flight += accepted
+            if accepted and not self._loaded.is_set():
+                await self._loaded.wait()
             await call.answer(RequestContext(self._scheduler, record, account, may_write))
         except Exception as error:
             status, record.code, record.error = refusal = refusal_for(error)
@@ -130,14 +141,32 @@ class DataPlane:
             record.count_as_inference(record.statistics)
         self._request_log.write(record, seconds, bug)
 
-    def start(self) -> None:
+    async def start(self) -> None:
+        """Load the models. Meanwhile probes are answered, and other requests wait."""
+        settings, repository = self.settings, self.endpoints.repository
+        if settings.models and settings.poll_seconds:
+            poller = await asyncio.to_thread(Poller, repository, settings.models.absolute())
+            self._polling = asyncio.create_task(self._keep_polling(poller))
+        await asyncio.to_thread(repository.load_all)
+        self._loaded.set()
         self._warmup.start()
         if self._store.checkpointer:
             self._store.checkpointer.start()
 
+    async def _keep_polling(self, poller: Poller) -> None:
+        await self._loaded.wait()
+        while True:
+            await asyncio.sleep(self.settings.poll_seconds)
+            try:
+                await asyncio.to_thread(poller.poll)
+            except OSError as error:  # The folder changed while it was being read.
+                _log.warning("the models folder could not be read, and will be tried again: %r", error)
+
     async def drain(self) -> None:
         """Turn not ready, and wait for the accepted requests. The process exits if stopping takes too long."""
         self.is_stopping = True
+        if self._polling:
+            self._polling.cancel()
         _log.info("stopping, with %d requests to finish", self._in_flight)
         deadline = threading.Timer(self.settings.drain_seconds, self._give_up)
         deadline.daemon = True

@@ -10,7 +10,7 @@ from opserve._core.context import RequestContext
 from opserve._core.messages import Reply, Request
 from opserve._core.tensors import copy_tensor, describe_tensor, open_tensor
 from opserve._dataplane.endpoints import Handler
-from opserve._dataplane.metadata import as_config, describe_op
+from opserve._dataplane.metadata import describe_op
 from opserve._dataplane.plane import DataPlane, exchange
 from opserve._http.bodies.alignment import with_tensor_aligned
 from opserve._http.bodies.compression import inflated
@@ -107,11 +107,14 @@ class Handlers(NamedTuple):
     async def explain_op(self, op: str) -> Encoded:
         return json_reply(describe_op(find_op(op)))
 
+    async def list_models(self) -> Encoded:
+        return json_reply({"models": self.plane.endpoints.repository.names()})
+
     async def model_metadata(self, name: str, version: str | None = None) -> Encoded:
         return json_reply(await self.plane.endpoints.model_metadata(self.context, name, version))
 
     async def model_config(self, name: str, version: str | None = None) -> Encoded:
-        return json_reply(as_config(await self.plane.endpoints.model_metadata(self.context, name, version)))
+        return json_reply(await self.plane.endpoints.model_config(self.context, name, version))
 
     async def model_ready(self, name: str, version: str | None = None) -> Encoded:
         self.plane.endpoints.check_model_ready(name, version)

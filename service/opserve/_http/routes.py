@@ -42,6 +42,7 @@ ROUTES = [
     Route("POST", "/v2/pipeline", Handlers.run_pipeline, "pipelines", ("pipeline", ""), True),
     Route("GET", "/v2/ops", Handlers.list_ops, "catalogue"),
     Route("GET", "/v2/ops/{op}", Handlers.explain_op, "catalogue"),
+    Route("GET", "/v2/models", Handlers.list_models, "models"),
     *(Route("GET", f"{model}/stats", Handlers.model_statistics, "models") for model in ("/v2/models", *_MODELS)),
     *(Route("GET", model, Handlers.model_metadata, "models") for model in _MODELS),
     *(Route("GET", f"{model}/config", Handlers.model_config, "models") for model in _MODELS),

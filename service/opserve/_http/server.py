@@ -2,7 +2,6 @@
 
 import asyncio
 import ipaddress
-import logging
 import socket
 import ssl
 from collections.abc import AsyncIterator
@@ -16,7 +15,6 @@ from opserve._http.connections import Connections
 from opserve._settings import Settings
 
 _BACKLOG = 2048
-_log = logging.getLogger("opserve")
 
 
 def _listen(settings: Settings) -> socket.socket:
@@ -46,11 +44,14 @@ def _tls(settings: Settings) -> ssl.SSLContext | None:
 
 
 class HttpServer:
-    """It takes its port when it is made, so that callers who come while models load wait rather than fail."""
+    """It takes its port when it is made, so that callers who come while the server starts wait rather than fail."""
 
     def __init__(self, settings: Settings) -> None:
         self._listener, self._tls = _listen(settings), _tls(settings)
         self._connections = Connections(settings.max_connections, settings.stall_seconds)
+        host, port, *_ = self._listener.getsockname()
+        self.host = f"[{host}]" if ":" in host else host
+        self.url = f"{'https' if self._tls else 'http'}://{self.host}:{port}"
 
     @asynccontextmanager
     async def serving(self, plane: DataPlane) -> AsyncIterator[None]:
@@ -63,11 +64,10 @@ class HttpServer:
         server = await asyncio.get_running_loop().create_server(
             connect, sock=self._listener, ssl=self._tls, backlog=_BACKLOG
         )
-        watching, (host, port, *_) = asyncio.create_task(connections.watch()), self._listener.getsockname()
-        _log.info(
-            "listening on %s://%s:%d", "https" if self._tls else "http", f"[{host}]" if ":" in host else host, port
-        )
-        yield
-        server.close()
+        watching = asyncio.create_task(connections.watch())
+        try:
+            yield
+        finally:
+            server.close()
+            watching.cancel()
         await connections.close_all()
-        watching.cancel()

@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 
 from opserve._models.batching import BatchRules
+from opserve._models.configuration import Configuration
+from opserve._models.declared_shapes import DeclaredShapes
 from opserve._models.queue import ModelJob, ModelQueue
-from opserve._models.settings import ModelSettings
 from opserve._models.signature import Port, check_inputs, expected_outputs
+from opserve._models.warmup_samples import inputs_of
 from opserve._scheduler.context import WorkContext
 from opserve._store.transaction import Transaction
 from opserve_client._wire.tensors import BYTES, DATATYPES, NAMES, canonical
@@ -26,6 +28,7 @@ from opserve_kernels._api import (
     Array,
     DType,
     InvalidArgumentError,
+    OpError,
     Shape,
     TensorOrSpec,
     TensorSpec,
@@ -113,10 +116,10 @@ def _fetched(value: Any) -> Any:
     return result
 
 
-def _on_device_if_it_fits(tensor: Array, transaction: Transaction) -> Array:
+def _on_device_if_it_fits(tensor: Array, transaction: Transaction | None) -> Array:
     """Leave a resident tensor that is too large on the host, since a model has no other back end to go to."""
     try:
-        return transaction.on_device(tensor)
+        return transaction.on_device(tensor) if transaction else tensor
     except UnsupportedError:
         return tensor
 
@@ -124,11 +127,12 @@ def _on_device_if_it_fits(tensor: Array, transaction: Transaction) -> Array:
 class OnnxModel:
     platform = "onnxruntime_onnx"
 
-    def __init__(self, path: Path, on_cuda: bool, settings: ModelSettings) -> None:
+    def __init__(self, path: Path, on_cuda: bool, configuration: Configuration) -> None:
         self.backend = ORT_CUDA if on_cuda else ORT_CPU
         self._device = cuda_device() if on_cuda else None
         provider = self._device.provider if self._device else cpu_with_shared_arena()
-        self.settings, cores = settings, spinning_thread_count()
+        self.configuration, self.labels = configuration, configuration.read_labels()
+        settings, cores = configuration.settings, spinning_thread_count()
         threads = min(settings.threads or cores, usable_cores())
         self._path, self._identity = path, _identity_of(path)
         self._attempt = self._device.attempt if self._device else attempt_on_cpu
@@ -152,11 +156,24 @@ class OnnxModel:
         if self._gives_bf16 and any(port.dtype == BYTES for port in self.inputs):
             raise ValueError(f"ONNX Runtime cannot take {NAMES[BYTES]} and give BF16 in one call")
         rules = BatchRules(settings, [*self.inputs, *self.optional_inputs], self.outputs)
-        self.warnings = [*filter(None, [left_out]), *(self._batching_warnings(rules) if settings.merges else ())]
+        self.declared = DeclaredShapes(configuration, self.inputs, self.outputs)
+        self.warnings = [*filter(None, [left_out]), *configuration.warnings, *self.declared.warnings, *self._warm_up()]
+        self.warnings += self._batching_warnings(rules) if settings.merges else ()
         # Two runs at once would halve the batches, so a model that merges gets no more than its threads leave room for.
         at_once = settings.max_concurrency or (max(cores // threads, 1) if settings.merges else cores)
         self.queue = ModelQueue(at_once, threads, rules if settings.merges else None, settings.max_delay_ms / 1000)
         self.statistics = self.queue.statistics
+
+    def _warm_up(self) -> Iterator[str]:
+        """Run the config's samples, and yield a warning for each that fails."""
+        for sample in self.configuration.triton.model_warmup if self.configuration.triton else ():
+            try:
+                inputs, _ = self.declared.to_model(inputs_of(sample, self.configuration))
+                check_inputs([*self.inputs, *self.optional_inputs], inputs)
+                for _run in range(sample.count or 1):
+                    self.run(inputs, [port.name for port in self.outputs], None, None)
+            except (OpError, OSError, LookupError, ValueError) as error:
+                yield f"config.pbtxt's model_warmup {sample.name!r} failed: {error}"
 
     def _batching_warnings(self, rules: BatchRules) -> Iterator[str]:
         if not rules.has_a_batch_axis:
@@ -177,10 +194,12 @@ class OnnxModel:
         context: WorkContext,
     ) -> dict[str, Array]:
         """Check a request, and run it in its turn. The inputs may lie on a device, and so may the outputs."""
+        inputs, goes_by_config = self.declared.to_model(inputs)
         check_inputs([*self.inputs, *self.optional_inputs], inputs)
         foreseen = await context.compute(partial(self._foresee, inputs, wanted, max_bytes))
         foreseen *= not self._stays_on_device(inputs, wanted)
-        return await context.run_job(self.queue, ModelJob(self, inputs, wanted, foreseen, transaction, context))
+        outputs = await context.run_job(self.queue, ModelJob(self, inputs, wanted, foreseen, transaction, context))
+        return self.declared.from_model(outputs) if goes_by_config else outputs
 
     def _stays_on_device(self, inputs: Mapping[str, Array], wanted: Sequence[str]) -> bool:
         if self._device is None:
@@ -189,7 +208,7 @@ class OnnxModel:
         return all(each.dtype != BYTES for each in tensors)  # Text cannot be bound to a device.
 
     def run(
-        self, inputs: Mapping[str, Array], wanted: Sequence[str], transaction: Transaction, options: Any
+        self, inputs: Mapping[str, Array], wanted: Sequence[str], transaction: Transaction | None, options: Any
     ) -> dict[str, Array]:
         if self._device and self._stays_on_device(inputs, wanted):
             dtypes = {port.name: port.dtype for port in self.outputs}

@@ -11,7 +11,7 @@ from opserve_kernels._api import show
 _A_MINUTE_MS = 60_000
 
 
-def _within_folder(name: str) -> str:
+def within_folder(name: str) -> str:
     path = PurePosixPath(name.replace("\\", "/"))
     if not path.parts or path.is_absolute() or ".." in path.parts or "\0" in name:
         raise ValueError(f"must name a file within the model's folder, not {show(name)}")
@@ -28,7 +28,7 @@ def _is_version(value: Any) -> bool:
     return type(value) in (int, str) and str(value).isdecimal() and len(str(value)) < 19 and int(value) > 0
 
 
-FileName = Annotated[str, AfterValidator(_within_folder)]
+FileName = Annotated[str, AfterValidator(within_folder)]
 
 
 class ModelSettings(Document):

@@ -1,23 +1,25 @@
-"""A pipeline file in the models folder."""
+"""A pipeline in the models folder: a file of its own, or a Triton ensemble."""
 
 from pathlib import Path
 
-from opserve._models.settings import ModelSettings
+from opserve._models.configuration import Configuration
 from opserve._observe.statistics import Statistics
 from opserve._pipelines.definition import read_definition
+from opserve._pipelines.ensembles import as_pipeline
 from opserve_client._wire.json_data import parse_object
 
 
 class SavedPipeline:
-    platform = "opserve_pipeline"
-
-    def __init__(self, path: Path, settings: ModelSettings) -> None:
-        for member in sorted(settings.model_fields_set - {"file", "versions", "labels"}):
+    def __init__(self, path: Path, configuration: Configuration) -> None:
+        for member in sorted(configuration.settings.model_fields_set - {"file", "versions", "labels"}):
             raise ValueError(f"{member} is no setting of a pipeline; set it for the models that the pipeline calls")
-        self.settings, self.statistics = settings, Statistics()
-        self.warnings: list[str] = []
+        is_ensemble = path.suffix.lower() == ".pbtxt"
+        self.platform = "ensemble" if is_ensemble else "opserve_pipeline"
+        self.configuration = configuration if is_ensemble else configuration._replace(triton=None)
+        self.labels, self.warnings, self.statistics = configuration.read_labels(), configuration.warnings, Statistics()
         text = path.read_bytes()
-        self.definition, self.text_bytes = read_definition(parse_object(text)), len(text)
+        self.definition = read_definition(as_pipeline(configuration) if is_ensemble else parse_object(text))
+        self.text_bytes = len(text)
         if self.definition.ports is None:
             raise ValueError("a saved pipeline must declare its inputs, if only as an empty list")
         self.inputs = self.definition.ports

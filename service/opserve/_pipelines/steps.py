@@ -132,5 +132,7 @@ class ModelStep(Step):
     wanted: Sequence[str] = ()  # These are the outputs that something reads.
 
     def plan(self, known: Mapping[str, Known], planning: Planning) -> Mapping[str, TensorSpec]:
-        check_inputs([*self.model.inputs, *self.model.optional_inputs], known)
-        return planning.model_outputs(self.model, known)
+        inputs, goes_by_config = self.model.declared.to_model(known)
+        check_inputs([*self.model.inputs, *self.model.optional_inputs], inputs)
+        outputs = planning.model_outputs(self.model, inputs)
+        return self.model.declared.from_model(outputs) if goes_by_config else outputs

@@ -10,9 +10,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
-from opserve._models.settings import ModelSettings
+from opserve._models.configuration import Configuration
 from opserve._names import model_name_problem
-from opserve._repository.settings_files import IN_FOLDER, SUFFIX, named, read_settings
+from opserve._repository.settings_files import IN_FOLDER, SUFFIX, TRITON, read_configuration
 
 VERSION = re.compile("[1-9][0-9]{0,17}")
 SHARD_INDEX = ".safetensors.index.json"
@@ -30,7 +30,7 @@ class Source(NamedTuple):
     files: dict[int, Path]
     problem: str | None = None
     claimants: tuple[Path, ...] = ()
-    settings: ModelSettings = ModelSettings()
+    configuration: Configuration = Configuration()
 
 
 def is_litter(name: str) -> bool:
@@ -59,7 +59,7 @@ def _has_suffix(path: Path, *suffixes: str) -> bool:
 
 
 def is_pipeline(path: Path) -> bool:
-    return _has_suffix(path, ".json")
+    return _has_suffix(path, ".json", ".pbtxt")
 
 
 def name_of(entry: Path) -> str:
@@ -73,8 +73,12 @@ def name_of(entry: Path) -> str:
 def _standard_files(folder: Path) -> Iterator[Path]:
     for entry in entries(folder):
         if entry.name.lower() in ("model.onnx", "pipeline.json"):
-            # Triton allows a folder of that name, with the model and its weights inside.
-            yield from _standard_files(entry) if is_folder(entry) else [entry]
+            yield from _model_at(entry)
+
+
+def _model_at(path: Path) -> Iterator[Path]:
+    """Yield a model's file. Triton allows a folder in its place, with the model and its weights inside."""
+    yield from _standard_files(path) if is_folder(path) else [path] * os.path.lexists(path)
 
 
 def _likely_files(folder: Path, name: str) -> list[Path]:
@@ -89,17 +93,35 @@ def _versions(folder: Path, files_in: Callable[[Path], Iterator[Path] | list[Pat
     return [(version, file) for version, place in [(1, folder), *numbered] for file in files_in(place)]
 
 
+def _named(folder: Path, *names: str) -> list[Path]:
+    wanted = {name.lower() for name in names}
+    return [entry for entry in entries(folder) if entry.name.lower() in wanted]
+
+
 def _settings_files(entry: Path) -> list[Path]:
-    return [*named(entry, [IN_FOLDER]), *named(entry.parent, [name_of(entry) + SUFFIX])]
+    beside = entry.with_name(name_of(entry) + SUFFIX) if entry.name else entry
+    return [*_named(entry, IN_FOLDER, TRITON), *[beside] * os.path.isfile(beside)]  # noqa: PTH113
+
+
+def _folder_configuration(entry: Path) -> Configuration:
+    with suppress(ValueError):  # `_source` reports it.
+        return read_configuration(_settings_files(entry), entry)
+    return Configuration()
 
 
 def _standard_claim(entry: Path) -> Claim:
-    if is_folder(entry):
-        with suppress(ValueError):  # `_source` reports it.
-            if file := read_settings(_settings_files(entry)).file:
-                return _versions(entry, lambda at: [at / file] * (at / file).exists()) or [(1, entry / file)]
-        return _versions(entry, _standard_files)
-    return [(1, entry)] if _has_suffix(entry, *_STANDARD_SUFFIXES) else []
+    if not is_folder(entry):
+        return [(1, entry)] if _has_suffix(entry, *_STANDARD_SUFFIXES) else []
+    file = _folder_configuration(entry).settings.file
+    return (_versions(entry, lambda at: _model_at(at / file)) if file else []) or _versions(entry, _standard_files)
+
+
+def _ensemble_claim(entry: Path) -> Claim:
+    """Claim an ensemble's versions, whose folders are empty."""
+    if (config := _folder_configuration(entry).triton) is None or config.platform != "ensemble":
+        return []
+    versions = [int(each.name) for each in entries(entry) if VERSION.fullmatch(each.name)]
+    return [(version, _named(entry, TRITON)[0]) for version in versions or [1]]
 
 
 def _inferred_claim(entry: Path) -> Claim:
@@ -120,6 +142,11 @@ def _claims(found: list[Path]) -> dict[str, list[Claim]]:
     return _claims_by_name(found, _inferred_claim) | _claims_by_name(found, _standard_claim)
 
 
+def _claims_with_ensembles(found: list[Path]) -> dict[str, list[Claim]]:
+    claims = _claims(found)
+    return _claims_by_name([entry for entry in found if name_of(entry) not in claims], _ensemble_claim) | claims
+
+
 def _holds_pipeline(claims: list[Claim]) -> bool:
     return any(is_pipeline(file) for claim in claims for _, file in claim)
 
@@ -130,6 +157,8 @@ def _claims_for_one_name(root: Path, name: str) -> dict[str, list[Claim]]:
     standard = _claims_by_name(found, _standard_claim)
     if _holds_pipeline(standard.get(name, [])) and not _holds_pipeline([own]):
         chosen = standard[name]
+    elif len(standard) > 1 and not own and (ensemble := _ensemble_claim(root / name)):
+        chosen = [ensemble]
     elif own or standard:
         chosen = [own] if own else [claim for claims in standard.values() for claim in claims]
     else:
@@ -140,36 +169,52 @@ def _claims_for_one_name(root: Path, name: str) -> dict[str, list[Claim]]:
     taken = {path for claim in chosen for _, file in claim for path in (file, *file.parents)}
     if own and own not in chosen:  # The folder's own model, in any of its layouts, is called "model".
         taken |= {path for _, file in own for path in (file, *file.parents)}
-    others = _claims([entry for entry in found if entry not in taken])
+    others = _claims_with_ensembles([entry for entry in found if entry not in taken])
     return others | ({"model": [own]} if own and own not in chosen else {}) | {name: chosen}
+
+
+def _configuration_of(name: str, file: Path, base: Path, is_whole_folder: bool) -> tuple[Configuration, set[Path]]:
+    """Return a model's configuration, and the files that it came from."""
+    entry = base / file.relative_to(base).parts[0]
+    in_base = is_whole_folder and not _named(entry, IN_FOLDER, TRITON)
+    found = {
+        *_settings_files(entry),
+        *_settings_files(base / name),
+        *(_named(base, IN_FOLDER, TRITON) if in_base else ()),
+    }
+    return read_configuration(found, base if in_base or not is_folder(entry) else entry), found
 
 
 def _source(name: str, claims: list[Claim], base: Path, is_whole_folder: bool) -> Source:
     pairs = [pair for claim in claims for pair in claim]
     claimants, files = tuple(file for _, file in pairs), dict(pairs)
-    entry = base / claimants[0].relative_to(base).parts[0]
-    found = {*_settings_files(entry), *named(base, [name + SUFFIX, *[IN_FOLDER] * is_whole_folder])}
-    problem, settings = model_name_problem(name), ModelSettings()
-    try:
-        settings = read_settings(sorted(found))
-    except ValueError as error:
-        problem = str(error)
     if len(claims) > 1 or len(files) < len(pairs):
         listed = " and ".join(str(file.relative_to(base)) for file in claimants)
-        problem = f"{listed} claim the same name or version; move one, or name a folder's model model.onnx"
-    elif settings.file and not claimants[0].as_posix().endswith(f"/{settings.file}"):
-        problem = f"file is {settings.file!r}, but the model is {claimants[0].name}; put it in a folder {name}"
+        return Source(
+            {}, f"{listed} claim the same name or version; move one, or name a folder's model model.onnx", claimants
+        )
+    try:
+        configuration, found = _configuration_of(name, claimants[0], base, is_whole_folder)
+    except ValueError as error:
+        return Source({}, str(error), (*claimants, *_settings_files(base / name)))
+    settings, mismatches = configuration.settings, []
+    if settings.file and f"/{settings.file}/" not in f"{claimants[0].as_posix()}/":
+        mismatches.append(f"the model is {claimants[0].name}, since its folder has no file {settings.file!r}")
     versions = settings.served_versions([*files])
     if missing := sorted({*versions} - {*files}):
-        problem = f"versions lists {missing}, but the model has only {sorted(files)}"
-    return Source(
-        {} if problem else {version: files[version] for version in versions}, problem, (*claimants, *found), settings
-    )
+        mismatches.append(f"the versions to serve include {missing}, but the model has only {sorted(files)}")
+    served = {version: files[version] for version in versions if version in files}
+    # A model with a config.pbtxt is served as far as it can be, as it was before that file was read.
+    is_lenient = served and configuration.triton is not None
+    problem = model_name_problem(name) or (None if is_lenient else next(iter(mismatches), None))
+    empty_folders = [file.parent / str(version) for version, file in pairs if file.name.lower() == TRITON]
+    configuration = configuration._replace(warnings=[*mismatches, *configuration.warnings])
+    return Source({} if problem else served, problem, (*claimants, *found, *empty_folders), configuration)
 
 
 def find_models(root: Path, only_name: str | None) -> dict[str, Source]:
     """Find the models under `root`, which is a folder or one file. `only_name` is the value of --model-name."""
-    claims = _claims(top_entries(root)) if only_name is None else _claims_for_one_name(root, only_name)
+    claims = _claims_with_ensembles(top_entries(root)) if only_name is None else _claims_for_one_name(root, only_name)
     base = root if is_folder(root) else root.parent
     return {name: _source(name, claimed, base, name == only_name) for name, claimed in claims.items()}
 

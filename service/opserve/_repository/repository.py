@@ -2,13 +2,14 @@
 
 import logging
 import threading
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from opserve._errors import NotFoundError, StartupError
-from opserve._models.settings import ModelSettings
+from opserve._models.configuration import Configuration
 from opserve._observe.statistics import Statistics
 from opserve._pipelines.programs import Programs
 from opserve._pipelines.saved import SavedPipeline
@@ -42,7 +43,7 @@ class _Entry(NamedTuple):
         return self.problem or next(reversed(list(self.failures.values())), usual)
 
 
-class _Scan(NamedTuple):
+class Scan(NamedTuple):
     models: Mapping[str, Source] = {}
     tables: Mapping[Path, str] = {}
     skipped: Mapping[str, str] = {}
@@ -51,27 +52,27 @@ class _Scan(NamedTuple):
         return [path for path, table in self.tables.items() if table == name]
 
 
-def _open(name: str, path: Path, on_cuda: bool, settings: ModelSettings) -> Model:
+def _open(path: Path, on_cuda: bool, configuration: Configuration) -> Model:
     if is_pipeline(path):
-        return SavedPipeline(path, settings)
+        return SavedPipeline(path, configuration)
     from opserve._models.onnx_model import OnnxModel  # A server without models starts without ONNX Runtime.
 
-    model = OnnxModel(path, on_cuda, settings)
-    for warning in model.warnings:
-        _log.warning("model %r: %r", name, warning)
-    return model
+    return OnnxModel(path, on_cuda, configuration)
 
 
 def _load_versions(name: str, source: Source, on_cuda: bool) -> _Entry:
     models, failures = {}, {}
     if source.problem:
         _log.warning("model %r is not served: %r", name, source.problem)
-    for version, path in source.files.items():
+    for version, path in sorted(source.files.items()):
         try:
-            models[version] = _open(name, path, on_cuda, source.settings)
+            started, models[version] = time.monotonic(), _open(path, on_cuda, source.configuration)
+            _log.info("loaded version %d of model %r in %.2f s", version, name, time.monotonic() - started)
         except Exception as error:
             failures[version] = f"{path.name}: {pointer_hint(path) or error}"
             _log.warning("version %d of model %r did not load: %r", version, name, failures[version])
+    for warning in dict.fromkeys(warning for model in models.values() for warning in model.warnings):
+        _log.warning("model %r: %r", name, warning)
     return _Entry(models, failures, source.problem)
 
 
@@ -113,12 +114,18 @@ class Repository:
         self._skipped: dict[str, str] = {}
         self._faults: dict[tuple[str, int], str] = {}
         self.is_ready, self.programs = False, Programs(self.find)
-        found = self._scan()
+        found = self.scan()
         if (name := settings.model_name) is not None:
             absent = "; ".join(["there is no model", *found.skipped.values()])
             if problem := found.models[name].problem if found.models else absent:
                 raise StartupError(f"--model-name needs --models to hold one model, under a valid name: {problem}")
-        self._tables = TableFiles(self._root, store, found.tables)
+        self._entries: dict[str, _Entry] = {}
+        self.at_start = found
+
+    def load_all(self) -> None:
+        """Load what the folder held at the start. Only `is_ready` and `statistics` may be used before this ends."""
+        found = self.at_start
+        self._tables = TableFiles(self._root, self._store, found.tables)
         self._entries = {name: self._load(name, source) for name, source in found.models.items()}
         self._review(found)
         if not self.is_ready:
@@ -127,9 +134,9 @@ class Repository:
     def _load(self, name: str, source: Source) -> _Entry:
         return _load_versions(name, source, self._settings.backend == ORT_CUDA)
 
-    def _scan(self) -> _Scan:
+    def scan(self) -> Scan:
         if self._root is None:
-            return _Scan()
+            return Scan()
         models = find_models(self._root, self._settings.model_name)
         tables = find_tables(self._root, models)
         served = with_shards(tables) | {file for source in models.values() for file in source.claimants}
@@ -137,9 +144,9 @@ class Repository:
         for _, advice in sorted(skipped.items() - self._skipped.items()):
             _log.warning("not served: %r", advice)
         self._skipped = skipped
-        return _Scan(models, tables, skipped)
+        return Scan(models, tables, skipped)
 
-    def _review(self, found: _Scan) -> list[str]:
+    def _review(self, found: Scan) -> list[str]:
         """Check the pipelines and the readiness after a change. Return a warning for each pipeline that it broke."""
         entries, outdated, self.programs = self._entries, self.programs, Programs(self.find)
         outdated.clear()
@@ -154,7 +161,8 @@ class Repository:
         self._faults = faults
         # Readiness never falls, since a bad file in a shared folder would otherwise take every replica down.
         wanted = [entry for name, entry in entries.items() if name in found.models or entry.models]
-        all_loaded = not faults and not any(entry.failures or entry.problem for entry in wanted)
+        is_damaged = any(model.configuration.is_damaged for entry in wanted for model in entry.models.values())
+        all_loaded = not (faults or is_damaged or any(entry.failures or entry.problem for entry in wanted))
         serves = len(faults) < len(loaded) or not wanted
         self.is_ready |= serves and (all_loaded or not self._settings.strict_readiness)
         return warnings
@@ -168,6 +176,12 @@ class Repository:
     def fault(self, name: str, version: int) -> str | None:
         """Return why a loaded pipeline cannot run, if it cannot."""
         return self._faults.get((name, version))
+
+    def has_failures(self, name: str) -> bool:
+        return bool(self._entries.get(name, _Entry()).failures)
+
+    def names(self) -> list[str]:
+        return sorted(name for name, entry in dict(self._entries).items() if entry.models)
 
     def versions(self, name: str) -> list[int]:
         return sorted(self._entries.get(name, _Entry()).models)
@@ -184,7 +198,7 @@ class Repository:
         A model loads even if it breaks a pipeline, whose own new version may need it. The warnings name those.
         """
         with self._loading:
-            found = self._scan()
+            found = self.scan()
             tables = found.tables_named(name)
             if name not in found.models and not tables:
                 hint = f": {found.skipped[name]}" if name in found.skipped else suggest(name, found.models)
@@ -212,17 +226,18 @@ class Repository:
     def unload(self, name: str) -> list[str]:
         """Stop serving a name, and return warnings as `load` does. Requests under way still finish."""
         with self._loading:
-            found = self._scan()
+            found = self.scan()
             had_tables = self._tables.unload(name) or found.tables_named(name)
             if name in self._entries or name in found.models:
                 self._entries[name] = _Entry(is_unloaded=True, unloaded=self.versions(name))
             elif not had_tables:
                 raise NotFoundError(f"there is no model or table {show(name)}")
+            _log.info("unloaded %r", name)
             return self._review(found)
 
     def index(self) -> Iterator[dict[str, str]]:
         """List every version that is served or lies in the folder, and then whatever else is not served."""
-        found, entries = self._scan(), dict(self._entries)
+        found, entries = self.scan(), dict(self._entries)
         for name in sorted({*found.models, *entries}):
             source, entry = found.models.get(name, Source({})), entries.get(name, _Entry())
             for version in sorted({*source.files, *entry.models}):

@@ -1,34 +1,37 @@
-"""Finds and reads the files that hold a model's settings."""
+"""Finds and reads the files that configure a model. Where both speak, opserve.json wins over config.pbtxt."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from pathlib import Path
 
 from opserve._formats.documents import validate
+from opserve._models.configuration import Configuration
 from opserve._models.settings import ModelSettings
 from opserve_client._wire.json_data import parse_object
 
-IN_FOLDER, SUFFIX = "opserve.json", ".opserve.json"
+IN_FOLDER, SUFFIX, TRITON = "opserve.json", ".opserve.json", "config.pbtxt"
 _MAX_BYTES = 1 << 20
 
 
-def named(folder: Path, names: Iterable[str]) -> list[Path]:
-    """Return the files in a folder that have one of these names, in any letter case."""
-    wanted = {name.lower() for name in names}
+def _read_settings(file: Path) -> ModelSettings:
     try:
-        return sorted(entry for entry in folder.iterdir() if entry.name.lower() in wanted)
-    except OSError:
-        return []
+        if not file.is_file() or file.stat().st_size > _MAX_BYTES:
+            raise ValueError(f"it must be a file of at most {_MAX_BYTES} bytes")
+        return validate(ModelSettings, parse_object(file.read_bytes()), "the file")
+    except (OSError, ValueError) as error:
+        raise ValueError(f"{file.name}: {error}") from None
 
 
-def read_settings(files: list[Path]) -> ModelSettings:
-    """Read the one file among these, if there is one. Raise a ValueError that names the file if it is wrong."""
-    if len(files) > 1:
-        raise ValueError(f"{' and '.join(file.name for file in files)} both hold its settings; keep one")
-    for file in files:
-        try:
-            if not file.is_file() or file.stat().st_size > _MAX_BYTES:
-                raise ValueError(f"it must be a file of at most {_MAX_BYTES} bytes")
-            return validate(ModelSettings, parse_object(file.read_bytes()), "the file")
-        except (OSError, ValueError) as error:
-            raise ValueError(f"{file.name}: {error}") from None
-    return ModelSettings()
+def read_configuration(files: Collection[Path], folder: Path) -> Configuration:
+    """Read a model's files. Raise a ValueError that names the file if an opserve.json is wrong."""
+    configuration = Configuration(folder=folder)
+    own = sorted(file for file in files if file.name.lower() != TRITON)
+    for file in sorted({*files} - {*own})[:1]:
+        from opserve._repository.triton_config import read_triton_config  # Most servers start without protobuf.
+
+        configuration = read_triton_config(file)._replace(folder=file.parent)
+    if len(own) > 1:
+        raise ValueError(f"{' and '.join(file.name for file in own)} both hold its settings; keep one")
+    for settings in map(_read_settings, own):
+        given = {name: getattr(settings, name) for name in settings.model_fields_set}
+        configuration = configuration._replace(settings=configuration.settings.model_copy(update=given))
+    return configuration

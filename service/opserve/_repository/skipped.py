@@ -8,6 +8,7 @@ from itertools import islice
 from pathlib import Path
 
 from opserve._repository.layout import SHARD_INDEX, VERSION, entries, is_folder, name_of, top_entries
+from opserve._repository.settings_files import TRITON
 
 _MAX_DEPTH = 4  # It also ends a cycle of links.
 _MAX_VISITED = 10_000  # This many paths are looked at below one entry of the models folder.
@@ -40,10 +41,10 @@ def pointer_hint(path: Path) -> str | None:
     return None
 
 
-def _walk(path: Path, depth: int) -> Iterator[Path]:
+def walk(path: Path, depth: int) -> Iterator[Path]:
     yield path
     for entry in entries(path) if depth < _MAX_DEPTH else ():
-        yield from _walk(entry, depth + 1)
+        yield from walk(entry, depth + 1)
 
 
 def _folder_advice(folder: Path, depth: int) -> str | None:
@@ -52,8 +53,13 @@ def _folder_advice(folder: Path, depth: int) -> str | None:
     names = {entry.name.lower() for entry in entries(folder)}
     is_version = depth == 2 and VERSION.fullmatch(folder.name)
     if (is_version or names & {"config.pbtxt", "config.json"}) and not any(
-        path.name.lower().endswith(_MODEL_SUFFIXES) for path in islice(_walk(folder, depth), _MAX_VISITED)
+        path.name.lower().endswith(_MODEL_SUFFIXES) for path in islice(walk(folder, depth), _MAX_VISITED)
     ):
+        if TRITON in names:
+            from opserve._repository.triton_config import why_not_served  # Most servers start without protobuf.
+
+            if reason := why_not_served(folder / TRITON):
+                return reason
         if any(name.endswith(".safetensors") for name in names):
             return f"it holds weights, but no model; {_EXPORT}"
         return "it holds no model; put a model.onnx in it" if is_version or "config.pbtxt" in names else None
@@ -78,10 +84,15 @@ def find_skipped(root: Path, served: Collection[Path], names: Collection[str]) -
         skipped["."] = advice
     for entry in top_entries(root):
         found: dict[str, str] = {}
-        for path in islice(_walk(entry, 1), _MAX_VISITED):
+        for path in islice(walk(entry, 1), _MAX_VISITED):
             relative = path.relative_to(base)
             advise = _folder_advice if is_folder(path) else _file_advice
-            if path not in served and len(found) < _MAX_LISTED and (advice := advise(path, len(relative.parts))):
+            if (
+                path not in served
+                and path / TRITON not in served
+                and len(found) < _MAX_LISTED
+                and (advice := advise(path, len(relative.parts)))
+            ):
                 found[str(relative)] = f"{relative}: {advice}"
         if found and name_of(entry) not in names and name_of(entry) not in skipped:
             found = {name_of(entry): "; ".join(found.values())}

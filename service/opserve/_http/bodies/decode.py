@@ -63,6 +63,7 @@ def _from_protocol(body: memoryview, header_length: int | None) -> tuple[Request
     may_scan(header.scan_bytes)
     tensors = read_tensors(header.inputs, body, len(text), reserve_copy)
     request = Request(tensors, header.parameters.copy(), outputs=header.outputs, text_bytes=len(text))
+    request.class_counts = header.class_counts
     return request, Preferences(False, False, header.binary_by_output, request_id)
 
 

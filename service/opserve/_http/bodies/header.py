@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from opserve._core.classification import class_counts
 from opserve._formats.request_json import parse_request_json
 from opserve_client._wire.messages import Description, descriptions, named_entries, parameters_of
 from opserve_client._wire.tensors import BYTES, Buffer, WireError
-from opserve_kernels._api import BOOLEAN, TEXT_COST, Parameter, UnsupportedError, may_scan, show, suggest
+from opserve_kernels._api import BOOLEAN, TEXT_COST, Parameter, may_scan, show, suggest
 
 _MEMBERS = ("id", "inputs", "outputs", "parameters", "model_name", "model_version", "pipeline")
-_UNOFFERED = ("classification", "shared_memory_region")
 _BINARY_DATA = Parameter("binary_data", BOOLEAN, False, "")
 _MAX_KEPT_BYTES = 1 << 10
 _LEADING_ID = re.compile(rb'\{ ?"id" ?: ?"([-\w]+)"')  # Triton's and KServe's clients write it first.
@@ -25,6 +25,7 @@ class Header(NamedTuple):
     parameters: dict[str, Any]
     outputs: tuple[str, ...]
     binary_by_output: Mapping[str, bool]
+    class_counts: Mapping[str, int]
     scan_bytes: int  # Only BOOL and BYTES inputs are looked into. Others are views, unless they must be copied.
 
 
@@ -32,8 +33,6 @@ def _binary_by_output(outputs: Mapping[str, Any]) -> dict[str, bool]:
     binary = {}
     for name, entry in outputs.items():
         parameters = parameters_of(entry)
-        for extension in filter(parameters.get, _UNOFFERED):
-            raise UnsupportedError(f"this server does not offer the protocol's {extension} parameter")
         if parameters.get("binary_data") is not None:
             binary[name] = _BINARY_DATA.read(parameters["binary_data"])
     return binary
@@ -54,9 +53,10 @@ def _parse(text: Buffer) -> Header:
     parameters, inputs = parameters_of(members), descriptions(members, "inputs")
     if "pipeline" in members:
         parameters["pipeline"] = members["pipeline"]
+    counts = class_counts({name: parameters_of(entry) for name, entry in outputs.items()})
     scanned = [each for each in inputs if each.dtype.kind in "Ob"]
     scan_bytes = sum((each.binary_size or 0) * (TEXT_COST if each.dtype == BYTES else 1) for each in scanned)
-    return Header(request_id, inputs, parameters, tuple(outputs), _binary_by_output(outputs), scan_bytes)
+    return Header(request_id, inputs, parameters, tuple(outputs), _binary_by_output(outputs), counts, scan_bytes)
 
 
 _parse_recent = lru_cache(maxsize=512)(_parse)

@@ -1,0 +1,91 @@
+"""Presents a gRPC call, or one message of a stream, to the data plane."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, TypeAlias
+
+import grpc
+
+from opserve._core.context import RequestContext
+from opserve._dataplane.plane import DataPlane
+from opserve._dataplane.refusals import Refusal
+from opserve._observe.record import DISCONNECTED, RequestRecord
+
+Work: TypeAlias = Callable[["GrpcCall", RequestContext], Awaitable[bytes]]
+_STATUSES = {
+    "invalid_argument": grpc.StatusCode.INVALID_ARGUMENT,
+    "unsupported": grpc.StatusCode.UNIMPLEMENTED,
+    "unauthenticated": grpc.StatusCode.UNAUTHENTICATED,
+    "forbidden": grpc.StatusCode.PERMISSION_DENIED,
+    "not_found": grpc.StatusCode.NOT_FOUND,
+    "conflict": grpc.StatusCode.ABORTED,
+    "too_large": grpc.StatusCode.RESOURCE_EXHAUSTED,
+    "storage_full": grpc.StatusCode.RESOURCE_EXHAUSTED,
+    "disconnected": grpc.StatusCode.CANCELLED,
+    "overloaded": grpc.StatusCode.UNAVAILABLE,
+    "timeout": grpc.StatusCode.DEADLINE_EXCEEDED,
+    "internal": grpc.StatusCode.INTERNAL,
+}
+_MAX_DETAILS_BYTES = 2000  # Escaping may triple them, and clients take 8 KiB of metadata.
+_tasks: set[asyncio.Task[None]] = set()  # The event loop keeps only a weak reference.
+
+
+def details_of(refusal: Refusal) -> str:
+    return refusal.message.encode(errors="replace")[:_MAX_DETAILS_BYTES].decode(errors="ignore")
+
+
+class GrpcCall:
+    """It runs in a task of its own, since gRPC cancels a handler's, and the data plane's work must end in order."""
+
+    def __init__(self, plane: DataPlane, rpc: Any, path: str, labels: tuple[str, str], work: Work) -> None:
+        self.headers: Mapping[str, str] = dict(rpc.invocation_metadata() or ())
+        client = rpc.peer().partition(":")[2].rpartition(":")[0].replace("%5B", "").replace("%5D", "")
+        self.record = RequestRecord(self.headers.get("x-request-id"), client, "GRPC", path)
+        (self.record.kind, self.record.name), self.needs_key = labels, labels[0] != "probe"
+        self.plane, self.rpc, self.message_id, self._work = plane, rpc, "", work
+        loop = asyncio.get_running_loop()
+        self.outcome: asyncio.Future[bytes | Refusal] = loop.create_future()
+        self._ended: asyncio.Future[None] = loop.create_future()
+        self._context: RequestContext | None = None
+        _tasks.add(task := loop.create_task(plane.serve(self)))
+        task.add_done_callback(_tasks.remove)
+
+    def end(self, *_: object) -> None:
+        """Note that the outcome has been sent, or else that the caller has left or its deadline has passed."""
+        if not self._ended.done():
+            self._ended.set_result(None)
+            if self._context is not None:
+                self._context.cancel()
+
+    async def answer(self, context: RequestContext) -> None:
+        self._context = context
+        if self._ended.done():
+            context.cancel()
+        try:
+            reply = await self._work(self, context)
+        finally:
+            del self._work
+        context.account.shrink_to(2 * len(reply))
+        self.record.sent = len(reply)
+        self._settle(200, reply)
+        del reply
+        await self._ended  # The reply counts against the budget, and as in flight, until it has gone.
+
+    async def refuse(self, refusal: Refusal) -> None:
+        self._settle(refusal.status, refusal)
+
+    def _settle(self, status: int, outcome: bytes | Refusal) -> None:
+        self.record.status = DISCONNECTED if self._ended.done() else status
+        if not self.outcome.done():
+            self.outcome.set_result(outcome)
+
+    async def abort(self, refusal: Refusal) -> None:
+        trailers = ("opserve-code", refusal.code), ("x-request-id", self.record.id)
+        await self.rpc.abort(_STATUSES[refusal.code], details_of(refusal), trailers)
+
+    async def reply_or_abort(self) -> bytes:
+        self.rpc.add_done_callback(self.end)
+        if isinstance(outcome := await self.outcome, Refusal):
+            await self.abort(outcome)
+        assert isinstance(outcome, bytes)
+        return outcome

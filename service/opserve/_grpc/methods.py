@@ -1,0 +1,96 @@
+"""What each call that carries no tensors does. It returns its response as JSON, as its HTTP twin does."""
+
+import json
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple
+
+from google.protobuf import json_format
+
+from opserve._core.context import RequestContext
+from opserve._dataplane.plane import DataPlane
+from opserve._errors import NotFoundError
+from opserve_kernels._api import OpError, show
+
+INFERENCE, HEALTH = "inference.GRPCInferenceService", "grpc.health.v1.Health"
+Json = dict[str, Any]
+
+
+def serving_status(plane: DataPlane, service: str) -> str:
+    return "SERVICE_UNKNOWN" if service not in ("", INFERENCE) else "SERVING" if plane.is_ready else "NOT_SERVING"
+
+
+class Handlers(NamedTuple):
+    plane: DataPlane
+    context: RequestContext
+    request: Any
+
+    @property
+    def _model(self) -> tuple[str, str | None]:
+        return self.request.name, self.request.version or None
+
+    async def live(self) -> Json:
+        return {"live": self.plane.is_live}
+
+    async def ready(self) -> Json:
+        return {"ready": self.plane.is_ready}
+
+    async def check_health(self) -> Json:
+        if (status := serving_status(self.plane, self.request.service)) == "SERVICE_UNKNOWN":
+            raise NotFoundError(f"there is no service {show(self.request.service)}")
+        return {"status": status}
+
+    async def server_metadata(self) -> Json:
+        return self.plane.endpoints.server_metadata
+
+    async def model_ready(self) -> Json:
+        try:
+            self.plane.endpoints.check_model_ready(*self._model)
+        except OpError:  # tritonclient would raise an error, where over HTTP it returns False.
+            return {"ready": False}
+        return {"ready": True}
+
+    async def model_metadata(self) -> Json:
+        return await self.plane.endpoints.model_metadata(self.context, *self._model)
+
+    async def model_config(self) -> Json:
+        return {"config": await self.plane.endpoints.model_config(self.context, *self._model)}
+
+    async def model_statistics(self) -> Json:
+        name, version = self._model
+        return {"model_stats": self.plane.endpoints.model_statistics(name or None, version)}
+
+    async def repository_index(self) -> Json:
+        return {"models": await self.plane.endpoints.repository_index(self.request.ready)}
+
+    async def load_model(self) -> Json:
+        await self.plane.endpoints.load_model(self.context, self.request.model_name, self.request.parameters)
+        return {}
+
+    async def unload_model(self) -> Json:
+        await self.plane.endpoints.unload_model(self.context, self.request.model_name)
+        return {}
+
+
+class Method(NamedTuple):
+    handler: Callable[[Handlers], Awaitable[Json]]
+    labels: tuple[str, str] = ("other", "")  # These are its kind and name in the metrics. A probe needs no key.
+
+
+METHODS = {
+    "ServerLive": Method(Handlers.live, ("probe", "live")),
+    "ServerReady": Method(Handlers.ready, ("probe", "ready")),
+    "Check": Method(Handlers.check_health, ("probe", "ready")),
+    "ServerMetadata": Method(Handlers.server_metadata),
+    "ModelReady": Method(Handlers.model_ready),
+    "ModelMetadata": Method(Handlers.model_metadata),
+    "ModelConfig": Method(Handlers.model_config),
+    "ModelStatistics": Method(Handlers.model_statistics),
+    "RepositoryIndex": Method(Handlers.repository_index, ("repository", "")),
+    "RepositoryModelLoad": Method(Handlers.load_model, ("repository", "")),
+    "RepositoryModelUnload": Method(Handlers.unload_model, ("repository", "")),
+}
+
+
+def as_message(kind: Any, members: Json) -> bytes:
+    text = json.dumps(members, ensure_ascii=False).encode(errors="replace")  # A file's name may be any bytes.
+    return bytes(json_format.Parse(text, kind(), ignore_unknown_fields=True).SerializeToString())

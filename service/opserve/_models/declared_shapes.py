@@ -1,0 +1,77 @@
+"""The shapes that a config.pbtxt shows to callers, and the `reshape` between those and the model's own."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from opserve._models.configuration import Configuration
+from opserve._models.signature import Port
+from opserve_kernels._api import UNKNOWN, Shape, TensorSpec
+
+T = TypeVar("T")
+
+
+class _Reshape(NamedTuple):
+    """Two patterns of shapes with as many elements. Their variable sizes correspond, in order."""
+
+    source: Shape
+    target: Shape
+
+    @property
+    def is_valid(self) -> bool:
+        fixed = [math.prod(size for size in each if size != UNKNOWN) for each in self]
+        return self.source.count(UNKNOWN) == self.target.count(UNKNOWN) and fixed[0] == fixed[1] > 0
+
+    def apply(self, tensor: Any) -> Any | None:
+        """Reshape a tensor or its spec, or return None if it does not have the source's shape."""
+        pairs = list(zip(self.source, tensor.shape, strict=False))
+        if len(tensor.shape) != len(self.source) or any(UNKNOWN not in pair and pair[0] != pair[1] for pair in pairs):
+            return None
+        variable = (size for pattern, size in pairs if pattern == UNKNOWN)
+        shape = tuple(next(variable) if size == UNKNOWN else size for size in self.target)
+        return tensor._replace(shape=shape) if type(tensor) is TensorSpec else tensor.reshape(shape)
+
+
+def _fits(port: Port, shape: Shape) -> bool:
+    return min(shape, default=0) >= UNKNOWN and port.accepts(TensorSpec(port.dtype, shape))
+
+
+class DeclaredShapes:
+    def __init__(self, configuration: Configuration, inputs: Sequence[Port], outputs: Sequence[Port]) -> None:
+        self._batch_axes, config = configuration.batch_axes, configuration.triton
+        self.warnings: list[str] = []
+        self.inputs, self._to_model = self._read("input", config.input if config else (), inputs)
+        self.outputs, to_model = self._read("output", config.output if config else (), outputs)
+        self._from_model = {name: _Reshape(each.target, each.source) for name, each in to_model.items()}
+
+    def _read(self, kind: str, entries: Iterable[Any], ports: Sequence[Port]) -> tuple[list[Port], dict[str, _Reshape]]:
+        shown = {port.name: port for port in ports}
+        reshapes: dict[str, _Reshape] = {}
+        for entry in entries:
+            outer = (*self._batch_axes, *entry.dims)
+            reshape = _Reshape(outer, (*self._batch_axes, *entry.reshape.shape) if entry.HasField("reshape") else outer)
+            if (port := shown.get(entry.name)) is None:
+                self.warnings.append(f"config.pbtxt has the {kind} {entry.name!r}, which the model does not")
+            elif _fits(port, reshape.target) and reshape.is_valid and min(outer, default=0) >= UNKNOWN:
+                shown[port.name] = port._replace(shape=tuple(None if size == UNKNOWN else size for size in outer))
+                reshapes |= {port.name: reshape} if reshape.source != reshape.target else {}
+            elif entry.dims:
+                self.warnings.append(
+                    f"config.pbtxt's shape for the {kind} {entry.name!r} is ignored, since it does not lead to"
+                    f" the model's {port.shown_shape}"
+                )
+        return list(shown.values()), reshapes
+
+    def to_model(self, inputs: Mapping[str, T]) -> tuple[Mapping[str, T], bool]:
+        """Reshape the inputs. Also return whether the caller goes by the config, rather than the model's own shapes."""
+        reshaped = {
+            name: reshape.apply(inputs[name])
+            for name, reshape in self._to_model.items()
+            if inputs.get(name) is not None
+        }
+        done = {name: each for name, each in reshaped.items() if each is not None}
+        return {**inputs, **done} if done else inputs, len(done) == len(reshaped)
+
+    def from_model(self, outputs: Mapping[str, T]) -> dict[str, T]:
+        reshaped = ((name, each.apply(outputs[name])) for name, each in self._from_model.items() if name in outputs)
+        return {**outputs, **{name: each for name, each in reshaped if each is not None}}
