@@ -10,7 +10,7 @@ import pytest
 
 from opserve_client import Client, ForbiddenError, TransportError, UnauthenticatedError
 from tests.support import models
-from tests.support.server import Server, head, json_tensor, npy, read_reply, run_cli, step, wait_until
+from tests.support.server import Server, head, json_tensor, npy, read_reply, run_cli, self_signed, step, wait_until
 from tools.generate import ROOT
 
 FULL, READ = "full-7c1e9b", "read-52d0aa"
@@ -161,9 +161,7 @@ def test_no_auth_allows_any_host_but_no_other_origin(keyed):
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
 def test_tls(tmp_path, monkeypatch):
-    certificate, key = tmp_path / "certificate.pem", tmp_path / "key.pem"
-    options = "req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run(["openssl", *options.split(), "-out", certificate, "-keyout", key], check=True, capture_output=True)
+    certificate, key = self_signed(tmp_path)
     x = np.arange(3_000_000)
     with Server("--ssl-certfile", certificate, "--ssl-keyfile", key, "--api-key", FULL) as server:
         url = f"https://{server.address}"

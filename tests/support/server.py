@@ -128,7 +128,7 @@ def read_reply(link):
 
 
 class Server:
-    def __init__(self, *flags, command=OPSERVE, env=None, headers=None, **options):
+    def __init__(self, *flags, command=OPSERVE, env=None, headers=None, started="listening on", **options):
         self._headers = headers or {}
         self._log = tempfile.NamedTemporaryFile("w+")  # noqa: SIM115
         environment = {**os.environ, "OPSERVE_HTTP_PORT": "0", **(env or {})}
@@ -136,7 +136,7 @@ class Server:
             [*command, "serve", *map(str, flags)], stderr=self._log, env=environment, **options
         )
         deadline = time.monotonic() + 120
-        while not (found := re.search(r"listening on https?://\S+:(\d+)", self.log)):
+        while not (found := re.search(rf"{started} https?://\S+:(\d+)", self.log)):
             if self.process.poll() is not None or time.monotonic() > deadline:
                 self.process.kill()
                 raise RuntimeError(f"the server did not start: {self.log}")
@@ -148,6 +148,10 @@ class Server:
     @property
     def log(self):
         return Path(self._log.name).read_text()
+
+    @property
+    def grpc_address(self):
+        return "127.0.0.1:" + re.search(r"gRPC is on \S+:(\d+)", self.log)[1]
 
     def connect(self):
         return http.client.HTTPConnection(self.address, timeout=120)
@@ -245,6 +249,14 @@ class Server:
         self._log.close()
         _, traceback, rest = log.partition("Traceback")
         assert not traceback, rest[:5000]
+
+
+def self_signed(folder):
+    """Return the files of a new certificate for 127.0.0.1, and of its key."""
+    certificate, key = folder / "certificate.pem", folder / "key.pem"
+    options = "req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run(["openssl", *options.split(), "-out", certificate, "-keyout", key], check=True, capture_output=True)
+    return certificate, key
 
 
 def run_cli(*words, **options):
