@@ -33,7 +33,7 @@ bench-cuda:
 	.venv-bench-cuda/bin/python -m benchmarks.cuda
 
 fuzz: $(VENV)/.dev
-	$(BIN)/python -m tests.operations.fuzzing $(or $(ARGS),100000)
+	$(BIN)/python -m tests.fuzzing.run $(or $(ARGS),100000)
 
 soak: $(VENV)/.dev
 	$(BIN)/python -m tests.operations.soak $(or $(ARGS),600)

@@ -1,19 +1,25 @@
-"""The servers that requests are compared with: python -m benchmarks.peer_servers {socket,fastapi} PORT
+"""The servers that requests are compared with: python -m benchmarks.peer_servers KIND PORT
 
-Each is told what to do by its path alone, so neither pays for reading a header of its own.
+The HTTP ones are told what to do by the path alone, so neither pays for reading a header of its own.
 """
 
 import socket
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
+import grpc
 import numpy as np
 import uvicorn
+import uvloop
 from fastapi import FastAPI, Request, Response
+from tritonclient.grpc.service_pb2 import ModelInferRequest, ModelInferResponse
 
 import opserve_kernels
 from opserve_kernels._datatypes import Array
 
 WIDTH = 256
+GRPC_SERVICE, GRPC_OPTIONS = "inference.GRPCInferenceService", [("grpc.max_receive_message_length", -1)]
 
 
 def work(path: str, body: bytes | memoryview) -> Array:
@@ -57,5 +63,39 @@ def serve_fastapi(port: int) -> None:
     uvicorn.run(app, port=port, log_level="warning", timeout_keep_alive=600)
 
 
+def _model_infer(request: Any, context: object) -> Any:
+    result = work("sum" if request.model_name == "ops.sum" else "negate", request.raw_input_contents[0])
+    outputs = [{"name": "out", "datatype": "FP32", "shape": result.shape}]
+    return ModelInferResponse(id=request.id, outputs=outputs, raw_output_contents=[result.tobytes()])
+
+
+def _listening(server: Any, model_infer: Any, port: int) -> Any:
+    handler = grpc.unary_unary_rpc_method_handler(
+        model_infer, ModelInferRequest.FromString, ModelInferResponse.SerializeToString
+    )
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(GRPC_SERVICE, {"ModelInfer": handler})])
+    server.add_insecure_port(f"127.0.0.1:{port}")
+    return server
+
+
+def serve_grpc(port: int) -> None:
+    server = _listening(grpc.server(ThreadPoolExecutor(), options=GRPC_OPTIONS), _model_infer, port)
+    server.start()
+    server.wait_for_termination()
+
+
+def serve_grpc_asyncio(port: int) -> None:
+    async def model_infer(request: Any, context: object) -> Any:
+        return _model_infer(request, context)
+
+    async def serve() -> None:
+        server = _listening(grpc.aio.server(options=GRPC_OPTIONS), model_infer, port)
+        await server.start()
+        await server.wait_for_termination()
+
+    uvloop.run(serve())
+
+
 if __name__ == "__main__":
-    {"socket": serve_socket, "fastapi": serve_fastapi}[sys.argv[1]](int(sys.argv[2]))
+    servers = {"socket": serve_socket, "fastapi": serve_fastapi, "grpc": serve_grpc, "grpc-asyncio": serve_grpc_asyncio}
+    servers[sys.argv[1]](int(sys.argv[2]))

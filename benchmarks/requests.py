@@ -1,7 +1,9 @@
-"""Requests on loopback, beside a bare socket, FastAPI, tritonclient and ONNX Runtime: python -m benchmarks.requests"""
+"""Requests on loopback, beside bare servers, FastAPI, tritonclient and ONNX Runtime: python -m benchmarks.requests"""
 
+import itertools
 import multiprocessing
 import os
+import random
 import socket
 import subprocess
 import sys
@@ -12,11 +14,13 @@ from contextlib import closing, contextmanager
 from functools import partial
 from typing import Any
 
+import grpc
 import numpy as np
 import tritonclient.http as triton
+from tritonclient.grpc.service_pb2 import ModelInferRequest, ModelInferResponse
 
 from benchmarks.light_client import Connection, Message, op_message, requests_per_second
-from benchmarks.peer_servers import WIDTH, work
+from benchmarks.peer_servers import GRPC_OPTIONS, GRPC_SERVICE, WIDTH, work
 from benchmarks.process import wait_until_idle
 from benchmarks.timing import median_seconds
 from examples.local_server import free_port, local_server
@@ -86,6 +90,37 @@ def against_fastapi(port: int) -> None:
     row("4 KB with a header that is new each time, beside FastAPI", us, them, f"{us / them:.2f}x the time")
     us, them = np.max(rates, axis=0)
     print(f"| 32 connections, beside FastAPI | {us:.0f}/s | {them:.0f}/s | {us / them:.2f}x the rate |")
+
+
+def _grpc_calls(port: int, op: str, x: Array, parameters: dict[str, int]) -> Callable[[], bytes]:
+    """Return a function that sends a request with a new id. Its messages are made beforehand, and stay unparsed."""
+    infer = grpc.insecure_channel(f"127.0.0.1:{port}", GRPC_OPTIONS).unary_unary(f"/{GRPC_SERVICE}/ModelInfer")
+    request = ModelInferRequest(
+        model_name=f"ops.{op}",
+        parameters={name: {"int64_param": value} for name, value in parameters.items()},
+        inputs=[{"name": "x", "datatype": "FP32", "shape": x.shape}],
+        raw_input_contents=[x.tobytes()],
+    ).SerializeToString()
+    ids = (ModelInferRequest(id=random.randbytes(8).hex()) for _ in range(min((1 << 27) // x.nbytes, 1 << 15)))
+    messages = itertools.cycle([each.SerializeToString() + request for each in ids])
+    return lambda: bytes(infer(next(messages)))
+
+
+def against_bare_grpc(port: int) -> None:
+    with peer("grpc") as threaded, peer("grpc-asyncio") as looped:
+        for label, nbytes, op, path, parameters in (
+            ("4 KB", 4096, "sum", "sum", {"dims": 1}),
+            ("16 MB in", 16 << 20, "sum", "sum", {"dims": 1}),
+            ("16 MB in and out", 16 << 20, "multiply", "negate", {"y": -1}),
+        ):
+            x, ports = matrix(nbytes), {"opserve": port, "threads": threaded, "asyncio": looped}
+            runs = {name: _grpc_calls(each, op, x, parameters) for name, each in ports.items()}
+            for run in runs.values():
+                assert ModelInferResponse.FromString(run()).raw_output_contents[0] == work(path, x.data).tobytes()
+            seconds = median_seconds(runs, 0.6)
+            us = seconds.pop("opserve")
+            for kind, them in seconds.items():
+                row(f"gRPC, {label}, beside bare grpcio on {kind}", us, them, f"{us / them:.2f}x the time")
 
 
 def against_tritonclient(client: Client, port: int) -> None:
@@ -169,11 +204,14 @@ def starting() -> None:
 
 def main() -> None:
     print("| Measure | opserve | Peer | Ratio |\n| --- | --- | --- | --- |")
-    with local_server("--models", model_file(), "--model-name", "minilm") as server, Client(server.url) as client:
+    grpc_port = free_port()
+    flags = "--models", str(model_file()), "--model-name", "minilm", "--grpc-port", str(grpc_port)
+    with local_server(*flags) as server, Client(server.url) as client:
         wait_until_idle(server.pid)
         port = int(server.url.rpartition(":")[2])
         against_bare_socket(port)
         against_fastapi(port)
+        against_bare_grpc(grpc_port)
         against_tritonclient(client, port)
         against_ort_in_process(client)
         tail_latency(port)

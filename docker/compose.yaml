@@ -6,11 +6,12 @@ services:
   opserve: &server
     build: {context: .., dockerfile: docker/Dockerfile}
     image: opserve
-    ports: ["8000:8000"]
+    ports: ["8000:8000", "8001:8001"]
     environment:
       OPSERVE_API_KEY: ${OPSERVE_API_KEY:?the server needs a key}
       OPSERVE_READ_KEY: ${OPSERVE_READ_KEY:-}
       OPSERVE_DATA: /data
+      OPSERVE_GRPC_PORT: "8001"
     volumes:
       - ${MODELS:-../models}:/models:ro
       - data:/data

@@ -19,11 +19,11 @@ spec:
       containers:
         - name: opserve
           image: opserve:0.1.0
-          args: [serve, --strict-readiness]
+          args: [serve, --grpc-port=8001, --strict-readiness]
           env:
             - name: OPSERVE_READ_KEY
               valueFrom: {secretKeyRef: {name: opserve, key: read-key}}
-          ports: [{name: http, containerPort: 8000}]
+          ports: [{name: http, containerPort: 8000}, {name: grpc, containerPort: 8001}]
           startupProbe: {httpGet: {path: /v2/health/live, port: http}, periodSeconds: 2, failureThreshold: 300}
           livenessProbe: {httpGet: {path: /v2/health/live, port: http}, timeoutSeconds: 5}
           readinessProbe: {httpGet: {path: /v2/health/ready, port: http}, periodSeconds: 5, timeoutSeconds: 3}
@@ -46,4 +46,6 @@ metadata:
   name: opserve
 spec:
   selector: {app: opserve}
-  ports: [{name: http, port: 8000, targetPort: http}]
+  ports:
+    - {name: http, port: 8000, targetPort: http}
+    - {name: grpc, port: 8001, targetPort: grpc, appProtocol: kubernetes.io/h2c}

@@ -19,13 +19,13 @@ spec:
       containers:
         - name: opserve
           image: opserve:0.1.0
-          args: [serve, --strict-readiness, --data=/data/tensors]
+          args: [serve, --grpc-port=8001, --strict-readiness, --data=/data/tensors]
           env:
             - name: OPSERVE_API_KEY
               valueFrom: {secretKeyRef: {name: opserve, key: api-key}}
             - name: OPSERVE_READ_KEY
               valueFrom: {secretKeyRef: {name: opserve, key: read-key}}
-          ports: [{name: http, containerPort: 8000}]
+          ports: [{name: http, containerPort: 8000}, {name: grpc, containerPort: 8001}]
           startupProbe: {httpGet: {path: /v2/health/live, port: http}, periodSeconds: 2, failureThreshold: 300}
           livenessProbe: {httpGet: {path: /v2/health/live, port: http}, timeoutSeconds: 5}
           readinessProbe: {httpGet: {path: /v2/health/ready, port: http}, periodSeconds: 5, timeoutSeconds: 3}
@@ -48,4 +48,6 @@ metadata:
   name: opserve-writable
 spec:
   selector: {app: opserve-writable}
-  ports: [{name: http, port: 8000, targetPort: http}]
+  ports:
+    - {name: http, port: 8000, targetPort: http}
+    - {name: grpc, port: 8001, targetPort: grpc, appProtocol: kubernetes.io/h2c}

@@ -21,7 +21,12 @@ from tests.triton.test_clients import FOR_EVER, X, edge_values
 INFER, HEALTH = "/inference.GRPCInferenceService/ModelInfer", "/grpc.health.v1.Health/"
 SERVING, NOT_SERVING = b"\x08\x01", b"\x08\x02"
 CONTENTS = {
-    "bool": "bool", "float32": "fp32", "float64": "fp64", "object": "bytes", "int64": "int64", "uint64": "uint64",
+    "bool": "bool",
+    "float32": "fp32",
+    "float64": "fp64",
+    "object": "bytes",
+    "int64": "int64",
+    "uint64": "uint64",
     **{f"{u}int{bits}": f"{u}int" for u in ("", "u") for bits in (8, 16, 32)},
 }
 
@@ -208,7 +213,7 @@ def test_keys_health_the_budget_and_open_streams_at_the_end(tmp_path):
             channel.unary_unary(HEALTH + "Check")(b"\x0a\x05other")
         [error] = streamed(client, [("double", {"x": X})])
         assert "UNAUTHENTICATED" in error
-        with pytest.raises(Exception, match="RESOURCE_EXHAUSTED.*memory"):
+        with pytest.raises(Exception, match=r"RESOURCE_EXHAUSTED.*memory"):
             client.run("double", {"x": X.repeat(800_000)}, headers=key)
         assert streamed(client, [("secret-3f9", {}), ("double", {"x": X})], headers=key)[1] == ("1", [2, 4, 6])
         watch, ended = channel.unary_stream(HEALTH + "Watch")(b""), queue.Queue()

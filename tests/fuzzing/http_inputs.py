@@ -1,0 +1,94 @@
+"""Makers of HTTP requests. Each returns a path, a body and headers."""
+
+import gzip
+import json
+import re
+import zlib
+
+import numpy as np
+
+from tests.fuzzing.changes import changed_bytes, changed_json
+from tests.support.server import HEADER_LENGTH, binary_request, json_tensor, model_step, npy, step
+
+X, IDS = np.arange(12, dtype=np.float32).reshape(3, 4), np.array([2, 0, 1])
+PIPELINE = {
+    "format": 1,
+    "inputs": [{"name": "x", "datatype": "INT64", "shape": [-1]}],
+    "steps": [
+        step("rows", "gather", x="@table", indices="$x", axis=0),
+        step("bags", "segment_sum", data="$rows", segment_ids=[0, 0, 1], num_segments=2),
+        step("flat", "reshape", x="$bags", shape=[-1]),
+        model_step("net", "double", x="$flat"),
+        step("best", "top_k", x="$net.y", k=2),
+        step("kept", "add", x="$best.values", y=1, out="@kept"),
+    ],
+    "outputs": {"out": "$best.indices"},
+}
+
+
+def binary(rng):
+    path, (body, headers) = rng.choice(
+        [
+            (
+                "/v2/ops/gather",
+                binary_request({"x": X, "indices": IDS}, {"axis": 0}, outputs=[{"name": "out"}], id="a"),
+            ),
+            ("/v2/tensors/sent", binary_request({"x": X}, {"timeout": 10**9})),
+            ("/v2/models/double/infer", binary_request({"x": X[0]})),
+        ]
+    )
+    length = int(headers[HEADER_LENGTH])
+    header, tensors = changed_json(rng, json.loads(body[:length])), body[length:]
+    length = rng.choice([len(header)] * 20 + [0, len(header) - 1, len(header) + 1, -1, "x", 2**70])
+    return (
+        path,
+        changed_bytes(rng, header + tensors) if rng.random() < 0.3 else header + tensors,
+        {HEADER_LENGTH: length},
+    )
+
+
+def json_only(rng):
+    path, tensor = rng.choice(
+        [
+            ("/v2/ops/sum", json_tensor("x", X.tolist())),
+            ("/v2/models/text/infer", json_tensor("a", ["b", "c"], "BYTES")),
+        ]
+    )
+    return path, changed_json(rng, {"inputs": [tensor], "parameters": {"dims": [0], "keep_dim": True}}), {}
+
+
+def npy_file(rng):
+    file = npy(rng.choice([X, X.T, X.astype(">f4"), X[0, 0], X[:0], np.array(["ab", "c"])]))
+    if rng.random() < 0.5:  # Keep the header's length true, so that the change reaches its parser.
+        end = file.index(b"\n") + 1
+        text = changed_bytes(rng, file[10:end].rstrip()) + b"\n"
+        file = file[:8] + len(text).to_bytes(2, "little") + text + file[end:]
+    else:
+        file = changed_bytes(rng, file)
+    return rng.choice(["/v2/ops/sum", "/v2/tensors/sent", "/v2/models/text/infer"]), file, {}
+
+
+def form(rng):
+    parts = ((b'"x"; filename="x.npy"', npy(X)), (b"indices", npy(IDS)), (b'"axis"', b"0"))
+    body = b"".join(b"--edge\r\nContent-Disposition: form-data; name=%s\r\n\r\n%s\r\n" % part for part in parts)
+    kind = b"multipart/form-data; boundary=edge"
+    kind = re.sub(rb"[\x00-\x1f\x7f]", b"", changed_bytes(rng, kind)).strip() if rng.random() < 0.2 else kind
+    return "/v2/ops/gather", changed_bytes(rng, body + b"--edge--\r\n"), {"Content-Type": kind}
+
+
+def pipeline(rng):
+    document = json.loads(changed_json(rng, PIPELINE))
+    headers = {"Idempotency-Key": str(rng.random())} if rng.random() < 0.3 else {}
+    return (
+        "/v2/pipeline",
+        json.dumps({"inputs": [json_tensor("x", IDS.tolist(), "INT64")], "pipeline": document}),
+        headers,
+    )
+
+
+def compressed(rng):
+    coding, compress = rng.choice([("gzip", lambda data: gzip.compress(data, mtime=0)), ("deflate", zlib.compress)])
+    return "/v2/ops/sum", changed_bytes(rng, compress(npy(X))), {"Content-Encoding": coding}
+
+
+MAKERS = (binary, binary, json_only, npy_file, npy_file, form, form, pipeline, pipeline, compressed)
