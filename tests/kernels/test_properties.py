@@ -36,6 +36,7 @@ def test_every_op_has_kernels_and_cases(backend):
 
 
 @pytest.mark.parametrize("op", OPS.values(), ids=OPS)
+@pytest.mark.thorough
 def test_the_cases_catch_a_wrong_answer(op):
     def last_element_changed(**arguments):
         result = call(op.name, **arguments)

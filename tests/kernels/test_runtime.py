@@ -114,6 +114,7 @@ print(os.wait()[1])
     assert python(code) == "0"
 
 
+@pytest.mark.thorough
 def test_it_works_with_nowhere_to_cache(unwritable_install):
     assert python(COUNT_COMPILES, **unwritable_install, XDG_CACHE_HOME=os.devnull, HOME=os.devnull) == "4.5 True"
 
@@ -222,6 +223,7 @@ def test_a_remembered_call_is_told_from_one_that_only_looks_alike():
             call("cast", x=x * 100, datatype="INT8")
 
 
+@pytest.mark.thorough
 def test_the_pool_works_after_a_fork():
     code = """
 import os, numpy as np

@@ -139,6 +139,7 @@ def test_a_slow_upload_and_an_idle_connection_do_not(impatient):
         assert read_reply(link).status == 200
 
 
+@pytest.mark.thorough
 def test_an_idle_connection_is_closed_in_the_end():
     sooner = "import opserve._cli, opserve._http.connection as c; c._IDLE_SECONDS = 0.5; opserve._cli.main()"
     with (
@@ -150,6 +151,7 @@ def test_an_idle_connection_is_closed_in_the_end():
 
 
 @pytest.mark.parametrize("path", ["/v2/ops/add?x=@wide&y=1&binary_data_output=true", "/v2/tensors/wide"])
+@pytest.mark.thorough
 def test_a_stalled_reader_times_out(impatient, path):
     assert impatient.op("full", shape=[10**7], value=1, out="@wide").status == 200
     with impatient.socket(head("POST" if "ops" in path else "GET", path)) as link:

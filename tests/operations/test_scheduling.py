@@ -62,6 +62,7 @@ def is_idle(server):
     return server.cpu_seconds() - before < 0.05
 
 
+@pytest.mark.thorough
 def test_abandoned_endless_runs_leave_the_cpu_idle(counting):
     with ExitStack() as links:
         for _ in range(14):

@@ -73,10 +73,14 @@ class RandomPipeline:
                 self.add("gather_nd", x=source, index=at)
 
 
-@pytest.mark.parametrize("first_seed", [0, *(pytest.param(n, marks=pytest.mark.thorough) for n in range(50, 300, 50))])
-def test_a_pipeline_equals_its_steps(server, backend, first_seed):
+@pytest.mark.parametrize(
+    "seeds",
+    [range(12), *(pytest.param(range(n, n + 48), marks=pytest.mark.thorough) for n in range(12, 300, 48))],
+    ids=str,
+)
+def test_a_pipeline_equals_its_steps(server, backend, seeds):
     outcomes = set()
-    for seed in range(first_seed, first_seed + 50):
+    for seed in seeds:
         made = RandomPipeline(seed)
         outputs = {reference: reference for reference in made.values}
         outcomes.add(made.error is None)

@@ -24,6 +24,7 @@ def begin_download(server, name):
     return connection.getresponse()
 
 
+@pytest.mark.thorough
 def test_no_read_is_torn_and_no_write_is_lost(storage):
     index, ones = np.arange(2048)[:, None], np.ones((2048, 64), np.int32)
     with Server(*storage) as server, ThreadPoolExecutor(6) as threads:
@@ -56,6 +57,7 @@ def test_a_stalled_download_shows_one_version_and_holds_no_writer_up(storage):
 
 
 @pytest.mark.parametrize("pressure", ["row writes", "a new tensor"])
+@pytest.mark.thorough
 def test_a_download_that_outgrows_the_budget_is_cut_off(pressure):
     with Server("--max-memory-bytes", 90_000_000) as server:
         server.op("full", shape=[20_000, 1000], value=0, datatype="FP32", out="@t")

@@ -191,6 +191,7 @@ def test_no_acknowledged_write_is_lost_to_sigkill(tmp_path, writers, marks):
     assert len(ledger.acknowledged) > 100
 
 
+@pytest.mark.thorough
 def test_checkpoints_bound_the_folder(tmp_path):
     index, ones = np.arange(256)[:, None], np.ones((256, 1024), np.float32)
     with Server("--data", tmp_path) as server:
@@ -305,6 +306,7 @@ def fill_with_writes(server):
     raise AssertionError("the disk never filled")
 
 
+@pytest.mark.thorough
 def test_a_full_disk(tmp_path):
     mounted = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=4m none "$0" && exec "$@"', tmp_path]
     if not shutil.which("unshare") or subprocess.run([*mounted, "true"], capture_output=True).returncode:

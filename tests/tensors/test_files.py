@@ -144,6 +144,7 @@ def test_shards_and_lone_weights_in_a_folder(tmp_path):
 
 
 @pytest.mark.parametrize("new", [TABLE + 1, np.int8([1]), np.ones((9000, 9))], ids=["same size", "smaller", "larger"])
+@pytest.mark.thorough
 def test_a_file_that_is_overwritten_in_place_gives_the_new_table_or_an_error(tmp_path, new):
     np.save(path := tmp_path / "t.npy", TABLE if new.shape == TABLE.shape else np.ones((1000, 8)))
     with Server("--models", tmp_path) as server:

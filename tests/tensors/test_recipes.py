@@ -21,6 +21,7 @@ def recipes():
     return names
 
 
+@pytest.mark.thorough
 def test_a_backup_restores_every_datatype(recipes, tmp_path):
     kinds = (bfloat16, np.float16, bool, np.uint64, np.complex64)
     tensors = {f"t.{n}": np.arange(6).reshape(2, 3).astype(kind) for n, kind in enumerate(kinds)}

@@ -173,6 +173,7 @@ def test_keys_tls_and_the_size_limit(guarded, kind):
         assert refusal(client, client.run, "double", {"x": X.repeat(1000)}, **bearer("full"))[0] == "RESOURCE_EXHAUSTED"
 
 
+@pytest.mark.thorough
 def test_sigterm_finishes_what_each_client_began(tmp_path):
     def call(kind):
         with Triton(server, kind) as client:

@@ -211,7 +211,7 @@ def test_keys_health_the_budget_and_open_streams_at_the_end(tmp_path):
         assert channel.unary_unary(HEALTH + "Check")(b"") == SERVING
         with pytest.raises(grpc.RpcError, match="NOT_FOUND"):
             channel.unary_unary(HEALTH + "Check")(b"\x0a\x05other")
-        [error] = streamed(client, [("double", {"x": X})])
+        [error] = streamed(client, [])  # A stream is refused as it opens, so a request could not be sure to follow.
         assert "UNAUTHENTICATED" in error
         with pytest.raises(Exception, match=r"RESOURCE_EXHAUSTED.*memory"):
             client.run("double", {"x": X.repeat(800_000)}, headers=key)

@@ -90,6 +90,7 @@ def test_polling_loads_tables_too(polled):
     assert server.fetch("rows").tolist() == [1]
 
 
+@pytest.mark.thorough
 def test_a_file_is_not_loaded_while_it_is_being_copied(tmp_path):
     models.scale(source := tmp_path / ".source", 6)
     with Server("--models", tmp_path, "--poll-seconds", 1) as server:
