@@ -75,7 +75,7 @@ class RandomPipeline:
 
 @pytest.mark.parametrize(
     "seeds",
-    [range(12), *(pytest.param(range(n, n + 48), marks=pytest.mark.thorough) for n in range(12, 300, 48))],
+    [range(300, 312), *(pytest.param(range(n, n + 50), marks=pytest.mark.thorough) for n in range(0, 300, 50))],
     ids=str,
 )
 def test_a_pipeline_equals_its_steps(server, backend, seeds):
