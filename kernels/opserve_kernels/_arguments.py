@@ -1,7 +1,7 @@
 """Turns a caller's arguments into the tensors and parameters that an op declares."""
 
 from collections.abc import Container, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -9,16 +9,30 @@ from opserve_kernels._catalogue.axes import mixed_type
 from opserve_kernels._catalogue.declaration import Op, ScalarRule, Tensor, TensorOrSpec, TensorSpec
 from opserve_kernels._catalogue.numbers import Number, list_as_tensor, number_as_tensor, with_exact_integers
 from opserve_kernels._catalogue.parameters import MAX_RANK, NUMBER
-from opserve_kernels._datatypes import INEXACT, INT64, NAMES, Array, DType, names_of
+from opserve_kernels._datatypes import BYTES, INEXACT, INT64, NAMES, Array, DType, names_of
 from opserve_kernels._errors import DatatypeError, InvalidArgumentError, show, suggest
 from opserve_kernels._placement import DeviceTensor
 
+T = TypeVar("T")
 _UNTYPED = frozenset({bool, int, float, str, dict, list, tuple})
+
+
+def with_declared_names(op: Op, arguments: dict[str, T]) -> dict[str, T]:
+    """Return the arguments under the names that the op declares, in place of NumPy's and PyTorch's."""
+    if op.spellings.keys().isdisjoint(arguments):
+        return arguments
+    given: dict[str, str] = {}
+    for name in arguments:
+        if (earlier := given.setdefault(op.spellings.get(name, name), name)) != name:
+            raise InvalidArgumentError(f"{earlier} and {name} are the same argument of {op.name}; give one of them")
+    return {declared: arguments[name] for declared, name in given.items()}
 
 
 def check_names(op: Op, arguments: Mapping[str, Any]) -> None:
     for name in arguments:
         if name not in op.argument_names:
+            if name in op.false_friends:
+                raise InvalidArgumentError(f"{op.name} has no argument {name!r}: {op.false_friends[name]}")
             known = ", ".join(op.argument_names)
             raise InvalidArgumentError(
                 f"{op.name} has no argument {show(name)} (it takes {known}){suggest(name, op.argument_names)}"
@@ -62,6 +76,8 @@ def read_tensors(op: Op, arguments: Mapping[str, Any]) -> dict[str, Any]:
                 raise InvalidArgumentError(f"{op.name} needs the tensor {tensor.name!r}")
         elif type(value) is TensorSpec or type(value) is DeviceTensor:
             typed[tensor.name] = _checked(op, tensor, value)
+        elif BYTES in tensor.datatypes and (text := _as_text(tensor.name, value)) is not None:
+            typed[tensor.name] = _checked(op, tensor, text)
         elif type(value) in _UNTYPED:
             untyped.append(tensor)
         else:
@@ -99,6 +115,25 @@ def _as_array(name: str, value: Any) -> Array:
         if _is_plain(array)
         else np.require(array, array.dtype if array.dtype.isnative else array.dtype.newbyteorder("="), ["C", "A"])
     )
+
+
+def _is_string_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind in "SU"
+
+
+def _as_text(name: str, value: Any) -> Array | None:
+    """Return bytes, a list of strings or an array of them as a BYTES tensor, and None for anything else."""
+    first = value
+    while isinstance(first, list | tuple) and first:
+        first = first[0]
+    if isinstance(value, str) or not (isinstance(first, bytes | str) or _is_string_array(first)):
+        return None
+    items = np.array(value, BYTES)  # Strings of a fixed width would lose their trailing zero bytes.
+    try:
+        encoded = (item if isinstance(item, bytes) else item.encode() for item in items.flat)
+        return np.fromiter(encoded, BYTES, items.size).reshape(items.shape)
+    except (AttributeError, UnicodeEncodeError):
+        raise InvalidArgumentError(f"{name} mixes text with other values: {show(value)}") from None
 
 
 def _from_list(tensor: Tensor, values: object, typed: Mapping[str, Array]) -> Array:

@@ -3,7 +3,7 @@
 import importlib
 from collections.abc import Callable, Mapping
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from opserve_kernels._blocking import may_block
 from opserve_kernels._errors import InvalidArgumentError, UnsupportedError, show
@@ -49,9 +49,9 @@ def backend_named(name: object) -> str:
 
 
 @cache
-def kernels_of(backend: str) -> Mapping[str, Callable[..., None]]:
+def kernels_of(backend: str) -> Mapping[str, Callable[..., Any]]:
     """Return a back end's kernels by op name."""
     may_block()
     with no_fork:
-        kernels: Mapping[str, Callable[..., None]] = importlib.import_module(BACKENDS[backend]).KERNELS
+        kernels: Mapping[str, Callable[..., Any]] = importlib.import_module(BACKENDS[backend]).KERNELS
     return kernels

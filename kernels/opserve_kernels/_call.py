@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from opserve_kernels._arguments import with_declared_names
 from opserve_kernels._backends import NATIVE, backend_named
 from opserve_kernels._catalogue import find_op
 from opserve_kernels._engine import bind, check_values, run
@@ -19,6 +20,7 @@ def call(op: str, /, *, backend: str = NATIVE, **arguments: Any) -> Any:
     An in-place op overwrites the caller's array when the datatype stays, and returns the result either way.
     """
     variant, backend = find_op(op), backend_named(backend)
+    arguments = with_declared_names(variant.op, arguments)
     bound = check_values(bind(variant, arguments), usable_memory())
     name = variant.mutates
     if not (name and isinstance(arguments[name], np.ndarray) and bound.plan.out.dtype == bound.tensors[name].dtype):

@@ -1,4 +1,4 @@
-"""The 15 datatypes, as NumPy dtypes under their protocol names."""
+"""The 15 numeric datatypes and BYTES, as NumPy dtypes under their protocol names."""
 
 from functools import cache
 from typing import Any, TypeAlias
@@ -22,7 +22,8 @@ DATATYPES: dict[str, DType] = {
     "COMPLEX64": np.dtype(np.complex64),
     "COMPLEX128": np.dtype(np.complex128),
 }
-NAMES = {dtype: name for name, dtype in DATATYPES.items()}
+BYTES: DType = np.dtype(object)  # Each element is a `bytes` object. An op takes these only if it says so.
+NAMES = {dtype: name for name, dtype in DATATYPES.items()} | {BYTES: "BYTES"}
 
 (BOOL, UINT8, UINT16, UINT32, UINT64, INT8, INT16, INT32, INT64, FP16, BF16, FP32, FP64, COMPLEX64, COMPLEX128) = (
     DATATYPES.values()
@@ -35,14 +36,15 @@ HALVES = frozenset({FP16, BF16})
 FLOATS = HALVES | {FP32, FP64}
 COMPLEX = frozenset({COMPLEX64, COMPLEX128})
 INEXACT = FLOATS | COMPLEX
-INDICES = frozenset({INT32, INT64})
-EVERY = frozenset(NAMES)
+INDICES = frozenset({INT32, INT64})  # Kernels get their indices in one of these types.
+EVERY = frozenset(DATATYPES.values())
+ORDERED = EVERY - COMPLEX
 _COMPONENTS = {COMPLEX64: FP32, COMPLEX128: FP64}
 
 
 def names_of(dtypes: frozenset[DType]) -> list[str]:
     """Return the protocol names of a set of dtypes, in the order of `DATATYPES`."""
-    return [name for name, dtype in DATATYPES.items() if dtype in dtypes]
+    return [name for dtype, name in NAMES.items() if dtype in dtypes]
 
 
 @cache

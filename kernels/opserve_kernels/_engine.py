@@ -6,14 +6,14 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from opserve_kernels._arguments import check_names, read_parameters, read_tensors
-from opserve_kernels._backends import ORT_CUDA, cuda_device, kernels_of
+from opserve_kernels._backends import NATIVE, ORT_CUDA, cuda_device, kernels_of
 from opserve_kernels._blocking import may_scan
 from opserve_kernels._catalogue.declaration import UNKNOWN, Op, OpVariant, Plan, TensorOrSpec, TensorSpec
 from opserve_kernels._catalogue.parameters import MAX_RANK
-from opserve_kernels._datatypes import NAMES, Array, DType, Shape
-from opserve_kernels._errors import InvalidArgumentError, TooLargeError
+from opserve_kernels._datatypes import BYTES, INDICES, NAMES, Array, DType, Shape
+from opserve_kernels._errors import InvalidArgumentError, TooLargeError, UnsupportedError
 from opserve_kernels._memory import empty
-from opserve_kernels._native.bounds import check_bounds
+from opserve_kernels._native.bounds import check_bounds, usual_indices
 from opserve_kernels._placement import Allocation, DeviceTensor, on_device, on_host
 
 
@@ -23,6 +23,10 @@ class BoundOp(NamedTuple):
     op: Op
     tensors: dict[str, Array]
     plan: Plan
+
+    @property
+    def is_native_only(self) -> bool:
+        return self.op.native_only or self.plan.out.dtype == BYTES
 
     def with_tensors(self, tensors: dict[str, Array]) -> "BoundOp":
         """Return the same plan on tensors of the same datatypes and shapes."""
@@ -93,9 +97,12 @@ def check_results_fit(plan: Plan, max_bytes: int) -> None:
 
 
 def check_values(bound: BoundOp, max_bytes: int) -> BoundOp:
-    """Check that the results fit, and every value that has a rule. After that, only `unsupported` can stop the op."""
-    _, tensors, plan = bound
+    """Check that the results fit, and every value that has a rule. Return the op as its kernels need it."""
+    op, tensors, plan = bound
     check_results_fit(plan, max_bytes)
+    for name in op.index_names:
+        if name in tensors and tensors[name].dtype not in INDICES:
+            bound = bound.with_tensors(tensors := tensors | {name: usual_indices(name, on_host(tensors[name]))})
     for bounds in plan.bounds:
         check_bounds(on_host(tensors[bounds.tensor]), bounds)
     if plan.check_values is not None:
@@ -107,7 +114,11 @@ def run(bound: BoundOp, backend: str, out: Array | None = None, *, keep_on_devic
     """Return the op's outputs by name. They lie in new memory of the host, unless a lone one is to go in `out`."""
     op, tensors, plan = bound
     specs, needs_kernel = (plan.out, *plan.extra_outputs), plan.constant is None and 0 not in plan.out.shape
-    if backend == ORT_CUDA and needs_kernel:
+    if backend != NATIVE and bound.is_native_only:
+        raise UnsupportedError(f"{op.name}{'' if op.native_only else ' of BYTES'} runs only on the native back end")
+    if UNKNOWN in plan.out.shape:
+        outputs = kernels_of(backend)[op.name](**bound.on_host().tensors, **plan.settings)
+    elif backend == ORT_CUDA and needs_kernel:
         outputs = [on_device(dtype, shape, Allocation(cuda_device())) for dtype, shape in specs]
         kernels_of(backend)[op.name](*outputs, **tensors, **plan.settings)
         if not keep_on_device:

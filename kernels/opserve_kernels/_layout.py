@@ -3,11 +3,14 @@
 import math
 from functools import lru_cache
 from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 
+from opserve_kernels._blocking import may_scan
 from opserve_kernels._datatypes import Array, Shape
 from opserve_kernels._memory import charge_memory
+from opserve_kernels._placement import on_host
 
 
 @lru_cache(maxsize=1024)
@@ -45,3 +48,46 @@ def ids_from_offsets(offsets: Array, count: int) -> Array:
     """Return the id of the part that each of `count` items is in, given the offsets where the parts begin."""
     charge_memory(8 * count + 24 * offsets.size)
     return np.arange(offsets.size).repeat(np.diff(offsets, append=count))
+
+
+def line_starts(shape: Shape, axis: int) -> tuple[Array, int]:
+    """Return the flat position at which each line along `axis` starts, and the distance between its elements."""
+    outer, length, inner = around(shape, axis)
+    may_scan(16 * outer * inner)
+    charge_memory(16 * outer * inner)
+    starts = np.arange(outer)[:, None] * (length * inner) + np.arange(inner)
+    return starts.reshape(*shape[:axis], 1, *shape[axis + 1 :]), inner
+
+
+class Bags(NamedTuple):
+    """The arguments of `embedding_bag` that say which rows go where."""
+
+    indices: Array
+    segment_ids: Array | None = None
+    offsets: Array | None = None
+    weights: Array | None = None
+
+    def without_padding(self, padding: int | None) -> "Bags":
+        """Return the same bags with ids or offsets. If there is an index to leave out, `indices` gets rank 1."""
+        indices, ids, offsets, weights = self
+        if ids is None and offsets is None:  # Each row of the indices is a bag.
+            charge_memory(8 * len(indices))
+            offsets, indices = np.arange(0, indices.size, indices.shape[1]), indices.ravel()
+            weights = None if weights is None else weights.ravel()
+        if padding is None:
+            return Bags(indices, ids, offsets, weights)
+        may_scan(64 * indices.size)
+        charge_memory(25 * indices.size)
+        indices = on_host(indices)
+        ids = flat_ids(ids_from_offsets(on_host(offsets), len(indices)) if ids is None else on_host(ids), indices)
+        kept = indices.ravel() != padding
+        return Bags(indices.ravel()[kept], ids[kept], None, None if weights is None else on_host(weights).ravel()[kept])
+
+
+def flat_ids(segment_ids: Array, indices: Array) -> Array:
+    """Return an id for every index. Each position along the trailing axes of `indices` gets its own bags."""
+    if indices.ndim == 1:
+        return segment_ids
+    charge_memory(16 * indices.size)
+    positions = indices.size // len(indices)
+    return (np.multiply(segment_ids, positions, dtype=np.int64)[:, None] + np.arange(positions)).ravel()

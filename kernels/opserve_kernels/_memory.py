@@ -58,7 +58,7 @@ def charge_memory(nbytes: int) -> None:
 def empty(shape: Shape, dtype: DType) -> Array:
     """Return an array as `np.empty` does, and charge its memory."""
     charge_memory(nbytes := math.prod(shape) * dtype.itemsize)
-    return np.empty(shape, dtype) if nbytes < _POOLED_BYTES else _pool.lend(shape, dtype, nbytes)
+    return np.empty(shape, dtype) if nbytes < _POOLED_BYTES or dtype.hasobject else _pool.lend(shape, dtype, nbytes)
 
 
 def set_pool_limit(nbytes: int) -> None:

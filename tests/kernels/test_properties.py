@@ -11,11 +11,12 @@ from opserve_kernels._backends import kernels_of
 from opserve_kernels._catalogue import OPS, VARIANTS
 from opserve_kernels._check import CASE_MAKERS
 from opserve_kernels._check.runner import SMALL_AND_VECTOR_SIZES, THREADED_BYTES, cases, datatypes_of, difference, judge
-from opserve_kernels._datatypes import COMPLEX, FP32, FP64, INT32, INT64, NAMES
+from opserve_kernels._datatypes import BYTES, COMPLEX, FP32, FP64, INT32, INT64, NAMES
 from opserve_kernels._machine import set_thread_count
 
-COMMON = (FP32, INT64)
+COMMON = (FP32, INT64, BYTES)
 MOVES_VALUES = {"gather", "gather_nd", "is_empty", "scatter_nd_update", "full", "reshape", "transpose", "unsqueeze"}
+MOVES_VALUES |= {"squeeze", "slice", "shape_of", "take_along_axis"}
 MATRIX = [
     pytest.param(op, dtype, id=f"{op.name}-{NAMES[dtype]}", marks=() if dtype in COMMON else pytest.mark.thorough)
     for op in OPS.values()
@@ -27,12 +28,14 @@ MATRIX = [
 def test_op_matches_its_reference(op, dtype, backend):
     sizes = (*SMALL_AND_VECTOR_SIZES * 2, THREADED_BYTES // dtype.itemsize)
     verdict = judge(partial(call, op.name, backend=backend), cases(op, dtype, sizes))
-    lacks_kernels = backend == "ort-cpu" and dtype in COMPLEX and op.name not in MOVES_VALUES
+    is_native_only = op.native_only or dtype == BYTES or (dtype in COMPLEX and op.name not in MOVES_VALUES)
+    lacks_kernels = backend == "ort-cpu" and is_native_only
     assert verdict.outcome == ("unsupported" if lacks_kernels else "pass"), verdict.detail
 
 
 def test_every_op_has_kernels_and_cases(backend):
-    assert set(kernels_of(backend)) == set(OPS) == set(CASE_MAKERS)
+    assert set(kernels_of(backend)) == {name for name, op in OPS.items() if backend == "native" or not op.native_only}
+    assert set(CASE_MAKERS) == set(OPS)
 
 
 @pytest.mark.parametrize("op", OPS.values(), ids=OPS)
@@ -40,12 +43,12 @@ def test_every_op_has_kernels_and_cases(backend):
 def test_the_cases_catch_a_wrong_answer(op):
     def last_element_changed(**arguments):
         result = call(op.name, **arguments)
-        changed = result["indices"] if isinstance(result, dict) else result
+        changed = [*result.values()][-1] if isinstance(result, dict) else result
         if changed.size:
             changed.flat[-1] = not changed.flat[-1]
         return result
 
-    dtype = FP32 if FP32 in op.datatypes else INT32
+    dtype = next(each for each in (FP32, INT32, BYTES) if each in op.datatypes)
     assert judge(last_element_changed, cases(op, dtype, SMALL_AND_VECTOR_SIZES)).outcome == "wrong"
 
 
@@ -63,7 +66,7 @@ def results_by_thread_count(op, arguments):
 @pytest.mark.thorough
 @pytest.mark.parametrize("op", OPS.values(), ids=OPS)
 def test_thread_count_changes_no_bit(op):
-    dtype = FP64 if FP64 in op.datatypes else INT32
+    dtype = next(each for each in (FP64, INT32, BYTES) if each in op.datatypes)
     valid = [case for case in cases(op, dtype, (1 << 20,) * 4) if case.expected is not None]
     assert valid
     assert [len(results_by_thread_count(op.name, case.arguments)) for case in valid] == [1] * len(valid)

@@ -4,7 +4,7 @@ An op is found by `find_op`, and then goes through `bind`, `check_values` and `r
 tensors, or lets the server bound the time and the memory that a thread spends.
 """
 
-from opserve_kernels._arguments import check_given
+from opserve_kernels._arguments import check_given, with_declared_names
 from opserve_kernels._backends import BACKENDS, NATIVE, ORT_CPU, ORT_CUDA, backend_named, cuda_device, device_failure
 from opserve_kernels._blocking import RESPONSIVE, TEXT_COST, Allowance, WouldBlockError, may_block, may_scan, run_within
 from opserve_kernels._call import call

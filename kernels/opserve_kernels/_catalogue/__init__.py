@@ -1,6 +1,17 @@
 """The op catalogue, which declares every op, by family. The kernels are in the back ends."""
 
-from opserve_kernels._catalogue import arithmetic, comparisons, indexing, reductions, segments, shaping, tables
+from opserve_kernels._catalogue import (
+    arithmetic,
+    comparisons,
+    filling,
+    images,
+    indexing,
+    reductions,
+    segments,
+    sets,
+    shaping,
+    tables,
+)
 from opserve_kernels._catalogue.declaration import OpVariant
 from opserve_kernels._errors import InvalidArgumentError, show, suggest
 
@@ -12,6 +23,9 @@ FAMILIES = {
     "Tables": tables.OPS,
     "Glue: arithmetic": arithmetic.OPS,
     "Glue: shapes and types": shaping.OPS,
+    "Glue: new tensors": filling.OPS,
+    "Sets and sorted values": sets.OPS,
+    "Images and boxes": images.OPS,
 }
 OPS = {op.name: op for family in FAMILIES.values() for op in family}
 VARIANTS = {

@@ -1,11 +1,26 @@
 """Arithmetic glue ops, which prepare a model's output for a core op."""
 
+from collections.abc import Callable, Mapping
 from functools import partial
 
-from opserve_kernels._catalogue.axes import broadcast, normal_axis, result_type
+import numpy as np
+
+from opserve_kernels._blocking import may_scan
+from opserve_kernels._catalogue.axes import broadcast, mixed_type, normal_axis, result_type
 from opserve_kernels._catalogue.declaration import Op, Plan, ScalarRule, Tensor, TensorOrSpec, TensorSpec
 from opserve_kernels._catalogue.parameters import BOOLEAN, INTEGER, Parameter
-from opserve_kernels._datatypes import BOOL, COMPLEX, EVERY, FLOATS, NAMES, DType
+from opserve_kernels._datatypes import (
+    BOOL,
+    EVERY,
+    FLOATS,
+    INTEGERS,
+    NAMES,
+    ORDERED,
+    Array,
+    DType,
+    component,
+    unsigned_like,
+)
 from opserve_kernels._errors import DatatypeError, InvalidArgumentError
 from opserve_kernels._layout import around
 
@@ -16,11 +31,48 @@ def _float_type(name: str, x: TensorOrSpec, y: TensorOrSpec) -> DType:
     return dtype
 
 
+def _refuse_y(
+    find: Callable[[Array], np.intp], is_wrong: Callable[[int], bool], why: str, tensors: Mapping[str, Array]
+) -> None:
+    if (y := tensors["y"]).size:
+        may_scan(4 * y.nbytes)
+        if is_wrong(y[at := np.unravel_index(find(y), y.shape)]):
+            raise InvalidArgumentError(f"y{list(map(int, at))} is {y[at]}, and {why}; cast x or y to a float first")
+
+
+def _first_zero(y: Array) -> np.intp:
+    return y.view(unsigned_like(y.dtype)).argmin()
+
+
+_NONZERO = partial(_refuse_y, _first_zero, lambda value: value == 0, "an integer cannot be divided by zero")
+_INTEGER_CHECKS = {
+    "remainder": _NONZERO,
+    "floor_divide": _NONZERO,
+    "pow": partial(_refuse_y, np.argmin, lambda value: value < 0, "an integer has no negative power"),
+}
+
+
 def _arithmetic_rule(name: str, x: TensorOrSpec, y: TensorOrSpec) -> Plan:
     dtype = _float_type(name, x, y) if name == "divide" else result_type(x, y)
     if name == "subtract" and dtype == BOOL:
         raise DatatypeError("subtract does not take two BOOL tensors; cast them, or use logical_xor")
-    return Plan(TensorSpec(dtype, broadcast(x.shape, y.shape)))
+    if name in _INTEGER_CHECKS and dtype == BOOL:
+        raise DatatypeError(f"{name} does not take two BOOL tensors; cast them first")
+    check = _INTEGER_CHECKS.get(name) if dtype in INTEGERS else None
+    return Plan(TensorSpec(dtype, broadcast(x.shape, y.shape)), check_values=check)
+
+
+def _clip_rule(x: TensorOrSpec, **limits: TensorOrSpec) -> Plan:
+    out = TensorSpec(x.dtype, x.shape)
+    for name, limit in limits.items():
+        if (dtype := mixed_type(out.dtype, limit.dtype)) is None:
+            raise DatatypeError(f"x is {NAMES[x.dtype]} and {name} is {NAMES[limit.dtype]}; cast one of them first")
+        out = TensorSpec(dtype, broadcast(out.shape, limit.shape))
+    return Plan(out)
+
+
+def _unary_rule(x: TensorOrSpec) -> Plan:
+    return Plan(TensorSpec(component(x.dtype), x.shape))
 
 
 def _where_rule(condition: TensorOrSpec, x: TensorOrSpec, y: TensorOrSpec) -> Plan:
@@ -55,6 +107,14 @@ def _arithmetic(name: str, doc: str, datatypes: frozenset[DType] = EVERY) -> Op:
     return Op(name, doc, operands(datatypes), (), partial(_arithmetic_rule, name), example=example)
 
 
+def _unary(name: str, doc: str, datatypes: frozenset[DType] = FLOATS) -> Op:
+    return Op(name, doc, (Tensor("x", datatypes),), (), _unary_rule, example={"x": [0.5, 2.0]})
+
+
+def _limit(name: str) -> Tensor:
+    return Tensor(name, ORDERED, ScalarRule.FITTED, "x", typed_like="x", optional=True)
+
+
 def _along_axis(name: str, doc: str) -> Op:
     axis = Parameter("axis", INTEGER, -1, "The axis to work along.")
     return Op(name, doc, (Tensor("x", FLOATS),), (axis,), _along_axis_rule, example={"x": [3.0, 4.0]})
@@ -64,7 +124,20 @@ OPS = (
     _arithmetic("add", "x + y."),
     _arithmetic("subtract", "x - y."),
     _arithmetic("multiply", "x * y."),
-    _arithmetic("divide", "x / y. At least one must be a float.", EVERY - COMPLEX),
+    _arithmetic("divide", "x / y. At least one must be a float.", ORDERED),
+    _arithmetic("floor_divide", "x / y, rounded down. Dividing an integer by zero is an error.", ORDERED),
+    _arithmetic("remainder", "What `floor_divide` leaves over, with the sign of y.", ORDERED),
+    _arithmetic("pow", "x to the power y. Integers are exact and wrap, and have no negative power.", ORDERED),
+    _arithmetic("maximum", "The larger of x and y; NaN if either is.", ORDERED),
+    _arithmetic("minimum", "The smaller of x and y; NaN if either is.", ORDERED),
+    Op(
+        "clip",
+        "x, raised to min and then lowered to max.",
+        (Tensor("x", ORDERED), _limit("min"), _limit("max")),
+        (),
+        _clip_rule,
+        example={"x": [-1.0, 0.5, 2.0], "min": [0.0], "max": [1.0]},
+    ),
     Op(
         "where",
         "x where the condition is nonzero, and y elsewhere.",
@@ -76,19 +149,18 @@ OPS = (
     Op(
         "matmul",
         "The matrix product, as in NumPy. At least one of x and y must be a float.",
-        operands(EVERY - COMPLEX),
+        operands(ORDERED),
         (Parameter("transpose_y", BOOLEAN, False, "Swap the last two axes of y first."),),
         _matmul_rule,
         example={"x": [[1.0, 2.0]], "y": [[3.0], [4.0]]},
     ),
-    Op(
-        "sigmoid",
-        "1 / (1 + exp(-x)).",
-        (Tensor("x", FLOATS),),
-        (),
-        lambda x: Plan(TensorSpec(x.dtype, x.shape)),
-        example={"x": [0.0, 2.0]},
-    ),
+    _unary("abs", "The magnitude of x. That of a complex number is real.", EVERY),
+    _unary("round", "The nearest whole number. A tie goes to the even one.", INTEGERS | FLOATS),
+    _unary("sqrt", "The square root."),
+    _unary("exp", "e to the power x, within 4 units in the last place."),
+    _unary("log", "The natural logarithm, within 4 units in the last place."),
+    _unary("sigmoid", "1 / (1 + exp(-x))."),
     _along_axis("softmax", "exp(x), scaled to sum to 1 along an axis."),
+    _along_axis("log_softmax", "The logarithm of `softmax`. Nothing overflows, and -inf stays -inf."),
     _along_axis("normalize", "x scaled to an L2 norm of 1 along an axis. A zero vector stays zero."),
 )

@@ -8,9 +8,17 @@ from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 from opserve_kernels._catalogue.parameters import Parameter
-from opserve_kernels._datatypes import EVERY, INDICES, Array, DType, Shape
+from opserve_kernels._datatypes import EVERY, INTEGERS, Array, DType, Shape
 
 UNKNOWN = -1  # A shape rule gives this for a size that depends on values, when it has only a `TensorSpec`.
+# NumPy and PyTorch have these other names for an argument.
+_SPELLINGS = {
+    "dims": ("axis", "dim"),
+    "axis": ("dim",),
+    "keep_dim": ("keepdim", "keepdims"),
+    "index": ("indices",),
+    "indices": ("index",),
+}
 
 
 class TensorSpec(NamedTuple):
@@ -48,7 +56,7 @@ class Tensor:
 
     @property
     def is_index(self) -> bool:
-        return self.datatypes == INDICES
+        return self.datatypes == INTEGERS
 
 
 class Bounds(NamedTuple):
@@ -57,6 +65,7 @@ class Bounds(NamedTuple):
     tensor: str
     sizes: Shape
     wraps: bool = True  # If this is true, indices in [-size, -1] count from the end.
+    padding: int | None = None  # This index stands for nothing, so it may lie anywhere.
 
 
 class Offsets(NamedTuple):
@@ -66,12 +75,19 @@ class Offsets(NamedTuple):
     length: int
 
 
+class Fits(NamedTuple):
+    """A rule for a tensor of floats: once truncated, each value must lie in the range of an integer type."""
+
+    tensor: str
+    dtype: DType
+
+
 class Plan(NamedTuple):
     """What a shape rule returns for a valid call: the result's type and shape, and how to check and compute it."""
 
     out: TensorSpec
     settings: Mapping[str, Any] = {}  # The kernel gets these normalised parameters.
-    bounds: tuple[Bounds | Offsets, ...] = ()
+    bounds: tuple[Bounds | Offsets | Fits, ...] = ()
     constant: float | None = None  # If the op has no values to read, this fills the result and no kernel runs.
     # If the op works through a tensor larger than its result, that must fit in memory too, which limits the run time.
     intermediate: TensorSpec | None = None
@@ -91,7 +107,10 @@ class RowUpdate(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Op:
-    """An op's declaration. Its rule takes the arguments by name, and its kernels take outputs, tensors and settings."""
+    """An op's declaration. Its rule takes the arguments by name, and its kernels take outputs, tensors and settings.
+
+    If only the work itself can tell a size, the rule leaves it `UNKNOWN`. The kernel then returns the outputs.
+    """
 
     name: str
     doc: str
@@ -103,6 +122,8 @@ class Op:
     outputs: tuple[str, ...] = field(default=("out",), kw_only=True)
     mutates: str | None = None  # Naming a tensor gives the op a variant, ending in "_", whose result replaces it.
     row_update: RowUpdate | None = None
+    native_only: bool = False
+    false_friends: Mapping[str, str] = field(default_factory=dict)  # Each of these names is refused, with its advice.
 
     @property
     def datatypes(self) -> frozenset[DType]:
@@ -120,6 +141,12 @@ class Op:
     @cached_property
     def argument_names(self) -> tuple[str, ...]:
         return (*self.tensor_names, *(parameter.name for parameter in self.parameters))
+
+    @cached_property
+    def spellings(self) -> dict[str, str]:
+        """Return the other names that the arguments go by, each with the declared one."""
+        others = {other: name for name in self.argument_names for other in _SPELLINGS.get(name, ())}
+        return {other: name for other, name in others.items() if other not in self.false_friends}
 
 
 class OpVariant(NamedTuple):

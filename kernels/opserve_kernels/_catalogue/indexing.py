@@ -2,7 +2,7 @@
 
 import math
 
-from opserve_kernels._catalogue.axes import normal_axis, require_one_datatype, require_sizes
+from opserve_kernels._catalogue.axes import broadcast, normal_axis, require_one_datatype, require_sizes
 from opserve_kernels._catalogue.declaration import (
     Bounds,
     Op,
@@ -14,7 +14,7 @@ from opserve_kernels._catalogue.declaration import (
     TensorSpec,
 )
 from opserve_kernels._catalogue.parameters import INTEGER, INTEGER_LIST, Parameter
-from opserve_kernels._datatypes import BOOL, EVERY, INDICES, Shape
+from opserve_kernels._datatypes import BOOL, BYTES, EVERY, INTEGERS, Shape
 from opserve_kernels._errors import InvalidArgumentError
 
 
@@ -37,6 +37,14 @@ def _gather_rule(x: TensorOrSpec, indices: TensorOrSpec, axis: int, batch_dims: 
     layout = (math.prod(batch), math.prod(x.shape[batch_dims:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :]))
     shape = x.shape[:axis] + indices.shape[batch_dims:] + x.shape[axis + 1 :]
     return Plan(TensorSpec(x.dtype, shape), {"layout": layout}, (Bounds("indices", (x.shape[axis],)),))
+
+
+def _take_along_axis_rule(x: TensorOrSpec, indices: TensorOrSpec, axis: int) -> Plan:
+    if not x.shape or len(x.shape) != len(indices.shape):
+        raise InvalidArgumentError(f"x {list(x.shape)} and indices {list(indices.shape)} must have one rank, above 0")
+    axis = normal_axis("axis", axis, x.shape)
+    shape = broadcast((*x.shape[:axis], 1, *x.shape[axis + 1 :]), indices.shape)
+    return Plan(TensorSpec(x.dtype, shape), {"axis": axis}, (Bounds("indices", (x.shape[axis],)),))
 
 
 def _addressed(shape: Shape, index: TensorOrSpec) -> tuple[Shape, Bounds]:
@@ -71,20 +79,29 @@ def scatter_onto_rule(x: TensorOrSpec, index: TensorOrSpec, updates: TensorOrSpe
 
 
 _NUMERIC = EVERY - {BOOL}
-INDEX = Tensor("index", INDICES)
+INDEX = Tensor("index", INTEGERS)
 TABLE = [[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]]
 
 OPS = (
     Op(
         "gather",
         "The slices of x along an axis, at the given indices.",
-        (Tensor("x"), Tensor("indices", INDICES)),
+        (Tensor("x", EVERY | {BYTES}), Tensor("indices", INTEGERS)),
         (
             Parameter("axis", INTEGER, 0, "The axis that the indices pick from."),
             Parameter("batch_dims", INTEGER, 0, "How many leading axes x and indices share."),
         ),
         _gather_rule,
         example={"x": TABLE, "indices": [2, 0]},
+        false_friends={"dim": "PyTorch's gather is take_along_axis here, and this op's argument is axis"},
+    ),
+    Op(
+        "take_along_axis",
+        "One element of x for each index along an axis, as PyTorch's `gather` gives. The other axes broadcast.",
+        (Tensor("x"), Tensor("indices", INTEGERS)),
+        (Parameter("axis", INTEGER, -1, "The axis that the indices pick from."),),
+        _take_along_axis_rule,
+        example={"x": TABLE, "indices": [[1], [0], [1]]},
     ),
     Op(
         "gather_nd",

@@ -9,7 +9,6 @@ from opserve_kernels._catalogue.declaration import Op, Plan, Tensor, TensorOrSpe
 from opserve_kernels._catalogue.parameters import BOOLEAN, INTEGER, INTEGER_LIST, Parameter, datatype_among
 from opserve_kernels._datatypes import (
     BOOL,
-    COMPLEX,
     EVERY,
     FP64,
     INDICES,
@@ -18,6 +17,7 @@ from opserve_kernels._datatypes import (
     INT64,
     INTEGERS,
     NAMES,
+    ORDERED,
     UINT64,
     UNSIGNED,
     DType,
@@ -26,7 +26,6 @@ from opserve_kernels._datatypes import (
 from opserve_kernels._errors import InvalidArgumentError, TooLargeError
 from opserve_kernels._layout import around
 
-ORDERED = EVERY - COMPLEX
 _OVER_NOTHING = {"sum": 0, "prod": 1, "all": 1, "any": 0, "mean": math.nan}
 
 
@@ -89,10 +88,11 @@ def _search_rule(
     return Plan(TensorSpec(output_dtype, _reduced_shape(x.shape, axes, keep_dim)), {"layout": (outer, count, inner)})
 
 
-def _top_k_rule(x: TensorOrSpec, k: int, axis: int, largest: bool) -> Plan:
+def _top_k_rule(x: TensorOrSpec, k: int, axis: int, largest: bool, clamp: bool) -> Plan:
     if not x.shape:
         raise InvalidArgumentError("x must have rank 1 or more, not 0")
     axis = normal_axis("axis", axis, x.shape)
+    k = min(k, x.shape[axis]) if clamp else k
     if not 0 <= k <= x.shape[axis]:
         raise InvalidArgumentError(f"k is {k}, outside [0, {x.shape[axis]}] for axis {axis} of shape {list(x.shape)}")
     shape = (*x.shape[:axis], k, *x.shape[axis + 1 :])
@@ -101,6 +101,13 @@ def _top_k_rule(x: TensorOrSpec, k: int, axis: int, largest: bool) -> Plan:
         {"layout": around(x.shape, axis), "largest": largest},
         extra_outputs=(TensorSpec(INT64, shape),),
     )
+
+
+def _cumsum_rule(x: TensorOrSpec, axis: int | None) -> Plan:
+    if axis is None and len(x.shape) > 1:
+        raise InvalidArgumentError(f"cumsum needs the argument 'axis' for shape {list(x.shape)}")
+    layout = around(x.shape or (1,), normal_axis("axis", axis or 0, x.shape))
+    return Plan(TensorSpec(_result_type("sum", x.dtype), x.shape or (1,)), {"layout": layout})
 
 
 _KEEP_DIM = Parameter("keep_dim", BOOLEAN, False, "Keep each reduced axis, with size 1.")
@@ -146,9 +153,18 @@ OPS = (
             Parameter("k", INTEGER, None, "How many to keep.", required=True),
             Parameter("axis", INTEGER, -1, "The axis that `top_k` picks from."),
             Parameter("largest", BOOLEAN, True, "Whether the best are the largest."),
+            Parameter("clamp", BOOLEAN, False, "Give all there are, where there are fewer than k."),
         ),
         _top_k_rule,
         outputs=("values", "indices"),
         example={"x": _MATRIX, "k": 2},
+    ),
+    Op(
+        "cumsum",
+        "The running sums along an axis, with the type and accuracy of `sum`.",
+        (Tensor("x"),),
+        (Parameter("axis", INTEGER, None, "The axis that `cumsum` runs along. It is required above rank 1."),),
+        _cumsum_rule,
+        example={"x": _MATRIX, "axis": 1},
     ),
 )

@@ -1,20 +1,16 @@
 """Glue ops that rearrange or convert."""
 
 import math
-from collections.abc import Mapping
-from functools import partial
 
 import numpy as np
 
-from opserve_kernels._blocking import may_scan
 from opserve_kernels._catalogue.arithmetic import operands
 from opserve_kernels._catalogue.axes import normal_axis, result_type
-from opserve_kernels._catalogue.declaration import UNKNOWN, Op, Plan, Tensor, TensorOrSpec, TensorSpec
-from opserve_kernels._catalogue.parameters import INTEGER, INTEGER_LIST, Parameter, datatype_among
-from opserve_kernels._datatypes import EVERY, FP64, INEXACT, INT64, INTEGERS, NAMES, Array, DType, Shape
+from opserve_kernels._catalogue.declaration import UNKNOWN, Fits, Op, Plan, ScalarRule, Tensor, TensorOrSpec, TensorSpec
+from opserve_kernels._catalogue.numbers import Number, number_as_tensor
+from opserve_kernels._catalogue.parameters import INTEGER, INTEGER_LIST, NUMBER, Parameter, datatype_among
+from opserve_kernels._datatypes import EVERY, INEXACT, INT64, INTEGERS, DType, Shape
 from opserve_kernels._errors import InvalidArgumentError
-
-_STRIP = 1 << 13
 
 
 def _concat_rule(x: TensorOrSpec, y: TensorOrSpec, axis: int) -> Plan:
@@ -25,24 +21,9 @@ def _concat_rule(x: TensorOrSpec, y: TensorOrSpec, axis: int) -> Plan:
     return Plan(TensorSpec(dtype, (*before, x.shape[axis] + y.shape[axis], *after)), {"axis": axis})
 
 
-def _check_in_range(datatype: DType, tensors: Mapping[str, Array]) -> None:
-    x, limits = tensors["x"].real, np.iinfo(datatype)
-    may_scan(x.nbytes)
-
-    def fits(values: Array) -> Array:
-        whole = np.trunc(values.astype(FP64))
-        return np.asarray((whole >= float(limits.min)) & (whole < float(limits.max + 1)))
-
-    with np.errstate(invalid="ignore"):
-        if x.size and not fits(np.array([x.min(), x.max()])).all():
-            first = next(at for at in range(0, x.size, _STRIP) if not fits(x.flat[at : at + _STRIP]).all())
-            at = np.unravel_index(first + fits(x.flat[first : first + _STRIP]).argmin(), x.shape)
-            raise InvalidArgumentError(f"x{list(map(int, at))} is {x[at]}, which does not fit {NAMES[datatype]}")
-
-
 def _cast_rule(x: TensorOrSpec, datatype: DType) -> Plan:
     narrows = x.dtype in INEXACT and datatype in INTEGERS
-    return Plan(TensorSpec(datatype, x.shape), check_values=partial(_check_in_range, datatype) if narrows else None)
+    return Plan(TensorSpec(datatype, x.shape), bounds=(Fits("x", datatype),) * narrows)
 
 
 def _reshape_rule(x: TensorOrSpec, shape: Shape) -> Plan:
@@ -66,6 +47,49 @@ def _unsqueeze_rule(x: TensorOrSpec, axis: int) -> Plan:
     if not -rank <= axis < rank:
         raise InvalidArgumentError(f"axis {axis} is outside [{-rank}, {rank}) for shape {list(x.shape)}")
     return Plan(TensorSpec(x.dtype, (*x.shape[: axis % rank], 1, *x.shape[axis % rank :])))
+
+
+def _distinct_axes(name: str, axes: Shape, shape: Shape) -> list[int]:
+    if axes and not shape:
+        raise InvalidArgumentError(f"{name} is {list(axes)}, but x has rank 0")
+    normal = [normal_axis("axis", axis, shape) for axis in axes]
+    if len({*normal}) < len(normal):
+        raise InvalidArgumentError(f"{name} {list(axes)} names an axis of shape {list(shape)} twice")
+    return normal
+
+
+def _squeeze_rule(x: TensorOrSpec, axis: Shape | None) -> Plan:
+    ones = [at for at, size in enumerate(x.shape) if size == 1]
+    axes = ones if axis is None else _distinct_axes("axis", axis, x.shape)
+    for wrong in sorted({*axes} - {*ones}):
+        raise InvalidArgumentError(f"axis {wrong} of shape {list(x.shape)} cannot be dropped, since its size is not 1")
+    return Plan(TensorSpec(x.dtype, tuple(size for at, size in enumerate(x.shape) if at not in axes)))
+
+
+def _slice_rule(x: TensorOrSpec, starts: Shape, ends: Shape, axes: Shape | None, steps: Shape | None) -> Plan:
+    axes, steps = tuple(range(len(starts))) if axes is None else axes, (1,) * len(starts) if steps is None else steps
+    for name, given in (("ends", ends), ("axes", axes), ("steps", steps)):
+        if len(given) != len(starts):
+            raise InvalidArgumentError(f"{name} {list(given)} must be as long as starts {list(starts)}")
+    if 0 in steps:
+        raise InvalidArgumentError(f"steps must hold no 0, but is {list(steps)}")
+    ranges = [range(size) for size in x.shape]
+    for axis, start, end, step in zip(_distinct_axes("axes", axes, x.shape), starts, ends, steps, strict=True):
+        taken = ranges[axis][start:end:step]
+        ranges[axis] = taken if len(taken) > 1 else range(taken.start, taken.start + len(taken))
+    return Plan(TensorSpec(x.dtype, tuple(map(len, ranges))), {"ranges": tuple(ranges)})
+
+
+def _pad_rule(x: TensorOrSpec, before: Shape | None, after: Shape | None, value: Number) -> Plan:
+    before, after = ((0,) * len(x.shape) if given is None else given for given in (before, after))
+    for name, counts in (("before", before), ("after", after)):
+        if len(counts) != len(x.shape) or min(counts, default=0) < 0:
+            raise InvalidArgumentError(
+                f"{name} must hold a count of 0 or more for each axis of shape {list(x.shape)}, not {list(counts)}"
+            )
+    shape = tuple(map(sum, zip(before, x.shape, after, strict=True)))
+    element = number_as_tensor("value", value, ScalarRule.FITTED, x.dtype)
+    return Plan(TensorSpec(x.dtype, shape), {"before": before, "element": element})
 
 
 def _nonzero_rule(x: TensorOrSpec) -> Plan:
@@ -115,6 +139,47 @@ OPS = (
         (Parameter("axis", INTEGER, None, "Where the new axis is in the result.", required=True),),
         _unsqueeze_rule,
         example={"x": [1.0, 2.0], "axis": -1},
+    ),
+    Op(
+        "squeeze",
+        "x without some axes of size 1.",
+        _X,
+        (Parameter("axis", INTEGER_LIST, None, "The axes to drop. Absent: all of size 1."),),
+        _squeeze_rule,
+        example={"x": [[1.0], [2.0]], "axis": 1},
+    ),
+    Op(
+        "slice",
+        "A part of x. Starts and ends count from the end if negative, and are clamped, as in Python.",
+        _X,
+        (
+            Parameter("starts", INTEGER_LIST, None, "The first position on each of the axes.", required=True),
+            Parameter("ends", INTEGER_LIST, None, "Where each axis ends, which is left out.", required=True),
+            Parameter("axes", INTEGER_LIST, None, "The axes to cut. Absent: the first ones."),
+            Parameter("steps", INTEGER_LIST, None, "The step on each of the axes. Absent: 1."),
+        ),
+        _slice_rule,
+        example={"x": _MATRIX, "starts": [1], "ends": [3], "axes": [1]},
+    ),
+    Op(
+        "pad",
+        "x within a border of one value.",
+        _X,
+        (
+            Parameter("before", INTEGER_LIST, None, "How many to add at the start of each axis. Absent: none."),
+            Parameter("after", INTEGER_LIST, None, "How many to add at the end of each axis. Absent: none."),
+            Parameter("value", NUMBER, 0, "The border's value."),
+        ),
+        _pad_rule,
+        example={"x": _MATRIX, "before": [0, 1], "after": [1, 0]},
+    ),
+    Op(
+        "shape_of",
+        "The shape of x as INT64 [rank], which can feed another step's parameter.",
+        _X,
+        (),
+        lambda x: Plan(TensorSpec(INT64, (len(x.shape),))),
+        example={"x": _MATRIX},
     ),
     Op(
         "nonzero",

@@ -1,6 +1,6 @@
 """Ops for embedding tables."""
 
-from opserve_kernels._catalogue.axes import require_one_datatype, require_sizes
+from opserve_kernels._catalogue.axes import require_one_datatype
 from opserve_kernels._catalogue.declaration import (
     Bounds,
     Offsets,
@@ -13,20 +13,23 @@ from opserve_kernels._catalogue.declaration import (
     TensorSpec,
 )
 from opserve_kernels._catalogue.indexing import INDEX, TABLE, scatter_onto_rule
-from opserve_kernels._catalogue.numbers import Number, number_as_tensor
-from opserve_kernels._catalogue.parameters import INTEGER, INTEGER_LIST, NUMBER, Parameter, datatype_among, word_among
-from opserve_kernels._catalogue.segments import segment_rule
-from opserve_kernels._datatypes import BOOL, COMPLEX, EVERY, FLOATS, INDICES, NAMES, DType, Shape
+from opserve_kernels._catalogue.parameters import INTEGER, Parameter, word_among
+from opserve_kernels._catalogue.segments import OUTPUT_DTYPE, segment_rule, widened_type
+from opserve_kernels._datatypes import BOOL, COMPLEX, EVERY, FLOATS, INTEGERS, NAMES, DType
 from opserve_kernels._errors import DatatypeError, InvalidArgumentError
+
+
+def _bag_count(bags: int, num_segments: int | None, source: str) -> int:
+    if num_segments is not None and num_segments < bags:
+        raise InvalidArgumentError(f"num_segments is {num_segments}, but {source} {bags} bags")
+    return num_segments or bags
 
 
 def _bags_by_offsets(rows: TensorSpec, offsets: TensorOrSpec, num_segments: int | None) -> Plan:
     if len(offsets.shape) != 1:
         raise InvalidArgumentError(f"offsets must have rank 1, not shape {list(offsets.shape)}")
-    bags = offsets.shape[0]
-    if num_segments is not None and num_segments < bags:
-        raise InvalidArgumentError(f"num_segments is {num_segments}, but offsets starts {bags} bags")
-    out, count = TensorSpec(rows.dtype, (num_segments or bags, *rows.shape[1:])), rows.shape[0]
+    bags = _bag_count(offsets.shape[0], num_segments, "offsets starts")
+    out, count = TensorSpec(rows.dtype, (bags, *rows.shape[1:])), rows.shape[0]
     return Plan(out, bounds=(Offsets("offsets", count),), constant=None if count else 0)
 
 
@@ -35,6 +38,8 @@ def _embedding_bag_rule(
     indices: TensorOrSpec,
     mode: str,
     num_segments: int | None,
+    padding_idx: int | None,
+    output_dtype: DType | None,
     segment_ids: TensorOrSpec | None = None,
     offsets: TensorOrSpec | None = None,
     weights: TensorOrSpec | None = None,
@@ -54,16 +59,17 @@ def _embedding_bag_rule(
         plan = segment_rule(mode, rows, segment_ids, num_segments)
     elif offsets is not None and segment_ids is None:
         plan = _bags_by_offsets(rows, offsets, num_segments)
+    elif offsets is None and len(indices.shape) == 2:
+        bags = _bag_count(indices.shape[0], num_segments, "indices has")
+        plan = Plan(TensorSpec(x.dtype, (bags, *x.shape[1:])), constant=0 if 0 in indices.shape else None)
     else:
-        raise InvalidArgumentError("embedding_bag needs either segment_ids or offsets")
+        raise InvalidArgumentError("embedding_bag needs either segment_ids or offsets, unless indices has rank 2")
     # People pad with -1, so a negative index must not quietly pick the last row.
-    return plan._replace(settings={"mode": mode}, bounds=(Bounds("indices", x.shape[:1], wraps=False), *plan.bounds))
-
-
-def _full_rule(shape: Shape, value: Number, datatype: DType | None) -> Plan:
-    require_sizes(shape)
-    element = number_as_tensor("value", value, ScalarRule.FITTED, datatype)
-    return Plan(TensorSpec(element.dtype, shape), {"element": element})
+    return plan._replace(
+        out=plan.out._replace(dtype=widened_type(x.dtype, output_dtype)),
+        settings={"mode": mode, "padding_idx": padding_idx},
+        bounds=(Bounds("indices", x.shape[:1], wraps=False, padding=padding_idx), *plan.bounds),
+    )
 
 
 OPS = (
@@ -72,14 +78,16 @@ OPS = (
         "The rows of x at the indices, reduced bag by bag, without the gathered rows in between.",
         (
             Tensor("x", EVERY - {BOOL}),
-            Tensor("indices", INDICES),
-            Tensor("segment_ids", INDICES, optional=True),
-            Tensor("offsets", INDICES, optional=True),
+            Tensor("indices", INTEGERS),
+            Tensor("segment_ids", INTEGERS, optional=True),
+            Tensor("offsets", INTEGERS, optional=True),
             Tensor("weights", FLOATS, optional=True, typed_like="x"),
         ),
         (
             Parameter("mode", word_among("sum", "mean", "min", "max"), "sum", "How a bag's rows are reduced."),
             Parameter("num_segments", INTEGER, None, "The number of rows in the result. Absent: one for each bag."),
+            Parameter("padding_idx", INTEGER, None, "An index that is left out of every bag, such as 0 or -1."),
+            OUTPUT_DTYPE,
         ),
         _embedding_bag_rule,
         example={"x": TABLE, "indices": [2, 0, 1], "segment_ids": [0, 0, 1]},
@@ -93,17 +101,5 @@ OPS = (
         mutates="x",
         row_update=RowUpdate("index", "updates"),
         example={"x": TABLE, "index": [[0]], "updates": [[8.0, 9.0]]},
-    ),
-    Op(
-        "full",
-        "A tensor with one value throughout.",
-        (),
-        (
-            Parameter("shape", INTEGER_LIST, None, "The shape of the result.", required=True),
-            Parameter("value", NUMBER, None, "The value, which must fit the datatype.", required=True),
-            Parameter("datatype", datatype_among(EVERY), None, "Absent: INT64, FP64 or BOOL, as the value is."),
-        ),
-        _full_rule,
-        example={"shape": [2, 3], "value": 0, "datatype": "FP32"},
     ),
 )

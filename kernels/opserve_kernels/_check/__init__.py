@@ -3,7 +3,17 @@
 The references share no code with the shape rules or the kernels.
 """
 
-from opserve_kernels._check import comparisons, glue, indexing, reductions, segments, tables
+from opserve_kernels._check import (
+    arithmetic,
+    comparisons,
+    images,
+    indexing,
+    reductions,
+    segments,
+    sets,
+    shaping,
+    tables,
+)
 from opserve_kernels._check.case import CaseMaker
 
 CASE_MAKERS: dict[str, CaseMaker] = {
@@ -12,5 +22,8 @@ CASE_MAKERS: dict[str, CaseMaker] = {
     **comparisons.CASES,
     **indexing.CASES,
     **tables.CASES,
-    **glue.CASES,
+    **arithmetic.CASES,
+    **shaping.CASES,
+    **sets.CASES,
+    **images.CASES,
 }

@@ -7,7 +7,19 @@ from typing import Any, NamedTuple, TypeAlias
 import ml_dtypes
 import numpy as np
 
-from opserve_kernels._datatypes import BOOL, COMPLEX, COMPLEX128, FP64, INEXACT, INT32, INT64, Array, DType, component
+from opserve_kernels._datatypes import (
+    BOOL,
+    BYTES,
+    COMPLEX,
+    COMPLEX128,
+    FP64,
+    INEXACT,
+    INT32,
+    INT64,
+    Array,
+    DType,
+    component,
+)
 
 Rng: TypeAlias = np.random.Generator
 
@@ -35,6 +47,10 @@ def random_shape(rng: Rng, size: int, min_rank: int = 0) -> tuple[int, ...]:
     return tuple(int(length) for length in sizes)
 
 
+def any_axis(rng: Rng, rank: int) -> int:
+    return int(rng.integers(-max(rank, 1), max(rank, 1)))
+
+
 def _float_limits(dtype: DType) -> Any:
     return ml_dtypes.finfo(component(dtype))  # type: ignore[no-untyped-call]
 
@@ -57,6 +73,9 @@ def random_tensor(rng: Rng, dtype: DType, shape: tuple[int, ...], *, summable: b
     count = math.prod(shape)
     if dtype == BOOL:
         return np.asarray(rng.random(count) < pick(rng, 0.5, 2 / (count + 2), 1 - 2 / (count + 2))).reshape(shape)
+    if dtype == BYTES:
+        words = np.array([b"", b"\0", *(rng.bytes(length) for length in range(1, 9))], BYTES)
+        return words[rng.integers(words.size, size=count)].reshape(shape)
     if dtype in COMPLEX:
         return random_tensor(rng, component(dtype), (count, 2), summable=summable).view(dtype).reshape(shape)
     if rng.random() < 0.5:

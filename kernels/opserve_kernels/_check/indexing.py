@@ -9,6 +9,7 @@ from opserve_kernels._check.case import (
     Case,
     CaseMaker,
     Rng,
+    any_axis,
     pick,
     random_indices,
     random_shape,
@@ -82,7 +83,21 @@ def _scatter_add(onto_zeros: bool, rng: Rng, dtype: DType, size: int) -> Case:
     return case._replace(reordering=rounded(widened(total), dtype, plain_loop_error)[1].reshape(x.shape))
 
 
+def _take_along_axis(rng: Rng, dtype: DType, size: int) -> Case:
+    shape = random_shape(rng, size, min_rank=1)
+    axis = any_axis(rng, len(shape))
+    x_shape, picks = ([pick(rng, 1, *[length] * 5) for length in shape] for _ in range(2))
+    x_shape[axis], picks[axis] = shape[axis], pick(rng, 1, 3, shape[axis])
+    x, indices = random_tensor(rng, dtype, tuple(x_shape)), random_indices(rng, -shape[axis], shape[axis], tuple(picks))
+    arguments = {"x": x, "indices": indices, "axis": axis}
+    if indices.size and (not shape[axis] or rng.random() < 0.05):
+        indices.flat[-1] = shape[axis]
+        return Case(arguments, None)
+    return Case(arguments, np.take_along_axis(x, indices, axis))
+
+
 CASES: dict[str, CaseMaker] = {
+    "take_along_axis": _take_along_axis,
     "gather": _gather,
     "gather_nd": _gather_nd,
     "scatter_nd": partial(_scatter_add, True),

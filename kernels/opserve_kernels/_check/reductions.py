@@ -10,6 +10,7 @@ from opserve_kernels._check.case import (
     Case,
     CaseMaker,
     Rng,
+    any_axis,
     divided,
     pick,
     random_shape,
@@ -78,7 +79,36 @@ def _search(name: str, rng: Rng, dtype: DType, size: int) -> Case:
     return Case(arguments, np.asarray(getattr(np, name)(values, axis, keepdims=keep_dim), output))
 
 
+def _top_k(rng: Rng, dtype: DType, size: int) -> Case:
+    x = random_tensor(rng, dtype, random_shape(rng, size, min_rank=1))
+    axis, largest = any_axis(rng, x.ndim), rng.random() < 0.5
+    length = x.shape[axis]
+    k = pick(rng, min(length, 1), min(length, 7), int(rng.integers(length + 2)))
+    arguments = {"x": x, "k": k, "axis": axis, "largest": largest}
+    if rng.random() < 0.3:
+        arguments["clamp"], k = True, min(k, length)
+    if k > length:
+        return Case(arguments, None)
+    ranks = np.unique(widened(x) if dtype in FLOATS else x, return_inverse=True)[1].reshape(x.shape)  # NaN sorts last.
+    indices = np.argsort(-ranks if largest else ranks, axis, kind="stable").take(range(k), axis)
+    return Case(arguments, {"values": np.take_along_axis(x, indices, axis), "indices": indices})
+
+
+def _cumsum(rng: Rng, dtype: DType, size: int) -> Case:
+    x = random_tensor(rng, dtype, random_shape(rng, size), summable=True)
+    axis = pick(rng, None, *[any_axis(rng, x.ndim)] * 5)
+    if axis is None and x.ndim > 1:
+        return Case({"x": x}, None)
+    if dtype not in INEXACT:
+        return Case({"x": x, "axis": axis}, x.cumsum(axis, UINT64 if dtype in UNSIGNED else INT64))
+    exact = widened(x).cumsum(axis, np.clongdouble if dtype in COMPLEX else np.longdouble).astype(widened(x).dtype)
+    error = np.nan_to_num(np.abs(widened(x))).cumsum(axis) * sum_error(dtype)
+    return Case({"x": x, "axis": axis}, *rounded(exact, dtype, error))
+
+
 CASES: dict[str, CaseMaker] = {
+    "top_k": _top_k,
+    "cumsum": _cumsum,
     **{name: partial(_reduction, name) for name in ("max", "min", "sum", "mean", "prod", "all", "any")},
     **{name: partial(_search, name) for name in ("argmax", "argmin")},
 }

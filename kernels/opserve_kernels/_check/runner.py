@@ -10,7 +10,7 @@ from opserve_kernels._backends import NATIVE, ORT_CUDA
 from opserve_kernels._catalogue.declaration import Op
 from opserve_kernels._check import CASE_MAKERS
 from opserve_kernels._check.case import Case, widened
-from opserve_kernels._datatypes import COMPLEX, DATATYPES, INEXACT, NAMES, Array, DType
+from opserve_kernels._datatypes import COMPLEX, INEXACT, NAMES, Array, DType
 from opserve_kernels._errors import InvalidArgumentError, UnsupportedError
 
 SMALL_AND_VECTOR_SIZES = (8,) * 16 + (300, 300, 5000, 5000, 40_000)
@@ -23,7 +23,7 @@ class Verdict(NamedTuple):
 
 
 def datatypes_of(op: Op) -> list[DType]:
-    return [dtype for dtype in DATATYPES.values() if dtype in op.datatypes]
+    return [dtype for dtype in NAMES if dtype in op.datatypes]
 
 
 def cases(op: Op, dtype: DType, sizes: Sequence[int], seed: int = 0, backend: str = NATIVE) -> Iterator[Case]:
@@ -40,7 +40,7 @@ def difference(got: Array, expected: Array, tolerance: Array | float = 0.0) -> s
         return f"got {got.dtype} {got.shape}, expected {expected.dtype} {expected.shape}"
     with np.errstate(all="ignore"):
         right = got == expected
-        if got.dtype in INEXACT:
+        if got.dtype in INEXACT or np.any(tolerance):
             a, b = widened(got), widened(expected)
             both_nan = np.isnan(a) & np.isnan(b)
             parts = [(a.real, b.real), (a.imag, b.imag)] if got.dtype in COMPLEX else [(a, b)]

@@ -5,9 +5,10 @@ from functools import partial
 import numpy as np
 
 from opserve_kernels._datatypes import INT64, Array
-from opserve_kernels._layout import ids_from_offsets
+from opserve_kernels._layout import Bags, flat_ids, ids_from_offsets
 from opserve_kernels._memory import charge_memory, empty
-from opserve_kernels._native.filling import copy
+from opserve_kernels._native.arithmetic import cast
+from opserve_kernels._native.filling import clear, copy
 from opserve_kernels._native.folds import needs_wide_mean, wide_mean
 from opserve_kernels._native.gather import gather
 from opserve_kernels._native.grouping import Groups, with_groups
@@ -37,16 +38,16 @@ def _reduce_bags(mode: str, out: Array, table: Array, indices: Array, weights: A
         reduce_groups(mode, out, table, groups, None if weights is None else _in_order_of(bags, weights))
 
 
-def embedding_bag(
-    out: Array,
-    x: Array,
-    indices: Array,
-    mode: str,
-    segment_ids: Array | None = None,
-    offsets: Array | None = None,
-    weights: Array | None = None,
-) -> None:
-    out = real_rows(out, indices.ndim)
+def embedding_bag(out: Array, x: Array, mode: str, padding_idx: int | None = None, **bags: Array) -> None:
+    indices, segment_ids, offsets, weights = Bags(**bags).without_padding(padding_idx)
+    if not indices.size:
+        clear(out)
+        return
+    if out.dtype != x.dtype and mode in ("min", "max"):  # These folds can give only the rows' own type.
+        embedding_bag(best := empty(out.shape, x.dtype), x, mode, padding_idx, **bags)
+        cast(out, best)
+        return
+    out = real_rows(out, out.ndim - x.ndim + 1)
     reduce_bags = partial(_reduce_bags, mode, out, real_rows(x, 1), indices, weights)
     if segment_ids is None:
         assert offsets is not None
@@ -56,8 +57,4 @@ def embedding_bag(
             reduce_bags(Groups(indices.size, starts))
             return
         segment_ids = ids_from_offsets(offsets, len(indices))
-    if indices.ndim > 1:  # Each position along the trailing axes gets its own bags.
-        charge_memory(16 * indices.size)
-        positions = indices.size // len(indices)
-        segment_ids = (np.multiply(segment_ids, positions, dtype=INT64)[:, None] + np.arange(positions)).ravel()
-    with_groups(segment_ids, len(out), reduce_bags)
+    with_groups(flat_ids(segment_ids, indices), len(out), reduce_bags)

@@ -1,14 +1,19 @@
-"""Checks every index before a kernel uses it, on every back end."""
+"""Checks every index, and every float that becomes an integer, before a kernel of any back end uses it."""
 
+from contextlib import suppress
 from functools import lru_cache
 
 import numpy as np
 
-from opserve_kernels._catalogue.declaration import Bounds, Offsets
-from opserve_kernels._datatypes import INT64, Array, DType, Shape
+from opserve_kernels._blocking import may_scan
+from opserve_kernels._catalogue.declaration import Bounds, Fits, Offsets
+from opserve_kernels._datatypes import INT64, NAMES, UINT64, Array, DType, Shape, working_type
 from opserve_kernels._errors import InvalidArgumentError
-from opserve_kernels._native.jit import INT, Loop, reads, specialised
+from opserve_kernels._memory import charge_memory
+from opserve_kernels._native.jit import INT, Loop, reads, specialised, stored
+from opserve_kernels._native.maps import SMALL
 from opserve_kernels._native.pool import parallel_for
+from opserve_kernels._native.values import loader
 
 _REPEATS = 256  # The sizes are repeated this many times, so that short coordinates still fill SIMD vectors.
 _STRIP = 1 << 16
@@ -43,6 +48,48 @@ def _offsets_loop(dtype: DType) -> Loop:
     return Loop(find_misplaced, (reads(dtype), INT))
 
 
+@specialised
+def _range_loop(dtype: DType) -> Loop:
+    load = loader(dtype)
+
+    def find_unfit(values: Array, limits: Array, start: int, stop: int) -> None:
+        run, below, above, fit = values[start:stop], limits[0], limits[1], True
+        for i in range(run.size):
+            fit &= (load(run[i]) > below) & (load(run[i]) < above)
+        if not fit:
+            raise RuntimeError
+
+    return Loop(find_unfit, (reads(dtype), reads(working_type(dtype))))
+
+
+def _check_fits(x: Array, rule: Fits) -> None:
+    real, ends = working_type(x.dtype), np.iinfo(rule.dtype)
+    lowest = real.type(ends.min)
+    limits = np.array([min(lowest - 1, np.nextafter(lowest, real.type(-np.inf))), ends.max + 1], real)
+    if x.size > SMALL and x.flags.c_contiguous:
+        with suppress(RuntimeError):
+            parallel_for(_range_loop(x.dtype), x.size, x.nbytes, stored(x).ravel(), limits)
+            return
+    may_scan(32 * x.size)
+    for first in range(0, x.size, _STRIP):
+        strip = x.flat[first : first + _STRIP].astype(real)
+        if not (fit := (strip > limits[0]) & (strip < limits[1])).all():
+            at = np.unravel_index(first + fit.argmin(), x.shape)
+            raise InvalidArgumentError(
+                f"{rule.tensor}{[*map(int, at)]} is {x[at]}, which does not fit {NAMES[rule.dtype]}"
+            )
+
+
+def usual_indices(name: str, indices: Array) -> Array:
+    """Return indices of another integer type as INT64."""
+    may_scan(16 * indices.size)
+    charge_memory(8 * indices.size)
+    if indices.dtype == UINT64 and indices.max(initial=0) >= 2**63:
+        at = np.unravel_index((indices >= 2**63).argmax(), indices.shape)
+        raise InvalidArgumentError(f"{name}{[*map(int, at)]} is {indices[at]}, which is too large for an index")
+    return indices.astype(INT64)
+
+
 @lru_cache(maxsize=256)
 def _repeated(sizes: Shape) -> Array:
     return np.tile(np.array(sizes, INT64), _REPEATS)
@@ -65,7 +112,14 @@ def _first_misplaced(offsets: Array, rule: Offsets) -> str:
     return f"{rule.tensor}[{at}] is {offsets[at]}, outside [{offsets[at - 1]}, {rule.length}]"
 
 
-def check_bounds(indices: Array, rule: Bounds | Offsets) -> None:
+def check_bounds(indices: Array, rule: Bounds | Offsets | Fits) -> None:
+    if isinstance(rule, Fits):
+        _check_fits(indices.real, rule)
+        return
+    if isinstance(rule, Bounds) and rule.padding is not None:
+        may_scan(4 * indices.nbytes)
+        charge_memory(indices.nbytes + indices.size)
+        indices = np.where(indices == rule.padding, 0, indices)
     try:
         if isinstance(rule, Offsets):
             parallel_for(_offsets_loop(indices.dtype), indices.size, indices.nbytes, indices, rule.length)

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from opserve_kernels._datatypes import INT64, UINT8, Array, DType, Shape
+from opserve_kernels._datatypes import INDICES, INT64, UINT8, Array, DType, Shape
 from opserve_kernels._memory import empty
 from opserve_kernels._native.intrinsics import copy_bytes
-from opserve_kernels._native.jit import Compiled, Loop, reads, specialised, stored, writes
+from opserve_kernels._native.jit import Loop, reads, specialised, stored, writes
 from opserve_kernels._native.maps import map_unary
 from opserve_kernels._native.pool import PIECE_BYTES, parallel_for
-from opserve_kernels._native.values import storer
+from opserve_kernels._native.values import converter
 
 
 @specialised
@@ -29,18 +29,26 @@ def _fill_loop(dtype: DType) -> Loop:
     return Loop(fill_range, (writes(dtype), reads(dtype)))
 
 
-def _converter(source: DType, target: DType) -> Compiled:
-    return storer(target)
+@specialised
+def _range_loop(working: DType, dtype: DType) -> Loop:
+    convert = converter(working, dtype)
+
+    def fill_with_steps(out: Array, first_and_step: Array, start: int, stop: int) -> None:
+        run, first, step = out[start:stop], first_and_step[0], first_and_step[1]
+        for i in range(run.size):
+            run[i] = convert(first + (start + i) * step)
+
+    return Loop(fill_with_steps, (writes(dtype), reads(working)))
 
 
 def copy(out: Array, x: Array) -> None:
-    """Copy `x` into `out`, which has the same size in any shape. Their types are equal, or both are index types."""
-    if out.nbytes < PIECE_BYTES:
+    """Copy `x` into `out`, which has the same size in any shape. Both are real, unless their types are equal."""
+    if out.nbytes < PIECE_BYTES and (out.dtype == x.dtype or {out.dtype, x.dtype} <= INDICES):
         out[...] = x.reshape(out.shape)
     elif out.dtype == x.dtype:
         parallel_for(_copy_loop(), out.nbytes, 2 * out.nbytes, out.ravel().view(UINT8), x.ravel().view(UINT8))
     else:
-        map_unary(_converter, out, x)
+        map_unary(converter, out, x)
 
 
 def full(out: Array, element: Array) -> None:
@@ -48,6 +56,15 @@ def full(out: Array, element: Array) -> None:
         out[...] = element
     else:
         parallel_for(_fill_loop(out.dtype), out.size, out.nbytes, stored(out).ravel(), stored(element).ravel())
+
+
+def arange(out: Array, start: float, step: float) -> None:
+    first_and_step = np.array([start, step])
+    parallel_for(_range_loop(first_and_step.dtype, out.dtype), out.size, out.nbytes, stored(out), first_and_step)
+
+
+def shape_of(out: Array, x: Array) -> None:
+    out[...] = x.shape
 
 
 def clear(out: Array) -> None:

@@ -2,11 +2,13 @@
 
 import numpy as np
 
-from opserve_kernels._datatypes import INT64, UINT8, Array, DType, Shape
-from opserve_kernels._layout import as_rows
-from opserve_kernels._memory import empty
+from opserve_kernels._blocking import TEXT_COST, may_scan
+from opserve_kernels._datatypes import BYTES, INT64, UINT8, Array, DType, Shape
+from opserve_kernels._layout import as_rows, line_starts
+from opserve_kernels._memory import charge_memory, empty
 from opserve_kernels._native.intrinsics import copy_bytes
-from opserve_kernels._native.jit import INT, Loop, reads, specialised, writes
+from opserve_kernels._native.jit import INT, Compiled, Loop, inline_jit, reads, specialised, writes
+from opserve_kernels._native.maps import map_binary
 from opserve_kernels._native.pool import parallel_for
 from opserve_kernels._native.values import prefetch_row, wrapped
 
@@ -66,7 +68,19 @@ def addressed_rows(index: Array, shape: Shape) -> Array:
     return index.reshape(-1) if index.shape[-1] == 1 else linear_rows(index, shape)
 
 
+def _gather_text(out: Array, x: Array, indices: Array, layout: tuple[int, int, int, int]) -> None:
+    batches, outer, _, inner = layout
+    may_scan(8 * TEXT_COST * out.size)
+    charge_memory(out.nbytes)
+    picks = indices.reshape(batches, 1, -1, 1)
+    out.reshape(batches, outer, -1, inner)[...] = np.take_along_axis(x.reshape(layout), picks, axis=2)
+    charge_memory(sum(map(len, out.flat)))  # The strings are shared here, but a reply spells each one out.
+
+
 def gather(out: Array, x: Array, indices: Array, layout: tuple[int, int, int, int]) -> None:
+    if x.dtype == BYTES:
+        _gather_text(out, x, indices, layout)
+        return
     batches, outer, rows, inner = layout
     size, count = inner * x.itemsize, out.size // inner
     tables, targets = (
@@ -81,3 +95,15 @@ def gather(out: Array, x: Array, indices: Array, layout: tuple[int, int, int, in
 def gather_nd(out: Array, x: Array, index: Array) -> None:
     table = as_rows(x, index.shape[-1])
     gather(out, table, addressed_rows(index, x.shape), (1, 1, len(table), table.shape[1]))
+
+
+def _position_on_line(start_type: DType, index_type: DType) -> Compiled:
+    return inline_jit(
+        lambda start, index, line: start + np.int64(wrapped(index, np.int64(line[0]))) * np.int64(line[1])
+    )
+
+
+def take_along_axis(out: Array, x: Array, indices: Array, axis: int) -> None:
+    (starts, pitch), positions = line_starts(x.shape, axis), empty(out.shape, INT64)
+    map_binary(_position_on_line, positions, starts, indices, (float(x.shape[axis]), float(pitch), 0.0))
+    gather(out, x, positions, (1, 1, x.size, 1))

@@ -16,9 +16,9 @@ _TILE = 2048
 
 
 @specialised
-def _group_loop(name: str, dtype: DType, onto: bool, weighted: bool) -> Loop:
-    state, identity, lift, merge, finish, *_ = fold_for(name, dtype, dtype)
-    zero = storage(dtype).type(0)
+def _group_loop(name: str, dtype: DType, result_type: DType, onto: bool, weighted: bool) -> Loop:
+    state, identity, lift, merge, finish, *_ = fold_for(name, dtype, result_type)
+    zero = storage(result_type).type(0)
     new_tile, load = stack_array(state, _TILE), loader(dtype)
     if not weighted:
         term = inline_jit(lambda element, weights, member: lift(element))
@@ -60,7 +60,7 @@ def _group_loop(name: str, dtype: DType, onto: bool, weighted: bool) -> Loop:
                 for i in range(target.size):
                     target[i] = finish(states[i], end - first)
 
-    return Loop(fold_groups, (reads(dtype, 2), writes(dtype, 2), *[reads(INT64)] * 3, reads(dtype)))
+    return Loop(fold_groups, (reads(dtype, 2), writes(result_type, 2), *[reads(INT64)] * 3, reads(dtype)))
 
 
 def fold_groups(
@@ -71,7 +71,8 @@ def fold_groups(
     `weights` has one weight for each member, in the groups' order.
     """
     weighted = weights is not None
-    loop = row_sum_loop(name, data.dtype, data.shape[1], weighted) or _group_loop(name, data.dtype, onto, weighted)
+    loop = row_sum_loop(name, data.dtype, data.shape[1], weighted) if out.dtype == data.dtype else None
+    loop = loop or _group_loop(name, data.dtype, out.dtype, onto, weighted)
     members, starts, targets, order = groups
     data, nbytes = stored(data), members * data.shape[1] * data.itemsize + out.nbytes * (not onto)
     weights = np.empty(0, data.dtype) if weights is None else stored(weights)

@@ -37,7 +37,7 @@ def reinterpret_as(dtype: DType) -> Compiled:
 
 @cache
 def has_fp16_conversion() -> bool:
-    """Return whether the CPU widens FP16 in hardware. If not, LLVM would call a routine that Numba does not link."""
+    """Return whether the CPU converts FP16 in hardware. If not, LLVM would call a routine that Numba does not link."""
     return this_cpu().triple.startswith(("aarch64", "arm64")) or this_cpu().has("+f16c,+avx")
 
 
@@ -47,6 +47,33 @@ def widen_fp16(typing: Any, bits: Any) -> Any:
         return builder.fpext(builder.bitcast(arguments[0], ir.HalfType()), ir.FloatType())
 
     return numba.float32(numba.int16), emit
+
+
+@define
+def narrow_to_fp16(typing: Any, value: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.bitcast(builder.fptrunc(arguments[0], ir.HalfType()), ir.IntType(16))
+
+    return numba.int16(numba.float32), emit
+
+
+def polynomial(dtype: DType, *coefficients: float) -> Compiled:
+    """Return a step that evaluates a polynomial, highest power first, with fused multiply-adds if the CPU has them."""
+    real = numba.from_dtype(dtype)
+
+    def evaluate(typing: Any, value: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            kind = context.get_value_type(real)
+            name = f"llvm.fmuladd.f{8 * dtype.itemsize}"
+            multiply_add = cgutils.get_or_insert_function(builder.module, ir.FunctionType(kind, [kind] * 3), name)
+            total = kind(coefficients[0])
+            for coefficient in coefficients[1:]:
+                total = builder.call(multiply_add, [total, arguments[0], kind(coefficient)])
+            return total
+
+        return real(real), emit
+
+    return define(evaluate)
 
 
 def stack_array(dtype: DType, count: int) -> Compiled:

@@ -5,14 +5,16 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import numpy as np
-
-from opserve_kernels._native import elementwise, filling, gather, glue, scatter
+from opserve_kernels._native import arithmetic, elementwise, filling, gather, images, moving, scatter, sets
 from opserve_kernels._native.bags import embedding_bag
+from opserve_kernels._native.cumsum import cumsum
 from opserve_kernels._native.maps import map_binary, map_unary
+from opserve_kernels._native.matmul import matmul
+from opserve_kernels._native.nms import nms
 from opserve_kernels._native.reduce import reduce
 from opserve_kernels._native.search import search
 from opserve_kernels._native.segment import segment
+from opserve_kernels._native.softmax import along_axis, segment_softmax
 from opserve_kernels._native.top_k import top_k
 
 
@@ -23,7 +25,7 @@ def _binary(make_step: Callable[..., Any], operation: Callable[[Any, Any], Any])
 _CONNECTIVES = {"and": operator.and_, "or": operator.or_, "xor": operator.xor}
 _less_than, _less_equal = _binary(elementwise.comparison, operator.lt), _binary(elementwise.comparison, operator.le)
 
-KERNELS: dict[str, Callable[..., None]] = {
+KERNELS: dict[str, Callable[..., Any]] = {
     **{name: partial(reduce, name) for name in ("max", "min", "sum", "mean", "prod", "all", "any")},
     "argmax": partial(search, True),
     "argmin": partial(search, False),
@@ -50,16 +52,29 @@ KERNELS: dict[str, Callable[..., None]] = {
     "scatter_nd_update": scatter.scatter_nd_update,
     "full": filling.full,
     "top_k": top_k,
-    **{name: partial(glue.arithmetic, getattr(np, name)) for name in ("add", "subtract", "multiply", "divide")},
-    "where": glue.where,
-    "matmul": glue.matmul,
-    "sigmoid": glue.sigmoid,
-    "softmax": glue.softmax,
-    "normalize": glue.normalize,
-    "concat": glue.concat,
-    "cast": glue.cast,
-    "reshape": filling.copy,
-    "transpose": glue.transpose,
-    "unsqueeze": filling.copy,
-    "nonzero": glue.nonzero,
+    "take_along_axis": gather.take_along_axis,
+    "cumsum": cumsum,
+    **{name: partial(arithmetic.binary, name) for name in arithmetic.BINARY},
+    **{name: partial(arithmetic.unary, name) for name in ("round", "sqrt", "exp", "log", "sigmoid")},
+    "abs": arithmetic.absolute,
+    "clip": arithmetic.clip,
+    "where": arithmetic.where,
+    "cast": arithmetic.cast,
+    "matmul": matmul,
+    **{name: partial(along_axis, name) for name in ("softmax", "log_softmax", "normalize")},
+    "segment_softmax": segment_softmax,
+    **dict.fromkeys(("reshape", "squeeze", "unsqueeze"), filling.copy),
+    "concat": moving.concat,
+    "transpose": moving.transpose,
+    "slice": moving.slice_of,
+    "pad": moving.pad,
+    "shape_of": filling.shape_of,
+    "arange": filling.arange,
+    "nonzero": sets.nonzero,
+    "isin": sets.isin,
+    "searchsorted": sets.searchsorted,
+    "unique": sets.unique,
+    "decode_image": images.decode_image,
+    "resize": images.resize,
+    "nms": nms,
 }

@@ -1,10 +1,11 @@
-"""The loops of elementwise ops, for one operand or for two that broadcast. An op plugs in its step.
+"""The loops of elementwise ops, for one operand or for two or three that broadcast. An op plugs in its step.
 
 A step works on stored elements, and is made for some datatypes by a module-level function, or a `partial` of one.
 """
 
+import math
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import Any, TypeAlias
 
 import numba
@@ -12,12 +13,15 @@ import numpy as np
 
 from opserve_kernels._catalogue.axes import broadcast
 from opserve_kernels._datatypes import INT64, Array, DType, Shape
-from opserve_kernels._native.jit import FLOAT, Compiled, Loop, inline_jit, reads, specialised, stored, writes
+from opserve_kernels._native.intrinsics import stack_array
+from opserve_kernels._native.jit import FLOAT, Compiled, Loop, inline_jit, reads, specialised, storage, stored, writes
 from opserve_kernels._native.pool import parallel_for
 
 UnaryStep: TypeAlias = Callable[[DType, DType], Compiled]  # It builds `step(x)` for the types of x and the result.
 BinaryStep: TypeAlias = Callable[[DType, DType], Compiled]  # It builds `step(x, y, numbers)` for the types of x and y.
+TernaryStep: TypeAlias = Callable[[DType, DType, DType], Compiled]  # It builds `step(x, y, z)` for their types.
 
+SMALL = 4096  # NumPy handles so many elements in less time than a loop takes to start, and needs no compiling.
 _DECIDING_STRIP = 1 << 14  # A conjunction compares this many pairs between checks for an early exit.
 _SHORT_ROW, _LONG_ROW = 64, 1024
 
@@ -40,25 +44,30 @@ def map_unary(make_step: UnaryStep, out: Array, x: Array) -> None:
     parallel_for(loop, out.size, x.nbytes + out.nbytes, stored(x).ravel(), stored(out).ravel())
 
 
+def _merged_axes(*shapes: Shape) -> list[list[int]]:
+    """Return the axes of a broadcast, innermost first. Each is its size, and then the stride of each operand."""
+    shape, strides = reduce(broadcast, shapes), [1] * len(shapes)
+    axes: list[list[int]] = []
+    for back in range(1, len(shape) + 1):
+        if (size := shape[-back]) == 1:
+            continue
+        moves = [back <= len(given) and given[-back] != 1 for given in shapes]
+        if axes and [stride != 0 for stride in axes[-1][1:]] == moves:
+            axes[-1][0] *= size
+        else:
+            axes.append([size, *(stride * each for stride, each in zip(strides, moves, strict=True))])
+        strides = [stride * size**each for stride, each in zip(strides, moves, strict=True)]
+    return axes
+
+
 @lru_cache(maxsize=1024)
 def _walk(x_shape: Shape, y_shape: Shape) -> tuple[Array, int, int, int]:
     """Plan a broadcast. Return the merged axes, the number of pairs, and how many times to repeat x and y first.
 
-    Each axis is (size, x's stride, y's stride), innermost first. A single short row is repeated to fill SIMD vectors.
+    A single short row is repeated to fill SIMD vectors.
     """
-    shape = broadcast(x_shape, y_shape)
-    axes: list[list[int]] = []
-    x_stride = y_stride = pairs = 1
-    for back in range(1, len(shape) + 1):
-        size = shape[-back]
-        if size == 1:
-            continue
-        x_moves, y_moves = (back <= len(given) and given[-back] != 1 for given in (x_shape, y_shape))
-        if axes and (axes[-1][1] != 0, axes[-1][2] != 0) == (x_moves, y_moves):
-            axes[-1][0] *= size
-        else:
-            axes.append([size, x_stride * x_moves, y_stride * y_moves])
-        x_stride, y_stride, pairs = x_stride * size**x_moves, y_stride * size**y_moves, pairs * size
+    axes = _merged_axes(x_shape, y_shape)
+    pairs = math.prod(axis[0] for axis in axes)
     if len(axes) == 2 and axes[0][1:] == [1, 1] and axes[0][0] < _SHORT_ROW and pairs >= 8 * _LONG_ROW:
         repeats, (rows, x_moves_on, y_moves_on) = _LONG_ROW // axes[0][0], axes[1]
         axes = [[axes[0][0] * repeats, 1, 1], [-(-rows // repeats), x_moves_on * repeats, y_moves_on * repeats]]
@@ -134,9 +143,51 @@ def map_binary(
     axes, pairs, x_repeats, y_repeats = _walk(x.shape, y.shape)
     loop, nbytes = (
         _binary_loop(make_step, x.dtype, y.dtype, out.dtype, conjunction),
-        pairs * max(x.itemsize, y.itemsize),
+        pairs * max(x.itemsize, y.itemsize, out.itemsize),
     )
     if conjunction:
         out[...] = True
     x, y = _repeated(x, x_repeats), _repeated(y, y_repeats)
     parallel_for(loop, pairs, nbytes, x, y, axes, numbers, stored(out).ravel())
+
+
+@inline_jit
+def _moves(operand: Array, at: int, stride: int, tile: Array) -> bool:
+    """Return whether an operand moves along a row. If not, repeat its element in `tile`, so one loop serves all."""
+    for i in range(tile.size if operand.size > 1 and not stride else 0):
+        tile[i] = operand[at]
+    return stride != 0
+
+
+@specialised
+def _ternary_loop(make_step: TernaryStep, x_type: DType, y_type: DType, z_type: DType, out_type: DType) -> Loop:
+    step = make_step(x_type, y_type, z_type)
+    new_x_tile, new_y_tile, new_z_tile = (stack_array(storage(each), _LONG_ROW) for each in (x_type, y_type, z_type))
+
+    def map_triples(x: Array, y: Array, z: Array, axes: Array, out: Array, start: int, stop: int) -> None:
+        x_tile, y_tile, z_tile = new_x_tile(), new_y_tile(), new_z_tile()
+        for i in range(min(stop - start, _LONG_ROW)):
+            x_tile[i], y_tile[i], z_tile[i] = x[0], y[0], z[0]
+        while start < stop:
+            rest, x_at, y_at, z_at = start, 0, 0, 0
+            for axis in range(len(axes)):
+                rest, at = divmod(rest, axes[axis, 0])
+                x_at, y_at, z_at = x_at + at * axes[axis, 1], y_at + at * axes[axis, 2], z_at + at * axes[axis, 3]
+            count, run = min(axes[0, 0] - start % axes[0, 0], stop - start, _LONG_ROW), out[start:]
+            xs = x[x_at:] if _moves(x, x_at, axes[0, 1], x_tile[:count]) else x_tile
+            ys = y[y_at:] if _moves(y, y_at, axes[0, 2], y_tile[:count]) else y_tile
+            zs = z[z_at:] if _moves(z, z_at, axes[0, 3], z_tile[:count]) else z_tile
+            for i in range(count):
+                run[i] = step(xs[i], ys[i], zs[i])
+            start += count
+
+    return Loop(map_triples, (reads(x_type), reads(y_type), reads(z_type), reads(INT64, 2), writes(out_type)))
+
+
+def map_ternary(make_step: TernaryStep, out: Array, x: Array, y: Array, z: Array) -> None:
+    """Fill `out` with the step's result for each three elements."""
+    axes = np.array(_merged_axes(x.shape, y.shape, z.shape) or [[1] * 4], INT64)
+    loop = _ternary_loop(make_step, x.dtype, y.dtype, z.dtype, out.dtype)
+    parallel_for(
+        loop, out.size, 2 * out.nbytes, *(stored(each).ravel() for each in (x, y, z)), axes, stored(out).ravel()
+    )

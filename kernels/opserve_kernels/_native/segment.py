@@ -104,7 +104,7 @@ def reduce_groups(name: str, out: Array, data: Array, groups: Groups, weights: A
 
 
 def _reduce_rows(name: str, out: Array, data: Array, ids: Array) -> None:
-    narrow = data.shape[1] < _NARROW and len(out) <= ids.size
+    narrow = data.shape[1] < _NARROW and len(out) <= ids.size and out.dtype == data.dtype
     if_unsorted = partial(_by_tables, name, out, data, ids) if narrow else None
     with_groups(ids, len(out), partial(reduce_groups, name, out, data), if_unsorted)
 

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opserve_kernels._datatypes import BF16, BOOL, FLOATS, FP16, FP32, HALVES, INT32, UINT8, DType
-from opserve_kernels._native.intrinsics import has_fp16_conversion, prefetch, reinterpret_as, widen_fp16
+from opserve_kernels._datatypes import BF16, BOOL, FLOATS, FP16, FP32, FP64, HALVES, INT32, UINT8, DType, working_type
+from opserve_kernels._native.intrinsics import has_fp16_conversion, narrow_to_fp16, prefetch, reinterpret_as, widen_fp16
 from opserve_kernels._native.jit import Compiled, inline_jit, storage
 
 _float_from_bits = reinterpret_as(FP32)
@@ -65,10 +65,37 @@ def loader(dtype: DType) -> Compiled:
 @cache
 def storer(dtype: DType) -> Compiled:
     """Return a step that turns a number into a stored element. Floats round to nearest even, and integers wrap."""
+    if dtype == FP16 and has_fp16_conversion():
+        return inline_jit(lambda value: narrow_to_fp16(np.float32(value)))
     if dtype in HALVES:
         return _round_to_fp16 if dtype == FP16 else _round_to_bf16
     cast = storage(dtype).type
     return inline_jit(lambda value: cast(value))
+
+
+@inline_jit
+def _to_odd_fp32(value: Any) -> Any:
+    """Round FP64 toward zero, and set the last bit if that lost anything, so that a second rounding is still right."""
+    single = np.float32(value)
+    odd = np.int32(np.int32(_bits_of_float(single) - (abs(single) > abs(value))) | 1)
+    return _float_from_bits(odd) if abs(single) < abs(value) or abs(single) > abs(value) else single
+
+
+@cache
+def reader(source: DType, target: DType) -> Compiled:
+    """Return a step that turns a stored element into a number of the type in which `target` is computed."""
+    load, cast = loader(source), storage(working_type(target)).type
+    return inline_jit(lambda element: cast(load(element)))
+
+
+def converter(source: DType, target: DType) -> Compiled:
+    """Return a step that turns a stored element of one real type into one of another, as NumPy's `astype` does."""
+    load, store = loader(source), storer(target)
+    if target == BOOL:
+        return is_nonzero(source)
+    if (source, target) == (FP64, FP16):
+        return inline_jit(lambda element: store(_to_odd_fp32(element)))
+    return unchanged if source == target else inline_jit(lambda element: store(load(element)))
 
 
 @cache

@@ -30,6 +30,9 @@ class CudaGraph(Graph):
     def top_positions(self, value: Value, k: Value, largest: bool) -> Value:
         raise UnsupportedError("CUDA's TopK does not promise the order of ties; use the native back end")
 
+    def running_sums(self, values: Value, exclusive: int = 0) -> Value:
+        raise UnsupportedError("CUDA's CumSum takes quadratic time; use the native back end")
+
     def first_extreme(self, how: str, values: Value, fold: Fold) -> Value:
         """Find the position without CUDA's ArgMax, which takes no integers and gives 2^31 - 1 if all are infinite."""
         best = self.exact_fold(how, values, fold, lambda per_group: per_group)

@@ -85,6 +85,10 @@ class Graph:
         """Add `updates` to `table` with `scatter(table, updates)`, in a type at least as wide as theirs."""
         return scatter(table, updates)
 
+    def running_sums(self, values: Value, exclusive: int = 0) -> Value:
+        """Add up along axis 1, in order."""
+        return self("CumSum", values, self.constant(1), exclusive=exclusive)
+
     def computable(self, value: Value) -> Value:
         """Cast `value` to a type that has arithmetic kernels."""
         return self.cast(value, FP32 if value.dtype in HALVES else UINT8 if value.dtype == BOOL else value.dtype)

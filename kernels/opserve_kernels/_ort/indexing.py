@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from opserve_kernels._datatypes import FLOATS, FP64, INT64, Array, Shape, component, unsigned_like
-from opserve_kernels._layout import as_rows, row_pitches
+from opserve_kernels._layout import as_rows, line_starts, row_pitches
 from opserve_kernels._ort.graph import Graph, Value
 from opserve_kernels._ort.sessions import run_graph
 
@@ -64,6 +64,16 @@ def gather(out: Array, x: Array, indices: Array, layout: tuple[int, int, int, in
         rows=np.array(rows, INT64),
         tables=np.array([batches, outer, 1], INT64),
     )
+
+
+def _take_graph(g: Graph, x: Value, indices: Value, starts: Value, length: Value, pitch: Value) -> Value:
+    return g("Gather", x, g("Add", starts, g("Mul", _from_front(g, indices, length), pitch)))
+
+
+def take_along_axis(out: Array, x: Array, indices: Array, axis: int) -> None:
+    starts, pitch = line_starts(x.shape, axis)
+    line = {"starts": starts, "length": np.array(x.shape[axis]), "pitch": np.array(pitch)}
+    run_graph(bits(out.reshape(*out.shape, 1)), _take_graph, x=bits(x.reshape(-1, 1)), indices=indices, **line)
 
 
 def _gather_nd_graph(g: Graph, depth: int, x: Value, **coordinates: Value) -> Value:

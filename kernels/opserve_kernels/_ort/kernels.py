@@ -1,9 +1,9 @@
-"""The ONNX Runtime kernel of every op."""
+"""The ONNX Runtime kernel of every op that is not `native_only`."""
 
 from collections.abc import Callable
 from functools import partial
 
-from opserve_kernels._ort import elementwise, glue, indexing, tables
+from opserve_kernels._ort import along_axis, arithmetic, elementwise, glue, indexing, moving, tables
 from opserve_kernels._ort.elementwise import plain
 from opserve_kernels._ort.reduce import reduce, search, top_k
 from opserve_kernels._ort.segment import segment
@@ -35,19 +35,33 @@ KERNELS: dict[str, Callable[..., None]] = {
     "scatter_nd_update": indexing.scatter_nd_update,
     "full": tables.full,
     "top_k": top_k,
-    "add": partial(glue.arithmetic, "Add"),
-    "subtract": partial(glue.arithmetic, "Sub"),
-    "multiply": partial(glue.arithmetic, "Mul"),
-    "divide": partial(glue.arithmetic, "Div"),
+    "take_along_axis": indexing.take_along_axis,
+    "cumsum": partial(along_axis.along_axis, along_axis.cumsum_graph),
+    "add": partial(arithmetic.arithmetic, "Add"),
+    "subtract": partial(arithmetic.arithmetic, "Sub"),
+    "multiply": partial(arithmetic.arithmetic, "Mul"),
+    "divide": partial(arithmetic.arithmetic, "Div"),
+    "floor_divide": partial(arithmetic.in_working_type, partial(arithmetic.division_graph, False)),
+    "remainder": partial(arithmetic.in_working_type, partial(arithmetic.division_graph, True)),
+    "pow": partial(arithmetic.in_working_type, arithmetic.power_graph),
+    "maximum": partial(arithmetic.extreme, "Greater"),
+    "minimum": partial(arithmetic.extreme, "Less"),
+    "clip": arithmetic.clip,
+    **{name: plain(arithmetic.unary_graph, name.title()) for name in ("abs", "round", "sqrt", "exp", "log")},
+    "sigmoid": plain(arithmetic.sigmoid_graph),
     "where": glue.where,
-    "matmul": glue.matmul,
-    "sigmoid": plain(glue.sigmoid_graph),
-    "softmax": partial(glue.along_axis, glue.softmax_graph),
-    "normalize": partial(glue.along_axis, glue.normalize_graph),
-    "concat": glue.concat,
     "cast": glue.cast,
-    "reshape": glue.reshape,
-    "transpose": glue.transpose,
-    "unsqueeze": glue.reshape,
+    "matmul": glue.matmul,
+    "softmax": partial(along_axis.along_axis, along_axis.softmax_graph),
+    "log_softmax": partial(along_axis.along_axis, along_axis.log_softmax_graph),
+    "normalize": partial(along_axis.along_axis, along_axis.normalize_graph),
+    "segment_softmax": along_axis.segment_softmax,
+    **dict.fromkeys(("reshape", "squeeze", "unsqueeze"), moving.reshape),
+    "concat": moving.concat,
+    "transpose": moving.transpose,
+    "slice": moving.slice_of,
+    "pad": moving.pad,
+    "shape_of": moving.shape_of,
+    "arange": moving.arange,
     "nonzero": plain(glue.nonzero_graph),
 }

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from opserve_kernels._datatypes import FLOATS, FP64, INT64, Array
+from opserve_kernels._datatypes import FLOATS, FP64, INT64, Array, DType
 from opserve_kernels._layout import as_rows
 from opserve_kernels._ort.folds import PLAIN_FP64_TERMS, Grouping, reduce_groups
 from opserve_kernels._ort.graph import Graph, Value
@@ -10,7 +10,7 @@ from opserve_kernels._ort.indexing import scatter_rows
 from opserve_kernels._ort.sessions import run_graph
 
 
-class _Segments(Grouping):
+class Segments(Grouping):
     """A grouping that reduces the rows of [rows, width] into a table of `shape`, by their ids."""
 
     def __init__(self, g: Graph, ids: Value, shape: Value) -> None:
@@ -35,8 +35,9 @@ class _Segments(Grouping):
         return self._g.where(self._g("Equal", self.sizes, 0), 1, self.sizes)
 
 
-def segment_graph(g: Graph, name: str, long: bool, data: Value, ids: Value, shape: Value) -> Value:
-    groups = _Segments(g, ids, shape)
+def segment_graph(g: Graph, name: str, long: bool, dtype: DType, data: Value, ids: Value, shape: Value) -> Value:
+    data = g.cast(data, dtype) if data.dtype not in FLOATS else data
+    groups = Segments(g, ids, shape)
     reduced = reduce_groups(g, groups, name, data, long)
     return g.where(g("Equal", groups.sizes, 0), 0, reduced) if name in ("max", "min") else reduced
 
@@ -45,5 +46,12 @@ def segment(name: str, out: Array, data: Array, segment_ids: Array) -> None:
     table = as_rows(out, 1)
     long = len(data) > PLAIN_FP64_TERMS
     run_graph(
-        table, segment_graph, name, long, data=as_rows(data, 1), ids=segment_ids, shape=np.array(table.shape, INT64)
+        table,
+        segment_graph,
+        name,
+        long,
+        out.dtype,
+        data=as_rows(data, 1),
+        ids=segment_ids,
+        shape=np.array(table.shape, INT64),
     )

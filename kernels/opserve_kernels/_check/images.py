@@ -1,0 +1,84 @@
+"""Cases for the ops around models of images. Resizing is worked out here from its filters, without Pillow."""
+
+import io
+
+import numpy as np
+from PIL import Image
+
+from opserve_kernels._check.case import Case, CaseMaker, Rng, pick, rounded, widened
+from opserve_kernels._datatypes import BYTES, FLOATS, INT64, UINT8, Array, DType
+
+
+def _weights(old: int, new: int, resample: str) -> Array:
+    """Return the share of each old pixel in each new one. A filter widens when it shrinks an image."""
+    centres = (np.arange(new)[:, None] + 0.5) * old / new
+    if resample == "nearest":
+        return np.asarray(np.arange(old) == centres.astype(int), float)
+    away = np.abs(np.arange(old) + 0.5 - centres) / max(old / new, 1)
+    near, far = (1.5 * away - 2.5) * away**2 + 1, -0.5 * (((away - 5) * away + 8) * away - 4)
+    weights = np.maximum(1 - away, 0) if resample == "bilinear" else np.where(away < 1, near, far * (away < 2))
+    return np.asarray(weights / weights.sum(axis=1, keepdims=True))
+
+
+def _resized(x: Array, height: int, width: int, resample: str) -> tuple[Array, Array]:
+    """Return resized images and their tolerance. Pillow rounds UINT8 after each axis."""
+    values = widened(x)
+    for axis, new in ((2, width), (1, height)):
+        values = np.moveaxis(np.tensordot(_weights(x.shape[axis], new, resample), values, (1, axis)), 0, axis)
+        values = (values + 0.5).clip(0, 255) // 1 if x.dtype == UINT8 else values
+    if x.dtype in FLOATS:
+        return rounded(values, x.dtype, 1e-4)
+    return values.astype(x.dtype), np.full(values.shape, 0 if resample == "nearest" else 2)
+
+
+def _sizes(rng: Rng, size: int) -> list[int]:
+    """Return an old height and width, and new ones. An odd old size keeps a new centre off the edge of a pixel."""
+    limit = min(int(size**0.5), 100) + 1
+    return [int(each) for each in (*2 * rng.integers(limit, size=2) + 1, *rng.integers(1, 2 * limit, 2))]
+
+
+def _resize(rng: Rng, dtype: DType, size: int) -> Case:
+    *old, height, width = _sizes(rng, size)
+    x = rng.integers(100, size=(rng.integers(3), *old, pick(rng, 1, 3, 4))).astype(dtype)
+    resample = pick(rng, "nearest", "bilinear", "bicubic")
+    arguments = {"x": x, "size": [height, width], "resample": resample}
+    if resample != "nearest" and dtype not in FLOATS | {UINT8}:
+        return Case(arguments, None)
+    return Case(arguments, *_resized(x, height, width, resample))
+
+
+def _decode_image(rng: Rng, dtype: DType, size: int) -> Case:
+    *old, height, width = _sizes(rng, size)
+    pixels, files = rng.integers(64, 192, size=(rng.integers(1, 4), *old, 3), dtype=UINT8), []
+    for each in pixels:
+        Image.fromarray(each).save(file := io.BytesIO(), pick(rng, "PNG", "WEBP"), lossless=True)
+        files.append(file.getvalue())
+    resample, is_cut_off = pick(rng, "nearest", "bilinear", "bicubic"), rng.random() < 0.1
+    files[-1] = files[-1][: 30 if is_cut_off else None]
+    arguments = {"x": np.array(files, BYTES), "size": [height, width], "resample": resample}
+    return Case(arguments, None) if is_cut_off else Case(arguments, *_resized(pixels, height, width, resample))
+
+
+def _overlap(a: list[float], b: list[float]) -> float:
+    shared = max(min(a[2], b[2]) - max(a[0], b[0]), 0) * max(min(a[3], b[3]) - max(a[1], b[1]), 0)
+    return shared and shared / ((a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1]) - shared)
+
+
+def _nms(rng: Rng, dtype: DType, size: int) -> Case:
+    count = int(rng.integers(min(size, 600)))
+    corners = rng.integers(pick(rng, 4, 100), size=(count, 2))
+    boxes = np.hstack([corners, corners + rng.integers(9, size=(count, 2))])
+    scores, classes = rng.integers(9, size=count), pick(rng, None, rng.integers(3, size=count))
+    iou, least, most = pick(rng, 0, 0.25, 0.5, 1), pick(rng, None, 3), pick(rng, None, None, 0, 5)
+    kept: list[int] = []
+    listed = boxes.tolist()
+    for at in sorted(range(count), key=lambda at: -scores[at]):
+        rivals = (listed[other] for other in kept if classes is None or classes[other] == classes[at])
+        if (least is None or scores[at] > least) and all(_overlap(listed[at], rival) <= iou for rival in rivals):
+            kept.append(at)
+    tensors = {"boxes": boxes.astype(dtype), "scores": scores.astype(dtype), "classes": classes}
+    limits = {"iou_threshold": iou, "score_threshold": least, "max_boxes": most}
+    return Case(tensors | limits, np.array(kept[:most], INT64))
+
+
+CASES: dict[str, CaseMaker] = {"decode_image": _decode_image, "resize": _resize, "nms": _nms}

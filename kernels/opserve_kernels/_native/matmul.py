@@ -1,0 +1,56 @@
+"""The `matmul` kernel, which is NumPy's BLAS."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from opserve_kernels._blocking import may_scan, may_spin
+from opserve_kernels._datatypes import Array, DType, working_type
+from opserve_kernels._memory import charge_memory
+
+_MATMUL_BLOCK = 1 << 20
+_THREADED_PRODUCTS = 1 << 18  # OpenBLAS uses its threads for a matrix product with more multiplications than this.
+
+
+def _batch_slices(out: Array, x: Array, y: Array) -> Iterator[tuple[Array, Array, Array]]:
+    """Cut a product of tensors of one rank into slices of whole matrices, each about a block large."""
+    if out.ndim == 2:
+        yield out, x, y
+        return
+    item_size = sum(each[0].size for each in (out, x, y) if len(each) == len(out))
+    step = max(_MATMUL_BLOCK // item_size, 1)
+    for at in range(0, len(out), step):
+        part = [each[at : at + step] if len(each) > 1 else each for each in (out, x, y)]
+        yield from _batch_slices(*(each[0] for each in part)) if step == 1 else [(part[0], part[1], part[2])]
+
+
+def _matmul_converted(out: Array, x: Array, y: Array, dtype: DType, is_first: bool) -> None:
+    """Convert a block at a time, since one operand may be a table that memory cannot hold twice."""
+    rows, columns = (max(_MATMUL_BLOCK * size // each.size, 1) for each, size in ((x, x.shape[-2]), (y, y.shape[-1])))
+    rows, columns = min(rows, x.shape[-2]), min(columns, y.shape[-1])
+    if is_first:  # No later slice is larger.
+        x_block, y_block = x.size // x.shape[-2] * rows, y.size // y.shape[-1] * columns
+        charge_memory((x_block + 2 * y_block + math.prod(out.shape[:-2]) * rows * columns) * dtype.itemsize)
+    for left in range(0, y.shape[-1], columns):
+        block = y[..., left : left + columns].astype(dtype)
+        for top in range(0, x.shape[-2], rows):
+            out[..., top : top + rows, left : left + columns] = x[..., top : top + rows, :].astype(dtype) @ block
+
+
+@np.errstate(all="ignore")
+def matmul(out: Array, x: Array, y: Array, transpose_y: bool) -> None:
+    dtype, products = working_type(out.dtype), out.size * x.shape[-1]
+    converted = sum(each.size for each in (x, y, out) if each.dtype != dtype)
+    per_matrix = products // math.prod(np.broadcast_shapes(x.shape[:-2], y.shape[:-2]))
+    (may_spin if per_matrix > _THREADED_PRODUCTS else may_scan)(x.nbytes + y.nbytes + 32 * converted + products // 4)
+    if transpose_y:
+        y = y.swapaxes(-1, -2)
+    if x.dtype == y.dtype == dtype:
+        np.matmul(x, y, out=out)
+        return
+    x, y = x[None] if x.ndim == 1 else x, y[:, None] if y.ndim == 1 else y
+    out = out.reshape(*np.broadcast_shapes(x.shape[:-2], y.shape[:-2]), x.shape[-2], y.shape[-1])
+    x, y = (each[(None,) * (out.ndim - each.ndim)] for each in (x, y))
+    for number, part in enumerate(_batch_slices(out, x, y)):
+        _matmul_converted(*part, dtype, is_first=number == 0)

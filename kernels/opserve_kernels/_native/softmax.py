@@ -1,0 +1,206 @@
+"""The ops that rescale each line of a tensor: the softmaxes and `normalize`.
+
+A line takes three passes: for its peak, for the total of its terms, and for its results.
+"""
+
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from opserve_kernels._datatypes import FP64, HALVES, INT64, Array, DType, working_type
+from opserve_kernels._layout import as_rows
+from opserve_kernels._native.elementary import exponential, logarithm
+from opserve_kernels._native.grouping import IN_ORDER, Groups, groups_within, with_groups
+from opserve_kernels._native.intrinsics import stack_array
+from opserve_kernels._native.jit import INT, Compiled, Loop, inline_jit, reads, specialised, storage, stored, writes
+from opserve_kernels._native.pool import parallel_for
+from opserve_kernels._native.values import loader, ranking, storer
+
+_TILE = 1024
+_SHORT_LINE = 32  # Shorter lines cannot fill SIMD vectors, so they are turned into columns.
+_BLOCK = 4096
+_PASSES = 4  # A line takes about as long as this many passes over its bytes.
+
+
+class _Rescaling(NamedTuple):
+    """The steps of one op. They work on numbers of the working type, but a total is FP64."""
+
+    height: Compiled | None  # The line's peak is the largest `height(value)`. Without this, it needs no peak.
+    shift: Compiled  # `shift(peak)` is worked out once for the line.
+    term: Compiled  # `term(value, shift)` is added to the total.
+    scale: Compiled  # `scale(total)` is worked out once for the line.
+    result: Compiled  # This is `result(value, term, shift, scale)`.
+    keeps_terms: bool = False  # The terms are costly and needed again, so they wait in the output.
+
+
+def _rescaling(name: str, dtype: DType) -> _Rescaling:
+    working = working_type(dtype)
+    real, exp, log, same = working.type, exponential(working), logarithm(FP64), inline_jit(lambda value: value)
+    power = inline_jit(lambda value, shift: exp(value - shift))
+    if name == "softmax":
+        share = inline_jit(lambda value, term, shift, scale: term * real(scale))
+        return _Rescaling(same, same, power, inline_jit(lambda total: 1 / total), share, dtype not in HALVES)
+    if name == "log_softmax":
+        return _Rescaling(
+            same,
+            inline_jit(lambda peak: peak if peak != -np.inf else real(0)),
+            power,
+            inline_jit(lambda total: log(total) if total != 0 else 0.0),
+            inline_jit(lambda value, term, shift, scale: (value - shift) - real(scale)),
+        )
+    inverse_norm = inline_jit(lambda total: 1 / np.sqrt(total) if total != 0 else 1.0)
+    if dtype != FP64:  # In FP64, the square of a narrower float neither overflows nor vanishes.
+        square = inline_jit(lambda value, shift: np.float64(value) * np.float64(value))
+        return _Rescaling(None, same, square, inverse_norm, inline_jit(lambda value, term, shift, scale: value * scale))
+    return _Rescaling(
+        inline_jit(lambda value: abs(value)),
+        inline_jit(lambda peak: peak if 0 < peak < np.inf else 1.0),
+        inline_jit(lambda value, shift: (value / shift) * (value / shift)),
+        inverse_norm,
+        inline_jit(lambda value, term, shift, scale: value / shift * scale),
+    )
+
+
+@specialised
+def _row_loop(name: str, dtype: DType) -> Loop:
+    height, shift_of, term_of, scale_of, result_of, keeps_terms = _rescaling(name, dtype)
+    has_peak, height = height is not None, height or shift_of
+    load, store, (keys, key, value_of) = loader(dtype), storer(dtype), ranking(working_type(dtype), True)
+    lowest, add = keys.type(np.iinfo(keys).min + 1), inline_jit(lambda a, b: a + np.float64(b), reassociate=True)
+
+    def rescale_rows(x: Array, out: Array, start: int, stop: int) -> None:
+        for row in range(start, stop):
+            line, results, top, total = x[row], out[row], lowest, 0.0
+            for i in range(line.size if has_peak else 0):
+                top = max(top, key(height(load(line[i]))))
+            shift = shift_of(value_of(top))
+            for first in range(0, line.size, _BLOCK):
+                run, kept, subtotal = line[first : first + _BLOCK], results[first:], 0.0
+                for i in range(run.size):
+                    term = term_of(load(run[i]), shift)
+                    subtotal = add(subtotal, term)
+                    if keeps_terms:
+                        kept[i] = term
+                total += subtotal
+            scale = scale_of(total)
+            for i in range(line.size):
+                value = load(line[i])
+                results[i] = store(
+                    result_of(value, load(results[i]) if keeps_terms else term_of(value, shift), shift, scale)
+                )
+
+    return Loop(rescale_rows, (reads(dtype, 2), writes(dtype, 2)))
+
+
+def _column_step(name: str, dtype: DType) -> Compiled:
+    """Return a step that rescales up to `_TILE` neighbouring lines, which run down the rows of a flat array."""
+    height, shift_of, term_of, scale_of, result_of, keeps_terms = _rescaling(name, dtype)
+    has_peak, height, load, store = height is not None, height or shift_of, loader(dtype), storer(dtype)
+    new_shifts, new_totals = stack_array(working_type(dtype), _TILE), stack_array(FP64, _TILE)
+
+    def rescale_columns(x: Array, out: Array, rows: int, order: Array, pitch: int, count: int) -> None:
+        """The rows are the first ones, unless `order` lists them."""
+        shifts, totals, subtotals = new_shifts(), new_totals(), new_totals()
+        for i in range(count):
+            shifts[i], totals[i], subtotals[i] = -np.inf, 0, 0
+        for row in range(rows if has_peak else 0):
+            run = x[np.uint64((order[row] if order.size else row) * pitch) :]
+            for i in range(count):
+                value = height(load(run[i]))
+                shifts[i] = value if value > shifts[i] else shifts[i]
+        for i in range(count):
+            shifts[i] = shift_of(shifts[i])
+        for row in range(rows):
+            at = np.uint64((order[row] if order.size else row) * pitch)
+            run, kept = x[at:], out[at:]
+            for i in range(count):
+                term = term_of(load(run[i]), shifts[i])
+                subtotals[i] += term
+                if keeps_terms:
+                    kept[i] = term
+            for i in range(count if row % _BLOCK == _BLOCK - 1 else 0):
+                totals[i], subtotals[i] = totals[i] + subtotals[i], 0
+        for i in range(count):
+            totals[i] = scale_of(totals[i] + subtotals[i])
+        for row in range(rows):
+            at = np.uint64((order[row] if order.size else row) * pitch)
+            run, results = x[at:], out[at:]
+            for i in range(count):
+                value = load(run[i])
+                term = load(results[i]) if keeps_terms else term_of(value, shifts[i])
+                results[i] = store(result_of(value, term, shifts[i], totals[i]))
+
+    return inline_jit(rescale_columns)
+
+
+@specialised
+def _column_loop(name: str, dtype: DType) -> Loop:
+    rescale_columns = _column_step(name, dtype)
+
+    def rescale_tiles(
+        x: Array, out: Array, length: int, inner: int, width: int, none: Array, start: int, stop: int
+    ) -> None:
+        for tile in range(start, stop):
+            outer, left = divmod(tile, -(-inner // width))
+            at = outer * length * inner + left * width
+            rescale_columns(x[at:], out[at:], length, none, inner, min(width, inner - left * width))
+
+    return Loop(rescale_tiles, (reads(dtype), writes(dtype), INT, INT, INT, reads(INT64)))
+
+
+@specialised
+def _short_row_loop(name: str, dtype: DType) -> Loop:
+    rescale_columns, new_block = _column_step(name, dtype), stack_array(storage(dtype), _BLOCK)
+    width = _BLOCK // _SHORT_LINE
+
+    def rescale_short_rows(x: Array, out: Array, none: Array, start: int, stop: int) -> None:
+        columns, results, length = new_block(), new_block(), x.shape[1]
+        for block in range(start, stop):
+            rows, targets = x[block * width : (block + 1) * width], out[block * width :]
+            for position in range(length):
+                for i in range(len(rows)):
+                    columns[position * width + i] = rows[i, position]
+            rescale_columns(columns, results, length, none, width, len(rows))
+            for position in range(length):
+                for i in range(len(rows)):
+                    targets[i, position] = results[position * width + i]
+
+    return Loop(rescale_short_rows, (reads(dtype, 2), writes(dtype, 2), reads(INT64)))
+
+
+def along_axis(name: str, out: Array, x: Array, layout: tuple[int, int, int]) -> None:
+    (outer, length, inner), dtype, nbytes = layout, x.dtype, _PASSES * x.nbytes
+    x, out = stored(x).reshape(outer, -1), stored(out).reshape(outer, -1)
+    if inner > 1:
+        width = _TILE if outer * inner >= 8 * _TILE else _TILE // 8  # Narrow tiles give the threads enough to share.
+        arguments = x.ravel(), out.ravel(), length, inner, width, IN_ORDER
+        parallel_for(_column_loop(name, dtype), outer * -(-inner // width), nbytes, *arguments)
+    elif length < _SHORT_LINE and x.size > _BLOCK:
+        parallel_for(_short_row_loop(name, dtype), -(-outer * _SHORT_LINE // _BLOCK), nbytes, x, out, IN_ORDER)
+    else:
+        parallel_for(_row_loop(name, dtype), outer, nbytes, x, out)
+
+
+@specialised
+def _segment_loop(dtype: DType) -> Loop:
+    rescale_columns = _column_step("softmax", dtype)
+
+    def rescale_groups(x: Array, out: Array, width: int, starts: Array, order: Array, start: int, stop: int) -> None:
+        for group in groups_within(starts, start, stop):
+            first, end = starts[group], starts[group + 1]
+            for left in range(0, width if end > first else 0, _TILE):
+                at = left if order.size else left + first * width
+                rescale_columns(x[at:], out[at:], end - first, order[first:end], width, min(_TILE, width - left))
+
+    return Loop(rescale_groups, (reads(dtype), writes(dtype), INT, reads(INT64), reads(INT64)))
+
+
+def _rescale_groups(out: Array, data: Array, groups: Groups) -> None:
+    arguments = stored(data).ravel(), stored(out).ravel(), data.shape[1], groups.starts, groups.order
+    nbytes = _PASSES * data.nbytes + 256 * groups.members
+    parallel_for(_segment_loop(data.dtype), groups.members + groups.starts.size - 1, nbytes, *arguments)
+
+
+def segment_softmax(out: Array, data: Array, segment_ids: Array) -> None:
+    with_groups(segment_ids, int(segment_ids.max()) + 1, partial(_rescale_groups, out, as_rows(data, 1)))
