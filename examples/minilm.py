@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from huggingface_hub import hf_hub_download
 from numpy.typing import NDArray
-from tokenizers import Padding, Tokenizer
+from tokenizers import Tokenizer
 
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
 
@@ -27,11 +27,12 @@ def model_file() -> Path:
 
 class Encoder:
     def __init__(self) -> None:
-        self._tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
+        self._tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
+        self._tokenizer.enable_padding()
 
     def __call__(self, texts: list[str]) -> dict[str, NDArray[Any]]:
         """The model's inputs for a batch of texts."""
-        encodings = self._tokenizer.encode_batch(texts, padding=Padding())
+        encodings = self._tokenizer.encode_batch(texts)
         fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
         return {
             name: np.array([getattr(each, field) for each in encodings], np.int64) for name, field in fields.items()

@@ -14,7 +14,7 @@ from google.protobuf import descriptor_pb2, text_format
 from opserve_kernels._catalogue import FAMILIES, OPS, VARIANTS
 from opserve_kernels._catalogue.declaration import Op, OpVariant, ScalarRule
 from opserve_kernels._catalogue.parameters import Parameter
-from opserve_kernels._datatypes import BOOL, COMPLEX, EVERY, FLOATS, INTEGERS, DType, names_of
+from opserve_kernels._datatypes import BOOL, BYTES, COMPLEX, EVERY, FLOATS, INTEGERS, DType, names_of
 from opserve_kernels._engine import bind
 
 ROOT = Path(__file__).parent.parent
@@ -44,11 +44,14 @@ class {heading}:
 
 
 def keyword(parameter: Parameter) -> str:
-    annotation = parameter.kind.annotation
-    if parameter.required:
-        return f"{parameter.name}: {annotation}"
     optional = " | None" if parameter.default is None else ""
-    return f"{parameter.name}: {annotation}{optional} = {parameter.shown_default!r}"
+    return f"{parameter.name}: {parameter.kind.annotation}{optional} = {parameter.shown_default!r}"
+
+
+def required(op: Op) -> list[str]:
+    """Return what a method raises a TypeError for. The server names a missing tensor of an op that has x."""
+    tensors = [] if "x" in op.tensor_names else [tensor.name for tensor in op.tensors if not tensor.optional]
+    return [*tensors, *(parameter.name for parameter in op.parameters if parameter.required)]
 
 
 def by_name(names: Sequence[str], first_is_self: bool = False) -> str:
@@ -58,11 +61,9 @@ def by_name(names: Sequence[str], first_is_self: bool = False) -> str:
 
 def method(variant: OpVariant, on_handle: bool) -> str:
     op = variant.op
-    # With an alias for x, any tensor may arrive by keyword, so none can be required by position.
-    default = " = None" if "x" in op.tensor_names else ""
-    signature = ["self", *(f"{name}: TensorLike{default}" for name in op.tensor_names[on_handle:])]
-    if op.parameters:
-        signature += ["*", *map(keyword, op.parameters)]
+    # An argument may arrive under another of its names, so the signature can require none.
+    signature = ["self", *(f"{name}: TensorLike = None" for name in op.tensor_names[on_handle:])]
+    signature += map(keyword, op.parameters)
     arguments = by_name(op.tensor_names, on_handle), by_name([parameter.name for parameter in op.parameters])
     call = f'self._op("{variant.name}", {", ".join(arguments)}, options)'
     if variant.mutates or not op.tensors:  # These usually write, and then give a handle.
@@ -89,13 +90,19 @@ def client_methods() -> str:
         for name, variant in VARIANTS.items()
         if any(tensor.scalar_rule is ScalarRule.FITTED and tensor.partner == "y" for tensor in variant.op.tensors)
     ]
+    pairs = sorted({pair for op in OPS.values() for pair in op.spellings.items()})
+    spellings = {other: [name for each, name in pairs if each == other] for other, _ in pairs}
     constants = f"""Result = TypeVar("Result")
 Results = TypeVar("Results")
 
 INDEX_ARGUMENTS = frozenset({sorted({tensor.name for tensor in tensors if tensor.is_index})})
 TYPED_LIKE_X = frozenset({sorted({tensor.name for tensor in tensors if tensor.typed_like == "x"})})
 # In these, a list for x or y may take the other's type.
-FITTING_OPS = frozenset({sorted(fitting)})"""
+FITTING_OPS = frozenset({sorted(fitting)})
+REQUIRED = {({op.name: required(op) for op in OPS.values() if required(op)})}
+# Each of these names stands for whichever of its arguments the op has.
+SPELLINGS = {spellings}
+FALSE_FRIENDS = {({op.name: op.false_friends for op in OPS.values() if op.false_friends})}"""
     head = MODULE_HEAD.format(
         doc="A client's method for each op.",
         typing="Any, Generic, TypeVar, Unpack",
@@ -122,7 +129,9 @@ PREDICATES = frozenset({sorted(name for name in predicates if not name.endswith(
 
 
 def datatypes(allowed: frozenset[DType]) -> str:
-    words = []
+    words, has_text, allowed = [], BYTES in allowed, allowed - {BYTES}
+    if has_text:
+        return f"{datatypes(allowed)}, BYTES" if allowed else "BYTES"
     missing = len(allowed) > len(EVERY) * 2 / 3
     left = EVERY - allowed if missing else allowed
     for word, group in (("integers", INTEGERS), ("floats", FLOATS), ("complex", COMPLEX)):
@@ -138,7 +147,8 @@ def row(op: Op) -> str:
     arguments = ", ".join(f"{'optional ' * tensor.optional}`{tensor.name}`" for tensor in op.tensors)
     if op.parameters:
         arguments += "; " + ", ".join(f"`{parameter.name}`" for parameter in op.parameters)
-    return f"| {names} | {arguments.removeprefix('; ')} | {datatypes(op.datatypes)} | {op.doc} |\n"
+    doc = op.doc + " It runs on `native` only." * op.native_only
+    return f"| {names} | {arguments.removeprefix('; ')} | {datatypes(op.datatypes)} | {doc} |\n"
 
 
 def reference() -> str:

@@ -6,8 +6,11 @@ import re
 import zlib
 
 import numpy as np
+from PIL import Image
 
+from opserve_kernels._catalogue import OPS
 from tests.fuzzing.changes import changed_bytes, changed_json
+from tests.support.hub_folders import image_file
 from tests.support.server import HEADER_LENGTH, binary_request, json_tensor, model_step, npy, step
 
 X, IDS = np.arange(12, dtype=np.float32).reshape(3, 4), np.array([2, 0, 1])
@@ -91,4 +94,31 @@ def compressed(rng):
     return "/v2/ops/sum", changed_bytes(rng, compress(npy(X))), {"Content-Encoding": coding}
 
 
+def v1(rng):
+    path, body = rng.choice(
+        [
+            ("/v1/embeddings", {"model": "embedder", "input": ["cat", ""], "encoding_format": "float", "dimensions": 3}),
+            ("/v1/rerank", {"model": "ranker", "query": "a", "documents": ["cat", {"text": "b"}], "top_n": 1}),
+        ]
+    )
+    text = changed_json(rng, body)
+    return path, changed_bytes(rng, text) if rng.random() < 0.3 else text, {}
+
+
+def image(rng):
+    kind, mode = rng.choice([("JPEG", "RGB"), ("JPEG", "CMYK"), ("PNG", "P"), ("PNG", "LA"), ("WEBP", "RGBA")])
+    picture, exif = Image.frombytes("RGB", (9, 5), rng.randbytes(135)).convert(mode), Image.Exif()
+    exif[0x0112] = rng.randrange(10)
+    file = changed_bytes(rng, image_file(picture, kind, exif=exif, progressive=rng.random() < 0.5))
+    return rng.choice(["/v2/models/colours/infer", "/v2/ops/decode_image?size=3,4&fit=pad"]), file, {}
+
+
+def op_example(rng):
+    op = rng.choice([*OPS.values()])
+    document = {"steps": [step("only", op.name, **op.example)], "outputs": {"out": f"$only.{op.outputs[0]}"}}
+    document["steps"][0]["args"] = json.loads(changed_json(rng, {each.name: None for each in op.parameters} | op.example))
+    return "/v2/pipeline", json.dumps({"pipeline": document}), {}
+
+
 MAKERS = (binary, binary, json_only, npy_file, npy_file, form, form, pipeline, pipeline, compressed)
+MAKERS += (v1, image, op_example)

@@ -12,8 +12,8 @@ import numpy as np
 from tritonclient.grpc import service_pb2
 
 from tests.fuzzing import http_inputs, triton_inputs
-from tests.support import models
-from tests.support.server import Server, npy
+from tests.support import hub_folders, models
+from tests.support.server import Server, npy, run_cli
 from tests.triton import test_configs
 
 # A timeout of a few microseconds is rightly missed.
@@ -32,7 +32,8 @@ class Target:
             status, reply = response.status, response.read()
         if status == 200:
             return "taken"
-        return reply if status in (500, 503) or set(json.loads(reply)) != {"error", "code"} else "refused"
+        members = {"error"} if path.startswith("/v1/") else {"error", "code"}
+        return reply if status in (500, 503) or set(json.loads(reply)) != members else "refused"
 
     def http(self, rng, request):
         path, body, headers = request
@@ -75,6 +76,13 @@ def fill(folder):
     test_configs.linear(folder / "net", "")
     (folder / "chain").mkdir()
     (folder / "chain" / "labels.txt").write_text("a\n")
+    with tempfile.TemporaryDirectory() as hub:
+        for source in (
+            hub_folders.encoder(Path(hub, "embedder")),
+            hub_folders.text_classifier(Path(hub, "ranker"), ["score"]),
+            hub_folders.image_classifier(Path(hub, "colours")),
+        ):
+            assert run_cli("import", source, "--models", folder).returncode == 0
 
 
 def fuzz(count, seed=0):

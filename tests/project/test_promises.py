@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+import re
 import shutil
 from pathlib import Path
 
@@ -80,12 +81,22 @@ def server_facts(server):
     yield from (f"metric {name}" for name, *_ in server.metrics() if not name.startswith("process_"))
 
 
+def is_widened(released, offered):
+    """Whether a fact has given way to one that asks less of a program: fewer arguments, or more datatypes."""
+    for words, covers in ((" needs only ", set.issuperset), (", as ", set.issubset)):
+        subject, found, old = released.partition(words)
+        for new in (each.removeprefix(subject + words) for each in offered if found and each.startswith(subject + words)):
+            return covers(*(set(re.findall(r"\w+", each)) for each in (old, new)))
+    return False
+
+
 def test_the_list_of_what_is_released_may_only_grow(server):
     offered, released = (
         {*python_facts(), *command_facts(), *server_facts(server)},
         set(RELEASED.read_text().splitlines()),
     )
-    assert sorted(released - offered) == [], "These are released, so programs rely on them."
+    broken = sorted(fact for fact in released - offered if not is_widened(fact, offered))
+    assert broken == [], "These are released, so programs rely on them."
     assert not offered - released, "Add these lines to released.txt:\n" + "\n".join(sorted(offered - released))
 
 

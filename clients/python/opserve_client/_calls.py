@@ -167,7 +167,7 @@ def run_op(
     parameters: Mapping[str, Any],
     options: Options,
 ) -> Call[Any]:
-    tensors = resolve_aliases(op, tensors, options)
+    tensors, parameters = resolve_aliases(op, tensors, parameters, options)
     arguments = op_arguments(op, tensors, parameters, options)
     x, out = tensors.get("x"), options.get("out")
     if isinstance(out, str):

@@ -8,10 +8,11 @@ from opserve_client._reference import Node, is_tensor
 from opserve_client._warnings import warn
 from opserve_client._wire.tensors import DATATYPES
 
-_KEEP_BOOL = ("bitwise_", "concat", "gather", "max", "min", "reshape", "transpose", "unsqueeze", "where")
+_KEEP_BOOL: tuple[str, ...] = ("bitwise_", "concat", "gather", "max", "min", "reshape", "transpose", "unsqueeze", "where")
+_KEEP_BOOL += ("pad", "slice", "squeeze", "take_along_axis")
 
 
-def _is_bool(value: Any) -> bool:
+def is_bool(value: Any) -> bool:
     """Return whether an argument is known to be a BOOL tensor."""
     while is_tensor(value) and isinstance(node := value._source, Node):
         op = node.action.get("op", "")
@@ -22,7 +23,7 @@ def _is_bool(value: Any) -> bool:
 
 
 def check_where(arguments: Mapping[str, Any]) -> None:
-    if _is_bool(arguments.get("x")) and not _is_bool(arguments["condition"]):
+    if is_bool(arguments.get("x")) and not is_bool(arguments["condition"]):
         warn(
             "t.where(mask, other) takes t as the condition, and picks from mask;"
             " to keep t where mask holds, write mask.where(t, other) or client.where(mask, t, other)"

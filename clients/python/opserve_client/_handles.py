@@ -4,10 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
+from numpy.typing import DTypeLike
+
 from opserve_client import _calls
 from opserve_client._conditions import check_where
 from opserve_client._errors import InvalidArgumentError
 from opserve_client._handle_methods import OUTPUTS, HandleMethods
+from opserve_client._indexing import indexed, row_update
 from opserve_client._operands import model_arguments, op_arguments, resolve_aliases
 from opserve_client._options import Options
 from opserve_client._owners import first_owner
@@ -54,11 +57,12 @@ class BaseHandle(Reference, HandleMethods):
         # A local value suits any server, so it takes the other handles' client, unless that mixes async and blocking.
         if owner and owner._handle_type is type(self) and owner._transport.address != client._transport.address:
             client = owner
+        declared = resolve_aliases(op, tensors, parameters, options)
         if op == "where":
-            check_where(op_arguments(op, resolve_aliases(op, tensors, options), {}, {}))
+            check_where(op_arguments(op, *declared, {}))
         if runs:
             return client._op(op, tensors, parameters, options)
-        node = Node({"op": op}, op_arguments(op, resolve_aliases(op, tensors, options), parameters, options), owner)
+        node = Node({"op": op}, op_arguments(op, *declared, options), owner)
         if op in OUTPUTS:
             return {output: type(self)(client, node, output) for output in OUTPUTS[op]}
         return type(self)(client, node)
@@ -75,17 +79,50 @@ class BaseHandle(Reference, HandleMethods):
     __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
     __mul__, __rmul__ = _operator("multiply"), _operator("multiply", True)
     __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", True)
+    __floordiv__, __rfloordiv__ = _operator("floor_divide"), _operator("floor_divide", True)
+    __mod__, __rmod__ = _operator("remainder"), _operator("remainder", True)
+    __pow__, __rpow__ = _operator("pow"), _operator("pow", True)
     __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", True)
     __iand__, __ior__ = _augmented("bitwise_and", "&"), _augmented("bitwise_or", "|")
     __ixor__, __imatmul__ = _augmented("bitwise_xor", "^"), _augmented("matmul", "@")
     __iadd__, __isub__ = _augmented("add", "+"), _augmented("subtract", "-")
     __imul__, __itruediv__ = _augmented("multiply", "*"), _augmented("divide", "/")
+    __ifloordiv__, __imod__ = _augmented("floor_divide", "//"), _augmented("remainder", "%")
+    __ipow__ = _augmented("pow", "**")
 
     def __invert__(self) -> Self:
         return self.bitwise_not()
 
     def __neg__(self) -> Self:
         return self.multiply(-1)
+
+    def __abs__(self) -> Self:
+        return self.abs()
+
+    def __getitem__(self, key: Any) -> Self:
+        result: Self = indexed(self, key)
+        return result
+
+    def __len__(self) -> int:
+        if not hasattr(self, "shape"):
+            raise TypeError("an expression that has not run has no length; call .numpy(), or use .shape_of()")
+        if not self.shape:
+            raise TypeError("a tensor of rank 0 has no length")
+        return self.shape[0]
+
+    __iter__ = None  # A loop over rows would send a request for each, or on an expression never end.
+    __reversed__ = None
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def T(self) -> Self:
+        return self.transpose()
+
+    def astype(self, dtype: DTypeLike) -> Self:
+        return self.cast(dtype)
 
 
 class Handle(BaseHandle):
@@ -96,6 +133,13 @@ class Handle(BaseHandle):
     def numpy(self, *, backend: str | None = None, timeout: float | None = None) -> Array:
         """Fetch the values, in one request."""
         return self._client._run(_calls.fetch_one(self, backend), timeout)
+
+    def item(self, *, timeout: float | None = None) -> Any:
+        """Fetch the one element, as a Python value."""
+        return self.numpy(timeout=timeout).item()
+
+    def __setitem__(self, key: Any, rows: TensorLike) -> None:
+        self.scatter_nd_update_(*row_update(self, key, rows))
 
     def refresh(self, *, timeout: float | None = None) -> Self:
         """Ask the server for a resident tensor's current shape, datatype and version."""
@@ -112,6 +156,12 @@ class AsyncHandle(BaseHandle):
 
     async def numpy(self, *, backend: str | None = None, timeout: float | None = None) -> Array:
         return await self._client._run(_calls.fetch_one(self, backend), timeout)
+
+    async def item(self, *, timeout: float | None = None) -> Any:
+        return (await self.numpy(timeout=timeout)).item()
+
+    def __setitem__(self, key: Any, rows: TensorLike) -> None:
+        raise TypeError("an assignment cannot be awaited; use `await t.scatter_nd_update_(ids[:, None], rows)`")
 
     async def refresh(self, *, timeout: float | None = None) -> Self:
         return await self._client._run(_calls.refresh(self), timeout)

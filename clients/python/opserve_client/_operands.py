@@ -1,32 +1,49 @@
 """Reads the arguments of an op method."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
 from opserve_client._errors import InvalidArgumentError
-from opserve_client._op_methods import FITTING_OPS, INDEX_ARGUMENTS, TYPED_LIKE_X
+from opserve_client._op_methods import FALSE_FRIENDS, FITTING_OPS, INDEX_ARGUMENTS, REQUIRED, SPELLINGS, TYPED_LIKE_X, OpMethods
 from opserve_client._options import Options
 from opserve_client._reference import is_tensor
 from opserve_client._values import as_dtype, as_indices, as_parameter, as_tensor, is_bare_number
 from opserve_client._wire.tensors import BYTES, DATATYPES, Array, DType
 
-_ALIASES = {"input": "x", "other": "y"}
+_ALIASES = {"input": ["x"], "other": ["y"], **SPELLINGS}
 _FLOATS = {DATATYPES[name] for name in ("FP16", "BF16", "FP32", "FP64")}
 _JSON_TYPES = {DATATYPES[name] for name in ("BOOL", "INT64", "UINT64", "FP64")}
 _MAX_JSON_VALUES = 1 << 20
 
 
-def resolve_aliases(op: str, tensors: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the tensors that were given, with each alias replaced by the argument's real name."""
-    tensors = dict(tensors)
+def _is_given(op: str, name: str, value: Any) -> bool:
+    default = inspect.signature(getattr(OpMethods, op)).parameters[name].default
+    return value is not None and (type(value) is not type(default) or value != default)
+
+
+def resolve_aliases(
+    op: str, tensors: Mapping[str, Any], parameters: Mapping[str, Any], options: Mapping[str, Any]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the tensors that were given and the parameters, each under the name that the op declares."""
+    given, renamed = {**tensors, **parameters}, set()
     for option, value in options.items():
-        if option not in Options.__annotations__ or (option in _ALIASES and _ALIASES[option] not in tensors):
+        if advice := FALSE_FRIENDS.get(op, {}).get(option):
+            raise TypeError(f"{op}() takes no {option!r}: {advice}")
+        name = next((name for name in _ALIASES.get(option, ()) if name in given), None)
+        if name is None and (option in _ALIASES or option not in Options.__annotations__):
             raise TypeError(f"{op}() got an unexpected keyword argument {option!r}")
-        if option in _ALIASES:
-            if tensors[_ALIASES[option]] is not None:
-                raise TypeError(f"{op}() got both {_ALIASES[option]!r} and its alias {option!r}")
-            tensors[_ALIASES[option]] = value
-    return {name: value for name, value in tensors.items() if value is not None}
+        if name is not None:
+            if name in renamed or _is_given(op, name, given[name]):
+                raise TypeError(f"{op}() got both {name!r} and its alias {option!r}")
+            given[name] = value
+            renamed.add(name)
+    if op == "arange" and given.get("stop", 0) is None:  # As in NumPy, a lone number is the end.
+        given["start"], given["stop"] = 0, given["start"]
+    for name in REQUIRED.get(op, ()):
+        if name in given and given[name] is None:
+            raise TypeError(f"{op}() needs the argument {name!r}")
+    return {name: given[name] for name in tensors if given[name] is not None}, {name: given[name] for name in parameters}
 
 
 def _operand(name: str, value: Any, x: Any) -> Any:

@@ -90,7 +90,7 @@ class Reference:
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> NoReturn:
-            if name in ("shape", "datatype", "dtype", "version", "name"):
+            if name in ("shape", "ndim", "datatype", "dtype", "version", "name"):
                 raise AttributeError(
                     f"an expression that has not run has no {name}; call .numpy(), or store it with out="
                 )

@@ -127,8 +127,9 @@ class Op:
 
     @property
     def datatypes(self) -> frozenset[DType]:
-        """Return the datatypes that the op accepts for its data, as opposed to its indices."""
-        return next((tensor.datatypes for tensor in self.tensors if not tensor.is_index), EVERY)
+        """Return the datatypes that the op accepts for its data, not its indices, or else those that it makes."""
+        made = next((each.kind.datatypes for each in self.parameters if each.kind.datatypes), EVERY)
+        return next((tensor.datatypes for tensor in self.tensors if not tensor.is_index), made)
 
     @cached_property
     def tensor_names(self) -> tuple[str, ...]:

@@ -21,6 +21,7 @@ class Kind:
     annotation: str  # The SDK uses this type annotation.
     schema: Mapping[str, Any]  # The OpenAPI document uses this schema.
     read: Callable[[Any], Any]  # It raises ValueError or TypeError for a bad value.
+    datatypes: frozenset[DType] = frozenset()  # A parameter that names a datatype may name these.
 
 
 @dataclass(frozen=True)
@@ -125,7 +126,7 @@ def datatype_among(allowed: frozenset[DType]) -> Kind:
         return spellings[word.strip().lower()]
 
     names = names_of(allowed)
-    return Kind("datatype", f"one of {', '.join(names)}", "DTypeLike", {"type": "string", "enum": names}, read)
+    return Kind("datatype", f"one of {', '.join(names)}", "DTypeLike", {"type": "string", "enum": names}, read, allowed)
 
 
 def word_among(*words: str) -> Kind:

@@ -12,7 +12,7 @@ from opserve._formats.npy import read_npy, write_npy, write_npz
 from opserve_client import Client, OpserveError, is_tensor
 from opserve_client._client import DEFAULT_URL
 from opserve_client._wire.tensors import NAMES, WireError
-from opserve_kernels._api import Array, OpError, find_op, read_number
+from opserve_kernels._api import Array, OpError, find_op, read_number, with_declared_names
 
 url_option = click.option("--url", default=DEFAULT_URL, envvar="OPSERVE_URL", show_default=True, show_envvar=True)
 key_option = click.option("--api-key", envvar="OPSERVE_API_KEY", show_envvar=True, help="Either key of the server.")
@@ -30,6 +30,8 @@ def _tensor(text: str) -> Any:
     try:
         return json.loads(text) if text.startswith("[") else read_number(text)
     except ValueError:
+        if text.lower().endswith((".jpg", ".jpeg", ".png", ".webp")):
+            return [Path(text).expanduser().read_bytes()]
         return load_npy(Path(text))
 
 
@@ -75,10 +77,10 @@ def described(handle: Any) -> str:
 def call(op: str, arguments: tuple[str, ...], output: Path | None, url: str, api_key: str | None) -> None:
     """Run an op on a server: opserve call sum x=a.npy dims=1
 
-    A tensor is a .npy file, a JSON list, a number, or @name for a resident one.
+    A tensor is a .npy file, an image file, a JSON list, a number, or @name for a resident one.
     """
-    parameters = _named(arguments)
     try:
+        parameters = with_declared_names(find_op(op).op, _named(arguments))
         names = [name for name in find_op(op).op.tensor_names if name in parameters and parameters[name][:1] != "@"]
         tensors = {name: _tensor(parameters.pop(name)) for name in names}
         options: Any = {name: parameters.pop(name, None) for name in ("backend", "out")}

@@ -1,5 +1,7 @@
 """`opserve ops`."""
 
+import json
+
 import click
 
 from opserve_kernels._api import EVERY, FAMILIES, VARIANTS, OpError, OpVariant, find_op, names_of
@@ -11,6 +13,10 @@ def _list(page: click.HelpFormatter) -> None:
             page.write_dl([(op.name, op.doc) for op in members])
     page.write_paragraph()
     page.write_text("`opserve ops NAME` gives an op's arguments, aliases and in-place forms.")
+
+
+def _as_typed(value: object) -> str:
+    return value.lower() if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
 
 
 def _explain(page: click.HelpFormatter, variant: OpVariant) -> None:
@@ -32,7 +38,7 @@ def _explain(page: click.HelpFormatter, variant: OpVariant) -> None:
                 [(each.name, f"{each.doc} [{each.kind.name}; {each.default_text}]") for each in op.parameters]
             )
     with page.section("Example"):
-        words = " ".join(f"{name}={str(value).replace(' ', '').lower()!r}" for name, value in op.example.items())
+        words = " ".join(f"{name}={_as_typed(value)!r}" for name, value in op.example.items())
         page.write(f"  opserve call {variant.name} {words}\n")
 
 

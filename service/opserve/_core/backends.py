@@ -15,6 +15,8 @@ class BackendChoice(NamedTuple):
         self, bound: BoundOp, out: Array | None = None, keep_on_device: bool = False
     ) -> tuple[dict[str, Array], str]:
         """Return the outputs, and the back end that gave them. Only a back end that the caller named may refuse."""
+        if bound.is_native_only:
+            return run(bound, self.named or NATIVE, out), NATIVE
         if (backend := self.named or self.default) == ORT_CPU and out is None and not bound.plan.extra_outputs:
             out = empty(bound.plan.out.shape, bound.plan.out.dtype)  # A fallback then charges no more.
         try:

@@ -1,4 +1,4 @@
-"""Runs one ONNX model for a request."""
+"""Runs one ONNX model or tokenizer for a request."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -8,22 +8,21 @@ from opserve._core.context import RequestContext
 from opserve._core.controls import resident_arguments, split_controls
 from opserve._core.messages import Reply, Request
 from opserve._core.writes import versions_read
+from opserve._models.runnable import RunnableModel
 from opserve._models.signature import tensor_from_raw
 from opserve._store.store import Store
-from opserve_kernels._api import ORT_CUDA, Array, InvalidArgumentError, UnsupportedError, on_host
-
-if TYPE_CHECKING:
-    from opserve._models.onnx_model import OnnxModel
+from opserve_kernels._api import ORT_CPU, ORT_CUDA, Array, InvalidArgumentError, UnsupportedError, on_host
 
 
-def _check(model: "OnnxModel", request: Request, context: RequestContext) -> tuple[dict[str, str], Sequence[str]]:
+
+def _check(model: RunnableModel, request: Request, context: RequestContext) -> tuple[dict[str, str], Sequence[str]]:
     """Return the inputs that are resident, and the outputs that are wanted."""
     controls, parameters = split_controls(request, context)
     if controls.out is not None or controls.if_version is not None:
         raise InvalidArgumentError(
             "a model writes no resident tensor; an input named out or if_version goes under inputs"
         )
-    if controls.backend == ORT_CUDA != model.backend:
+    if controls.backend == ORT_CUDA and model.backend == ORT_CPU:
         raise UnsupportedError("models run on CUDA only in a server that was started with --backend ort-cuda")
     if isinstance(parameters.get("pipeline"), dict):
         raise InvalidArgumentError("a pipeline is sent to /v2/pipeline, not to a model")
@@ -36,7 +35,7 @@ def _check(model: "OnnxModel", request: Request, context: RequestContext) -> tup
 
 
 async def run_model(
-    store: Store, name: str, version: int, model: "OnnxModel", request: Request, context: RequestContext
+    store: Store, name: str, version: int, model: RunnableModel, request: Request, context: RequestContext
 ) -> Reply:
     def read() -> dict[str, Array]:
         return request.inputs | {port: transaction.read(each) for port, each in references.items()}

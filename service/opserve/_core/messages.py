@@ -21,7 +21,7 @@ class Reply:
 class Request:
     inputs: dict[str, Array] = field(default_factory=dict)
     parameters: dict[str, Any] = field(default_factory=dict)
-    unnamed: Array | None = None  # A lone .npy file goes to the first tensor argument that is not given otherwise.
+    unnamed: Array | None = None  # A lone .npy or image file goes to the first tensor argument that is not given otherwise.
     raw: memoryview | None = None  # A model with one input can be sent that tensor's bytes alone.
     outputs: Sequence[str] = ()  # If this is empty, all outputs are wanted.
     class_counts: Mapping[str, int] | None = None  # These outputs are wanted as so many of their best classes.
@@ -34,7 +34,7 @@ class Request:
         if self.unnamed is not None:
             name = next((name for name in tensor_names if name not in self.parameters), None)
             if name is None:
-                raise InvalidArgumentError("the body is a .npy file, but no tensor argument is left for it")
+                raise InvalidArgumentError("the body is a file, but no tensor argument is left for it")
             self.inputs[name], self.unnamed = self.unnamed, None
 
     def chosen_outputs(self, offered: Sequence[str]) -> Sequence[str]:

@@ -11,7 +11,7 @@ from opserve._core.writes import versions_read, write_intent, write_result, writ
 from opserve._names import OP_MODEL_PREFIX
 from opserve._store.store import Store
 from opserve._store.transaction import Transaction
-from opserve_kernels._api import BoundOp, InvalidArgumentError, OpVariant, bind, check_values, show
+from opserve_kernels._api import BoundOp, InvalidArgumentError, OpVariant, bind, check_values, show, with_declared_names
 
 
 class _OpCall:
@@ -22,7 +22,9 @@ class _OpCall:
             raise InvalidArgumentError(
                 "an op needs its tensors' datatypes and shapes; send a .npy file, or a JSON header"
             )
-        op, (controls, parameters) = variant.op, split_controls(request, context)
+        op = variant.op
+        request.inputs, request.parameters = with_declared_names(op, request.inputs), with_declared_names(op, request.parameters)
+        controls, parameters = split_controls(request, context)
         request.assign_unnamed(op.tensor_names)
         for name in op.tensor_names:
             if type(value := parameters.get(name)) in (list, dict):

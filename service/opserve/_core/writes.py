@@ -14,9 +14,10 @@ from opserve._store.resident import allocate
 from opserve._store.store import Store
 from opserve._store.transaction import Transaction, WriteIntent
 from opserve_client._wire.messages import read_message, write_message
-from opserve_client._wire.tensors import NAMES, to_bytes
+from opserve_client._wire.tensors import BYTES, NAMES, to_bytes
 from opserve_kernels._api import (
     NATIVE,
+    UNKNOWN,
     BoundOp,
     InvalidArgumentError,
     OpVariant,
@@ -105,17 +106,24 @@ async def write_result(
 
     def completed(backend: str) -> bytes:
         ran = ",".join(dict.fromkeys([*filter(None, reply.parameters.get("backend", "").split(",")), backend]))
-        reply.parameters |= {"backend": ran, **versions_read(transaction), **written(transaction, bound.plan.out)}
+        reply.parameters |= {"backend": ran, **versions_read(transaction), **written(transaction, result)}
         return serialise_reply(reply, transaction)
 
+    if (result := bound.plan.out).dtype == BYTES:
+        raise InvalidArgumentError("a resident tensor cannot be written as BYTES")
     if in_place and bound.op.row_update:
         update = RowWrite(await context.compute(bound.on_host))
         if transaction.can_update_rows(update):
             await transaction.update_rows(update, partial(completed, NATIVE))
             return reply
-    context.account.reserve(bound.plan.out.nbytes, "the result")
     backends = BackendChoice(None, NATIVE) if in_place else backends
-    outputs, backend = await context.compute(partial(backends.run, bound, allocate(bound.plan.out)))
+    if UNKNOWN in result.shape:  # The kernel finds the size, and gives its result memory of its own.
+        outputs, backend = await context.compute(partial(backends.run, bound))
+        result = result._replace(shape=outputs["out"].shape)
+        context.account.reserve(result.nbytes, "the result")
+    else:
+        context.account.reserve(result.nbytes, "the result")
+        outputs, backend = await context.compute(partial(backends.run, bound, allocate(result)))
     async with store.stage(context, outputs["out"]) as snapshot:
         await transaction.replace(outputs["out"], snapshot, partial(completed, backend))
     return reply

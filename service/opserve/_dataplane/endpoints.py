@@ -114,7 +114,7 @@ class Endpoints:
             outputs = await context.compute(partial(output_ports, program, model, self.store))
             return describe_model(name, versions, model.platform, model.inputs, outputs)
         described = describe_model(name, versions, model.platform, model.declared.inputs, model.declared.outputs)
-        return described | {"parameters": model.placement} if model.placement else described
+        return described | {"parameters": dict(model.placement)} if model.placement else described
 
     async def model_config(self, context: RequestContext, name: str, version: str | None) -> dict[str, Any]:
         model = None if _op_behind(name, version) else self.repository.find(name, version)[1]

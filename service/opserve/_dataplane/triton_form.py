@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from opserve._models.runnable import RunnableModel
 from opserve._models.settings import ModelSettings
 from opserve._pipelines.saved import SavedPipeline
 
@@ -48,9 +49,10 @@ def as_config(metadata: dict[str, Any], model: "Model | None") -> dict[str, Any]
         config["default_model_filename"] = settings.file
     if settings.merges:
         config["dynamic_batching"] = {"max_queue_delay_microseconds": round(settings.max_delay_ms * 1000)}
-    if model and not isinstance(model, SavedPipeline):
-        config["backend"], config["instance_group"] = "onnxruntime", [{"count": model.queue.max_running}]
-        config["parameters"] = {"intra_op_thread_count": {"string_value": str(model.queue.threads)}}
+    if isinstance(model, RunnableModel) and model.concurrency:
+        runs, threads = model.concurrency
+        config["backend"], config["instance_group"] = "onnxruntime", [{"count": runs}]
+        config["parameters"] = {"intra_op_thread_count": {"string_value": str(threads)}}
     elif triton:
         steps = [
             _as_dict(step) | {"model_version": step.model_version or -1} for step in triton.ensemble_scheduling.step

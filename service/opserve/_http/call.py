@@ -6,6 +6,7 @@ from opserve._core.context import RequestContext
 from opserve._dataplane.plane import DataPlane
 from opserve._dataplane.refusals import Refusal
 from opserve._errors import MethodError, NotFoundError, OverloadedError
+from opserve._http import v1
 from opserve._http.connections import Connections
 from opserve._http.handlers import Handlers
 from opserve._http.request import HttpRequest
@@ -42,7 +43,8 @@ class HttpCall:
 
     async def refuse(self, refusal: Refusal) -> None:
         if not self._request.has_replied:
-            parts, headers, status = error_reply(refusal)
+            is_v1 = self._found is not None and self._request.path.startswith("/v1/")
+            parts, headers, status = (v1.error_reply if is_v1 else error_reply)(refusal)
             allowed = {"allow": ", ".join(methods_of(self._request.path))} if status == 405 else {}
             self._request.start_reply(status, headers | allowed, sum(map(len, parts)))
             await self._request.write(parts)

@@ -12,6 +12,7 @@ from opserve._core.tensors import copy_tensor, describe_tensor, open_tensor
 from opserve._dataplane.endpoints import Handler
 from opserve._dataplane.metadata import describe_op
 from opserve._dataplane.plane import DataPlane, exchange
+from opserve._http import v1
 from opserve._http.bodies.alignment import with_tensor_aligned
 from opserve._http.bodies.compression import inflated
 from opserve._http.bodies.decode import Preferences, decode
@@ -22,6 +23,7 @@ from opserve._http.responses import json_reply
 from opserve._observe.metrics import CONTENT_TYPE
 from opserve._store.resident import SnapshotLostError
 from opserve_client._wire.messages import parameters_of
+from opserve_client._wire.tensors import BYTES
 from opserve_kernels._api import BOOLEAN, TEXT_COST, VARIANTS, Parameter, find_op
 
 _LARGE_BODY = 1 << 22  # A body of this size will need a worker.
@@ -41,11 +43,11 @@ class Handlers(NamedTuple):
     http: HttpRequest
     context: RequestContext
 
-    async def _with_tensors(self, handle: Handler, is_upload: bool = False) -> Encoded:
-        """Run a handler on the body. That of an upload is bounded by the budget alone, and gets memory it may keep."""
+    async def _body(self, is_upload: bool = False) -> memoryview:
+        """Read and inflate the body. That of an upload is bounded by the budget alone, and gets memory it may keep."""
         plane, http, context = self
-        headers, max_bytes = http.headers, plane.settings.max_memory_bytes
-        limit = max_bytes if is_upload else plane.settings.max_request_bytes
+        headers = http.headers
+        limit = plane.settings.max_memory_bytes if is_upload else plane.settings.max_request_bytes
         if _LARGE_BODY < int(headers.get("content-length", 0)) <= limit:
             context.scheduler.check_room()
         body = await read_body(http, context.account, limit, kept=is_upload)
@@ -54,8 +56,23 @@ class Handlers(NamedTuple):
             body = await context.on_worker(partial(inflated, body, encoding, reserve), TEXT_COST * len(body))
         if is_upload:
             body = await context.on_worker(partial(with_tensor_aligned, body, headers))
+        return body
 
-        return await exchange(context, partial(_decode, http, body, max_bytes), handle)
+    async def _with_tensors(self, handle: Handler, is_upload: bool = False) -> Encoded:
+        decode = partial(_decode, self.http, await self._body(is_upload), self.plane.settings.max_memory_bytes)
+        return await exchange(self.context, decode, handle)
+
+    async def embeddings(self) -> Encoded:
+        return await v1.answer(v1.Embeddings, self.plane.endpoints, self.context, await self._body())
+
+    async def rerank(self) -> Encoded:
+        return await v1.answer(v1.Rerank, self.plane.endpoints, self.context, await self._body())
+
+    async def list_text_models(self) -> Encoded:
+        return json_reply({"object": "list", "data": v1.models(self.plane.endpoints.repository)})
+
+    async def text_model(self, name: str) -> Encoded:
+        return json_reply(v1.model(self.plane.endpoints.repository, name))
 
     async def run_op(self, op: str) -> Encoded:
         return await self._with_tensors(self.plane.endpoints.op(self.context, op))
@@ -75,11 +92,11 @@ class Handlers(NamedTuple):
     async def download_tensor(self, name: str) -> Encoded | None:
         plane, http, context = self
         store, accept = plane.endpoints.store, http.headers.get("accept", "")
-        if accepted_form(accept) == JSON:
+        if accepted_form(accept) == JSON or store.find(name).array.dtype == BYTES:
             check_json_fits(store.find(name).array.size, store.available_bytes(context.account))
             reply = await copy_tensor(store, name, context)
             max_bytes = store.available_bytes(context.account)
-            return await context.compute(partial(encode, Preferences(), accept, max_bytes, reply))
+            return await context.compute(partial(encode, Preferences(binary=True), accept, max_bytes, reply))
         with ExitStack() as stack:
             reply, reader = await open_tensor(store, name, context, stack)
             parts, headers, status = download_head(reply, accept)

@@ -73,7 +73,7 @@ def _op_operation(variant: OpVariant) -> dict[str, Any]:
     tensors = {tensor.name: np.asarray(op.example[tensor.name]) for tensor in op.tensors if tensor.name in op.example}
     example = {
         "inputs": [
-            {"name": name, "datatype": NAMES[tensor.dtype], "shape": tensor.shape, "data": tensor.ravel().tolist()}
+            {"name": name, "datatype": NAMES.get(tensor.dtype, "BYTES"), "shape": tensor.shape, "data": tensor.ravel().tolist()}
             for name, tensor in tensors.items()
         ],
         "parameters": {name: value for name, value in op.example.items() if name not in tensors},
@@ -108,6 +108,8 @@ def _operation(route: "Route") -> dict[str, Any]:
         "parameters": [{"name": each, "in": "path", "required": True, "schema": _STRING} for each in in_path],
         "responses": {"200": _RESULT if route.takes_tensors else _SUCCESS, "default": _ERROR},
     }
+    if route.body is not None:
+        return operation | {"requestBody": {"content": {JSON: {"schema": route.body.model_json_schema()}}}}
     return operation | {"requestBody": {"content": _BODIES}} if route.takes_tensors else operation
 
 

@@ -5,7 +5,8 @@ from collections.abc import Awaitable, Callable
 from functools import cache
 from typing import NamedTuple
 
-from opserve._http import openapi
+from opserve._formats.documents import Document
+from opserve._http import openapi, v1
 from opserve._http.bodies.encode import Encoded
 from opserve._http.handlers import Handlers
 from opserve._http.responses import json_reply
@@ -19,6 +20,7 @@ class Route(NamedTuple):
     labels: tuple[str, str] = ("other", "")  # These are its kind and name in the metrics, until a look-up tells more.
     takes_tensors: bool = False
     needs_key: bool = True
+    body: type[Document] | None = None  # A route that takes plain JSON takes this document.
 
 
 @cache
@@ -40,6 +42,10 @@ ROUTES = [
     *(Route("POST", f"{model}/infer", Handlers.infer, "models", ("model", ""), True) for model in _MODELS),
     Route("POST", "/v2/ops/{op}", Handlers.run_op, None, ("op", "")),  # The document has a path for each op instead.
     Route("POST", "/v2/pipeline", Handlers.run_pipeline, "pipelines", ("pipeline", ""), True),
+    Route("POST", "/v1/embeddings", Handlers.embeddings, "text", ("model", ""), body=v1.Embeddings),
+    Route("POST", "/v1/rerank", Handlers.rerank, "text", ("model", ""), body=v1.Rerank),
+    Route("GET", "/v1/models", Handlers.list_text_models, "text"),
+    Route("GET", "/v1/models/{name}", Handlers.text_model, "text"),
     Route("GET", "/v2/ops", Handlers.list_ops, "catalogue"),
     Route("GET", "/v2/ops/{op}", Handlers.explain_op, "catalogue"),
     Route("GET", "/v2/models", Handlers.list_models, "models"),

@@ -13,7 +13,8 @@ from opserve._models.batching import BatchRules
 from opserve._models.configuration import Configuration
 from opserve._models.declared_shapes import DeclaredShapes
 from opserve._models.queue import ModelJob, ModelQueue
-from opserve._models.signature import Port, check_inputs, expected_outputs
+from opserve._models.runnable import RunnableModel
+from opserve._models.signature import Port, check_inputs
 from opserve._models.warmup_samples import inputs_of
 from opserve._scheduler.context import WorkContext
 from opserve._store.transaction import Transaction
@@ -124,7 +125,7 @@ def _on_device_if_it_fits(tensor: Array, transaction: Transaction | None) -> Arr
         return tensor
 
 
-class OnnxModel:
+class OnnxModel(RunnableModel):
     platform = "onnxruntime_onnx"
 
     def __init__(self, path: Path, on_cuda: bool, configuration: Configuration) -> None:
@@ -140,7 +141,6 @@ class OnnxModel:
             partial(_open, path, provider, threads), InvalidArgumentError, "it does not open"
         )
         self._session = session
-        self.placement: dict[str, str | int] = {}
         if on_cuda:
             elsewhere, nodes = nodes_elsewhere(session, provider)
             self.placement = {"backend": self.backend, "nodes": nodes, "cpu_nodes": len(elsewhere)}
@@ -163,6 +163,10 @@ class OnnxModel:
         at_once = settings.max_concurrency or (max(cores // threads, 1) if settings.merges else cores)
         self.queue = ModelQueue(at_once, threads, rules if settings.merges else None, settings.max_delay_ms / 1000)
         self.statistics = self.queue.statistics
+
+    @property
+    def concurrency(self) -> tuple[int, int]:
+        return self.queue.max_running, self.queue.threads
 
     def _warm_up(self) -> Iterator[str]:
         """Run the config's samples, and yield a warning for each that fails."""
@@ -225,10 +229,6 @@ class OnnxModel:
             for name, spec in specs.items():
                 check_fits(spec, max_bytes, f"output {name!r}")
         return sum(spec.nbytes for spec in specs.values())
-
-    def declared_outputs(self, inputs: Mapping[str, TensorOrSpec | None]) -> dict[str, TensorSpec]:
-        """Return what the model declares of its outputs for checked inputs. Exporters often get that wrong."""
-        return expected_outputs(self.inputs, self.outputs, inputs)
 
     def certain_outputs(self, inputs: Mapping[str, TensorOrSpec | None]) -> dict[str, TensorSpec]:
         """Return the outputs whose shapes follow from the graph's nodes. That takes longer than a small run."""

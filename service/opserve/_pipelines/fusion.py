@@ -11,6 +11,7 @@ from opserve._pipelines.linking import Program
 from opserve._pipelines.steps import OpStep, RunState
 from opserve_kernels._api import INT64, OPS, BoundOp, charge_memory, check_results_fit, may_scan, on_host
 
+_SEGMENT_FOLDS = ("segment_sum", "segment_mean", "segment_min", "segment_max")
 S = TypeVar("S", bound=OpStep)
 # A rule sees a step, the step that alone reads its result, and the argument that it is read as. It may replace both.
 Rule: TypeAlias = Callable[[OpStep, OpStep, str], tuple[OpStep, OpStep] | None]
@@ -50,7 +51,7 @@ def _as(kind: type[S], step: OpStep, **changes: Any) -> S:
 
 
 def _gather_into_segments(gather: OpStep, reader: OpStep, argument: str) -> tuple[OpStep, OpStep] | None:
-    if gather.variant.op.name != "gather" or not reader.variant.op.name.startswith("segment_") or argument != "data":
+    if gather.variant.op.name != "gather" or reader.variant.op.name not in _SEGMENT_FOLDS or argument != "data":
         return None
     takes_rows = all(
         name not in gather.operands and gather.literals.get(name) in (None, 0) for name in ("axis", "batch_dims")

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from opserve._core.controls import expected_version, out_name, resident_name
 from opserve._core.writes import written_name
+from opserve._models.runnable import RunnableModel
 from opserve._models.signature import check_inputs
 from opserve._names import OP_MODEL_PREFIX, check_tensor_name
 from opserve._pipelines.definition import MAX_STEPS, Definition, StepDefinition
@@ -22,13 +23,12 @@ from opserve_kernels._api import (
     find_op,
     show,
     suggest,
+    with_declared_names,
 )
 
-if TYPE_CHECKING:
-    from opserve._models.onnx_model import OnnxModel
 
 _MAX_DEPTH = 16
-FindModel: TypeAlias = Callable[[str, str | None], tuple[int, "OnnxModel | SavedPipeline"]]
+FindModel: TypeAlias = Callable[[str, str | None], tuple[int, RunnableModel | SavedPipeline]]
 
 
 @dataclass(slots=True)
@@ -165,7 +165,7 @@ class _Linker:
         variant = find_op(
             step.op if step.model is None and step.op else (step.model or "").removeprefix(OP_MODEL_PREFIX)
         )
-        literals, operands = dict(step.args), {}
+        literals, operands = with_declared_names(variant.op, dict(step.args)), {}
         backend, if_version = literals.pop("backend", None), expected_version(literals.pop("if_version", None))
         mutated = resident_name(literals.get(variant.mutates or ""))
         if (target := written_name(variant, out_name(literals.pop("out", None)), mutated)) is not None:

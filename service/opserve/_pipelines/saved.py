@@ -17,7 +17,7 @@ class SavedPipeline:
         self.platform = "ensemble" if is_ensemble else "opserve_pipeline"
         self.configuration = configuration if is_ensemble else configuration._replace(triton=None)
         self.labels, self.warnings, self.statistics = configuration.read_labels(), configuration.warnings, Statistics()
-        text = path.read_bytes()
+        text, self.modified = path.read_bytes(), path.stat().st_mtime
         self.definition = read_definition(as_pipeline(configuration) if is_ensemble else parse_object(text))
         self.text_bytes = len(text)
         if self.definition.ports is None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from opserve._core.backends import BackendChoice
+from opserve._models.runnable import RunnableModel
 from opserve._models.signature import Port, check_inputs
 from opserve_kernels._api import (
     UNKNOWN,
@@ -20,8 +21,6 @@ from opserve_kernels._api import (
     on_host,
 )
 
-if TYPE_CHECKING:
-    from opserve._models.onnx_model import OnnxModel
 
 # Before the run, a value is at hand, or its shape is known in whole or in part, or nothing is.
 Known: TypeAlias = TensorOrSpec | None
@@ -36,7 +35,7 @@ class Planning:
     """What planning works with, and the ops that it has bound, by the identity of their steps."""
 
     available_bytes: int
-    model_outputs: Callable[["OnnxModel", Mapping[str, Known]], Mapping[str, TensorSpec]] = lambda model, inputs: {}
+    model_outputs: Callable[[RunnableModel, Mapping[str, Known]], Mapping[str, TensorSpec]] = lambda model, inputs: {}
     bound: dict[int, BoundOp] = field(default_factory=dict)
 
 
@@ -128,7 +127,7 @@ class SignatureStep(Step):
 
 @dataclass(slots=True)
 class ModelStep(Step):
-    model: "OnnxModel"
+    model: RunnableModel
     wanted: Sequence[str] = ()  # These are the outputs that something reads.
 
     def plan(self, known: Mapping[str, Known], planning: Planning) -> Mapping[str, TensorSpec]:

@@ -16,6 +16,8 @@ from opserve._repository.settings_files import IN_FOLDER, SUFFIX, TRITON, read_c
 
 VERSION = re.compile("[1-9][0-9]{0,17}")
 SHARD_INDEX = ".safetensors.index.json"
+LABELS = ".labels.txt"
+_TOKENIZER = "tokenizer.json"
 _STANDARD_SUFFIXES = (".onnx", ".pipeline.json")
 _MODEL_SUFFIXES = (*_STANDARD_SUFFIXES, ".ort")
 _LITTER = ("lost+found", "__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information")
@@ -31,6 +33,7 @@ class Source(NamedTuple):
     problem: str | None = None
     claimants: tuple[Path, ...] = ()
     configuration: Configuration = Configuration()
+    is_tokenizer: bool = False
 
 
 def is_litter(name: str) -> bool:
@@ -58,8 +61,12 @@ def _has_suffix(path: Path, *suffixes: str) -> bool:
     return path.name.lower().endswith(suffixes)
 
 
+def is_tokenizer(path: Path) -> bool:
+    return path.name.lower() == _TOKENIZER or _has_suffix(path, f".{_TOKENIZER}")
+
+
 def is_pipeline(path: Path) -> bool:
-    return _has_suffix(path, ".json", ".pbtxt")
+    return _has_suffix(path, ".json", ".pbtxt") and not is_tokenizer(path)
 
 
 def name_of(entry: Path) -> str:
@@ -212,20 +219,41 @@ def _source(name: str, claims: list[Claim], base: Path, is_whole_folder: bool) -
     return Source({} if problem else served, problem, (*claimants, *found, *empty_folders), configuration)
 
 
+def _tokenizers(root: Path, only_name: str | None) -> dict[str, Source]:
+    claims: dict[str, list[Path]] = {}
+    for entry in top_entries(root):
+        if is_folder(entry):
+            named = [(entry.name, file) for file in _named(entry, _TOKENIZER)]
+        elif entry.name.lower() == _TOKENIZER:
+            named = [(only_name, entry)] if only_name else []
+        else:
+            named = [(entry.name[: -len(_TOKENIZER) - 1], entry)] * is_tokenizer(entry)
+        for name, file in named:
+            claims.setdefault(f"{name}.tokenizer", []).append(file)
+    sources = {}
+    for name, files in claims.items():
+        twins = " and ".join(str(file.relative_to(root)) for file in files) + " claim the same name; move one"
+        problem = twins if files[1:] else model_name_problem(name)
+        sources[name] = Source({} if problem else {1: files[0]}, problem, tuple(files), is_tokenizer=True)
+    return sources
+
+
 def find_models(root: Path, only_name: str | None) -> dict[str, Source]:
     """Find the models under `root`, which is a folder or one file. `only_name` is the value of --model-name."""
     claims = _claims_with_ensembles(top_entries(root)) if only_name is None else _claims_for_one_name(root, only_name)
     base = root if is_folder(root) else root.parent
-    return {name: _source(name, claimed, base, name == only_name) for name, claimed in claims.items()}
+    models = {name: _source(name, claimed, base, name == only_name) for name, claimed in claims.items()}
+    return _tokenizers(root, only_name) | models
 
 
 def find_tables(root: Path, models: Mapping[str, Source]) -> dict[Path, str]:
     """Find the table files and shard indexes, each with its name. The weights beside a model are not tables."""
-    model_folders = {folder for source in models.values() for file in source.claimants for folder in file.parents}
+    claimants = (file for source in models.values() if not source.is_tokenizer for file in source.claimants)
+    model_folders = {folder for file in claimants for folder in file.parents}
     tables = {}
     for entry in top_entries(root):
         if not is_folder(entry):
-            files = [entry] if _has_suffix(entry, ".npy", ".safetensors") else []
+            files = [entry] if _has_suffix(entry, ".npy", ".safetensors", LABELS) else []
         else:
             inside = [] if entry in model_folders else entries(entry)
             files = [each for each in inside if _has_suffix(each, SHARD_INDEX)]

@@ -10,21 +10,20 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from opserve._errors import NotFoundError, StartupError
 from opserve._models.configuration import Configuration
+from opserve._models.runnable import RunnableModel
+from opserve._models.tokenizer import TokenizerModel
 from opserve._observe.statistics import Statistics
 from opserve._pipelines.programs import Programs
 from opserve._pipelines.saved import SavedPipeline
 from opserve._pipelines.signature import check_runnable
-from opserve._repository.layout import Source, find_models, find_tables, is_pipeline
+from opserve._repository.layout import Source, find_models, find_tables, is_pipeline, is_tokenizer
 from opserve._repository.skipped import find_skipped, pointer_hint
 from opserve._repository.table_files import TableFiles, with_shards
 from opserve._settings import Settings
 from opserve._store.store import Store
 from opserve_kernels._api import ORT_CUDA, InvalidArgumentError, OpError, show, suggest
 
-if TYPE_CHECKING:
-    from opserve._models.onnx_model import OnnxModel
-
-Model: TypeAlias = "OnnxModel | SavedPipeline"
+Model: TypeAlias = RunnableModel | SavedPipeline
 _log = logging.getLogger("opserve")
 
 
@@ -53,6 +52,8 @@ class Scan(NamedTuple):
 
 
 def _open(path: Path, on_cuda: bool, configuration: Configuration) -> Model:
+    if is_tokenizer(path):
+        return TokenizerModel(path)
     if is_pipeline(path):
         return SavedPipeline(path, configuration)
     from opserve._models.onnx_model import OnnxModel  # A server without models starts without ONNX Runtime.
@@ -117,7 +118,7 @@ class Repository:
         found = self.scan()
         if (name := settings.model_name) is not None:
             absent = "; ".join(["there is no model", *found.skipped.values()])
-            if problem := found.models[name].problem if found.models else absent:
+            if problem := found.models[name].problem if name in found.models else absent:
                 raise StartupError(f"--model-name needs --models to hold one model, under a valid name: {problem}")
         self._entries: dict[str, _Entry] = {}
         self.at_start = found
@@ -163,7 +164,10 @@ class Repository:
         wanted = [entry for name, entry in entries.items() if name in found.models or entry.models]
         is_damaged = any(model.configuration.is_damaged for entry in wanted for model in entry.models.values())
         all_loaded = not (faults or is_damaged or any(entry.failures or entry.problem for entry in wanted))
-        serves = len(faults) < len(loaded) or not wanted
+        # A tokenizer that lies beside a broken model is of no use alone.
+        tokenizers = {name for name, source in found.models.items() if source.is_tokenizer}
+        working = {name for name, version in loaded if (name, version) not in faults}
+        serves = bool(working - tokenizers or (working and tokenizers == found.models.keys())) or not wanted
         self.is_ready |= serves and (all_loaded or not self._settings.strict_readiness)
         return warnings
 

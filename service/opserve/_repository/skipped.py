@@ -7,7 +7,7 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from opserve._repository.layout import SHARD_INDEX, VERSION, entries, is_folder, name_of, top_entries
+from opserve._repository.layout import LABELS, SHARD_INDEX, VERSION, entries, is_folder, name_of, top_entries
 from opserve._repository.settings_files import TRITON
 
 _MAX_DEPTH = 4  # It also ends a cycle of links.
@@ -20,7 +20,8 @@ _ADVICE = {
     _MODEL_SUFFIXES: "to serve it, move it to NAME.onnx, NAME.ort or NAME.pipeline.json with a name of its own,"
     " or make it NAME/<version>/model.onnx or pipeline.json",
     ("opserve.json",): "these settings belong to no model; name the file NAME.opserve.json, or NAME/opserve.json",
-    (".npy", ".safetensors"): "to serve it as a table, move it to the top of the models folder",
+    (".tokenizer.json",): "to serve this tokenizer, move it to the top of the models folder",
+    (".npy", ".safetensors", LABELS): "to serve it as a table, move it to the top of the models folder",
     (SHARD_INDEX,): "to serve its tensors, put it and its shards alone in a folder at the top of the models folder",
     (".npz", ".parquet", ".arrow", ".feather"): "to serve it as a table, save it as .npy or .safetensors",
     (".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst", ".7z"): "unpack it first",

@@ -1,4 +1,4 @@
-"""Serves the `.npy` and `.safetensors` files of the models folder as read-only resident tensors."""
+"""Serves the models folder's `.npy`, `.safetensors` and `.labels.txt` files as read-only resident tensors."""
 
 import hashlib
 import logging
@@ -11,19 +11,22 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from opserve._formats.npy import read_header
 from opserve._formats.safetensors import Span, read_entries, read_shard_index, span_of
 from opserve._names import MAX_NAME_LENGTH, name_problem
-from opserve._repository.layout import SHARD_INDEX
+from opserve._repository.layout import LABELS, SHARD_INDEX
 from opserve._repository.skipped import pointer_hint
 from opserve._store.budget import Lease
 from opserve._store.mapped_file import MappedFile
 from opserve._store.resident import Resident
 from opserve._store.store import Store
-from opserve_client._wire.tensors import canonical, from_bytes
+from opserve_client._wire.tensors import BYTES, canonical, from_bytes
 from opserve_kernels._api import TooLargeError
 
 _log = logging.getLogger("opserve")
+_BYTES_PER_LABEL = 64
 _NOT_IN_A_NAME = re.compile("[^A-Za-z0-9._-]")
 
 
@@ -151,6 +154,8 @@ class TableFiles:
                 self._read_shards(table, read_shard_index(path))
             elif path.suffix.lower() == ".npy":
                 self._read_npy(table, self._map(path, name))
+            elif path.name.lower().endswith(LABELS):
+                self._read_labels(table, self._map(path, name))
             else:
                 self._read_safetensors(table, self._map(path, name))
         return table
@@ -161,8 +166,16 @@ class TableFiles:
     def _read_npy(self, table: _Table, file: MappedFile) -> None:
         dtype, shape, fortran_order, size = read_header(file.data)
         if dtype.kind in "SU":
-            raise ValueError("it holds text, and a resident tensor holds numbers")
+            raise ValueError("it holds text; serve text as NAME.labels.txt, with one label a line")
         table.tensors[table.name] = self._resident(file, Span(dtype, shape, size, len(file.data), fortran_order))
+
+    def _read_labels(self, table: _Table, file: MappedFile) -> None:
+        with Lease(self._store.budget) as lease:
+            lease.resize(3 * len(file.data), "the labels")
+            text = str(file.data, "utf-8-sig").encode()
+            lease.resize(len(text) + _BYTES_PER_LABEL * max(text.count(b"\n"), text.count(b"\r")), "the labels")
+            labels = np.array(text.splitlines(), BYTES)
+            table.tensors[table.name] = Resident(labels, file.version, lease.transfer(), file)
 
     def _read_shards(self, table: _Table, shards: Mapping[Path, list[str]]) -> None:
         names = _tensor_names(table.name, [key for keys in shards.values() for key in keys])

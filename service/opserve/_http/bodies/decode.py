@@ -1,9 +1,12 @@
 """Reads a request in any body form. The bytes decide which, since stock clients mislabel theirs."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import parse_qsl
+
+import numpy as np
 
 from opserve._core.messages import Request
 from opserve._formats.npy import is_npy, read_npy, reserve_copy
@@ -15,8 +18,8 @@ from opserve_client._wire.messages import (
     json_part,
     read_tensors,
 )
-from opserve_client._wire.tensors import WireError
-from opserve_kernels._api import BOOLEAN, TEXT_COST, Parameter, may_scan, show
+from opserve_client._wire.tensors import BYTES, WireError
+from opserve_kernels._api import BOOLEAN, TEXT_COST, Array, Parameter, charge_memory, may_scan, show
 
 _MAX_FIELD_BYTES = 4096
 _BINARY_OUTPUT = Parameter("binary_data_output", BOOLEAN, False, "")
@@ -24,6 +27,8 @@ _OTHER_FILES = {
     b"PK\x03\x04": "a .npz or zip file; send one .npy file, or a multipart form of them",
     b"\x1f\x8b": "compressed with gzip; say so with the header Content-Encoding: gzip",
 }
+# Formats that `decode_image` refuses are among these, so that the refusal names the cause.
+_IMAGE = re.compile(rb"\xff\xd8\xff|\x89PNG|RIFF....WEBP|GIF8[79]a|II\*\0|MM\0\*|BM....\0\0\0\0|\0\0\0.ftyp", re.DOTALL)
 
 
 @dataclass(slots=True)
@@ -67,11 +72,17 @@ def _from_protocol(body: memoryview, header_length: int | None) -> tuple[Request
     return request, Preferences(False, False, header.binary_by_output, request_id)
 
 
-def _from_form(body: memoryview, content_type: str) -> Request:
+def _as_files(contents: list[memoryview]) -> Array:
+    may_scan(nbytes := sum(map(len, contents)))
+    charge_memory(nbytes)
+    return np.array([*map(bytes, contents)], BYTES)
+
+
+def _from_form(body: memoryview, content_type: str) -> tuple[Request, Preferences]:
     may_scan(len(body) * TEXT_COST)
-    request = Request()
+    request, images = Request(), dict[str, list[memoryview]]()
     for name, is_file, content in multipart.parts(body, content_type):
-        if name in request.inputs:
+        if name in request.inputs or (name in images and is_npy(content)):
             raise WireError(f"two parts of the form are named {show(name)}")
         if is_npy(content):
             try:
@@ -81,11 +92,14 @@ def _from_form(body: memoryview, content_type: str) -> Request:
         elif name == "pipeline":
             request.parameters[name] = parse_request_json(content)
             request.text_bytes += len(content)
+        elif _IMAGE.match(content) or name in images:  # Images with one name make a batch.
+            images.setdefault(name, []).append(content)
         elif is_file or len(content) > _MAX_FIELD_BYTES:
-            raise WireError(f"part {show(name)} of the form is not a .npy file")
+            raise WireError(f"part {show(name)} of the form is not a .npy file, nor an image")
         else:
             _add_field(request.parameters, name, str(content, "utf-8", "replace"))
-    return request
+    request.inputs |= {name: _as_files(contents) for name, contents in images.items()}
+    return request, Preferences(npy=not images)
 
 
 def _from_body(body: memoryview, headers: Mapping[str, str]) -> tuple[Request, Preferences]:
@@ -100,7 +114,9 @@ def _from_body(body: memoryview, headers: Mapping[str, str]) -> tuple[Request, P
         return Request(raw=body), Preferences(binary=True)
     content_type = headers.get("content-type", "")
     if bytes(body[:2]) == b"--" or content_type.lower().startswith("multipart/"):
-        return _from_form(body, content_type), Preferences(npy=True)
+        return _from_form(body, content_type)
+    if _IMAGE.match(body):
+        return Request(unnamed=_as_files([body])), Preferences()
     for magic, advice in _OTHER_FILES.items():
         if body[: len(magic)] == magic:
             raise WireError(f"the body is {advice}")

@@ -1,0 +1,44 @@
+"""`opserve import`."""
+
+import os
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import click
+
+from opserve._importer.facts import POOLINGS, TASKS
+from opserve._importer.source import CannotImportError, find_source
+from opserve_kernels._api import OpError
+
+_ROUTES = {"embed": "/v1/embeddings", "rerank": "/v1/rerank"}
+
+
+@click.command("import")
+@click.argument("source")
+@click.option(
+    "--models",
+    required=True,
+    envvar="OPSERVE_MODELS",
+    show_envvar=True,
+    type=click.Path(file_okay=False, path_type=Path),
+    help="The models folder to write to.",
+)
+@click.option("--name", help="The name to serve it under. By default it is the last part of SOURCE.")
+@click.option("--file", help="The ONNX file within SOURCE, if it has several.")
+@click.option("--task", type=click.Choice(TASKS, case_sensitive=False), help="What it does, if its files do not say.")
+@click.option("--pooling", type=click.Choice(POOLINGS, case_sensitive=False), help="How tokens make an embedding.")
+@click.option("--max-length", type=click.IntRange(1), help="Text is cut off after this many tokens.")
+def import_model(source: str, models: Path, name: str | None, **choices: Any) -> None:
+    """Make a model of text or images ready to serve. SOURCE is a Hugging Face id, or a folder, with an ONNX file."""
+    from opserve._importer.importer import Choices, check_name_is_free, import_into  # It needs ONNX Runtime.
+
+    name, models = name or Path(os.path.abspath(source)).name, models.expanduser()  # noqa: PTH100  Links keep their names.
+    try:
+        check_name_is_free(models, name)
+        task = import_into(models, name, find_source(source), Choices(**choices), partial(click.echo, err=True))
+    except (CannotImportError, OpError, OSError) as error:
+        raise click.ClickException(str(error)) from None
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise click.ClickException(f"the model's files are not as Hugging Face writes them: {error}") from None
+    click.echo(f"`opserve serve --models {models}` serves {name!r} at {_ROUTES.get(task, f'/v2/models/{name}/infer')}")

@@ -1,0 +1,50 @@
+"""What requests and pipelines need of a model that runs by itself: an ONNX file, or a tokenizer."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+
+from opserve._models.configuration import Configuration
+from opserve._models.declared_shapes import DeclaredShapes
+from opserve._models.signature import Port, expected_outputs
+from opserve._observe.statistics import Statistics
+from opserve._scheduler.context import WorkContext
+from opserve._store.transaction import Transaction
+from opserve_kernels._api import Array, TensorOrSpec, TensorSpec
+
+
+class RunnableModel(ABC):
+    platform: str
+    backend: str
+    inputs: Sequence[Port]
+    optional_inputs: Sequence[Port]
+    outputs: Sequence[Port]
+    declared: DeclaredShapes
+    statistics: Statistics
+    configuration = Configuration()
+    labels: Mapping[str, Sequence[bytes]] = {}
+    warnings: Sequence[str] = ()
+    placement: Mapping[str, str | int] = {}
+
+    @property
+    def concurrency(self) -> tuple[int, int] | None:
+        """Return its runs at once and the threads of each, if it has a queue of its own."""
+        return None
+
+    @abstractmethod
+    async def infer(
+        self,
+        inputs: Mapping[str, Array],
+        wanted: Sequence[str],
+        max_bytes: int,
+        transaction: Transaction,
+        context: WorkContext,
+    ) -> dict[str, Array]:
+        """Check a request, and run it in its turn."""
+
+    def declared_outputs(self, inputs: Mapping[str, TensorOrSpec | None]) -> dict[str, TensorSpec]:
+        """Return what the model declares of its outputs for checked inputs. Exporters often get that wrong."""
+        return expected_outputs(self.inputs, self.outputs, inputs)
+
+    def certain_outputs(self, inputs: Mapping[str, TensorOrSpec | None]) -> dict[str, TensorSpec]:
+        """Return what is sure to be true of its outputs."""
+        return self.declared_outputs(inputs)

@@ -1,0 +1,122 @@
+"""One tokenizer.json, loaded. It turns text into the inputs of a model."""
+
+import os
+import time
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from opserve._models.declared_shapes import DeclaredShapes
+from opserve._models.runnable import RunnableModel
+from opserve._models.signature import Port, check_inputs
+from opserve._observe.statistics import Statistics
+from opserve._scheduler.context import WorkContext
+from opserve._store.transaction import Transaction
+from opserve_client._wire.tensors import BYTES
+from opserve_kernels._api import INT64, NATIVE, Array, InvalidArgumentError, TooLargeError, charge_memory, may_block, may_scan
+
+MAX_TEXT_BYTES = 1 << 20
+DEFAULT_LENGTH = 512
+_FIELDS = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids", "offsets": "offsets"}
+_BYTE_COST, _TEXT_COST = 1 << 12, 1 << 17  # A byte of text, and a text, take as long as a pass over so many bytes.
+_WORK_PER_BYTE = 640  # The library holds up to this much for a byte of the text that it is working on.
+_KEPT_PER_TOKEN = 40
+
+
+def open_tokenizer(path: Path) -> Any:
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # The scheduler shares the cores out, and would not see its threads.
+    from tokenizers import Tokenizer  # A server without tokenizers starts without the library.
+
+    return Tokenizer.from_str(path.read_text("utf-8-sig"))
+
+
+def padding_of(tokenizer: Any) -> dict[str, Any]:
+    """Return the file's padding, or else the usual one."""
+    usual = next((at for token in ("[PAD]", "<pad>") if (at := tokenizer.token_to_id(token)) is not None), 0)
+    return dict(tokenizer.padding or {"pad_id": usual, "pad_type_id": 0, "direction": "right"})
+
+
+def check_text_size(what: str, text: bytes) -> None:
+    if len(text) > MAX_TEXT_BYTES:
+        raise TooLargeError(f"{what} has {len(text)} bytes; the limit for one text is {MAX_TEXT_BYTES}")
+
+
+def _decoded(what: str, text: bytes) -> str:
+    try:
+        return text.decode()
+    except UnicodeDecodeError as error:
+        raise InvalidArgumentError(f"{what} must be UTF-8 text: {error}") from None
+
+
+class TokenizerModel(RunnableModel):
+    platform, backend = "opserve_tokenizer", NATIVE
+    inputs = (Port("text", BYTES, ("n",)),)
+    optional_inputs = (Port("text_pair", BYTES, ("n",), optional=True),)
+    outputs = tuple(Port(name, INT64, ("n", "length", 2)[: 3 if name == "offsets" else 2]) for name in _FIELDS)
+
+    def __init__(self, path: Path) -> None:
+        self._tokenizer = tokenizer = open_tokenizer(path)
+        padding = padding_of(tokenizer)
+        self._pads_left = padding["direction"] == "left"
+        self._pad_values = {"input_ids": padding["pad_id"], "token_type_ids": padding["pad_type_id"]}
+        tokenizer.no_padding()
+        # A stride only shapes the overflow, which is thrown away.
+        tokenizer.enable_truncation(**{"max_length": DEFAULT_LENGTH, **(tokenizer.truncation or {}), "stride": 0})
+        self._max_length = tokenizer.truncation["max_length"]
+        self.declared, self.statistics = DeclaredShapes(self.configuration, self.inputs, self.outputs), Statistics()
+
+    async def infer(
+        self,
+        inputs: Mapping[str, Array],
+        wanted: Sequence[str],
+        max_bytes: int,
+        transaction: Transaction,
+        context: WorkContext,
+    ) -> dict[str, Array]:
+        check_inputs([*self.inputs, *self.optional_inputs], inputs)
+        outputs, rows, started = None, len(inputs["text"]), time.monotonic()
+        try:
+            outputs = await context.compute(partial(self._tokenize, inputs, wanted, context))
+        finally:
+            self.statistics.count_request(outputs is not None, rows, 0, seconds := time.monotonic() - started)
+        self.statistics.count_execution(rows, seconds)
+        return outputs
+
+    def _check(self, columns: Mapping[str, Array]) -> None:
+        if len({len(column) for column in columns.values()}) > 1:
+            raise InvalidArgumentError(f"text has {len(columns['text'])} items, but text_pair has {len(columns['text_pair'])}")
+        may_block()
+        may_scan(_TEXT_COST * len(columns["text"]))
+        for name, column in columns.items():
+            if len(column):
+                at = int(np.argmax([*map(len, column)]))
+                check_text_size(f"{name}[{at}]", column[at])
+        sizes = [sum(map(len, row)) for row in zip(*columns.values(), strict=True)]
+        may_scan(_BYTE_COST * sum(sizes))
+        kept = sum(min(size + 16, self._max_length) + 16 for size in sizes)
+        charge_memory(_WORK_PER_BYTE * max(sizes, default=0) + _KEPT_PER_TOKEN * kept)
+
+    def _tokenize(self, inputs: Mapping[str, Array], wanted: Sequence[str], context: WorkContext) -> dict[str, Array]:
+        columns = {name: inputs[name] for name in ("text", "text_pair") if name in inputs}
+        self._check(columns)
+        rows = []
+        for at in range(len(columns["text"])):
+            context.check_active()
+            texts = tuple(_decoded(f"{name}[{at}]", column[at]) for name, column in columns.items())
+            try:  # Unlike `encode`, this lets go of the GIL.
+                [encoding] = self._tokenizer.encode_batch([texts if texts[1:] else texts[0]])
+            except Exception as error:  # The library has no error type of its own.
+                raise InvalidArgumentError(f"text[{at}] cannot be tokenized: {error}") from None
+            rows.append((len(encoding), {name: np.array(getattr(encoding, _FIELDS[name]), INT64) for name in wanted}))
+        longest, outputs = max((length for length, _ in rows), default=0), {}
+        for name in wanted:
+            shape = (len(rows), longest, 2)[: 3 if name == "offsets" else 2]
+            charge_memory(16 * len(rows) * longest)
+            outputs[name] = padded = np.full(shape, self._pad_values.get(name, 0), INT64)
+            for row, (length, fields) in zip(padded, rows, strict=True):
+                if length:
+                    row[slice(-length, None) if self._pads_left else slice(length)] = fields[name]
+        return outputs
