@@ -29,8 +29,8 @@ def request(datatype, shape, data):
 @pytest.mark.thorough
 def test_long_data_is_never_one_call_or_one_list(monkeypatch, datatype, shape, data):
     """Each of those would hold the GIL, so that health could not answer."""
-    text, lengths, decode = json.dumps(request(datatype, shape, data)).encode(), [], json_text._DECODER.decode
-    monkeypatch.setattr(json_text._DECODER, "decode", lambda piece: lengths.append(len(piece)) or decode(piece))
+    text, lengths, decode = json.dumps(request(datatype, shape, data)).encode(), [], json_text._decode
+    monkeypatch.setattr(json_text, "_decode", lambda piece, at: lengths.append(len(piece)) or decode(piece, at))
     parsed = parse_object(text)["inputs"][0]["data"]
     assert not isinstance(parsed, list)
     tensor = from_json(parsed, DATATYPES[datatype], tuple(shape))
