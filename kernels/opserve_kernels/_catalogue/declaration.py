@@ -7,8 +7,10 @@ from enum import Enum, auto
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
 from opserve_kernels._catalogue.parameters import Parameter
-from opserve_kernels._datatypes import EVERY, INDICES, Array, DType, Shape
+from opserve_kernels._datatypes import EVERY, FP32, FP64, INDICES, Array, DType, Shape
 
 UNKNOWN = -1  # A shape rule gives this for a size that depends on values, when it has only a `TensorSpec`.
 
@@ -108,6 +110,11 @@ class Op:
     def datatypes(self) -> frozenset[DType]:
         """Return the datatypes that the op accepts for its data, as opposed to its indices."""
         return next((tensor.datatypes for tensor in self.tensors if not tensor.is_index), EVERY)
+
+    def example_in_fp32(self) -> dict[str, Any]:
+        """Return the example with the floats that callers usually send."""
+        tensors = {name: np.asarray(self.example[name]) for name in self.tensor_names if name in self.example}
+        return {**self.example, **{name: each.astype(FP32) for name, each in tensors.items() if each.dtype == FP64}}
 
     @cached_property
     def tensor_names(self) -> tuple[str, ...]:

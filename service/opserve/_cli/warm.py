@@ -74,6 +74,7 @@ def warm(names: tuple[str, ...], datatypes: tuple[str, ...], portable: bool) -> 
     set_thread_count(2)  # That reaches the loops which share work among threads, whatever this machine has.
     for op in chosen:
         click.echo(op.name)
+        call(op.name, **op.example_in_fp32())  # Every server runs this when it starts.
         for dtype in op.datatypes.intersection(DATATYPES[name] for name in datatypes):
             for arguments in _typical_calls(op, dtype):
                 with suppress(OpError):  # Some cases are meant to be refused.

@@ -4,8 +4,6 @@ import logging
 import threading
 from functools import partial
 
-import numpy as np
-
 from opserve._core.backends import BackendChoice
 from opserve_kernels._api import (
     OPS,
@@ -57,8 +55,5 @@ class Warmup:
         return True
 
     def _run_example(self, op: Op) -> None:
-        arguments = dict(op.example)
-        for tensor in op.tensors:
-            if (values := np.asarray(arguments.get(tensor.name))).dtype == np.float64:
-                arguments[tensor.name] = values.astype(np.float32)
-        BackendChoice(None, self._backend).run(check_values(bind(find_op(op.name), arguments), usable_memory()))
+        bound = bind(find_op(op.name), op.example_in_fp32())
+        BackendChoice(None, self._backend).run(check_values(bound, usable_memory()))
