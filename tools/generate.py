@@ -99,10 +99,10 @@ INDEX_ARGUMENTS = frozenset({sorted({tensor.name for tensor in tensors if tensor
 TYPED_LIKE_X = frozenset({sorted({tensor.name for tensor in tensors if tensor.typed_like == "x"})})
 # In these, a list for x or y may take the other's type.
 FITTING_OPS = frozenset({sorted(fitting)})
-REQUIRED = {({op.name: required(op) for op in OPS.values() if required(op)})}
+REQUIRED = { ({op.name: required(op) for op in OPS.values() if required(op)}) }
 # Each of these names stands for whichever of its arguments the op has.
 SPELLINGS = {spellings}
-FALSE_FRIENDS = {({op.name: op.false_friends for op in OPS.values() if op.false_friends})}"""
+FALSE_FRIENDS = { ({op.name: op.false_friends for op in OPS.values() if op.false_friends}) }"""
     head = MODULE_HEAD.format(
         doc="A client's method for each op.",
         typing="Any, Generic, TypeVar, Unpack",

@@ -43,7 +43,16 @@ def test_an_index_means_what_it_does_in_numpy_or_is_refused(t):
 
 
 def test_the_usual_forms_are_not_refused(t, blocking):
-    for key in np.s_[3:10], np.s_[:, -1], np.s_[..., None], [4, 1], ROWS, X > 3, np.s_[1, ..., 0], np.s_[:, :, ROWS[:3]]:
+    for key in (
+        np.s_[3:10],
+        np.s_[:, -1],
+        np.s_[..., None],
+        [4, 1],
+        ROWS,
+        X > 3,
+        np.s_[1, ..., 0],
+        np.s_[:, :, ROWS[:3]],
+    ):
         np.testing.assert_array_equal(t[key].numpy(), X[key], strict=True)
     np.testing.assert_array_equal(t[(t > 3) & (t < 9)].numpy(), X[(X > 3) & (X < 9)])
     np.testing.assert_array_equal(t[t[:, 0, 0] > 0].numpy(), X[X[:, 0, 0] > 0])
@@ -54,7 +63,16 @@ def test_the_usual_forms_are_not_refused(t, blocking):
 
 
 def test_operators_and_conversions(t):
-    for expression in "abs(t)", "t**2", "2 ** (t / 9)", "t % 7", "-t // 4", "t.T", "t.astype(np.int16)", "t.reshape((4, 15))":
+    for expression in (
+        "abs(t)",
+        "t**2",
+        "2 ** (t / 9)",
+        "t % 7",
+        "-t // 4",
+        "t.T",
+        "t.astype(np.int16)",
+        "t.reshape((4, 15))",
+    ):
         got, expected = (eval(expression, {"t": each, "np": np}) for each in (t, X))
         np.testing.assert_allclose(got.numpy(), expected, rtol=1e-6, strict=True)
     assert t.sum().item() == X.sum()

@@ -97,7 +97,10 @@ def compressed(rng):
 def v1(rng):
     path, body = rng.choice(
         [
-            ("/v1/embeddings", {"model": "embedder", "input": ["cat", ""], "encoding_format": "float", "dimensions": 3}),
+            (
+                "/v1/embeddings",
+                {"model": "embedder", "input": ["cat", ""], "encoding_format": "float", "dimensions": 3},
+            ),
             ("/v1/rerank", {"model": "ranker", "query": "a", "documents": ["cat", {"text": "b"}], "top_n": 1}),
         ]
     )
@@ -116,7 +119,9 @@ def image(rng):
 def op_example(rng):
     op = rng.choice([*OPS.values()])
     document = {"steps": [step("only", op.name, **op.example)], "outputs": {"out": f"$only.{op.outputs[0]}"}}
-    document["steps"][0]["args"] = json.loads(changed_json(rng, {each.name: None for each in op.parameters} | op.example))
+    document["steps"][0]["args"] = json.loads(
+        changed_json(rng, {each.name: None for each in op.parameters} | op.example)
+    )
     return "/v2/pipeline", json.dumps({"pipeline": document}), {}
 
 

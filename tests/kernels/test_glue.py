@@ -31,7 +31,9 @@ def test_the_loops_on_shapes_that_numpy_usually_gets(monkeypatch, op, dtype):
 def test_exp_and_log_are_within_4_units_everywhere(op, dtype, backend):
     rng, size = np.random.default_rng(0), np.dtype(dtype).itemsize
     any_bits = np.frombuffer(rng.bytes(size * 10**6), dtype)
-    x = np.concatenate([any_bits, *(rng.normal(mean, spread, 10**5) for mean, spread in ((1, 1e-3), (0, 3), (0, 300)))], dtype=dtype)
+    x = np.concatenate(
+        [any_bits, *(rng.normal(mean, spread, 10**5) for mean, spread in ((1, 1e-3), (0, 3), (0, 300)))], dtype=dtype
+    )
     with np.errstate(all="ignore"):
         exact = getattr(np, op)(x.astype(np.longdouble))
         got, nearest = call(op, x=x, backend=backend), exact.astype(dtype)
@@ -77,9 +79,15 @@ def test_the_lowest_integer_over_minus_one_wraps(backend):
 def test_bags_as_rows_with_padding(backend):
     bag = partial(call, "embedding_bag", x=TABLE.astype(np.float32), backend=backend)
     assert bag(indices=[[0, 1], [2, 2]]).tolist() == [[190, -190], [2, 4]]
-    assert bag(indices=[[0, -1], [-1, -1], [1, 2]], padding_idx=-1, mode="mean").tolist() == [[100, -100], [0, 0], [45.5, -44]]
+    assert bag(indices=[[0, -1], [-1, -1], [1, 2]], padding_idx=-1, mode="mean").tolist() == [
+        [100, -100],
+        [0, 0],
+        [45.5, -44],
+    ]
     assert bag(indices=[0, 2, 0], offsets=[0, 2], weights=[5, 2, 5], padding_idx=0).tolist() == [[2, 4], [0, 0]]
-    assert bag(indices=[[0, 1], [2, 0]], segment_ids=[0, 0], padding_idx=0, mode="min").tolist() == [[[1, 2], [90, -90]]]
+    assert bag(indices=[[0, 1], [2, 0]], segment_ids=[0, 0], padding_idx=0, mode="min").tolist() == [
+        [[1, 2], [90, -90]]
+    ]
     assert bag(indices=[[1]], padding_idx=1, num_segments=2).tolist() == [[0, 0], [0, 0]]
     with pytest.raises(InvalidArgumentError, match=r"indices\[1, 1\] is -2"):
         bag(indices=[[0, -1], [-1, -2]], padding_idx=-1)

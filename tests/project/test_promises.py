@@ -85,7 +85,9 @@ def is_widened(released, offered):
     """Whether a fact has given way to one that asks less of a program: fewer arguments, or more datatypes."""
     for words, covers in ((" needs only ", set.issuperset), (", as ", set.issubset)):
         subject, found, old = released.partition(words)
-        for new in (each.removeprefix(subject + words) for each in offered if found and each.startswith(subject + words)):
+        for new in (
+            each.removeprefix(subject + words) for each in offered if found and each.startswith(subject + words)
+        ):
             return covers(*(set(re.findall(r"\w+", each)) for each in (old, new)))
     return False
 

@@ -11,7 +11,9 @@ ANIMALS = ["ant", "bee", "cat", "dog", "eel", "fox", "gnü"]
 
 @pytest.fixture(scope="session")
 def import_model():
-    return lambda source, models, *flags: CliRunner().invoke(main, ["import", *map(str, (source, "--models", models, *flags))])
+    return lambda source, models, *flags: CliRunner().invoke(
+        main, ["import", *map(str, (source, "--models", models, *flags))]
+    )
 
 
 @pytest.fixture(scope="session")

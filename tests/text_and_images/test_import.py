@@ -128,7 +128,11 @@ def replace(name, text):
         (remove("1_Pooling/config.json"), ["--task", "embed"], "--pooling"),
         (replace("1_Pooling/config.json", '{"pooling_mode": "max"}'), [], "its pooling is max"),
         (remove("onnx/model.onnx"), [], "optimum-cli export onnx"),
-        (lambda source: [(source / "onnx/model.onnx").rename(source / "a.onnx"), (source / "b.onnx").touch()], [], "--file"),
+        (
+            lambda source: [(source / "onnx/model.onnx").rename(source / "a.onnx"), (source / "b.onnx").touch()],
+            [],
+            "--file",
+        ),
         (replace("onnx/model.onnx", "version https://git-lfs.github.com/spec/v1"), [], "git lfs pull"),
         (replace("onnx/model.onnx", "<html>"), [], "not an ONNX file"),
         (remove("tokenizer.json"), [], "no tokenizer.json"),

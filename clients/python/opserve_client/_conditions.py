@@ -8,7 +8,17 @@ from opserve_client._reference import Node, is_tensor
 from opserve_client._warnings import warn
 from opserve_client._wire.tensors import DATATYPES
 
-_KEEP_BOOL: tuple[str, ...] = ("bitwise_", "concat", "gather", "max", "min", "reshape", "transpose", "unsqueeze", "where")
+_KEEP_BOOL: tuple[str, ...] = (
+    "bitwise_",
+    "concat",
+    "gather",
+    "max",
+    "min",
+    "reshape",
+    "transpose",
+    "unsqueeze",
+    "where",
+)
 _KEEP_BOOL += ("pad", "slice", "squeeze", "take_along_axis")
 
 

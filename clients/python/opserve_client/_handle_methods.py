@@ -9,7 +9,10 @@ from numpy.typing import DTypeLike
 from opserve_client._options import Options
 from opserve_client._values import TensorLike
 
-OUTPUTS = {"top_k": ("values", "indices")}  # These are the ops that have several outputs.
+OUTPUTS = {
+    "top_k": ("values", "indices"),
+    "unique": ("values", "inverse", "counts"),
+}  # These are the ops that have several outputs.
 # These give BOOL.
 PREDICATES = frozenset(
     [
@@ -22,6 +25,7 @@ PREDICATES = frozenset(
         "greater_than",
         "is_empty",
         "isclose",
+        "isin",
         "less",
         "less_equal",
         "less_than",
@@ -40,7 +44,6 @@ class HandleMethods(ABC):
 
     def max(
         self,
-        *,
         dims: int | Sequence[int] | None = None,
         keep_dim: bool = False,
         reduce_all: bool = False,
@@ -54,7 +57,6 @@ class HandleMethods(ABC):
 
     def min(
         self,
-        *,
         dims: int | Sequence[int] | None = None,
         keep_dim: bool = False,
         reduce_all: bool = False,
@@ -68,7 +70,6 @@ class HandleMethods(ABC):
 
     def sum(
         self,
-        *,
         dims: int | Sequence[int] | None = None,
         keep_dim: bool = False,
         reduce_all: bool = False,
@@ -82,7 +83,6 @@ class HandleMethods(ABC):
 
     def mean(
         self,
-        *,
         dims: int | Sequence[int] | None = None,
         keep_dim: bool = False,
         reduce_all: bool = False,
@@ -96,7 +96,6 @@ class HandleMethods(ABC):
 
     def prod(
         self,
-        *,
         dims: int | Sequence[int] | None = None,
         keep_dim: bool = False,
         reduce_all: bool = False,
@@ -110,7 +109,6 @@ class HandleMethods(ABC):
 
     def all(
         self,
-        *,
         dims: int | Sequence[int] | None = None,
         keep_dim: bool = False,
         reduce_all: bool = False,
@@ -124,7 +122,6 @@ class HandleMethods(ABC):
 
     def any(
         self,
-        *,
         dims: int | Sequence[int] | None = None,
         keep_dim: bool = False,
         reduce_all: bool = False,
@@ -138,7 +135,6 @@ class HandleMethods(ABC):
 
     def argmax(
         self,
-        *,
         axis: int | None = None,
         output_dtype: DTypeLike = "INT64",
         keep_dim: bool = False,
@@ -156,7 +152,6 @@ class HandleMethods(ABC):
 
     def argmin(
         self,
-        *,
         axis: int | None = None,
         output_dtype: DTypeLike = "INT64",
         keep_dim: bool = False,
@@ -172,22 +167,43 @@ class HandleMethods(ABC):
         )
         return result
 
-    def top_k(self, *, k: int, axis: int = -1, largest: bool = True, **options: Unpack[Options]) -> dict[str, Self]:
+    def top_k(
+        self,
+        k: int | None = None,
+        axis: int = -1,
+        largest: bool = True,
+        clamp: bool = False,
+        **options: Unpack[Options],
+    ) -> dict[str, Self]:
         """The k best `values` and their `indices`, sorted. Ties go to the lower index, and NaN is the largest value."""
-        result: dict[str, Self] = self._op("top_k", {"x": self}, {"k": k, "axis": axis, "largest": largest}, options)
+        result: dict[str, Self] = self._op(
+            "top_k", {"x": self}, {"k": k, "axis": axis, "largest": largest, "clamp": clamp}, options
+        )
+        return result
+
+    def cumsum(self, axis: int | None = None, **options: Unpack[Options]) -> Self:
+        """The running sums along an axis, with the type and accuracy of `sum`."""
+        result: Self = self._op("cumsum", {"x": self}, {"axis": axis}, options)
         return result
 
     def segment_sum(
-        self, segment_ids: TensorLike, *, num_segments: int | None = None, **options: Unpack[Options]
+        self,
+        segment_ids: TensorLike = None,
+        num_segments: int | None = None,
+        output_dtype: DTypeLike | None = None,
+        **options: Unpack[Options],
     ) -> Self:
         """The sum of the rows that share an id. An empty segment is 0."""
         result: Self = self._op(
-            "segment_sum", {"data": self, "segment_ids": segment_ids}, {"num_segments": num_segments}, options
+            "segment_sum",
+            {"data": self, "segment_ids": segment_ids},
+            {"num_segments": num_segments, "output_dtype": output_dtype},
+            options,
         )
         return result
 
     def segment_mean(
-        self, segment_ids: TensorLike, *, num_segments: int | None = None, **options: Unpack[Options]
+        self, segment_ids: TensorLike = None, num_segments: int | None = None, **options: Unpack[Options]
     ) -> Self:
         """The mean of the rows that share an id. An empty segment is 0."""
         result: Self = self._op(
@@ -196,7 +212,7 @@ class HandleMethods(ABC):
         return result
 
     def segment_min(
-        self, segment_ids: TensorLike, *, num_segments: int | None = None, **options: Unpack[Options]
+        self, segment_ids: TensorLike = None, num_segments: int | None = None, **options: Unpack[Options]
     ) -> Self:
         """The minimum of the rows that share an id. An empty segment is 0."""
         result: Self = self._op(
@@ -205,11 +221,20 @@ class HandleMethods(ABC):
         return result
 
     def segment_max(
-        self, segment_ids: TensorLike, *, num_segments: int | None = None, **options: Unpack[Options]
+        self, segment_ids: TensorLike = None, num_segments: int | None = None, **options: Unpack[Options]
     ) -> Self:
         """The maximum of the rows that share an id. An empty segment is 0."""
         result: Self = self._op(
             "segment_max", {"data": self, "segment_ids": segment_ids}, {"num_segments": num_segments}, options
+        )
+        return result
+
+    def segment_softmax(
+        self, segment_ids: TensorLike = None, num_segments: int | None = None, **options: Unpack[Options]
+    ) -> Self:
+        """`softmax` over the rows that share an id. It has the shape of data."""
+        result: Self = self._op(
+            "segment_softmax", {"data": self, "segment_ids": segment_ids}, {"num_segments": num_segments}, options
         )
         return result
 
@@ -284,7 +309,6 @@ class HandleMethods(ABC):
     def isclose(
         self,
         y: TensorLike = None,
-        *,
         rtol: float = 1e-05,
         atol: float = 1e-08,
         equal_nan: bool = False,
@@ -299,7 +323,6 @@ class HandleMethods(ABC):
     def allclose(
         self,
         y: TensorLike = None,
-        *,
         rtol: float = 1e-05,
         atol: float = 1e-08,
         equal_nan: bool = False,
@@ -398,7 +421,7 @@ class HandleMethods(ABC):
         return result
 
     def gather(
-        self, indices: TensorLike = None, *, axis: int = 0, batch_dims: int = 0, **options: Unpack[Options]
+        self, indices: TensorLike = None, axis: int = 0, batch_dims: int = 0, **options: Unpack[Options]
     ) -> Self:
         """The slices of x along an axis, at the given indices."""
         result: Self = self._op(
@@ -406,12 +429,19 @@ class HandleMethods(ABC):
         )
         return result
 
+    def take_along_axis(self, indices: TensorLike = None, axis: int = -1, **options: Unpack[Options]) -> Self:
+        """One element of x for each index along an axis, as PyTorch's `gather` gives. The other axes broadcast."""
+        result: Self = self._op("take_along_axis", {"x": self, "indices": indices}, {"axis": axis}, options)
+        return result
+
     def gather_nd(self, index: TensorLike = None, **options: Unpack[Options]) -> Self:
         """The slices of x at the coordinates along the last axis of index."""
         result: Self = self._op("gather_nd", {"x": self, "index": index}, {}, options)
         return result
 
-    def scatter_nd(self, updates: TensorLike, *, shape: int | Sequence[int], **options: Unpack[Options]) -> Self:
+    def scatter_nd(
+        self, updates: TensorLike = None, shape: int | Sequence[int] | None = None, **options: Unpack[Options]
+    ) -> Self:
         """Zeros of the given shape, with updates added at the coordinates in index."""
         result: Self = self._op("scatter_nd", {"index": self, "updates": updates}, {"shape": shape}, options)
         return result
@@ -431,16 +461,17 @@ class HandleMethods(ABC):
         segment_ids: TensorLike = None,
         offsets: TensorLike = None,
         weights: TensorLike = None,
-        *,
         mode: str = "sum",
         num_segments: int | None = None,
+        padding_idx: int | None = None,
+        output_dtype: DTypeLike | None = None,
         **options: Unpack[Options],
     ) -> Self:
         """The rows of x at the indices, reduced bag by bag, without the gathered rows in between."""
         result: Self = self._op(
             "embedding_bag",
             {"x": self, "indices": indices, "segment_ids": segment_ids, "offsets": offsets, "weights": weights},
-            {"mode": mode, "num_segments": num_segments},
+            {"mode": mode, "num_segments": num_segments, "padding_idx": padding_idx, "output_dtype": output_dtype},
             options,
         )
         return result
@@ -478,14 +509,69 @@ class HandleMethods(ABC):
         result: Self = self._op("divide", {"x": self, "y": y}, {}, options)
         return result
 
+    def floor_divide(self, y: TensorLike = None, **options: Unpack[Options]) -> Self:
+        """x / y, rounded down. Dividing an integer by zero is an error."""
+        result: Self = self._op("floor_divide", {"x": self, "y": y}, {}, options)
+        return result
+
+    def remainder(self, y: TensorLike = None, **options: Unpack[Options]) -> Self:
+        """What `floor_divide` leaves over, with the sign of y."""
+        result: Self = self._op("remainder", {"x": self, "y": y}, {}, options)
+        return result
+
+    def pow(self, y: TensorLike = None, **options: Unpack[Options]) -> Self:
+        """x to the power y. Integers are exact and wrap, and have no negative power."""
+        result: Self = self._op("pow", {"x": self, "y": y}, {}, options)
+        return result
+
+    def maximum(self, y: TensorLike = None, **options: Unpack[Options]) -> Self:
+        """The larger of x and y; NaN if either is."""
+        result: Self = self._op("maximum", {"x": self, "y": y}, {}, options)
+        return result
+
+    def minimum(self, y: TensorLike = None, **options: Unpack[Options]) -> Self:
+        """The smaller of x and y; NaN if either is."""
+        result: Self = self._op("minimum", {"x": self, "y": y}, {}, options)
+        return result
+
+    def clip(self, min: TensorLike = None, max: TensorLike = None, **options: Unpack[Options]) -> Self:
+        """x, raised to min and then lowered to max."""
+        result: Self = self._op("clip", {"x": self, "min": min, "max": max}, {}, options)
+        return result
+
     def where(self, x: TensorLike = None, y: TensorLike = None, **options: Unpack[Options]) -> Self:
         """x where the condition is nonzero, and y elsewhere."""
         result: Self = self._op("where", {"condition": self, "x": x, "y": y}, {}, options)
         return result
 
-    def matmul(self, y: TensorLike = None, *, transpose_y: bool = False, **options: Unpack[Options]) -> Self:
+    def matmul(self, y: TensorLike = None, transpose_y: bool = False, **options: Unpack[Options]) -> Self:
         """The matrix product, as in NumPy. At least one of x and y must be a float."""
         result: Self = self._op("matmul", {"x": self, "y": y}, {"transpose_y": transpose_y}, options)
+        return result
+
+    def abs(self, **options: Unpack[Options]) -> Self:
+        """The magnitude of x. That of a complex number is real."""
+        result: Self = self._op("abs", {"x": self}, {}, options)
+        return result
+
+    def round(self, **options: Unpack[Options]) -> Self:
+        """The nearest whole number. A tie goes to the even one."""
+        result: Self = self._op("round", {"x": self}, {}, options)
+        return result
+
+    def sqrt(self, **options: Unpack[Options]) -> Self:
+        """The square root."""
+        result: Self = self._op("sqrt", {"x": self}, {}, options)
+        return result
+
+    def exp(self, **options: Unpack[Options]) -> Self:
+        """e to the power x, within 4 units in the last place."""
+        result: Self = self._op("exp", {"x": self}, {}, options)
+        return result
+
+    def log(self, **options: Unpack[Options]) -> Self:
+        """The natural logarithm, within 4 units in the last place."""
+        result: Self = self._op("log", {"x": self}, {}, options)
         return result
 
     def sigmoid(self, **options: Unpack[Options]) -> Self:
@@ -493,42 +579,139 @@ class HandleMethods(ABC):
         result: Self = self._op("sigmoid", {"x": self}, {}, options)
         return result
 
-    def softmax(self, *, axis: int = -1, **options: Unpack[Options]) -> Self:
+    def softmax(self, axis: int = -1, **options: Unpack[Options]) -> Self:
         """exp(x), scaled to sum to 1 along an axis."""
         result: Self = self._op("softmax", {"x": self}, {"axis": axis}, options)
         return result
 
-    def normalize(self, *, axis: int = -1, **options: Unpack[Options]) -> Self:
+    def log_softmax(self, axis: int = -1, **options: Unpack[Options]) -> Self:
+        """The logarithm of `softmax`. Nothing overflows, and -inf stays -inf."""
+        result: Self = self._op("log_softmax", {"x": self}, {"axis": axis}, options)
+        return result
+
+    def normalize(self, axis: int = -1, **options: Unpack[Options]) -> Self:
         """x scaled to an L2 norm of 1 along an axis. A zero vector stays zero."""
         result: Self = self._op("normalize", {"x": self}, {"axis": axis}, options)
         return result
 
-    def concat(self, y: TensorLike = None, *, axis: int = 0, **options: Unpack[Options]) -> Self:
+    def concat(self, y: TensorLike = None, axis: int = 0, **options: Unpack[Options]) -> Self:
         """x and y joined along an axis."""
         result: Self = self._op("concat", {"x": self, "y": y}, {"axis": axis}, options)
         return result
 
-    def cast(self, *, datatype: DTypeLike, **options: Unpack[Options]) -> Self:
+    def cast(self, datatype: DTypeLike | None = None, **options: Unpack[Options]) -> Self:
         """x in another datatype. A float that an integer type cannot hold is an error."""
         result: Self = self._op("cast", {"x": self}, {"datatype": datatype}, options)
         return result
 
-    def reshape(self, *, shape: int | Sequence[int], **options: Unpack[Options]) -> Self:
+    def reshape(self, shape: int | Sequence[int] | None = None, **options: Unpack[Options]) -> Self:
         """The same elements, in C order, in another shape."""
         result: Self = self._op("reshape", {"x": self}, {"shape": shape}, options)
         return result
 
-    def transpose(self, *, perm: int | Sequence[int] | None = None, **options: Unpack[Options]) -> Self:
+    def transpose(self, perm: int | Sequence[int] | None = None, **options: Unpack[Options]) -> Self:
         """x with its axes in another order."""
         result: Self = self._op("transpose", {"x": self}, {"perm": perm}, options)
         return result
 
-    def unsqueeze(self, *, axis: int, **options: Unpack[Options]) -> Self:
+    def unsqueeze(self, axis: int | None = None, **options: Unpack[Options]) -> Self:
         """x with a new axis of size 1."""
         result: Self = self._op("unsqueeze", {"x": self}, {"axis": axis}, options)
+        return result
+
+    def squeeze(self, axis: int | Sequence[int] | None = None, **options: Unpack[Options]) -> Self:
+        """x without some axes of size 1."""
+        result: Self = self._op("squeeze", {"x": self}, {"axis": axis}, options)
+        return result
+
+    def slice(
+        self,
+        starts: int | Sequence[int] | None = None,
+        ends: int | Sequence[int] | None = None,
+        axes: int | Sequence[int] | None = None,
+        steps: int | Sequence[int] | None = None,
+        **options: Unpack[Options],
+    ) -> Self:
+        """A part of x. Starts and ends count from the end if negative, and are clamped, as in Python."""
+        result: Self = self._op(
+            "slice", {"x": self}, {"starts": starts, "ends": ends, "axes": axes, "steps": steps}, options
+        )
+        return result
+
+    def pad(
+        self,
+        before: int | Sequence[int] | None = None,
+        after: int | Sequence[int] | None = None,
+        value: float = 0,
+        **options: Unpack[Options],
+    ) -> Self:
+        """x within a border of one value."""
+        result: Self = self._op("pad", {"x": self}, {"before": before, "after": after, "value": value}, options)
+        return result
+
+    def shape_of(self, **options: Unpack[Options]) -> Self:
+        """The shape of x as INT64 [rank], which can feed another step's parameter."""
+        result: Self = self._op("shape_of", {"x": self}, {}, options)
         return result
 
     def nonzero(self, **options: Unpack[Options]) -> Self:
         """The coordinates of the nonzero elements, as INT64 [count, rank], ready for `gather_nd`."""
         result: Self = self._op("nonzero", {"x": self}, {}, options)
+        return result
+
+    def isin(self, y: TensorLike = None, **options: Unpack[Options]) -> Self:
+        """Whether each x is among the values of y, by exact value. NaN never is."""
+        result: Self = self._op("isin", {"x": self, "y": y}, {}, options)
+        return result
+
+    def searchsorted(self, y: TensorLike = None, side: str = "left", **options: Unpack[Options]) -> Self:
+        """Where each y would go in x, by exact value. x must be sorted, with any NaN last; that is not checked."""
+        result: Self = self._op("searchsorted", {"x": self, "y": y}, {"side": side}, options)
+        return result
+
+    def unique(self, **options: Unpack[Options]) -> dict[str, Self]:
+        """The distinct `values`, sorted, with each element's place among them as `inverse`, and their `counts`."""
+        result: dict[str, Self] = self._op("unique", {"x": self}, {}, options)
+        return result
+
+    def decode_image(
+        self,
+        size: int | Sequence[int] | None = None,
+        fit: str = "stretch",
+        shortest_edge: int | None = None,
+        resample: str = "bilinear",
+        **options: Unpack[Options],
+    ) -> Self:
+        """JPEG, PNG or WebP files, or `data:` URLs of them, as upright RGB pixels: UINT8 [n, height, width, 3]."""
+        result: Self = self._op(
+            "decode_image",
+            {"x": self},
+            {"size": size, "fit": fit, "shortest_edge": shortest_edge, "resample": resample},
+            options,
+        )
+        return result
+
+    def resize(
+        self, size: int | Sequence[int] | None = None, resample: str = "bilinear", **options: Unpack[Options]
+    ) -> Self:
+        """Images of [n, height, width, channels] at another size, as Pillow gives each channel."""
+        result: Self = self._op("resize", {"x": self}, {"size": size, "resample": resample}, options)
+        return result
+
+    def nms(
+        self,
+        scores: TensorLike = None,
+        classes: TensorLike = None,
+        iou_threshold: float = 0.5,
+        score_threshold: float | None = None,
+        max_boxes: int | None = None,
+        **options: Unpack[Options],
+    ) -> Self:
+        """The indices of the boxes (x1, y1, x2, y2) that no better kept box of their class overlaps, best first."""
+        result: Self = self._op(
+            "nms",
+            {"boxes": self, "scores": scores, "classes": classes},
+            {"iou_threshold": iou_threshold, "score_threshold": score_threshold, "max_boxes": max_boxes},
+            options,
+        )
         return result

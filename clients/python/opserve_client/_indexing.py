@@ -39,7 +39,9 @@ def _is_whole(item: Any) -> bool:
 def _sliced(t: Any, cut: slice, axis: int) -> Any:
     step = 1 if cut.step is None else operator.index(cut.step)
     first, last = (0, _FAR) if step > 0 else (-1, -_FAR)
-    start, end = (usual if each is None else operator.index(each) for each, usual in ((cut.start, first), (cut.stop, last)))
+    start, end = (
+        usual if each is None else operator.index(each) for each, usual in ((cut.start, first), (cut.stop, last))
+    )
     return t.slice(*(max(min(each, _FAR), -_FAR) for each in (start, end)), axis, max(min(step, _FAR), -_FAR))
 
 

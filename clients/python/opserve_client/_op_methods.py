@@ -13,7 +13,7 @@ Result = TypeVar("Result")
 Results = TypeVar("Results")
 
 INDEX_ARGUMENTS = frozenset(["index", "indices", "offsets", "segment_ids"])
-TYPED_LIKE_X = frozenset(["updates", "weights"])
+TYPED_LIKE_X = frozenset(["max", "min", "updates", "weights"])
 # In these, a list for x or y may take the other's type.
 FITTING_OPS = frozenset(
     [
@@ -26,12 +26,45 @@ FITTING_OPS = frozenset(
         "bitwise_xor_",
         "concat",
         "divide",
+        "floor_divide",
         "matmul",
+        "maximum",
+        "minimum",
         "multiply",
+        "pow",
+        "remainder",
         "subtract",
         "where",
     ]
 )
+REQUIRED = {
+    "top_k": ["k"],
+    "segment_sum": ["data", "segment_ids"],
+    "segment_mean": ["data", "segment_ids"],
+    "segment_min": ["data", "segment_ids"],
+    "segment_max": ["data", "segment_ids"],
+    "segment_softmax": ["data", "segment_ids"],
+    "scatter_nd": ["index", "updates", "shape"],
+    "cast": ["datatype"],
+    "reshape": ["shape"],
+    "unsqueeze": ["axis"],
+    "slice": ["starts", "ends"],
+    "full": ["shape", "value"],
+    "arange": ["stop"],
+    "decode_image": ["size"],
+    "resize": ["size"],
+    "nms": ["boxes", "scores"],
+}
+# Each of these names stands for whichever of its arguments the op has.
+SPELLINGS = {
+    "axis": ["dims"],
+    "dim": ["axis", "dims"],
+    "index": ["indices"],
+    "indices": ["index"],
+    "keepdim": ["keep_dim"],
+    "keepdims": ["keep_dim"],
+}
+FALSE_FRIENDS = {"gather": {"dim": "PyTorch's gather is take_along_axis here, and this op's argument is axis"}}
 
 
 class OpMethods(ABC, Generic[Result, Results]):
@@ -41,7 +74,6 @@ class OpMethods(ABC, Generic[Result, Results]):
     def max(
         self,
         x: TensorLike = None,
-        *,
         dims: int | Sequence[int] | None = None,
         keep_dim: bool = False,
         reduce_all: bool = False,
@@ -56,7 +88,6 @@ class OpMethods(ABC, Generic[Result, Results]):
     def min(
         self,
         x: TensorLike = None,
-        *,
         dims: int | Sequence[int] | None = None,
         keep_dim: bool = False,
         reduce_all: bool = False,
@@ -71,7 +102,6 @@ class OpMethods(ABC, Generic[Result, Results]):
     def sum(
         self,
         x: TensorLike = None,
-        *,
         dims: int | Sequence[int] | None = None,
         keep_dim: bool = False,
         reduce_all: bool = False,
@@ -86,7 +116,6 @@ class OpMethods(ABC, Generic[Result, Results]):
     def mean(
         self,
         x: TensorLike = None,
-        *,
         dims: int | Sequence[int] | None = None,
         keep_dim: bool = False,
         reduce_all: bool = False,
@@ -101,7 +130,6 @@ class OpMethods(ABC, Generic[Result, Results]):
     def prod(
         self,
         x: TensorLike = None,
-        *,
         dims: int | Sequence[int] | None = None,
         keep_dim: bool = False,
         reduce_all: bool = False,
@@ -116,7 +144,6 @@ class OpMethods(ABC, Generic[Result, Results]):
     def all(
         self,
         x: TensorLike = None,
-        *,
         dims: int | Sequence[int] | None = None,
         keep_dim: bool = False,
         reduce_all: bool = False,
@@ -131,7 +158,6 @@ class OpMethods(ABC, Generic[Result, Results]):
     def any(
         self,
         x: TensorLike = None,
-        *,
         dims: int | Sequence[int] | None = None,
         keep_dim: bool = False,
         reduce_all: bool = False,
@@ -146,7 +172,6 @@ class OpMethods(ABC, Generic[Result, Results]):
     def argmax(
         self,
         x: TensorLike = None,
-        *,
         axis: int | None = None,
         output_dtype: DTypeLike = "INT64",
         keep_dim: bool = False,
@@ -165,7 +190,6 @@ class OpMethods(ABC, Generic[Result, Results]):
     def argmin(
         self,
         x: TensorLike = None,
-        *,
         axis: int | None = None,
         output_dtype: DTypeLike = "INT64",
         keep_dim: bool = False,
@@ -182,23 +206,48 @@ class OpMethods(ABC, Generic[Result, Results]):
         return result
 
     def top_k(
-        self, x: TensorLike = None, *, k: int, axis: int = -1, largest: bool = True, **options: Unpack[Options]
+        self,
+        x: TensorLike = None,
+        k: int | None = None,
+        axis: int = -1,
+        largest: bool = True,
+        clamp: bool = False,
+        **options: Unpack[Options],
     ) -> Results:
         """The k best `values` and their `indices`, sorted. Ties go to the lower index, and NaN is the largest value."""
-        result: Results = self._op("top_k", {"x": x}, {"k": k, "axis": axis, "largest": largest}, options)
+        result: Results = self._op(
+            "top_k", {"x": x}, {"k": k, "axis": axis, "largest": largest, "clamp": clamp}, options
+        )
+        return result
+
+    def cumsum(self, x: TensorLike = None, axis: int | None = None, **options: Unpack[Options]) -> Result:
+        """The running sums along an axis, with the type and accuracy of `sum`."""
+        result: Result = self._op("cumsum", {"x": x}, {"axis": axis}, options)
         return result
 
     def segment_sum(
-        self, data: TensorLike, segment_ids: TensorLike, *, num_segments: int | None = None, **options: Unpack[Options]
+        self,
+        data: TensorLike = None,
+        segment_ids: TensorLike = None,
+        num_segments: int | None = None,
+        output_dtype: DTypeLike | None = None,
+        **options: Unpack[Options],
     ) -> Result:
         """The sum of the rows that share an id. An empty segment is 0."""
         result: Result = self._op(
-            "segment_sum", {"data": data, "segment_ids": segment_ids}, {"num_segments": num_segments}, options
+            "segment_sum",
+            {"data": data, "segment_ids": segment_ids},
+            {"num_segments": num_segments, "output_dtype": output_dtype},
+            options,
         )
         return result
 
     def segment_mean(
-        self, data: TensorLike, segment_ids: TensorLike, *, num_segments: int | None = None, **options: Unpack[Options]
+        self,
+        data: TensorLike = None,
+        segment_ids: TensorLike = None,
+        num_segments: int | None = None,
+        **options: Unpack[Options],
     ) -> Result:
         """The mean of the rows that share an id. An empty segment is 0."""
         result: Result = self._op(
@@ -207,7 +256,11 @@ class OpMethods(ABC, Generic[Result, Results]):
         return result
 
     def segment_min(
-        self, data: TensorLike, segment_ids: TensorLike, *, num_segments: int | None = None, **options: Unpack[Options]
+        self,
+        data: TensorLike = None,
+        segment_ids: TensorLike = None,
+        num_segments: int | None = None,
+        **options: Unpack[Options],
     ) -> Result:
         """The minimum of the rows that share an id. An empty segment is 0."""
         result: Result = self._op(
@@ -216,11 +269,28 @@ class OpMethods(ABC, Generic[Result, Results]):
         return result
 
     def segment_max(
-        self, data: TensorLike, segment_ids: TensorLike, *, num_segments: int | None = None, **options: Unpack[Options]
+        self,
+        data: TensorLike = None,
+        segment_ids: TensorLike = None,
+        num_segments: int | None = None,
+        **options: Unpack[Options],
     ) -> Result:
         """The maximum of the rows that share an id. An empty segment is 0."""
         result: Result = self._op(
             "segment_max", {"data": data, "segment_ids": segment_ids}, {"num_segments": num_segments}, options
+        )
+        return result
+
+    def segment_softmax(
+        self,
+        data: TensorLike = None,
+        segment_ids: TensorLike = None,
+        num_segments: int | None = None,
+        **options: Unpack[Options],
+    ) -> Result:
+        """`softmax` over the rows that share an id. It has the shape of data."""
+        result: Result = self._op(
+            "segment_softmax", {"data": data, "segment_ids": segment_ids}, {"num_segments": num_segments}, options
         )
         return result
 
@@ -296,7 +366,6 @@ class OpMethods(ABC, Generic[Result, Results]):
         self,
         x: TensorLike = None,
         y: TensorLike = None,
-        *,
         rtol: float = 1e-05,
         atol: float = 1e-08,
         equal_nan: bool = False,
@@ -312,7 +381,6 @@ class OpMethods(ABC, Generic[Result, Results]):
         self,
         x: TensorLike = None,
         y: TensorLike = None,
-        *,
         rtol: float = 1e-05,
         atol: float = 1e-08,
         equal_nan: bool = False,
@@ -414,7 +482,6 @@ class OpMethods(ABC, Generic[Result, Results]):
         self,
         x: TensorLike = None,
         indices: TensorLike = None,
-        *,
         axis: int = 0,
         batch_dims: int = 0,
         **options: Unpack[Options],
@@ -425,13 +492,24 @@ class OpMethods(ABC, Generic[Result, Results]):
         )
         return result
 
+    def take_along_axis(
+        self, x: TensorLike = None, indices: TensorLike = None, axis: int = -1, **options: Unpack[Options]
+    ) -> Result:
+        """One element of x for each index along an axis, as PyTorch's `gather` gives. The other axes broadcast."""
+        result: Result = self._op("take_along_axis", {"x": x, "indices": indices}, {"axis": axis}, options)
+        return result
+
     def gather_nd(self, x: TensorLike = None, index: TensorLike = None, **options: Unpack[Options]) -> Result:
         """The slices of x at the coordinates along the last axis of index."""
         result: Result = self._op("gather_nd", {"x": x, "index": index}, {}, options)
         return result
 
     def scatter_nd(
-        self, index: TensorLike, updates: TensorLike, *, shape: int | Sequence[int], **options: Unpack[Options]
+        self,
+        index: TensorLike = None,
+        updates: TensorLike = None,
+        shape: int | Sequence[int] | None = None,
+        **options: Unpack[Options],
     ) -> Result:
         """Zeros of the given shape, with updates added at the coordinates in index."""
         result: Result = self._op("scatter_nd", {"index": index, "updates": updates}, {"shape": shape}, options)
@@ -457,16 +535,17 @@ class OpMethods(ABC, Generic[Result, Results]):
         segment_ids: TensorLike = None,
         offsets: TensorLike = None,
         weights: TensorLike = None,
-        *,
         mode: str = "sum",
         num_segments: int | None = None,
+        padding_idx: int | None = None,
+        output_dtype: DTypeLike | None = None,
         **options: Unpack[Options],
     ) -> Result:
         """The rows of x at the indices, reduced bag by bag, without the gathered rows in between."""
         result: Result = self._op(
             "embedding_bag",
             {"x": x, "indices": indices, "segment_ids": segment_ids, "offsets": offsets, "weights": weights},
-            {"mode": mode, "num_segments": num_segments},
+            {"mode": mode, "num_segments": num_segments, "padding_idx": padding_idx, "output_dtype": output_dtype},
             options,
         )
         return result
@@ -483,12 +562,6 @@ class OpMethods(ABC, Generic[Result, Results]):
     ) -> Any:
         """`scatter_nd_update` in place: `x` becomes the result."""
         return self._op("scatter_nd_update_", {"x": x, "index": index, "updates": updates}, {}, options)
-
-    def full(
-        self, *, shape: int | Sequence[int], value: float, datatype: DTypeLike | None = None, **options: Unpack[Options]
-    ) -> Any:
-        """A tensor with one value throughout."""
-        return self._op("full", {}, {"shape": shape, "value": value, "datatype": datatype}, options)
 
     def add(self, x: TensorLike = None, y: TensorLike = None, **options: Unpack[Options]) -> Result:
         """x + y."""
@@ -510,6 +583,38 @@ class OpMethods(ABC, Generic[Result, Results]):
         result: Result = self._op("divide", {"x": x, "y": y}, {}, options)
         return result
 
+    def floor_divide(self, x: TensorLike = None, y: TensorLike = None, **options: Unpack[Options]) -> Result:
+        """x / y, rounded down. Dividing an integer by zero is an error."""
+        result: Result = self._op("floor_divide", {"x": x, "y": y}, {}, options)
+        return result
+
+    def remainder(self, x: TensorLike = None, y: TensorLike = None, **options: Unpack[Options]) -> Result:
+        """What `floor_divide` leaves over, with the sign of y."""
+        result: Result = self._op("remainder", {"x": x, "y": y}, {}, options)
+        return result
+
+    def pow(self, x: TensorLike = None, y: TensorLike = None, **options: Unpack[Options]) -> Result:
+        """x to the power y. Integers are exact and wrap, and have no negative power."""
+        result: Result = self._op("pow", {"x": x, "y": y}, {}, options)
+        return result
+
+    def maximum(self, x: TensorLike = None, y: TensorLike = None, **options: Unpack[Options]) -> Result:
+        """The larger of x and y; NaN if either is."""
+        result: Result = self._op("maximum", {"x": x, "y": y}, {}, options)
+        return result
+
+    def minimum(self, x: TensorLike = None, y: TensorLike = None, **options: Unpack[Options]) -> Result:
+        """The smaller of x and y; NaN if either is."""
+        result: Result = self._op("minimum", {"x": x, "y": y}, {}, options)
+        return result
+
+    def clip(
+        self, x: TensorLike = None, min: TensorLike = None, max: TensorLike = None, **options: Unpack[Options]
+    ) -> Result:
+        """x, raised to min and then lowered to max."""
+        result: Result = self._op("clip", {"x": x, "min": min, "max": max}, {}, options)
+        return result
+
     def where(
         self, condition: TensorLike = None, x: TensorLike = None, y: TensorLike = None, **options: Unpack[Options]
     ) -> Result:
@@ -518,10 +623,35 @@ class OpMethods(ABC, Generic[Result, Results]):
         return result
 
     def matmul(
-        self, x: TensorLike = None, y: TensorLike = None, *, transpose_y: bool = False, **options: Unpack[Options]
+        self, x: TensorLike = None, y: TensorLike = None, transpose_y: bool = False, **options: Unpack[Options]
     ) -> Result:
         """The matrix product, as in NumPy. At least one of x and y must be a float."""
         result: Result = self._op("matmul", {"x": x, "y": y}, {"transpose_y": transpose_y}, options)
+        return result
+
+    def abs(self, x: TensorLike = None, **options: Unpack[Options]) -> Result:
+        """The magnitude of x. That of a complex number is real."""
+        result: Result = self._op("abs", {"x": x}, {}, options)
+        return result
+
+    def round(self, x: TensorLike = None, **options: Unpack[Options]) -> Result:
+        """The nearest whole number. A tie goes to the even one."""
+        result: Result = self._op("round", {"x": x}, {}, options)
+        return result
+
+    def sqrt(self, x: TensorLike = None, **options: Unpack[Options]) -> Result:
+        """The square root."""
+        result: Result = self._op("sqrt", {"x": x}, {}, options)
+        return result
+
+    def exp(self, x: TensorLike = None, **options: Unpack[Options]) -> Result:
+        """e to the power x, within 4 units in the last place."""
+        result: Result = self._op("exp", {"x": x}, {}, options)
+        return result
+
+    def log(self, x: TensorLike = None, **options: Unpack[Options]) -> Result:
+        """The natural logarithm, within 4 units in the last place."""
+        result: Result = self._op("log", {"x": x}, {}, options)
         return result
 
     def sigmoid(self, x: TensorLike = None, **options: Unpack[Options]) -> Result:
@@ -529,46 +659,176 @@ class OpMethods(ABC, Generic[Result, Results]):
         result: Result = self._op("sigmoid", {"x": x}, {}, options)
         return result
 
-    def softmax(self, x: TensorLike = None, *, axis: int = -1, **options: Unpack[Options]) -> Result:
+    def softmax(self, x: TensorLike = None, axis: int = -1, **options: Unpack[Options]) -> Result:
         """exp(x), scaled to sum to 1 along an axis."""
         result: Result = self._op("softmax", {"x": x}, {"axis": axis}, options)
         return result
 
-    def normalize(self, x: TensorLike = None, *, axis: int = -1, **options: Unpack[Options]) -> Result:
+    def log_softmax(self, x: TensorLike = None, axis: int = -1, **options: Unpack[Options]) -> Result:
+        """The logarithm of `softmax`. Nothing overflows, and -inf stays -inf."""
+        result: Result = self._op("log_softmax", {"x": x}, {"axis": axis}, options)
+        return result
+
+    def normalize(self, x: TensorLike = None, axis: int = -1, **options: Unpack[Options]) -> Result:
         """x scaled to an L2 norm of 1 along an axis. A zero vector stays zero."""
         result: Result = self._op("normalize", {"x": x}, {"axis": axis}, options)
         return result
 
-    def concat(
-        self, x: TensorLike = None, y: TensorLike = None, *, axis: int = 0, **options: Unpack[Options]
-    ) -> Result:
+    def concat(self, x: TensorLike = None, y: TensorLike = None, axis: int = 0, **options: Unpack[Options]) -> Result:
         """x and y joined along an axis."""
         result: Result = self._op("concat", {"x": x, "y": y}, {"axis": axis}, options)
         return result
 
-    def cast(self, x: TensorLike = None, *, datatype: DTypeLike, **options: Unpack[Options]) -> Result:
+    def cast(self, x: TensorLike = None, datatype: DTypeLike | None = None, **options: Unpack[Options]) -> Result:
         """x in another datatype. A float that an integer type cannot hold is an error."""
         result: Result = self._op("cast", {"x": x}, {"datatype": datatype}, options)
         return result
 
-    def reshape(self, x: TensorLike = None, *, shape: int | Sequence[int], **options: Unpack[Options]) -> Result:
+    def reshape(
+        self, x: TensorLike = None, shape: int | Sequence[int] | None = None, **options: Unpack[Options]
+    ) -> Result:
         """The same elements, in C order, in another shape."""
         result: Result = self._op("reshape", {"x": x}, {"shape": shape}, options)
         return result
 
     def transpose(
-        self, x: TensorLike = None, *, perm: int | Sequence[int] | None = None, **options: Unpack[Options]
+        self, x: TensorLike = None, perm: int | Sequence[int] | None = None, **options: Unpack[Options]
     ) -> Result:
         """x with its axes in another order."""
         result: Result = self._op("transpose", {"x": x}, {"perm": perm}, options)
         return result
 
-    def unsqueeze(self, x: TensorLike = None, *, axis: int, **options: Unpack[Options]) -> Result:
+    def unsqueeze(self, x: TensorLike = None, axis: int | None = None, **options: Unpack[Options]) -> Result:
         """x with a new axis of size 1."""
         result: Result = self._op("unsqueeze", {"x": x}, {"axis": axis}, options)
+        return result
+
+    def squeeze(
+        self, x: TensorLike = None, axis: int | Sequence[int] | None = None, **options: Unpack[Options]
+    ) -> Result:
+        """x without some axes of size 1."""
+        result: Result = self._op("squeeze", {"x": x}, {"axis": axis}, options)
+        return result
+
+    def slice(
+        self,
+        x: TensorLike = None,
+        starts: int | Sequence[int] | None = None,
+        ends: int | Sequence[int] | None = None,
+        axes: int | Sequence[int] | None = None,
+        steps: int | Sequence[int] | None = None,
+        **options: Unpack[Options],
+    ) -> Result:
+        """A part of x. Starts and ends count from the end if negative, and are clamped, as in Python."""
+        result: Result = self._op(
+            "slice", {"x": x}, {"starts": starts, "ends": ends, "axes": axes, "steps": steps}, options
+        )
+        return result
+
+    def pad(
+        self,
+        x: TensorLike = None,
+        before: int | Sequence[int] | None = None,
+        after: int | Sequence[int] | None = None,
+        value: float = 0,
+        **options: Unpack[Options],
+    ) -> Result:
+        """x within a border of one value."""
+        result: Result = self._op("pad", {"x": x}, {"before": before, "after": after, "value": value}, options)
+        return result
+
+    def shape_of(self, x: TensorLike = None, **options: Unpack[Options]) -> Result:
+        """The shape of x as INT64 [rank], which can feed another step's parameter."""
+        result: Result = self._op("shape_of", {"x": x}, {}, options)
         return result
 
     def nonzero(self, x: TensorLike = None, **options: Unpack[Options]) -> Result:
         """The coordinates of the nonzero elements, as INT64 [count, rank], ready for `gather_nd`."""
         result: Result = self._op("nonzero", {"x": x}, {}, options)
+        return result
+
+    def full(
+        self,
+        shape: int | Sequence[int] | None = None,
+        value: float | None = None,
+        datatype: DTypeLike | None = None,
+        **options: Unpack[Options],
+    ) -> Any:
+        """A tensor with one value throughout."""
+        return self._op("full", {}, {"shape": shape, "value": value, "datatype": datatype}, options)
+
+    def arange(
+        self,
+        start: float = 0,
+        stop: float | None = None,
+        step: float = 1,
+        datatype: DTypeLike = "INT64",
+        **options: Unpack[Options],
+    ) -> Any:
+        """start, start + step and so on, up to but without stop."""
+        return self._op("arange", {}, {"start": start, "stop": stop, "step": step, "datatype": datatype}, options)
+
+    def isin(self, x: TensorLike = None, y: TensorLike = None, **options: Unpack[Options]) -> Result:
+        """Whether each x is among the values of y, by exact value. NaN never is."""
+        result: Result = self._op("isin", {"x": x, "y": y}, {}, options)
+        return result
+
+    def searchsorted(
+        self, x: TensorLike = None, y: TensorLike = None, side: str = "left", **options: Unpack[Options]
+    ) -> Result:
+        """Where each y would go in x, by exact value. x must be sorted, with any NaN last; that is not checked."""
+        result: Result = self._op("searchsorted", {"x": x, "y": y}, {"side": side}, options)
+        return result
+
+    def unique(self, x: TensorLike = None, **options: Unpack[Options]) -> Results:
+        """The distinct `values`, sorted, with each element's place among them as `inverse`, and their `counts`."""
+        result: Results = self._op("unique", {"x": x}, {}, options)
+        return result
+
+    def decode_image(
+        self,
+        x: TensorLike = None,
+        size: int | Sequence[int] | None = None,
+        fit: str = "stretch",
+        shortest_edge: int | None = None,
+        resample: str = "bilinear",
+        **options: Unpack[Options],
+    ) -> Result:
+        """JPEG, PNG or WebP files, or `data:` URLs of them, as upright RGB pixels: UINT8 [n, height, width, 3]."""
+        result: Result = self._op(
+            "decode_image",
+            {"x": x},
+            {"size": size, "fit": fit, "shortest_edge": shortest_edge, "resample": resample},
+            options,
+        )
+        return result
+
+    def resize(
+        self,
+        x: TensorLike = None,
+        size: int | Sequence[int] | None = None,
+        resample: str = "bilinear",
+        **options: Unpack[Options],
+    ) -> Result:
+        """Images of [n, height, width, channels] at another size, as Pillow gives each channel."""
+        result: Result = self._op("resize", {"x": x}, {"size": size, "resample": resample}, options)
+        return result
+
+    def nms(
+        self,
+        boxes: TensorLike = None,
+        scores: TensorLike = None,
+        classes: TensorLike = None,
+        iou_threshold: float = 0.5,
+        score_threshold: float | None = None,
+        max_boxes: int | None = None,
+        **options: Unpack[Options],
+    ) -> Result:
+        """The indices of the boxes (x1, y1, x2, y2) that no better kept box of their class overlaps, best first."""
+        result: Result = self._op(
+            "nms",
+            {"boxes": boxes, "scores": scores, "classes": classes},
+            {"iou_threshold": iou_threshold, "score_threshold": score_threshold, "max_boxes": max_boxes},
+            options,
+        )
         return result

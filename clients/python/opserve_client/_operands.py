@@ -5,7 +5,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from opserve_client._errors import InvalidArgumentError
-from opserve_client._op_methods import FALSE_FRIENDS, FITTING_OPS, INDEX_ARGUMENTS, REQUIRED, SPELLINGS, TYPED_LIKE_X, OpMethods
+from opserve_client._op_methods import (
+    FALSE_FRIENDS,
+    FITTING_OPS,
+    INDEX_ARGUMENTS,
+    REQUIRED,
+    SPELLINGS,
+    TYPED_LIKE_X,
+    OpMethods,
+)
 from opserve_client._options import Options
 from opserve_client._reference import is_tensor
 from opserve_client._values import as_dtype, as_indices, as_parameter, as_tensor, is_bare_number
@@ -43,7 +51,9 @@ def resolve_aliases(
     for name in REQUIRED.get(op, ()):
         if name in given and given[name] is None:
             raise TypeError(f"{op}() needs the argument {name!r}")
-    return {name: given[name] for name in tensors if given[name] is not None}, {name: given[name] for name in parameters}
+    return {name: given[name] for name in tensors if given[name] is not None}, {
+        name: given[name] for name in parameters
+    }
 
 
 def _operand(name: str, value: Any, x: Any) -> Any:

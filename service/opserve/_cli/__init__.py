@@ -11,7 +11,10 @@ from opserve._cli.serve import serve
 from opserve._cli.warm import warm
 
 
-@click.group(commands=[serve, import_model, ops, call, put, check, warm], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    commands=[serve, import_model, ops, call, put, check, warm],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 @click.version_option(package_name="opserve")
 def main() -> None:
     """A fast server for tensor ops and ONNX models."""

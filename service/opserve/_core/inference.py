@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING
 
 from opserve._core.context import RequestContext
 from opserve._core.controls import resident_arguments, split_controls
@@ -12,7 +11,6 @@ from opserve._models.runnable import RunnableModel
 from opserve._models.signature import tensor_from_raw
 from opserve._store.store import Store
 from opserve_kernels._api import ORT_CPU, ORT_CUDA, Array, InvalidArgumentError, UnsupportedError, on_host
-
 
 
 def _check(model: RunnableModel, request: Request, context: RequestContext) -> tuple[dict[str, str], Sequence[str]]:

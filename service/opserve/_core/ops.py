@@ -23,7 +23,10 @@ class _OpCall:
                 "an op needs its tensors' datatypes and shapes; send a .npy file, or a JSON header"
             )
         op = variant.op
-        request.inputs, request.parameters = with_declared_names(op, request.inputs), with_declared_names(op, request.parameters)
+        request.inputs, request.parameters = (
+            with_declared_names(op, request.inputs),
+            with_declared_names(op, request.parameters),
+        )
         controls, parameters = split_controls(request, context)
         request.assign_unnamed(op.tensor_names)
         for name in op.tensor_names:

@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING, Any
 
 from opserve._models.runnable import RunnableModel
 from opserve._models.settings import ModelSettings
-from opserve._pipelines.saved import SavedPipeline
 
 if TYPE_CHECKING:
     from opserve._repository.repository import Model

@@ -73,7 +73,12 @@ def _op_operation(variant: OpVariant) -> dict[str, Any]:
     tensors = {tensor.name: np.asarray(op.example[tensor.name]) for tensor in op.tensors if tensor.name in op.example}
     example = {
         "inputs": [
-            {"name": name, "datatype": NAMES.get(tensor.dtype, "BYTES"), "shape": tensor.shape, "data": tensor.ravel().tolist()}
+            {
+                "name": name,
+                "datatype": NAMES.get(tensor.dtype, "BYTES"),
+                "shape": tensor.shape,
+                "data": tensor.ravel().tolist(),
+            }
             for name, tensor in tensors.items()
         ],
         "parameters": {name: value for name, value in op.example.items() if name not in tensors},

@@ -170,7 +170,9 @@ class _Translation:
         task, result = self._task, outputs[self._task.gives]
         if result.dtype != FP32 or result.ndim != task.rank or result.shape != (rows, *row_shape):
             wanted = "[n, d]" if task.rank == 2 else "[n]"
-            raise InvalidArgumentError(f"{task.model!r} must give {task.gives} as FP32 {wanted}, with a row for each text")
+            raise InvalidArgumentError(
+                f"{task.model!r} must give {task.gives} as FP32 {wanted}, with a row for each text"
+            )
         if "tokens" in outputs and outputs["tokens"].dtype.kind not in "iu":
             raise InvalidArgumentError(f"{task.model!r} must give tokens as integers")
 
@@ -204,4 +206,6 @@ def models(repository: Repository) -> list[dict[str, Any]]:
 
 def error_reply(refusal: Refusal) -> Encoded:
     kind = "invalid_request_error" if refusal.status < 500 else "server_error"
-    return json_reply({"error": {"message": refusal.message, "type": kind, "param": None, "code": refusal.code}}, refusal.status)
+    return json_reply(
+        {"error": {"message": refusal.message, "type": kind, "param": None, "code": refusal.code}}, refusal.status
+    )

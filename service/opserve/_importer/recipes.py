@@ -53,7 +53,9 @@ class Recipe:
             elif port.name in ("input_ids", "attention_mask", "token_type_ids"):
                 args[port.name] = f"$tokenizer.{port.name}"
             else:
-                raise CannotImportError(f"the model needs {port.name!r}, which no tokenizer gives; check --task and --file")
+                raise CannotImportError(
+                    f"the model needs {port.name!r}, which no tokenizer gives; check --task and --file"
+                )
             if port.dtype != INT64:
                 args[port.name] = self._op(port.name, "cast", x=args[port.name], datatype=NAMES[port.dtype])
         self._model("model", args)
@@ -82,8 +84,12 @@ class Recipe:
     def rerank(self) -> None:
         logits, port = self._output(2, "logits")
         if port.shown_shape[-1] not in (1, -1):
-            raise CannotImportError(f"a reranker gives one logit, but this model gives {port.shown_shape[-1]}; check --task")
-        self.document["outputs"]["score"] = self._op("score", "sigmoid", x=self._op("logit", "squeeze", x=logits, axis=1))
+            raise CannotImportError(
+                f"a reranker gives one logit, but this model gives {port.shown_shape[-1]}; check --task"
+            )
+        self.document["outputs"]["score"] = self._op(
+            "score", "sigmoid", x=self._op("logit", "squeeze", x=logits, axis=1)
+        )
         self._count_tokens()
 
     def classify(self, labels: list[str], is_multi_label: bool) -> list[str]:
@@ -92,7 +98,9 @@ class Recipe:
         count = port.shown_shape[-1]
         labels = labels or [f"LABEL_{at}" for at in range(count)]
         if not labels or count not in (len(labels), -1):
-            raise CannotImportError(f"config.json's id2label has {len(labels)} labels, which is not what the model gives")
+            raise CannotImportError(
+                f"config.json's id2label has {len(labels)} labels, which is not what the model gives"
+            )
         scores = self._op("scores", "sigmoid" if is_multi_label or len(labels) == 1 else "softmax", x=logits)
         best = self._op("best", "top_k", x=scores, k=_BEST, clamp=True)
         named = self._op("labels", "gather", x=f"@{self._name}.labels", indices=f"{best}.indices")
@@ -136,7 +144,9 @@ class Recipe:
                 mean, deviation = ([[[each]] for each in config[name]] for name in ("image_mean", "image_std"))
                 x = self._op("standard", "divide", x=self._op("centred", "subtract", x=x, y=mean), y=deviation)
         except KeyError as error:
-            raise CannotImportError(f"preprocessor_config.json lacks {error}, or has a filter that is not offered") from None
+            raise CannotImportError(
+                f"preprocessor_config.json lacks {error}, or has a filter that is not offered"
+            ) from None
         [port] = self._inputs
         x = x if port.dtype == FP32 else self._op("narrowed", "cast", x=x, datatype=NAMES[port.dtype])
         self._model("model", {port.name: x})

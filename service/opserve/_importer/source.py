@@ -65,7 +65,9 @@ def _on_the_hub(repository: str) -> Source:
     # Every file comes from one commit, even if the repository changes meanwhile.
     info = asking(partial(hub.model_info, repository))
     download = partial(hub.hf_hub_download, repository, revision=info.sha)
-    return Source(repository, [each.rfilename for each in info.siblings], lambda name: Path(asking(partial(download, name))))
+    return Source(
+        repository, [each.rfilename for each in info.siblings], lambda name: Path(asking(partial(download, name)))
+    )
 
 
 def find_source(given: str) -> Source:

@@ -16,7 +16,16 @@ from opserve._observe.statistics import Statistics
 from opserve._scheduler.context import WorkContext
 from opserve._store.transaction import Transaction
 from opserve_client._wire.tensors import BYTES
-from opserve_kernels._api import INT64, NATIVE, Array, InvalidArgumentError, TooLargeError, charge_memory, may_block, may_scan
+from opserve_kernels._api import (
+    INT64,
+    NATIVE,
+    Array,
+    InvalidArgumentError,
+    TooLargeError,
+    charge_memory,
+    may_block,
+    may_scan,
+)
 
 MAX_TEXT_BYTES = 1 << 20
 DEFAULT_LENGTH = 512
@@ -87,7 +96,9 @@ class TokenizerModel(RunnableModel):
 
     def _check(self, columns: Mapping[str, Array]) -> None:
         if len({len(column) for column in columns.values()}) > 1:
-            raise InvalidArgumentError(f"text has {len(columns['text'])} items, but text_pair has {len(columns['text_pair'])}")
+            raise InvalidArgumentError(
+                f"text has {len(columns['text'])} items, but text_pair has {len(columns['text_pair'])}"
+            )
         may_block()
         may_scan(_TEXT_COST * len(columns["text"]))
         for name, column in columns.items():

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 from opserve._core.controls import expected_version, out_name, resident_name
 from opserve._core.writes import written_name
@@ -25,7 +25,6 @@ from opserve_kernels._api import (
     suggest,
     with_declared_names,
 )
-
 
 _MAX_DEPTH = 16
 FindModel: TypeAlias = Callable[[str, str | None], tuple[int, RunnableModel | SavedPipeline]]

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 from opserve._core.backends import BackendChoice
 from opserve._models.runnable import RunnableModel
@@ -20,7 +20,6 @@ from opserve_kernels._api import (
     check_values,
     on_host,
 )
-
 
 # Before the run, a value is at hand, or its shape is known in whole or in part, or nothing is.
 Known: TypeAlias = TensorOrSpec | None
