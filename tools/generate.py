@@ -31,7 +31,7 @@ from typing import {typing}
 
 from numpy.typing import DTypeLike
 
-from opserve_client._options import Options
+{imports}from opserve_client._options import Options
 from opserve_client._values import TensorLike
 
 {constants}
@@ -59,6 +59,17 @@ def by_name(names: Sequence[str], first_is_self: bool = False) -> str:
     return "{" + ", ".join(pairs) + "}"
 
 
+def options_type(op: Op) -> str:
+    """Name the type of an op's keywords, after those of its arguments that have other spellings."""
+    return "".join(dict.fromkeys(name.title().replace("_", "") for name in op.spellings.values())) + "Options"
+
+
+def options_types() -> dict[str, str]:
+    """Return the source of each such type."""
+    fields = {options_type(op): "".join(f"    {other}: Any\n" for other in op.spellings) for op in OPS.values()}
+    return {name: f"\n\nclass {name}(Options, total=False):\n{body}" for name, body in sorted(fields.items()) if body}
+
+
 def method(variant: OpVariant, on_handle: bool) -> str:
     op = variant.op
     # An argument may arrive under another of its names, so the signature can require none.
@@ -72,7 +83,7 @@ def method(variant: OpVariant, on_handle: bool) -> str:
         result = (("Result", "Results"), ("Self", "dict[str, Self]"))[on_handle][len(op.outputs) > 1]
         body = f"result: {result} = {call}\n        return result"
     return f'''
-    def {variant.name}({", ".join(signature)}, **options: Unpack[Options]) -> {result}:
+    def {variant.name}({", ".join(signature)}, **options: Unpack[{options_type(op)}]) -> {result}:
         """{variant.doc}"""
         {body}
 '''
@@ -106,7 +117,8 @@ FALSE_FRIENDS = { ({op.name: op.false_friends for op in OPS.values() if op.false
     head = MODULE_HEAD.format(
         doc="A client's method for each op.",
         typing="Any, Generic, TypeVar, Unpack",
-        constants=constants,
+        imports="",
+        constants=constants + "".join(options_types().values()),
         heading="OpMethods(ABC, Generic[Result, Results])",
     )
     return formatted(head + "".join(method(variant, False) for variant in VARIANTS.values()))
@@ -120,6 +132,7 @@ def handle_methods() -> str:
     head = MODULE_HEAD.format(
         doc="A handle's method for each op.",
         typing="Any, Self, Unpack",
+        imports=f"from opserve_client._op_methods import ({', '.join(options_types())})\n",
         constants=f"""OUTPUTS = {several}  # These are the ops that have several outputs.
 # These give BOOL.
 PREDICATES = frozenset({sorted(name for name in predicates if not name.endswith("_"))})""",

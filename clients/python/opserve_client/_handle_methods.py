@@ -6,6 +6,14 @@ from typing import Any, Self, Unpack
 
 from numpy.typing import DTypeLike
 
+from opserve_client._op_methods import (
+    AxisKeepDimOptions,
+    AxisOptions,
+    DimsKeepDimOptions,
+    IndexOptions,
+    IndicesAxisOptions,
+    IndicesOptions,
+)
 from opserve_client._options import Options
 from opserve_client._values import TensorLike
 
@@ -47,7 +55,7 @@ class HandleMethods(ABC):
         dims: int | Sequence[int] | None = None,
         keep_dim: bool = False,
         reduce_all: bool = False,
-        **options: Unpack[Options],
+        **options: Unpack[DimsKeepDimOptions],
     ) -> Self:
         """The largest value; NaN if there is one."""
         result: Self = self._op(
@@ -60,7 +68,7 @@ class HandleMethods(ABC):
         dims: int | Sequence[int] | None = None,
         keep_dim: bool = False,
         reduce_all: bool = False,
-        **options: Unpack[Options],
+        **options: Unpack[DimsKeepDimOptions],
     ) -> Self:
         """The smallest value; NaN if there is one."""
         result: Self = self._op(
@@ -73,7 +81,7 @@ class HandleMethods(ABC):
         dims: int | Sequence[int] | None = None,
         keep_dim: bool = False,
         reduce_all: bool = False,
-        **options: Unpack[Options],
+        **options: Unpack[DimsKeepDimOptions],
     ) -> Self:
         """The sum. Integers widen to 64 bits, and wrap there."""
         result: Self = self._op(
@@ -86,7 +94,7 @@ class HandleMethods(ABC):
         dims: int | Sequence[int] | None = None,
         keep_dim: bool = False,
         reduce_all: bool = False,
-        **options: Unpack[Options],
+        **options: Unpack[DimsKeepDimOptions],
     ) -> Self:
         """The mean. An integer mean is exact, truncated toward zero."""
         result: Self = self._op(
@@ -99,7 +107,7 @@ class HandleMethods(ABC):
         dims: int | Sequence[int] | None = None,
         keep_dim: bool = False,
         reduce_all: bool = False,
-        **options: Unpack[Options],
+        **options: Unpack[DimsKeepDimOptions],
     ) -> Self:
         """The product. Integers widen to 64 bits, and wrap there."""
         result: Self = self._op(
@@ -112,7 +120,7 @@ class HandleMethods(ABC):
         dims: int | Sequence[int] | None = None,
         keep_dim: bool = False,
         reduce_all: bool = False,
-        **options: Unpack[Options],
+        **options: Unpack[DimsKeepDimOptions],
     ) -> Self:
         """Whether every value is nonzero."""
         result: Self = self._op(
@@ -125,7 +133,7 @@ class HandleMethods(ABC):
         dims: int | Sequence[int] | None = None,
         keep_dim: bool = False,
         reduce_all: bool = False,
-        **options: Unpack[Options],
+        **options: Unpack[DimsKeepDimOptions],
     ) -> Self:
         """Whether some value is nonzero."""
         result: Self = self._op(
@@ -139,7 +147,7 @@ class HandleMethods(ABC):
         output_dtype: DTypeLike = "INT64",
         keep_dim: bool = False,
         flatten: bool = False,
-        **options: Unpack[Options],
+        **options: Unpack[AxisKeepDimOptions],
     ) -> Self:
         """The position of the first largest value, or of the first NaN."""
         result: Self = self._op(
@@ -156,7 +164,7 @@ class HandleMethods(ABC):
         output_dtype: DTypeLike = "INT64",
         keep_dim: bool = False,
         flatten: bool = False,
-        **options: Unpack[Options],
+        **options: Unpack[AxisKeepDimOptions],
     ) -> Self:
         """The position of the first smallest value, or of the first NaN."""
         result: Self = self._op(
@@ -173,7 +181,7 @@ class HandleMethods(ABC):
         axis: int = -1,
         largest: bool = True,
         clamp: bool = False,
-        **options: Unpack[Options],
+        **options: Unpack[AxisOptions],
     ) -> dict[str, Self]:
         """The k best `values` and their `indices`, sorted. Ties go to the lower index, and NaN is the largest value."""
         result: dict[str, Self] = self._op(
@@ -181,7 +189,7 @@ class HandleMethods(ABC):
         )
         return result
 
-    def cumsum(self, axis: int | None = None, **options: Unpack[Options]) -> Self:
+    def cumsum(self, axis: int | None = None, **options: Unpack[AxisOptions]) -> Self:
         """The running sums along an axis, with the type and accuracy of `sum`."""
         result: Self = self._op("cumsum", {"x": self}, {"axis": axis}, options)
         return result
@@ -421,7 +429,7 @@ class HandleMethods(ABC):
         return result
 
     def gather(
-        self, indices: TensorLike = None, axis: int = 0, batch_dims: int = 0, **options: Unpack[Options]
+        self, indices: TensorLike = None, axis: int = 0, batch_dims: int = 0, **options: Unpack[IndicesOptions]
     ) -> Self:
         """The slices of x along an axis, at the given indices."""
         result: Self = self._op(
@@ -429,29 +437,35 @@ class HandleMethods(ABC):
         )
         return result
 
-    def take_along_axis(self, indices: TensorLike = None, axis: int = -1, **options: Unpack[Options]) -> Self:
+    def take_along_axis(
+        self, indices: TensorLike = None, axis: int = -1, **options: Unpack[IndicesAxisOptions]
+    ) -> Self:
         """One element of x for each index along an axis, as PyTorch's `gather` gives. The other axes broadcast."""
         result: Self = self._op("take_along_axis", {"x": self, "indices": indices}, {"axis": axis}, options)
         return result
 
-    def gather_nd(self, index: TensorLike = None, **options: Unpack[Options]) -> Self:
+    def gather_nd(self, index: TensorLike = None, **options: Unpack[IndexOptions]) -> Self:
         """The slices of x at the coordinates along the last axis of index."""
         result: Self = self._op("gather_nd", {"x": self, "index": index}, {}, options)
         return result
 
     def scatter_nd(
-        self, updates: TensorLike = None, shape: int | Sequence[int] | None = None, **options: Unpack[Options]
+        self, updates: TensorLike = None, shape: int | Sequence[int] | None = None, **options: Unpack[IndexOptions]
     ) -> Self:
         """Zeros of the given shape, with updates added at the coordinates in index."""
         result: Self = self._op("scatter_nd", {"index": self, "updates": updates}, {"shape": shape}, options)
         return result
 
-    def scatter_nd_add(self, index: TensorLike = None, updates: TensorLike = None, **options: Unpack[Options]) -> Self:
+    def scatter_nd_add(
+        self, index: TensorLike = None, updates: TensorLike = None, **options: Unpack[IndexOptions]
+    ) -> Self:
         """x with updates added at the coordinates in index. Duplicates add up."""
         result: Self = self._op("scatter_nd_add", {"x": self, "index": index, "updates": updates}, {}, options)
         return result
 
-    def scatter_nd_add_(self, index: TensorLike = None, updates: TensorLike = None, **options: Unpack[Options]) -> Any:
+    def scatter_nd_add_(
+        self, index: TensorLike = None, updates: TensorLike = None, **options: Unpack[IndexOptions]
+    ) -> Any:
         """`scatter_nd_add` in place: `x` becomes the result."""
         return self._op("scatter_nd_add_", {"x": self, "index": index, "updates": updates}, {}, options)
 
@@ -465,7 +479,7 @@ class HandleMethods(ABC):
         num_segments: int | None = None,
         padding_idx: int | None = None,
         output_dtype: DTypeLike | None = None,
-        **options: Unpack[Options],
+        **options: Unpack[IndicesOptions],
     ) -> Self:
         """The rows of x at the indices, reduced bag by bag, without the gathered rows in between."""
         result: Self = self._op(
@@ -477,14 +491,14 @@ class HandleMethods(ABC):
         return result
 
     def scatter_nd_update(
-        self, index: TensorLike = None, updates: TensorLike = None, **options: Unpack[Options]
+        self, index: TensorLike = None, updates: TensorLike = None, **options: Unpack[IndexOptions]
     ) -> Self:
         """x with the slices at the coordinates in index replaced by updates. The last duplicate wins."""
         result: Self = self._op("scatter_nd_update", {"x": self, "index": index, "updates": updates}, {}, options)
         return result
 
     def scatter_nd_update_(
-        self, index: TensorLike = None, updates: TensorLike = None, **options: Unpack[Options]
+        self, index: TensorLike = None, updates: TensorLike = None, **options: Unpack[IndexOptions]
     ) -> Any:
         """`scatter_nd_update` in place: `x` becomes the result."""
         return self._op("scatter_nd_update_", {"x": self, "index": index, "updates": updates}, {}, options)
@@ -579,22 +593,22 @@ class HandleMethods(ABC):
         result: Self = self._op("sigmoid", {"x": self}, {}, options)
         return result
 
-    def softmax(self, axis: int = -1, **options: Unpack[Options]) -> Self:
+    def softmax(self, axis: int = -1, **options: Unpack[AxisOptions]) -> Self:
         """exp(x), scaled to sum to 1 along an axis."""
         result: Self = self._op("softmax", {"x": self}, {"axis": axis}, options)
         return result
 
-    def log_softmax(self, axis: int = -1, **options: Unpack[Options]) -> Self:
+    def log_softmax(self, axis: int = -1, **options: Unpack[AxisOptions]) -> Self:
         """The logarithm of `softmax`. Nothing overflows, and -inf stays -inf."""
         result: Self = self._op("log_softmax", {"x": self}, {"axis": axis}, options)
         return result
 
-    def normalize(self, axis: int = -1, **options: Unpack[Options]) -> Self:
+    def normalize(self, axis: int = -1, **options: Unpack[AxisOptions]) -> Self:
         """x scaled to an L2 norm of 1 along an axis. A zero vector stays zero."""
         result: Self = self._op("normalize", {"x": self}, {"axis": axis}, options)
         return result
 
-    def concat(self, y: TensorLike = None, axis: int = 0, **options: Unpack[Options]) -> Self:
+    def concat(self, y: TensorLike = None, axis: int = 0, **options: Unpack[AxisOptions]) -> Self:
         """x and y joined along an axis."""
         result: Self = self._op("concat", {"x": self, "y": y}, {"axis": axis}, options)
         return result
@@ -614,12 +628,12 @@ class HandleMethods(ABC):
         result: Self = self._op("transpose", {"x": self}, {"perm": perm}, options)
         return result
 
-    def unsqueeze(self, axis: int | None = None, **options: Unpack[Options]) -> Self:
+    def unsqueeze(self, axis: int | None = None, **options: Unpack[AxisOptions]) -> Self:
         """x with a new axis of size 1."""
         result: Self = self._op("unsqueeze", {"x": self}, {"axis": axis}, options)
         return result
 
-    def squeeze(self, axis: int | Sequence[int] | None = None, **options: Unpack[Options]) -> Self:
+    def squeeze(self, axis: int | Sequence[int] | None = None, **options: Unpack[AxisOptions]) -> Self:
         """x without some axes of size 1."""
         result: Self = self._op("squeeze", {"x": self}, {"axis": axis}, options)
         return result

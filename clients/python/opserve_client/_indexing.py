@@ -6,11 +6,15 @@ from typing import Any
 import numpy as np
 
 from opserve_client._conditions import is_bool
-from opserve_client._reference import is_tensor
+from opserve_client._reference import Reference
 from opserve_client._values import as_dtype, as_indices, as_tensor
 
 _FAR = 2**63 - 1
 _WHOLE = slice(None)
+
+
+def _is_handle(value: Any) -> bool:
+    return isinstance(value, Reference)
 
 
 def _shape(tensor: Any) -> tuple[int, ...] | None:
@@ -20,7 +24,7 @@ def _shape(tensor: Any) -> tuple[int, ...] | None:
 
 def _item(given: Any) -> Any:
     """Return None, `...`, a slice, an int, or a tensor of indices or truth values."""
-    if given is None or given is Ellipsis or isinstance(given, slice) or is_tensor(given):
+    if given is None or given is Ellipsis or isinstance(given, slice) or _is_handle(given):
         return given
     array = as_indices("index", given) if isinstance(given, list | tuple | range) else as_tensor("index", given)
     if array.dtype.kind not in "iub" or (array.dtype.kind == "b" and not array.ndim):
@@ -29,7 +33,7 @@ def _item(given: Any) -> Any:
 
 
 def _is_array(item: Any) -> bool:
-    return is_tensor(item) or isinstance(item, np.ndarray)
+    return _is_handle(item) or isinstance(item, np.ndarray)
 
 
 def _is_whole(item: Any) -> bool:
@@ -51,9 +55,9 @@ def _coordinates(t: Any, mask: Any) -> Any:
     if shape is not None and own is not None:
         if shape[: len(own)] != own:
             raise IndexError(f"a mask of shape {list(own)} does not fit shape {list(shape)}")
-        return mask.nonzero() if is_tensor(mask) else np.argwhere(mask)
+        return mask.nonzero() if _is_handle(mask) else np.argwhere(mask)
     # Only the server knows the shapes. There, the reshape refuses a mask of another size.
-    mask = mask if is_tensor(mask) else t._client.lazy(mask)
+    mask = mask if _is_handle(mask) else t._client.lazy(mask)
     leading = t.shape_of().slice(0, mask.shape_of().shape_of())
     return mask.reshape(leading).logical_and(mask).nonzero()
 
@@ -92,7 +96,7 @@ def _apply(t: Any, items: list[Any], direction: int) -> Any:
         elif isinstance(item, int):
             t, made = t.gather(item, axis), 0
         elif is_bool(item):
-            mask = item if is_tensor(item) else t._client.lazy(item)
+            mask = item if _is_handle(item) else t._client.lazy(item)
             # The reshape refuses a mask whose length is not that of the axis.
             t, made = t.gather(mask.reshape(t.shape_of().gather(axis)).nonzero().squeeze(1), axis), 1
         elif (shape := _shape(item)) is None and items[at + 1 :]:
@@ -124,12 +128,12 @@ def row_update(t: Any, key: Any, rows: Any) -> tuple[Any, Any]:
     if is_bool(item):
         index = _coordinates(t, item)
     else:
-        index = item.unsqueeze(-1) if is_tensor(item) else np.asarray(item)[..., None]
-    if is_tensor(rows):
+        index = item.unsqueeze(-1) if _is_handle(item) else np.asarray(item)[..., None]
+    if _is_handle(rows):
         return index, rows
     values = as_tensor("rows", rows)
     values = values if values.dtype == t.dtype else as_dtype("rows", values, t.dtype)
-    if not is_tensor(index):
+    if not _is_handle(index):
         return index, np.broadcast_to(values, index.shape[:-1] + t.shape[index.shape[-1] :])
     # Only the server knows how many rows there are, so it does the broadcasting.
     return index, t._client.lazy(np.array(True)).where(values, t.gather_nd(index))

@@ -67,6 +67,36 @@ SPELLINGS = {
 FALSE_FRIENDS = {"gather": {"dim": "PyTorch's gather is take_along_axis here, and this op's argument is axis"}}
 
 
+class AxisKeepDimOptions(Options, total=False):
+    dim: Any
+    keepdim: Any
+    keepdims: Any
+
+
+class AxisOptions(Options, total=False):
+    dim: Any
+
+
+class DimsKeepDimOptions(Options, total=False):
+    axis: Any
+    dim: Any
+    keepdim: Any
+    keepdims: Any
+
+
+class IndexOptions(Options, total=False):
+    indices: Any
+
+
+class IndicesAxisOptions(Options, total=False):
+    index: Any
+    dim: Any
+
+
+class IndicesOptions(Options, total=False):
+    index: Any
+
+
 class OpMethods(ABC, Generic[Result, Results]):
     @abstractmethod
     def _op(self, op: str, tensors: dict[str, Any], parameters: dict[str, Any], options: Options) -> Any: ...
@@ -77,7 +107,7 @@ class OpMethods(ABC, Generic[Result, Results]):
         dims: int | Sequence[int] | None = None,
         keep_dim: bool = False,
         reduce_all: bool = False,
-        **options: Unpack[Options],
+        **options: Unpack[DimsKeepDimOptions],
     ) -> Result:
         """The largest value; NaN if there is one."""
         result: Result = self._op(
@@ -91,7 +121,7 @@ class OpMethods(ABC, Generic[Result, Results]):
         dims: int | Sequence[int] | None = None,
         keep_dim: bool = False,
         reduce_all: bool = False,
-        **options: Unpack[Options],
+        **options: Unpack[DimsKeepDimOptions],
     ) -> Result:
         """The smallest value; NaN if there is one."""
         result: Result = self._op(
@@ -105,7 +135,7 @@ class OpMethods(ABC, Generic[Result, Results]):
         dims: int | Sequence[int] | None = None,
         keep_dim: bool = False,
         reduce_all: bool = False,
-        **options: Unpack[Options],
+        **options: Unpack[DimsKeepDimOptions],
     ) -> Result:
         """The sum. Integers widen to 64 bits, and wrap there."""
         result: Result = self._op(
@@ -119,7 +149,7 @@ class OpMethods(ABC, Generic[Result, Results]):
         dims: int | Sequence[int] | None = None,
         keep_dim: bool = False,
         reduce_all: bool = False,
-        **options: Unpack[Options],
+        **options: Unpack[DimsKeepDimOptions],
     ) -> Result:
         """The mean. An integer mean is exact, truncated toward zero."""
         result: Result = self._op(
@@ -133,7 +163,7 @@ class OpMethods(ABC, Generic[Result, Results]):
         dims: int | Sequence[int] | None = None,
         keep_dim: bool = False,
         reduce_all: bool = False,
-        **options: Unpack[Options],
+        **options: Unpack[DimsKeepDimOptions],
     ) -> Result:
         """The product. Integers widen to 64 bits, and wrap there."""
         result: Result = self._op(
@@ -147,7 +177,7 @@ class OpMethods(ABC, Generic[Result, Results]):
         dims: int | Sequence[int] | None = None,
         keep_dim: bool = False,
         reduce_all: bool = False,
-        **options: Unpack[Options],
+        **options: Unpack[DimsKeepDimOptions],
     ) -> Result:
         """Whether every value is nonzero."""
         result: Result = self._op(
@@ -161,7 +191,7 @@ class OpMethods(ABC, Generic[Result, Results]):
         dims: int | Sequence[int] | None = None,
         keep_dim: bool = False,
         reduce_all: bool = False,
-        **options: Unpack[Options],
+        **options: Unpack[DimsKeepDimOptions],
     ) -> Result:
         """Whether some value is nonzero."""
         result: Result = self._op(
@@ -176,7 +206,7 @@ class OpMethods(ABC, Generic[Result, Results]):
         output_dtype: DTypeLike = "INT64",
         keep_dim: bool = False,
         flatten: bool = False,
-        **options: Unpack[Options],
+        **options: Unpack[AxisKeepDimOptions],
     ) -> Result:
         """The position of the first largest value, or of the first NaN."""
         result: Result = self._op(
@@ -194,7 +224,7 @@ class OpMethods(ABC, Generic[Result, Results]):
         output_dtype: DTypeLike = "INT64",
         keep_dim: bool = False,
         flatten: bool = False,
-        **options: Unpack[Options],
+        **options: Unpack[AxisKeepDimOptions],
     ) -> Result:
         """The position of the first smallest value, or of the first NaN."""
         result: Result = self._op(
@@ -212,7 +242,7 @@ class OpMethods(ABC, Generic[Result, Results]):
         axis: int = -1,
         largest: bool = True,
         clamp: bool = False,
-        **options: Unpack[Options],
+        **options: Unpack[AxisOptions],
     ) -> Results:
         """The k best `values` and their `indices`, sorted. Ties go to the lower index, and NaN is the largest value."""
         result: Results = self._op(
@@ -220,7 +250,7 @@ class OpMethods(ABC, Generic[Result, Results]):
         )
         return result
 
-    def cumsum(self, x: TensorLike = None, axis: int | None = None, **options: Unpack[Options]) -> Result:
+    def cumsum(self, x: TensorLike = None, axis: int | None = None, **options: Unpack[AxisOptions]) -> Result:
         """The running sums along an axis, with the type and accuracy of `sum`."""
         result: Result = self._op("cumsum", {"x": x}, {"axis": axis}, options)
         return result
@@ -484,7 +514,7 @@ class OpMethods(ABC, Generic[Result, Results]):
         indices: TensorLike = None,
         axis: int = 0,
         batch_dims: int = 0,
-        **options: Unpack[Options],
+        **options: Unpack[IndicesOptions],
     ) -> Result:
         """The slices of x along an axis, at the given indices."""
         result: Result = self._op(
@@ -493,13 +523,13 @@ class OpMethods(ABC, Generic[Result, Results]):
         return result
 
     def take_along_axis(
-        self, x: TensorLike = None, indices: TensorLike = None, axis: int = -1, **options: Unpack[Options]
+        self, x: TensorLike = None, indices: TensorLike = None, axis: int = -1, **options: Unpack[IndicesAxisOptions]
     ) -> Result:
         """One element of x for each index along an axis, as PyTorch's `gather` gives. The other axes broadcast."""
         result: Result = self._op("take_along_axis", {"x": x, "indices": indices}, {"axis": axis}, options)
         return result
 
-    def gather_nd(self, x: TensorLike = None, index: TensorLike = None, **options: Unpack[Options]) -> Result:
+    def gather_nd(self, x: TensorLike = None, index: TensorLike = None, **options: Unpack[IndexOptions]) -> Result:
         """The slices of x at the coordinates along the last axis of index."""
         result: Result = self._op("gather_nd", {"x": x, "index": index}, {}, options)
         return result
@@ -509,21 +539,29 @@ class OpMethods(ABC, Generic[Result, Results]):
         index: TensorLike = None,
         updates: TensorLike = None,
         shape: int | Sequence[int] | None = None,
-        **options: Unpack[Options],
+        **options: Unpack[IndexOptions],
     ) -> Result:
         """Zeros of the given shape, with updates added at the coordinates in index."""
         result: Result = self._op("scatter_nd", {"index": index, "updates": updates}, {"shape": shape}, options)
         return result
 
     def scatter_nd_add(
-        self, x: TensorLike = None, index: TensorLike = None, updates: TensorLike = None, **options: Unpack[Options]
+        self,
+        x: TensorLike = None,
+        index: TensorLike = None,
+        updates: TensorLike = None,
+        **options: Unpack[IndexOptions],
     ) -> Result:
         """x with updates added at the coordinates in index. Duplicates add up."""
         result: Result = self._op("scatter_nd_add", {"x": x, "index": index, "updates": updates}, {}, options)
         return result
 
     def scatter_nd_add_(
-        self, x: TensorLike = None, index: TensorLike = None, updates: TensorLike = None, **options: Unpack[Options]
+        self,
+        x: TensorLike = None,
+        index: TensorLike = None,
+        updates: TensorLike = None,
+        **options: Unpack[IndexOptions],
     ) -> Any:
         """`scatter_nd_add` in place: `x` becomes the result."""
         return self._op("scatter_nd_add_", {"x": x, "index": index, "updates": updates}, {}, options)
@@ -539,7 +577,7 @@ class OpMethods(ABC, Generic[Result, Results]):
         num_segments: int | None = None,
         padding_idx: int | None = None,
         output_dtype: DTypeLike | None = None,
-        **options: Unpack[Options],
+        **options: Unpack[IndicesOptions],
     ) -> Result:
         """The rows of x at the indices, reduced bag by bag, without the gathered rows in between."""
         result: Result = self._op(
@@ -551,14 +589,22 @@ class OpMethods(ABC, Generic[Result, Results]):
         return result
 
     def scatter_nd_update(
-        self, x: TensorLike = None, index: TensorLike = None, updates: TensorLike = None, **options: Unpack[Options]
+        self,
+        x: TensorLike = None,
+        index: TensorLike = None,
+        updates: TensorLike = None,
+        **options: Unpack[IndexOptions],
     ) -> Result:
         """x with the slices at the coordinates in index replaced by updates. The last duplicate wins."""
         result: Result = self._op("scatter_nd_update", {"x": x, "index": index, "updates": updates}, {}, options)
         return result
 
     def scatter_nd_update_(
-        self, x: TensorLike = None, index: TensorLike = None, updates: TensorLike = None, **options: Unpack[Options]
+        self,
+        x: TensorLike = None,
+        index: TensorLike = None,
+        updates: TensorLike = None,
+        **options: Unpack[IndexOptions],
     ) -> Any:
         """`scatter_nd_update` in place: `x` becomes the result."""
         return self._op("scatter_nd_update_", {"x": x, "index": index, "updates": updates}, {}, options)
@@ -659,22 +705,24 @@ class OpMethods(ABC, Generic[Result, Results]):
         result: Result = self._op("sigmoid", {"x": x}, {}, options)
         return result
 
-    def softmax(self, x: TensorLike = None, axis: int = -1, **options: Unpack[Options]) -> Result:
+    def softmax(self, x: TensorLike = None, axis: int = -1, **options: Unpack[AxisOptions]) -> Result:
         """exp(x), scaled to sum to 1 along an axis."""
         result: Result = self._op("softmax", {"x": x}, {"axis": axis}, options)
         return result
 
-    def log_softmax(self, x: TensorLike = None, axis: int = -1, **options: Unpack[Options]) -> Result:
+    def log_softmax(self, x: TensorLike = None, axis: int = -1, **options: Unpack[AxisOptions]) -> Result:
         """The logarithm of `softmax`. Nothing overflows, and -inf stays -inf."""
         result: Result = self._op("log_softmax", {"x": x}, {"axis": axis}, options)
         return result
 
-    def normalize(self, x: TensorLike = None, axis: int = -1, **options: Unpack[Options]) -> Result:
+    def normalize(self, x: TensorLike = None, axis: int = -1, **options: Unpack[AxisOptions]) -> Result:
         """x scaled to an L2 norm of 1 along an axis. A zero vector stays zero."""
         result: Result = self._op("normalize", {"x": x}, {"axis": axis}, options)
         return result
 
-    def concat(self, x: TensorLike = None, y: TensorLike = None, axis: int = 0, **options: Unpack[Options]) -> Result:
+    def concat(
+        self, x: TensorLike = None, y: TensorLike = None, axis: int = 0, **options: Unpack[AxisOptions]
+    ) -> Result:
         """x and y joined along an axis."""
         result: Result = self._op("concat", {"x": x, "y": y}, {"axis": axis}, options)
         return result
@@ -698,13 +746,13 @@ class OpMethods(ABC, Generic[Result, Results]):
         result: Result = self._op("transpose", {"x": x}, {"perm": perm}, options)
         return result
 
-    def unsqueeze(self, x: TensorLike = None, axis: int | None = None, **options: Unpack[Options]) -> Result:
+    def unsqueeze(self, x: TensorLike = None, axis: int | None = None, **options: Unpack[AxisOptions]) -> Result:
         """x with a new axis of size 1."""
         result: Result = self._op("unsqueeze", {"x": x}, {"axis": axis}, options)
         return result
 
     def squeeze(
-        self, x: TensorLike = None, axis: int | Sequence[int] | None = None, **options: Unpack[Options]
+        self, x: TensorLike = None, axis: int | Sequence[int] | None = None, **options: Unpack[AxisOptions]
     ) -> Result:
         """x without some axes of size 1."""
         result: Result = self._op("squeeze", {"x": x}, {"axis": axis}, options)

@@ -51,9 +51,8 @@ def resolve_aliases(
     for name in REQUIRED.get(op, ()):
         if name in given and given[name] is None:
             raise TypeError(f"{op}() needs the argument {name!r}")
-    return {name: given[name] for name in tensors if given[name] is not None}, {
-        name: given[name] for name in parameters
-    }
+    present = {name: given[name] for name in tensors if given[name] is not None}
+    return present, {name: given[name] for name in parameters}
 
 
 def _operand(name: str, value: Any, x: Any) -> Any:

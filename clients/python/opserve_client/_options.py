@@ -1,6 +1,6 @@
 """The keyword arguments that every op method takes."""
 
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, TypedDict
 
 from opserve_client._values import TensorLike
 
@@ -11,12 +11,6 @@ if TYPE_CHECKING:
 class Options(TypedDict, total=False):
     input: TensorLike  # This is an alias of x.
     other: TensorLike  # This is an alias of y.
-    axis: Any  # This and the next five are NumPy's and PyTorch's names for an op's own arguments.
-    dim: Any
-    keepdim: bool
-    keepdims: bool
-    index: TensorLike
-    indices: TensorLike
     out: "TensorLike | Reference | str | None"  # This is a local tensor to fill or a resident tensor to write.
     if_version: int | None
     backend: str | None

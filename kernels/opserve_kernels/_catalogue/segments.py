@@ -42,10 +42,11 @@ def segment_rule(
     output_dtype: DType | None = None,
 ) -> Plan:
     _check_ids(data, segment_ids, num_segments)
-    if num_segments is None and isinstance(segment_ids, TensorSpec):
-        num_segments = UNKNOWN
-    elif num_segments is None:
-        num_segments = max(int(np.max(segment_ids)) + 1, 0) if data.shape[0] else 0
+    if num_segments is None:
+        if isinstance(segment_ids, TensorSpec):
+            num_segments = UNKNOWN
+        else:
+            num_segments = max(int(np.max(segment_ids)) + 1, 0) if data.shape[0] else 0
     if mode == "mean":
         require_exact_mean(data.dtype, data.shape[0])
     return Plan(

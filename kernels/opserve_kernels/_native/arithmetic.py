@@ -101,7 +101,7 @@ def _sigmoid(dtype: DType) -> Compiled:
 
 
 def _unary_step(name: str, dtype: DType, out_type: DType) -> Compiled:
-    makers = {"exp": exponential, "log": logarithm, "sigmoid": _sigmoid}
+    makers: dict[str, Callable[[DType], Compiled]] = {"exp": exponential, "log": logarithm, "sigmoid": _sigmoid}
     plain: dict[str, Callable[[Any], Any]] = {"abs": abs, "round": np.rint, "sqrt": np.sqrt}
     function = plain[name] if name in plain else makers[name](working_type(dtype))
     load, store = loader(dtype), storer(dtype)

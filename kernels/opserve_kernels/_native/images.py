@@ -87,7 +87,8 @@ def decode_image(out: Array, x: Array, fit: str, shortest_edge: int | None, resa
 
 
 def _nearest(old: int, new: int) -> Array:
-    return np.asarray(Image.fromarray(np.arange(old, dtype=INT32)[None]).resize((new, 1), Image.Resampling.NEAREST))[0]
+    positions = Image.fromarray(np.arange(old, dtype=INT32)[None])
+    return np.asarray(positions.resize((new, 1), Image.Resampling.NEAREST)).ravel()
 
 
 @np.errstate(all="ignore")

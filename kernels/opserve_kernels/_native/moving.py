@@ -97,7 +97,8 @@ def slice_of(out: Array, x: Array, ranges: tuple[range, ...]) -> None:
 
 def pad(out: Array, x: Array, before: Shape, element: Array) -> None:
     full(out, element)
-    _copy_view(out, out[*(slice(at, at + size) for at, size in zip(before, x.shape, strict=True)), ...], x, x)
+    inside = [slice(at, at + size) for at, size in zip(before, x.shape, strict=True)]
+    _copy_view(out, out[tuple(inside)] if inside else out, x, x)
 
 
 def concat(out: Array, x: Array, y: Array, axis: int) -> None:

@@ -1,6 +1,7 @@
 """Graphs for elementwise arithmetic."""
 
 from collections.abc import Callable
+from typing import Any
 
 from opserve_kernels._datatypes import (
     BOOL,
@@ -60,7 +61,7 @@ def _clip_graph(g: Graph, dtype: DType, x: Value, **limits: Value) -> Value:
     return x
 
 
-def clip(out: Array, **tensors: Array) -> None:
+def clip(out: Array, **tensors: Any) -> None:
     run_graph(out, _clip_graph, out.dtype, **tensors)
 
 

@@ -72,8 +72,15 @@ def _take_graph(g: Graph, x: Value, indices: Value, starts: Value, length: Value
 
 def take_along_axis(out: Array, x: Array, indices: Array, axis: int) -> None:
     starts, pitch = line_starts(x.shape, axis)
-    line = {"starts": starts, "length": np.array(x.shape[axis]), "pitch": np.array(pitch)}
-    run_graph(bits(out.reshape(*out.shape, 1)), _take_graph, x=bits(x.reshape(-1, 1)), indices=indices, **line)
+    run_graph(
+        bits(out.reshape(*out.shape, 1)),
+        _take_graph,
+        x=bits(x.reshape(-1, 1)),
+        indices=indices,
+        starts=starts,
+        length=np.array(x.shape[axis]),
+        pitch=np.array(pitch),
+    )
 
 
 def _gather_nd_graph(g: Graph, depth: int, x: Value, **coordinates: Value) -> Value:

@@ -1,1 +1,1 @@
-"""Turns a Hugging Face model into plain files of a models folder: the model, its tokenizer or labels, and a pipeline."""
+"""Turns a Hugging Face model into files of a models folder: the model, its tokenizer or labels, and a pipeline."""

@@ -81,7 +81,10 @@ def _check_runs(name: str, pipeline: Path, parts: dict[str, RunnableModel]) -> N
 
 
 def _build(source: Source, stage: Path, name: str, choices: Choices, say: Callable[[str], object]) -> str:
-    onnx_name, at = source.onnx_name(choices.file), lambda suffix: stage / f"{name}.{suffix}"
+    def at(suffix: str) -> Path:
+        return stage / f"{name}.{suffix}"
+
+    onnx_name = source.onnx_name(choices.file)
     task = choices.task or ("embed" if choices.pooling else facts.task_of(source))
     if (choices.pooling and task != "embed") or (choices.max_length and task == "classify-image"):
         raise CannotImportError(f"the task {task} takes no {'--pooling' if choices.pooling else '--max-length'}")
