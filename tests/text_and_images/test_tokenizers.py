@@ -44,6 +44,16 @@ def test_text_is_cut_as_the_file_says_or_else_at_512(served):
     assert tokens(served[1], text=["cat " * 600])["input_ids"] == [[CLS, *[5] * 510, SEP]]
 
 
+def test_pairs_are_cut_where_the_library_cuts_them(served):
+    library, rng = word_tokenizer(), np.random.default_rng(0)
+    library.enable_truncation(512)
+    lengths = [0, 1, 254, 255, 256, 509, 512, 513, 514, 600]
+    for pair in ([" ".join(rng.choice(["cat", "dog"], n)) for n in (a, b)] for a in lengths for b in lengths):
+        got, expected = tokens(served[1], text=pair[:1], text_pair=pair[1:]), library.encode(*pair)
+        assert (got["input_ids"], got["token_type_ids"]) == ([expected.ids], [expected.type_ids])
+        assert got["offsets"] == [[[*each] for each in expected.offsets]]
+
+
 def test_a_pair_of_long_texts_costs_no_more_than_their_length(served):
     before = served[0].memory("VmHWM")
     got = tokens(served[1], text=["cat " * 30_000], text_pair=["dog " * 40_000])["input_ids"]

@@ -60,6 +60,33 @@ def _decoded(what: str, text: bytes) -> str:
         raise InvalidArgumentError(f"{what} must be UTF-8 text: {error}") from None
 
 
+class _Encoder:
+    """Encodes a text or a pair as the library's `encode` does, in time and memory that grow only with their length.
+
+    The library cuts what overflows into windows, and joins each window of one text to each of the other. So here the
+    texts are split first, then shortened, and only then handed to it to be truncated and joined.
+    """
+
+    def __init__(self, tokenizer: Any) -> None:
+        from tokenizers import Tokenizer, models, processors
+
+        truncation = {"max_length": DEFAULT_LENGTH, "direction": "right", **(tokenizer.truncation or {}), "stride": 0}
+        self.max_length: int = truncation["max_length"]
+        self._direction, self._splitter, self._joiner = truncation["direction"], tokenizer, Tokenizer(models.BPE())
+        self._joiner.enable_truncation(**truncation)
+        self._joiner.post_processor = tokenizer.post_processor or processors.Sequence([])
+        tokenizer.post_processor = None
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+
+    def encode(self, texts: list[str]) -> Any:
+        parts = self._splitter.encode_batch(texts)  # Unlike `encode`, this lets go of the GIL.
+        shortest = min(map(len, parts))
+        for part in parts:  # The longer text must stay longer, since an odd token goes to it.
+            part.truncate(self.max_length + 1 + (len(part) > shortest), direction=self._direction)
+        return self._joiner.post_process(*parts)
+
+
 class TokenizerModel(RunnableModel):
     platform, backend = "opserve_tokenizer", NATIVE
     inputs = (Port("text", BYTES, ("n",)),)
@@ -67,14 +94,11 @@ class TokenizerModel(RunnableModel):
     outputs = tuple(Port(name, INT64, ("n", "length", 2)[: 3 if name == "offsets" else 2]) for name in _FIELDS)
 
     def __init__(self, path: Path) -> None:
-        self._tokenizer = tokenizer = open_tokenizer(path)
+        tokenizer = open_tokenizer(path)
         padding = padding_of(tokenizer)
         self._pads_left = padding["direction"] == "left"
         self._pad_values = {"input_ids": padding["pad_id"], "token_type_ids": padding["pad_type_id"]}
-        tokenizer.no_padding()
-        # A stride only shapes the overflow, which is thrown away.
-        tokenizer.enable_truncation(**{"max_length": DEFAULT_LENGTH, **(tokenizer.truncation or {}), "stride": 0})
-        self._max_length = tokenizer.truncation["max_length"]
+        self._encoder = _Encoder(tokenizer)
         self.declared, self.statistics = DeclaredShapes(self.configuration, self.inputs, self.outputs), Statistics()
 
     async def infer(
@@ -107,7 +131,7 @@ class TokenizerModel(RunnableModel):
                 check_text_size(f"{name}[{at}]", column[at])
         sizes = [sum(map(len, row)) for row in zip(*columns.values(), strict=True)]
         may_scan(_BYTE_COST * sum(sizes))
-        kept = sum(min(size + 16, self._max_length) + 16 for size in sizes)
+        kept = sum(min(size + 16, self._encoder.max_length) + 16 for size in sizes)
         charge_memory(_WORK_PER_BYTE * max(sizes, default=0) + _KEPT_PER_TOKEN * kept)
 
     def _tokenize(self, inputs: Mapping[str, Array], wanted: Sequence[str], context: WorkContext) -> dict[str, Array]:
@@ -116,9 +140,9 @@ class TokenizerModel(RunnableModel):
         rows = []
         for at in range(len(columns["text"])):
             context.check_active()
-            texts = tuple(_decoded(f"{name}[{at}]", column[at]) for name, column in columns.items())
-            try:  # Unlike `encode`, this lets go of the GIL.
-                [encoding] = self._tokenizer.encode_batch([texts if texts[1:] else texts[0]])
+            texts = [_decoded(f"{name}[{at}]", column[at]) for name, column in columns.items()]
+            try:
+                encoding = self._encoder.encode(texts)
             except Exception as error:  # The library has no error type of its own.
                 raise InvalidArgumentError(f"text[{at}] cannot be tokenized: {error}") from None
             rows.append((len(encoding), {name: np.array(getattr(encoding, _FIELDS[name]), INT64) for name in wanted}))
