@@ -1,11 +1,12 @@
 PYTHON ?= python3
 VENV ?= .venv
 BENCH_VENV ?= .venv-bench
+MODELS_VENV ?= .venv-models
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 PYTEST := $(BIN)/pytest --numprocesses auto --dist worksteal
 
-.PHONY: run test test-all test-image test-cuda fuzz soak lint generate bench bench-kernels bench-requests bench-store bench-pipelines bench-load bench-cuda demo
+.PHONY: run test test-all test-image test-real-models test-cuda fuzz soak lint generate bench bench-kernels bench-requests bench-store bench-pipelines bench-load bench-cuda demo
 
 run: $(VENV)/.server
 	$(BIN)/opserve serve $(ARGS)
@@ -18,6 +19,9 @@ test-all: test
 
 test-image: $(VENV)/.dev
 	$(BIN)/pytest tests/image/test_image.py
+
+test-real-models: $(MODELS_VENV)/.libraries
+	$(MODELS_VENV)/bin/pytest tests/real_models/test_real_models.py $(ARGS)
 
 # The check makes these fail without a GPU, rather than skip. PyTorch pins NVIDIA's libraries, so it has its own venv.
 install_cuda = $(PYTHON) -m venv $(1) && $(1)/bin/python tools/install_cuda.py dev demo \
@@ -49,14 +53,11 @@ generate: $(VENV)/.dev
 
 bench: bench-kernels bench-requests
 
-bench-kernels bench-requests: bench-%: $(BENCH_VENV)/.peers
+bench-kernels bench-requests bench-load: bench-%: $(BENCH_VENV)/.peers
 	$(BENCH_VENV)/bin/python -m benchmarks.$* $(ARGS)
 
 bench-store bench-pipelines: bench-%: $(VENV)/.server
 	$(BIN)/python -m benchmarks.$*
-
-bench-load: $(VENV)/.demo
-	$(BIN)/python -m benchmarks.load $(ARGS)
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m examples.nearest_sentence
@@ -76,4 +77,9 @@ $(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/
 $(BENCH_VENV)/.peers: pyproject.toml constraints.txt benchmarks/requirements.txt
 	$(PYTHON) -m venv $(BENCH_VENV)
 	$(BENCH_VENV)/bin/pip install --quiet --constraint constraints.txt --editable '.[demo]' -r benchmarks/requirements.txt
+	touch $@
+
+$(MODELS_VENV)/.libraries: pyproject.toml constraints.txt tests/real_models/requirements.txt
+	$(PYTHON) -m venv $(MODELS_VENV)
+	$(MODELS_VENV)/bin/pip install --quiet --constraint constraints.txt --editable . -r tests/real_models/requirements.txt
 	touch $@

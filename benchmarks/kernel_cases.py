@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opserve_kernels._datatypes import BF16, BOOL, FP16, FP32, INT8, INT64, NAMES, Array, DType
+from opserve_kernels._datatypes import BF16, BOOL, FP16, FP32, INT8, INT64, NAMES, UINT8, Array, DType
 
 SIZES = {"4KB": 4 << 10, "1MB": 1 << 20, "64MB": 64 << 20}
 _rng = np.random.default_rng(0)
@@ -132,7 +132,29 @@ def bags(nbytes: int) -> Iterator[Case]:
         yield Case("embedding_bag", f"{NAMES[dtype]} [{width}]{' skewed' * skewed}", arguments)
 
 
-FAMILIES: dict[str, Callable[[int], Iterator[Case]]] = {
-    family.__name__: family
-    for family in (sums, extremes, truths, searches, segments, comparisons, logic, closeness, gathers, scatters, bags)
-}
+def glue(nbytes: int) -> Iterator[Case]:
+    row = _row_length(nbytes)
+    for dtype in (FP32, FP16):
+        x, y, name = tensor(dtype, nbytes, row), tensor(dtype, nbytes, row), NAMES[dtype]
+        positive = (abs(y) + 1).astype(dtype)
+        yield Case("add", f"{name} same shape", {"x": x, "y": y})
+        yield Case("multiply", f"{name} with a row", {"x": x, "y": y[0]})
+        yield Case("divide", f"{name} with a column", {"x": x, "y": positive[:, :1].copy()})
+        yield Case("cast", f"{name} to the other", {"x": x, "datatype": FP16 if dtype == FP32 else FP32})
+        yield Case("where", name, {"condition": tensor(BOOL, x.size, row), "x": x, "y": y})
+        yield Case("transpose", f"{name} matrix", {"x": x, "perm": (1, 0)})
+        yield from (Case(op, name, {"x": x}) for op in ("sigmoid", "exp"))
+        yield Case("log", name, {"x": positive})
+        yield from (Case(op, f"{name} rows", {"x": x, "axis": 1}) for op in ("softmax", "log_softmax", "normalize"))
+    pixels = tensor(INT8, nbytes // 4).view(UINT8)
+    yield Case("cast", "UINT8 to FP32", {"x": pixels, "datatype": FP32})
+    yield Case("subtract", "INT64 same shape", {"x": tensor(INT64, nbytes), "y": tensor(INT64, nbytes)})
+    yield Case(
+        "transpose", "FP32 to channels first", {"x": tensor(FP32, nbytes, row // 4, 32, 3), "perm": (0, 3, 1, 2)}
+    )
+    yield Case("softmax", "FP32 columns", {"x": tensor(FP32, nbytes, row), "axis": 0})
+    yield Case("softmax", "FP32 short rows", {"x": tensor(FP32, nbytes, 8), "axis": 1})
+
+
+_IN_ORDER = sums, extremes, truths, searches, segments, comparisons, logic, closeness, gathers, scatters, bags, glue
+FAMILIES: dict[str, Callable[[int], Iterator[Case]]] = {family.__name__: family for family in _IN_ORDER}

@@ -101,6 +101,19 @@ def streaming_share() -> float:
     return min(seconds.values()) / max(seconds[name] for name in ours)
 
 
+def beside_a_copy() -> None:
+    """Time one pass that memory bounds, beside the fastest copy of its bytes into memory that is already mapped."""
+    x, target = np.ones((2, 1 << 14, 1024), np.float32)
+    ours = partial(opserve_kernels.call, "multiply", x=x, y=2)
+    copies = {
+        "numpy": partial(np.copyto, target, x),
+        "torch": partial(torch.from_numpy(target).copy_, torch.from_numpy(x)),
+    }
+    seconds = median_seconds({"opserve": ours, **copies}, 0.1, _PAUSES)
+    copy = min(seconds[name] for name in copies)
+    print(f"multiply of 64 MB by a number takes {seconds['opserve'] * 1e3:.3g} ms, and a bare copy {copy * 1e3:.3g} ms")
+
+
 def summarise(results: list[Result]) -> None:
     large = [result for result in results if result.size != "4KB"]
     print("\n| Family | Cases | Mean | Worst | Mean beside NumPy | Worst beside NumPy |\n" + "| --- " * 6 + "|")
@@ -109,9 +122,12 @@ def summarise(results: list[Result]) -> None:
         columns = [[result.versus(*peers) for result in members] for peers in ((), ("numpy",))]
         figures = " | ".join(f"{statistics.geometric_mean(ratios):.2f}x | {min(ratios):.2f}x" for ratios in columns)
         print(f"| {family} | {len(members)} | {figures} |")
-    print(
-        "\nBelow 0.9x:", "; ".join(f"{r.case} {r.size} {r.versus():.2f}x" for r in large if r.versus() < 0.9) or "none"
-    )
+    print()
+    for size in dict.fromkeys(result.size for result in large):
+        for family in dict.fromkeys(["all", *(result.family for result in large if result.family == "glue")]):
+            ratios = [result.versus() for result in large if result.size == size and family in (result.family, "all")]
+            print(f"At {size}, {family}: mean {statistics.geometric_mean(ratios):.2f}x, worst {min(ratios):.2f}x")
+    print("Below 0.9x:", "; ".join(f"{r.case} {r.size} {r.versus():.2f}x" for r in large if r.versus() < 0.9) or "none")
     print(
         "embedding_bag beside PyTorch:",
         "; ".join(f"{r.case[14:]} {r.size} {r.versus('torch'):.2f}x" for r in large if r.family == "bags"),
@@ -145,6 +161,8 @@ def main() -> None:
     summarise(results)
     if not options.families:
         print(f"The slowest streaming FP32 reduction reaches {streaming_share():.0%} of the best")
+    if "glue" in (options.families or FAMILIES):
+        beside_a_copy()
     if options.chart:
         draw(options.chart, [(r.family, r.size, r.versus()) for r in results if r.size != "4KB"])
 

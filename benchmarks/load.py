@@ -16,10 +16,12 @@ import onnx
 from onnx import helper, numpy_helper
 
 from benchmarks.light_client import Connection, Message, infer_message, op_message, requests_per_second
+from benchmarks.minilm import Encoder, model_file
+from benchmarks.peer_servers import peer
 from benchmarks.process import wait_until_idle
 from benchmarks.timing import median_seconds
 from examples.local_server import local_server
-from examples.minilm import QUERIES, SENTENCES, Encoder, model_file
+from examples.minilm import QUERIES, SENTENCES, serving_minilm
 from opserve_client import Client
 from opserve_kernels._datatypes import Array
 from opserve_kernels._machine import thread_count
@@ -83,10 +85,14 @@ def calls(model: str, requests: Sequence[Mapping[str, Array]]) -> list[Message]:
     return [infer_message(f"/v2/models/{model}/infer", inputs) for inputs in requests]
 
 
+def mixed_texts() -> list[str]:
+    words = " ".join(SENTENCES + QUERIES).split()
+    return [" ".join(rng.choice(words, rng.integers(3, 41))) for _ in range(256)]
+
+
 def mixed_sentences() -> list[dict[str, Array]]:
-    """Return the inputs for 256 texts of 3 to 40 words, one at a time."""
-    words, encode = " ".join(SENTENCES + QUERIES).split(), Encoder()
-    return [encode([" ".join(rng.choice(words, rng.integers(3, 41)))]) for _ in range(256)]
+    encode = Encoder()
+    return [encode([text]) for text in mixed_texts()]
 
 
 def sorted_batches_per_second(requests: Sequence[Mapping[str, Array]]) -> Callable[[], float]:
@@ -140,6 +146,25 @@ def batching() -> None:
         tiny = calls("tiny", [{"x": np.ones((1, 16), np.float32)}])
         for label, messages in {"The MLP": mlp, "MiniLM": minilm, "A tiny model": tiny}.items():
             compare_rates(f"{label} without batching, beside one caller", *against_one(port, messages))
+
+
+def _embedding(port: int, message: Message) -> Any:
+    connection = Connection(port)
+    with connection.socket:
+        return json.loads(bytes(connection.exchange(message)))["data"][0]["embedding"]
+
+
+def embeddings() -> None:
+    bodies = [json.dumps({"model": "minilm", "input": text}).encode() for text in mixed_texts()]
+    messages = [Message("/v1/embeddings", [body], {"content-type": "application/json"}) for body in bodies]
+    with serving_minilm() as server:
+        wait_until_idle(server.pid)
+        port = int(server.url.rpartition(":")[2])
+        for kind, route in {"sentences": "def", "sentences-serial": "async def"}.items():
+            with peer(kind) as other:
+                np.testing.assert_allclose(*(_embedding(each, messages[0]) for each in (port, other)), atol=1e-4)
+                label = f"`/v1/embeddings`, beside sentence-transformers in FastAPI's `{route}`"
+                compare_rates(label, callers(port, messages), callers(other, messages))
 
 
 def against_one(port: int, messages: Sequence[Message]) -> tuple[Callable[[], float], Callable[[], float]]:
@@ -212,7 +237,7 @@ def isolation() -> None:
         load.join()
 
 
-PARTS = {part.__name__: part for part in (batching, large_ops, writers, isolation)}
+PARTS = {part.__name__: part for part in (batching, embeddings, large_ops, writers, isolation)}
 
 if __name__ == "__main__":
     print("| Measure | opserve | Beside | Ratio |\n| --- | --- | --- | --- |")

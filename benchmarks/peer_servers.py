@@ -3,9 +3,15 @@
 The HTTP ones are told what to do by the path alone, so neither pays for reading a header of its own.
 """
 
+import json
 import socket
+import subprocess
 import sys
+import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import grpc
@@ -16,7 +22,9 @@ from fastapi import FastAPI, Request, Response
 from tritonclient.grpc.service_pb2 import ModelInferRequest, ModelInferResponse
 
 import opserve_kernels
+from examples.local_server import free_port
 from opserve_kernels._datatypes import Array
+from opserve_kernels._machine import thread_count
 
 WIDTH = 256
 GRPC_SERVICE, GRPC_OPTIONS = "inference.GRPCInferenceService", [("grpc.max_receive_message_length", -1)]
@@ -63,6 +71,25 @@ def serve_fastapi(port: int) -> None:
     uvicorn.run(app, port=port, log_level="warning", timeout_keep_alive=600)
 
 
+def serve_sentences(port: int, is_serial: bool) -> None:
+    """Serve sentence-transformers from FastAPI's thread pool, or else one call at a time on its event loop."""
+    import torch
+    from sentence_transformers import SentenceTransformer
+
+    torch.set_num_threads(thread_count())
+    app, model = FastAPI(), SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu")
+
+    def embed(body: dict[str, str]) -> Response:
+        data = [{"index": 0, "embedding": model.encode(body["input"]).tolist()}]
+        return Response(json.dumps({"data": data}), media_type="application/json")
+
+    async def embed_on_the_loop(body: dict[str, str]) -> Response:
+        return embed(body)
+
+    app.post("/v1/embeddings")(embed_on_the_loop if is_serial else embed)
+    uvicorn.run(app, port=port, log_level="warning", timeout_keep_alive=600)
+
+
 def _model_infer(request: Any, context: object) -> Any:
     result = work("sum" if request.model_name == "ops.sum" else "negate", request.raw_input_contents[0])
     outputs = [{"name": "out", "datatype": "FP32", "shape": result.shape}]
@@ -96,6 +123,28 @@ def serve_grpc_asyncio(port: int) -> None:
     uvloop.run(serve())
 
 
+@contextmanager
+def peer(kind: str) -> Iterator[int]:
+    port = free_port()
+    with subprocess.Popen([sys.executable, "-m", "benchmarks.peer_servers", kind, str(port)]) as process:
+        try:
+            while process.poll() is None:
+                with socket.socket() as probe:
+                    if probe.connect_ex(("127.0.0.1", port)) == 0:
+                        break
+                time.sleep(0.05)
+            yield port
+        finally:
+            process.terminate()
+
+
 if __name__ == "__main__":
-    servers = {"socket": serve_socket, "fastapi": serve_fastapi, "grpc": serve_grpc, "grpc-asyncio": serve_grpc_asyncio}
+    servers: dict[str, Callable[[int], None]] = {
+        "socket": serve_socket,
+        "fastapi": serve_fastapi,
+        "grpc": serve_grpc,
+        "grpc-asyncio": serve_grpc_asyncio,
+        "sentences": partial(serve_sentences, is_serial=False),
+        "sentences-serial": partial(serve_sentences, is_serial=True),
+    }
     servers[sys.argv[1]](int(sys.argv[2]))

@@ -4,13 +4,10 @@ import itertools
 import multiprocessing
 import os
 import random
-import socket
-import subprocess
-import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -20,11 +17,12 @@ import tritonclient.http as triton
 from tritonclient.grpc.service_pb2 import ModelInferRequest, ModelInferResponse
 
 from benchmarks.light_client import Connection, Message, op_message, requests_per_second
-from benchmarks.peer_servers import GRPC_OPTIONS, GRPC_SERVICE, WIDTH, work
+from benchmarks.minilm import Encoder, model_file
+from benchmarks.peer_servers import GRPC_OPTIONS, GRPC_SERVICE, WIDTH, peer, work
 from benchmarks.process import wait_until_idle
 from benchmarks.timing import median_seconds
 from examples.local_server import free_port, local_server
-from examples.minilm import QUERIES, SENTENCES, Encoder, model_file
+from examples.minilm import QUERIES, SENTENCES
 from opserve_client import Client
 from opserve_kernels._datatypes import Array
 from opserve_kernels._machine import thread_count
@@ -37,21 +35,6 @@ def row(label: str, ours: float, theirs: float, ratio: str) -> None:
 
 def matrix(nbytes: int) -> Array:
     return np.random.default_rng(0).integers(9, size=(nbytes // 4 // WIDTH, WIDTH)).astype(np.float32)
-
-
-@contextmanager
-def peer(kind: str) -> Iterator[int]:
-    port = free_port()
-    with subprocess.Popen([sys.executable, "-m", "benchmarks.peer_servers", kind, str(port)]) as process:
-        try:
-            while process.poll() is None:
-                with socket.socket() as probe:
-                    if probe.connect_ex(("127.0.0.1", port)) == 0:
-                        break
-                time.sleep(0.05)
-            yield port
-        finally:
-            process.terminate()
 
 
 def round_trips(label: str, port: int, ours: Message, peer_port: int, path: str, x: Array) -> None:

@@ -1,14 +1,15 @@
 """The sentence model that the examples use, from Hugging Face, and some text for it."""
 
-from pathlib import Path
-from typing import Any
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-import numpy as np
-from huggingface_hub import hf_hub_download
-from numpy.typing import NDArray
-from tokenizers import Tokenizer
+from examples.local_server import LocalServer, local_server
 
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
+IMPORT = f"opserve import {REPOSITORY} --models models --name minilm --task embed --pooling mean"
 
 SENTENCES = [
     "The cat is asleep on the warm windowsill.",
@@ -21,19 +22,10 @@ SENTENCES = [
 QUERIES = ["How do I bake bread?", "Who won the football match?", "Is borrowing money getting more expensive?"]
 
 
-def model_file() -> Path:
-    return Path(hf_hub_download(REPOSITORY, "onnx/model.onnx"))
-
-
-class Encoder:
-    def __init__(self) -> None:
-        self._tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-        self._tokenizer.enable_padding()
-
-    def __call__(self, texts: list[str]) -> dict[str, NDArray[Any]]:
-        """The model's inputs for a batch of texts."""
-        encodings = self._tokenizer.encode_batch(texts)
-        fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
-        return {
-            name: np.array([getattr(each, field) for each in encodings], np.int64) for name, field in fields.items()
-        }
+@contextmanager
+def serving_minilm() -> Iterator[LocalServer]:
+    """Import the model into a temporary folder, and serve it."""
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run([sys.executable, "-m", *IMPORT.split()], cwd=folder, check=True, stdout=subprocess.DEVNULL)
+        with local_server("--models", f"{folder}/models") as server:
+            yield server

@@ -1,32 +1,33 @@
-"""Embeds sentences with MiniLM, pools the tokens with ops, and finds each query's nearest sentence."""
+"""Serves MiniLM as the README does, embeds sentences, and finds each query's nearest one with ops."""
+
+import json
+from urllib.request import urlopen
 
 import numpy as np
 
-from examples.local_server import local_server
-from examples.minilm import QUERIES, SENTENCES, Encoder, model_file
+from examples.minilm import IMPORT, QUERIES, SENTENCES, serving_minilm
 from opserve_client import Client
 
 
+def embeddings(url: str, texts: str | list[str]) -> list[list[float]]:
+    with urlopen(f"{url}/v1/embeddings", json.dumps({"model": "minilm", "input": texts}).encode()) as reply:
+        return [each["embedding"] for each in json.load(reply)["data"]]
+
+
 def main() -> None:
-    inputs = Encoder()(SENTENCES + QUERIES)
-    with local_server("--models", model_file(), "--model-name", "minilm") as server, Client(server.url) as client:
-        hidden = client.infer("minilm", inputs)["last_hidden_state"]
-        tokens = hidden.reshape(-1, hidden.shape[-1])
-        real = np.flatnonzero(inputs["attention_mask"])  # without the padding
-        sentence_of = real // hidden.shape[1]
+    print(f"$ {IMPORT}\n$ opserve serve --models models", flush=True)
+    with serving_minilm() as server, Client(server.url) as client:
+        [hello] = embeddings(server.url, "Hello")
+        print(f'/v1/embeddings gives {len(hello)} numbers for "Hello": {np.round(hello[:3], 4).tolist()} and so on.')
 
-        pooled, from_ort = (
-            client.segment_mean(client.gather(tokens, real, backend=backend), sentence_of, backend=backend)
-            for backend in ("native", "ort-cpu")
-        )
-        if not client.allclose(pooled, from_ort, atol=1e-6):
+        sentences, queries = (np.array(embeddings(server.url, texts)) for texts in (SENTENCES, QUERIES))
+        best = client.lazy(queries).matmul(sentences, transpose_y=True).argmax(axis=1)
+        nearest, from_ort = (best.numpy(backend=backend).tolist() for backend in ("native", "ort-cpu"))
+        if nearest != from_ort:
             raise SystemExit("native and ort-cpu disagree")
-        print(f"Pooled {len(real)} tokens into {list(pooled.shape)}; native and ort-cpu agree.")
-
-        unit = pooled / np.linalg.norm(pooled, axis=1, keepdims=True)
-        similarity = unit[len(SENTENCES) :] @ unit[: len(SENTENCES)].T
-        for query, nearest in zip(QUERIES, client.argmax(similarity, axis=1), strict=True):
-            print(f"{query} -> {SENTENCES[nearest]}")
+        print("The nearest sentences, on which native and ort-cpu agree:")
+        for query, at in zip(QUERIES, nearest, strict=True):
+            print(f"{query} -> {SENTENCES[at]}")
 
 
 if __name__ == "__main__":

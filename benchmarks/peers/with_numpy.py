@@ -32,6 +32,15 @@ def _scatter(op: str, x: Array, rows: Array, updates: Array) -> Array:
     return out
 
 
+def _along_axis(op: str, x: Array, axis: int) -> Array:
+    wide = x.astype(FP32, copy=False)
+    if op == "normalize":
+        return np.asarray(wide / np.linalg.norm(wide, axis=axis, keepdims=True), x.dtype)
+    shifted = wide - wide.max(axis, keepdims=True)
+    totals = (powers := np.exp(shifted)).sum(axis, keepdims=True)
+    return np.asarray(powers / totals if op == "softmax" else shifted - np.log(totals), x.dtype)
+
+
 def calls(op: str, a: dict[str, Any]) -> list[Callable[[], Any]]:
     x: Any = a.get("x")
     if "dims" in a or op.startswith("arg"):
@@ -47,6 +56,14 @@ def calls(op: str, a: dict[str, Any]) -> list[Callable[[], Any]]:
     match op:
         case "top_k":
             return [partial(_top_values, x, a["k"])]
+        case "softmax" | "log_softmax" | "normalize":
+            return [partial(_along_axis, op, x, a["axis"])]
+        case "sigmoid":
+            return [lambda: 1 / (1 + np.exp(-x))]
+        case "cast":
+            return [partial(x.astype, a["datatype"])]
+        case "transpose":
+            return [x.transpose(a["perm"]).copy]
         case "gather":
             return [partial(x.take, a["indices"], a["axis"])]
         case "gather_nd":

@@ -14,6 +14,9 @@ _ERRORS = onnxruntime.capi.onnxruntime_pybind11_state
 _REDUCTIONS = {"sum": "Sum", "mean": "Mean", "max": "Max", "min": "Min", "all": "Min", "any": "Max"}
 _ELEMENTWISE = {"less_than": "Less", "greater_than": "Greater", "equal": "Equal", "logical_and": "And"}
 _ELEMENTWISE |= {"logical_not": "Not", "bitwise_xor": "BitwiseXor", "bitwise_and": "BitwiseAnd"}
+_ELEMENTWISE |= {op: op[:3].title() for op in ("add", "subtract", "multiply", "divide", "exp", "log")}
+_ELEMENTWISE |= {"sigmoid": "Sigmoid", "where": "Where"}
+_ALONG_AXIS = {"softmax": "Softmax", "log_softmax": "LogSoftmax", "normalize": "LpNormalization"}
 
 
 def _result(g: Graph, op: str, a: dict[str, Any], v: dict[str, Value]) -> Value | None:
@@ -24,6 +27,8 @@ def _result(g: Graph, op: str, a: dict[str, Any], v: dict[str, Value]) -> Value 
         )
     if op in _ELEMENTWISE:
         return g(_ELEMENTWISE[op], *(v.get(name, value) for name, value in a.items()))
+    if op in _ALONG_AXIS:
+        return g(_ALONG_AXIS[op], v["x"], axis=a["axis"])
     if op.startswith("segment"):
         start = np.full((a["num_segments"], *a["data"].shape[1:]), 0 if op == "segment_sum" else -np.inf)
         index = g("Unsqueeze", v["segment_ids"], g.constant([1]))
@@ -36,6 +41,10 @@ def _result(g: Graph, op: str, a: dict[str, Any], v: dict[str, Value]) -> Value 
         case "top_k":
             rows = g("Reshape", v["x"], g.constant([-1, a["x"].shape[-1]]))
             return g("GatherElements", rows, g.top_positions(rows, g.constant([a["k"]]), True), axis=1)
+        case "cast":
+            return g.cast(v["x"], a["datatype"])
+        case "transpose":
+            return g("Transpose", v["x"], perm=a["perm"])
         case "gather":
             return g("Gather", v["x"], v["indices"], axis=a["axis"])
         case "gather_nd":

@@ -58,6 +58,12 @@ def calls(op: str, arguments: dict[str, Any], device: str = "cpu") -> list[Calla
     match op:
         case "top_k":
             return [lambda: x.topk(a["k"]).values]
+        case "normalize":
+            return [partial(torch.nn.functional.normalize, x, dim=a["axis"])]
+        case "cast":
+            return [partial(x.to, getattr(torch, a["datatype"].name))]
+        case "transpose":
+            return [x.permute(a["perm"]).contiguous]
         case "gather":
             by_index = partial(x.__getitem__, (slice(None),) * a["axis"] + (a["indices"],))
             return [partial(x.index_select, a["axis"], a["indices"]), by_index]

@@ -7,25 +7,45 @@ import sys
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 from opserve_kernels._catalogue import OPS
-from tests.support import models
+from tests.support import hub_folders, models
 from tests.support.server import Server
 from tools.generate import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(sh|python|json)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+IMPORT = "opserve import"  # Such a block runs before the server starts.
+
+
+def run_block(command, code, folder, **variables):
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"} | variables
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, code + done.stdout + done.stderr
+    # A comment that starts with "->" promises output.
+    for promised in re.findall("# -> (.*)", code):
+        assert promised in done.stdout, code + done.stdout
+
+
+def prepare(folder, text):
+    """Write the files that a page takes for granted. Tiny models stand in for the public ones."""
+    models.scale(folder / "models" / "double.onnx", 2)
+    hub_folders.image_classifier(folder / "exported/resnet")
+    hub_folders.text_classifier(folder / "exported/reranker", ["relevance"])
+    (folder / "photo.jpg").write_bytes(hub_folders.image_file(Image.new("RGB", (40, 30), "green"), "JPEG"))
+    imports = [code for _, code in BLOCK.findall(text) if code.startswith(IMPORT)]
+    if 'model="minilm"' in text:
+        imports.append(f"{IMPORT} {hub_folders.encoder(folder / 'minilm')} --models models")
+    for code in imports:
+        run_block(["bash", "-ec", code], code, folder)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
 @pytest.mark.thorough
 def test_examples_run(page, tmp_path):
-    models.scale(tmp_path / "models" / "double.onnx", 2)
+    prepare(tmp_path, page.read_text())
     with Server("--models", tmp_path / "models") as server:
-        environment = os.environ | {
-            "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-            "OPSERVE_URL": server.url,
-        }
         earlier_python = ""
         for language, code in BLOCK.findall(page.read_text().replace(":8000", f":{server.port}")):
             if language == "python":  # A block may use the names of those before it.
@@ -34,11 +54,8 @@ def test_examples_run(page, tmp_path):
                 command = ["bash", "-ec", 'curl() { command curl --fail-with-body -sS "$@"; }\n' + code]
             else:
                 command = [sys.executable, "-c", "import json, sys; json.loads(sys.argv[1])", code]
-            done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
-            assert done.returncode == 0, code + done.stdout + done.stderr
-            # A comment that starts with "->" promises output.
-            for promised in re.findall("# -> (.*)", code):
-                assert promised in done.stdout, code + done.stdout
+            if not code.startswith(IMPORT):
+                run_block(command, code, tmp_path, OPSERVE_URL=server.url)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

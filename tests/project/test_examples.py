@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import pytest
+from huggingface_hub import hf_hub_download
 
 from examples import minilm
 from tools.generate import ROOT
@@ -17,7 +18,7 @@ def output_of(example):
 @pytest.fixture
 def _minilm():
     try:
-        minilm.model_file()
+        hf_hub_download(minilm.REPOSITORY, "onnx/model.onnx")
     except Exception as error:
         pytest.skip(f"{minilm.REPOSITORY} cannot be downloaded: {type(error).__name__}")
 
@@ -27,6 +28,9 @@ def _minilm():
 @pytest.mark.thorough
 def test_nearest_sentence():
     output = output_of("nearest_sentence")
+    commands = re.findall(r"^\$ opserve .*", (ROOT / "README.md").read_text(), re.MULTILINE)
+    assert output.splitlines()[:2] == commands
+    assert '384 numbers for "Hello"' in output
     assert "native and ort-cpu agree" in output
     for pair in ("bread? -> Knead", "match? -> The striker", "expensive? -> Interest rates"):
         assert pair in output
