@@ -67,7 +67,7 @@ def test_numbers(client):
 
 def test_keywords(client):
     assert client.less(input=1, other=2, name="ignored")
-    for bad in ({"axis": 0}, {"other": 1}, {"input": 1}):
+    for bad in ({"axes": 0}, {"other": 1}, {"input": 1}):
         with pytest.raises(TypeError):
             client.sum(MATRIX, **bad)
 

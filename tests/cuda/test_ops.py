@@ -9,12 +9,11 @@ from opserve_kernels import InvalidArgumentError, UnsupportedError, call
 from opserve_kernels._backends import ORT_CUDA
 from opserve_kernels._catalogue import find_op
 from opserve_kernels._check.runner import SMALL_AND_VECTOR_SIZES, cases, judge
-from opserve_kernels._datatypes import COMPLEX
 from opserve_kernels._engine import bind, check_values, run
 from opserve_kernels._ort import device as device_module
 from opserve_kernels._ort.cuda_graph import CudaGraph
 from opserve_kernels._ort.runtime import CPU
-from tests.kernels.test_properties import MATRIX, MOVES_VALUES
+from tests.kernels.test_properties import MATRIX, is_native_only
 
 on_cuda = partial(call, backend=ORT_CUDA)
 
@@ -27,7 +26,7 @@ def test_op_matches_its_reference(op, dtype, device):
         outputs = run(bound._replace(tensors=tensors), ORT_CUDA)
         return outputs.get("out", outputs)
 
-    refused = op.name in ("prod", "top_k") or (dtype in COMPLEX and op.name not in MOVES_VALUES)
+    refused = op.name in ("prod", "top_k", "cumsum", "pad") or is_native_only(op, dtype)
     for seed, run_op in enumerate((partial(on_cuda, op.name), from_device_memory)):
         verdict = judge(run_op, cases(op, dtype, SMALL_AND_VECTOR_SIZES, seed, ORT_CUDA))
         assert verdict.outcome == ("unsupported" if refused else "pass"), verdict.detail

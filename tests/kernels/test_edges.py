@@ -7,7 +7,7 @@ import pytest
 from ml_dtypes import bfloat16
 
 from opserve_kernels import InvalidArgumentError, TooLargeError, call
-from opserve_kernels._native import glue
+from opserve_kernels._native.matmul import matmul
 
 NAN, INF = float("nan"), float("inf")
 
@@ -352,6 +352,6 @@ def test_a_batched_fp16_matmul_converts_each_value_a_few_times_at_most(x_shape, 
     rng = np.random.default_rng(0)
     x, y = (rng.integers(-1, 2, shape).astype(np.float16) for shape in (x_shape, y_shape))
     expected = (x.astype(np.float32) @ y.astype(np.float32)).astype(np.float16)
-    glue.matmul(out := np.empty_like(expected), x.view(Counted), y.view(Counted), transpose_y=False)
+    matmul(out := np.empty_like(expected), x.view(Counted), y.view(Counted), transpose_y=False)
     np.testing.assert_array_equal(out, expected)
     assert x.size + y.size <= Counted.converted <= 1.1 * (x.size + y.size)

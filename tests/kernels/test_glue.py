@@ -142,3 +142,8 @@ def test_a_result_whose_size_only_its_kernel_knows_can_be_stored(server, name):
     boxes, scores = np.float32([[0, 0, 2, 2], [0, 0, 2, 2], [3, 3, 4, 4]]), np.float32([1, 2, 3])
     assert server.op("nms", boxes=boxes, scores=scores, out=f"@{name}").json["parameters"]["shape"] == "2"
     assert server.fetch(name).tolist() == [2, 1]
+
+
+@pytest.mark.parametrize("y", [0.5, [0.5], [0.5, 0.5]])
+def test_a_power_does_not_depend_on_how_its_exponent_broadcasts(backend, y):
+    assert call("pow", x=np.float32([-np.inf, 9]), y=y, backend=backend).tolist() == [np.inf, 3]

@@ -24,12 +24,15 @@ MATRIX = [
 ]
 
 
+def is_native_only(op, dtype):
+    return op.native_only or dtype == BYTES or (dtype in COMPLEX and op.name not in MOVES_VALUES)
+
+
 @pytest.mark.parametrize(("op", "dtype"), MATRIX)
 def test_op_matches_its_reference(op, dtype, backend):
     sizes = (*SMALL_AND_VECTOR_SIZES * 2, THREADED_BYTES // dtype.itemsize)
     verdict = judge(partial(call, op.name, backend=backend), cases(op, dtype, sizes))
-    is_native_only = op.native_only or dtype == BYTES or (dtype in COMPLEX and op.name not in MOVES_VALUES)
-    lacks_kernels = backend == "ort-cpu" and is_native_only
+    lacks_kernels = backend == "ort-cpu" and is_native_only(op, dtype)
     assert verdict.outcome == ("unsupported" if lacks_kernels else "pass"), verdict.detail
 
 

@@ -43,9 +43,12 @@ def test_every_route_but_health_needs_a_key(keyed):
         reply = keyed.send(method, path, None, {"Authorization": ""})
         if path.startswith("/v2/health/"):
             assert reply.status == 200
+            continue
+        if path.startswith("/v1/"):
+            assert (reply.status, reply.json["error"]["code"]) == (401, "unauthenticated"), path
         else:
             assert reply.is_error(401, "unauthenticated", "Bearer"), path
-            assert reply.headers["www-authenticate"] == "Bearer"
+        assert reply.headers["www-authenticate"] == "Bearer"
 
 
 @pytest.mark.parametrize("given", ["Bearer", "Bearer  ", f"Bearer {FULL}x", f"Bearer {FULL[:-1]}", FULL, "Bearer é"])

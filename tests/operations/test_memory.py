@@ -135,7 +135,7 @@ def test_text_compression_and_temporaries_are_counted(small):
     squeezed = gzip.compress(npy(np.zeros(30 * MB, np.uint8)))
     assert small.post("/v2/ops/sum", squeezed, {"Content-Encoding": "gzip"}).is_error(413, "too_large")
     assert small.post("/v2/ops/sum", npy(np.zeros(3 * MB, ">f4"))).is_error(413, "too_large")
-    assert small.op("softmax", x=np.zeros(2 * MB, np.float32)).is_error(413, "too_large")
+    assert small.op("unique", x=np.zeros(MB, np.float32)).is_error(413, "too_large")
     assert small.op("sum", x=np.zeros(3 * MB, np.float32), backend="ort-cpu").is_error(413, "too_large")
 
 

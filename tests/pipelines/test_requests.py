@@ -71,7 +71,7 @@ FAILS_WHEN_RUN = step("a", "gather", x="$x", indices=[9])
     ("later", "status", "words"),
     [
         (step("b", "summ", x="$a"), 404, "did you mean 'sum'"),
-        (step("b", "sum", x="$a", dim=0), 400, "did you mean 'dims'"),
+        (step("b", "sum", x="$a", dimz=0), 400, "did you mean 'dims'"),
         (step("b", "sum", x="$a", dims=[1]), 400, "dim 1 is outside"),
         (step("b", "sum", x="$a", dims="one"), 400, "dims must be"),
         (step("b", "sum"), 400, "needs the tensor 'x'"),

@@ -36,7 +36,7 @@ def saved(tmp_path_factory):
         "total/2/pipeline.json": document(model_step("b", "best", x="$x"), step("s", "sum", x="$b.v")),
         "store.pipeline.json": document(step("w", "add", x="$x", y=1, out="@kept")),
         "comma.pipeline.json": best.replace('"format": 1,', '"format": 1,,'),
-        "typo.pipeline.json": document(step("s", "sum", x="$x", keepdim=True)),
+        "typo.pipeline.json": document(step("s", "sum", x="$x", keepdin=True)),
         "undeclared.pipeline.json": '{"steps": []}',
         "orphan.pipeline.json": document(model_step("m", "absent", x="$x")),
         "ping.pipeline.json": document(model_step("m", "pong", x="$x")),
@@ -86,7 +86,7 @@ def test_faults_are_reported_with_their_place(saved):
     found = reasons(saved)
     assert set(found) == {"comma", "typo", "undeclared", "orphan", "ping", "pong", "wide3"}
     assert "line 2 column 14" in found["comma"]
-    assert "step 's': sum has no argument 'keepdim'" in found["typo"]
+    assert "step 's': sum has no argument 'keepdin'" in found["typo"]
     assert "must declare its inputs" in found["undeclared"]
     assert "step 'm': there is no model 'absent'" in found["orphan"]
     assert "cycle: ping/1 -> pong/1 -> ping/1" in found["ping"]

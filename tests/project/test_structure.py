@@ -43,7 +43,7 @@ def test_layers_import_one_way(folder, forbidden):
 def test_what_is_imported_is_declared(project, folders):
     dependencies = tomllib.loads((ROOT / project / "pyproject.toml").read_text())["project"]["dependencies"]
     names = (Requirement(each).name.replace("-", "_") for each in dependencies)
-    declared = {{"grpcio": "grpc", "protobuf": "google"}.get(name, name) for name in names}
+    declared = {{"grpcio": "grpc", "pillow": "PIL", "protobuf": "google"}.get(name, name) for name in names}
     imported = {name for folder in folders for name in imports(folder) if not name.startswith("opserve")}
     assert imported - sys.stdlib_module_names <= declared
 

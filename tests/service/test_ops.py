@@ -104,7 +104,7 @@ def test_query_fields(server, query, expected):
 @pytest.mark.parametrize(
     ("query", "words"),
     [
-        ("dim=1", "did you mean 'dims'"),
+        ("dimz=1", "did you mean 'dims'"),
         ("keep_dim=maybe", "keep_dim must be true or false, not 'maybe'"),
         ("dims=0.5", "dims must be a list"),
         ("backend=gpu", "backend must be one of"),

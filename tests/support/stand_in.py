@@ -20,13 +20,15 @@ EVERY = FLOATS | INTEGERS | {"bool", "float16", "bfloat16"}
 # From the kernel classes in onnxruntime-gpu 1.32.0. Reductions leave out the integers, which they round.
 KERNELS = {
     **dict.fromkeys(["Cast", "Concat", "Constant", "Expand", "Flatten", "Gather", "Identity", "Reshape"], EVERY),
-    **dict.fromkeys(["ScatterElements", "Shape", "Size", "Transpose", "Unsqueeze"], EVERY),
+    **dict.fromkeys(["ScatterElements", "Shape", "Size", "Slice", "Transpose", "Unsqueeze"], EVERY),
     **dict.fromkeys(["Abs", "Add", "Div", "Mul", "Sub"], FLOATS | INTEGERS),
     **dict.fromkeys(["BitwiseAnd", "BitwiseNot", "BitwiseOr", "BitwiseXor"], INTEGERS),
     **dict.fromkeys(["Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Mod"], FLOATS | WIDE),
-    **dict.fromkeys(["Exp", "IsNaN", "MatMul", "Neg", "ReduceMax", "ReduceMin", "ReduceSum", "Sqrt"], FLOATS),
+    **dict.fromkeys(["Exp", "IsNaN", "MatMul", "ReduceMax", "ReduceMin", "ReduceSum", "Sqrt"], FLOATS),
+    **dict.fromkeys(["Floor", "Log", "Pow", "Round"], FLOATS),
     **dict.fromkeys(["And", "NonZero", "Not", "Or", "Xor"], frozenset({"bool"})),
     "Equal": FLOATS | WIDE | {"bool"},
+    "Neg": FLOATS | {"int8", "int16", "int32", "int64"},
     "Range": {"int64"},
     "Where": FLOATS | {"int32", "int64"},
 }

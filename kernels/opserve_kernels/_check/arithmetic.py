@@ -103,7 +103,9 @@ def _arithmetic(ufunc: np.ufunc, rng: Rng, dtype: DType, size: int) -> Case:
     working = FP32 if result in HALVES else result
     exact = np.asarray(ufunc(x.astype(working), y.astype(working)))
     if ufunc is np.power and result in FLOATS:
-        return _within_ulps({"x": x, "y": y}, _precise(x.astype(working)) ** _precise(y.astype(working)), result)
+        bases, powers = _precise(x.astype(working)), _precise(y.astype(working))
+        # glibc's long double pow gives inf for -inf ** -2^63, so an even power gets the base's magnitude.
+        return _within_ulps({"x": x, "y": y}, np.where(powers % 2 == 0, abs(bases), bases) ** powers, result)
     if result in COMPLEX:
         return Case({"x": x, "y": y}, *rounded(exact, result))
     return Case({"x": x, "y": y}, exact.astype(result))

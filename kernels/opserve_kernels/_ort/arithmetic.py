@@ -3,17 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from opserve_kernels._datatypes import (
-    BOOL,
-    FLOATS,
-    FP64,
-    INT64,
-    INTEGERS,
-    UINT64,
-    Array,
-    DType,
-    working_type,
-)
+from opserve_kernels._datatypes import BOOL, FLOATS, FP64, INT64, INTEGERS, UINT64, Array, DType, working_type
 from opserve_kernels._ort.folds import as_ordered
 from opserve_kernels._ort.graph import Graph, Value
 from opserve_kernels._ort.sessions import run_graph

@@ -33,6 +33,9 @@ class CudaGraph(Graph):
     def running_sums(self, values: Value, exclusive: int = 0) -> Value:
         raise UnsupportedError("CUDA's CumSum takes quadratic time; use the native back end")
 
+    def padded(self, values: Value, counts: Value, element: Value) -> Value:
+        raise UnsupportedError("CUDA's Pad takes no integers, so it cannot move bits; use the native back end")
+
     def first_extreme(self, how: str, values: Value, fold: Fold) -> Value:
         """Find the position without CUDA's ArgMax, which takes no integers and gives 2^31 - 1 if all are infinite."""
         best = self.exact_fold(how, values, fold, lambda per_group: per_group)

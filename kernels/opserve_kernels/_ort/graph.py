@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from onnx import NodeProto, helper, numpy_helper
 
-from opserve_kernels._datatypes import BOOL, FP32, HALVES, INT64, UINT8, DType
+from opserve_kernels._datatypes import BOOL, FP32, HALVES, INT32, INT64, UINT8, UINT16, DType
 
 OUTPUT = "out"
 # The versions are pinned, because ONNX Runtime refuses the newest ones that the onnx package writes.
@@ -88,6 +88,10 @@ class Graph:
     def running_sums(self, values: Value, exclusive: int = 0) -> Value:
         """Add up along axis 1, in order."""
         return self("CumSum", values, self.constant(1), exclusive=exclusive)
+
+    def padded(self, values: Value, counts: Value, element: Value) -> Value:
+        dtype = INT32 if values.dtype == UINT16 else values.dtype  # Pad takes no 16-bit integers.
+        return self("Pad", self.cast(values, dtype), counts, self.cast(element, dtype))
 
     def computable(self, value: Value) -> Value:
         """Cast `value` to a type that has arithmetic kernels."""

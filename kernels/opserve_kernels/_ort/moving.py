@@ -2,15 +2,7 @@
 
 import numpy as np
 
-from opserve_kernels._datatypes import (
-    COMPLEX,
-    INT32,
-    INT64,
-    UINT16,
-    Array,
-    DType,
-    Shape,
-)
+from opserve_kernels._datatypes import COMPLEX, INT64, Array, DType, Shape
 from opserve_kernels._ort.glue import cast_graph
 from opserve_kernels._ort.graph import Graph, Value
 from opserve_kernels._ort.indexing import bits
@@ -55,8 +47,7 @@ def slice_of(out: Array, x: Array, ranges: tuple[range, ...]) -> None:
 
 
 def _pad_graph(g: Graph, x: Value, counts: Value, element: Value) -> Value:
-    dtype = INT32 if x.dtype == UINT16 else x.dtype  # Pad takes no 16-bit integers.
-    return g("Pad", g.cast(x, dtype), counts, g.cast(element, dtype))
+    return g.padded(x, counts, element)
 
 
 def pad(out: Array, x: Array, before: Shape, element: Array) -> None:

@@ -21,9 +21,7 @@ class Reply:
 class Request:
     inputs: dict[str, Array] = field(default_factory=dict)
     parameters: dict[str, Any] = field(default_factory=dict)
-    unnamed: Array | None = (
-        None  # A lone .npy or image file goes to the first tensor argument that is not given otherwise.
-    )
+    unnamed: Array | None = None  # A lone file goes to the first tensor argument that is not given otherwise.
     raw: memoryview | None = None  # A model with one input can be sent that tensor's bytes alone.
     outputs: Sequence[str] = ()  # If this is empty, all outputs are wanted.
     class_counts: Mapping[str, int] | None = None  # These outputs are wanted as so many of their best classes.
