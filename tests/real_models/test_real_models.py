@@ -21,6 +21,7 @@ RESNET = "microsoft/resnet-50"
 TEXTS = [
     "Hello",
     "",
+    "Bakers buy flour for their bread.",
     "What a wonderful film 😀🎬, I'd see it again!",
     "Ça, c'était DÉCEVANT.\r\n東京は雨です。",
     "Bread is made of flour, water and salt. " * 400,
@@ -89,6 +90,8 @@ def test_reranker(serve, tmp_path):
     order = [each["index"] for each in results]
     assert order == np.argsort(-expected).tolist()
     assert_close([each["relevance_score"] for each in results], expected[order])
+    # Most scores are near 0, where any small number would pass.
+    np.testing.assert_allclose([each["relevance_score"] for each in results], expected[order], rtol=1e-4)
 
 
 def test_sentiment(serve, tmp_path):
