@@ -128,10 +128,8 @@ def summarise(results: list[Result]) -> None:
             ratios = [result.versus() for result in large if result.size == size and family in (result.family, "all")]
             print(f"At {size}, {family}: mean {statistics.geometric_mean(ratios):.2f}x, worst {min(ratios):.2f}x")
     print("Below 0.9x:", "; ".join(f"{r.case} {r.size} {r.versus():.2f}x" for r in large if r.versus() < 0.9) or "none")
-    print(
-        "embedding_bag beside PyTorch:",
-        "; ".join(f"{r.case[14:]} {r.size} {r.versus('torch'):.2f}x" for r in large if r.family == "bags"),
-    )
+    if bags := [f"{r.case[14:]} {r.size} {r.versus('torch'):.2f}x" for r in large if r.family == "bags"]:
+        print("embedding_bag beside PyTorch:", "; ".join(bags))
     if extra := sorted((r.seconds["opserve"] - r.seconds["numpy"]) * 1e6 for r in results if r.size == "4KB"):
         within = sum(microseconds <= 10 for microseconds in extra)
         print(

@@ -15,7 +15,6 @@ _REDUCTIONS = {"sum": "Sum", "mean": "Mean", "max": "Max", "min": "Min", "all": 
 _ELEMENTWISE = {"less_than": "Less", "greater_than": "Greater", "equal": "Equal", "logical_and": "And"}
 _ELEMENTWISE |= {"logical_not": "Not", "bitwise_xor": "BitwiseXor", "bitwise_and": "BitwiseAnd"}
 _ELEMENTWISE |= {op: op[:3].title() for op in ("add", "subtract", "multiply", "divide", "exp", "log")}
-_ELEMENTWISE |= {"sigmoid": "Sigmoid", "where": "Where"}
 _ALONG_AXIS = {"softmax": "Softmax", "log_softmax": "LogSoftmax", "normalize": "LpNormalization"}
 
 
@@ -41,6 +40,10 @@ def _result(g: Graph, op: str, a: dict[str, Any], v: dict[str, Value]) -> Value 
         case "top_k":
             rows = g("Reshape", v["x"], g.constant([-1, a["x"].shape[-1]]))
             return g("GatherElements", rows, g.top_positions(rows, g.constant([a["k"]]), True), axis=1)
+        case "sigmoid":
+            return g("Sigmoid", v["x"])
+        case "where":
+            return g.where(*v.values())
         case "cast":
             return g.cast(v["x"], a["datatype"])
         case "transpose":

@@ -94,7 +94,7 @@ def clip(out: Array, x: Array, **limits: Array) -> None:
 
 
 def _sigmoid(dtype: DType) -> Compiled:
-    exp, one = exponential(dtype), dtype.type(1)
+    exp, one = exponential(dtype, never_positive=True), dtype.type(1)
 
     def sigmoid(x: Any) -> Any:
         small = exp(-abs(x))  # This never overflows, so a tiny result keeps its digits.

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from opserve_kernels._datatypes import FP32, DType
-from opserve_kernels._native.intrinsics import polynomial, reinterpret_as
+from opserve_kernels._native.intrinsics import multiply_add, polynomial, reinterpret_as
 from opserve_kernels._native.jit import Compiled, inline_jit
 
 _LN2 = sum(Fraction(2, (2 * k + 1) * 3 ** (2 * k + 1)) for k in range(40))  # This is the series of 2 * atanh(1/3).
@@ -22,23 +22,33 @@ def _split_ln2(dtype: DType) -> tuple[Any, Any]:
 
 
 @cache
-def exponential(dtype: DType) -> Compiled:
-    """Return exp as 2^n * exp(r), where r is at most half of ln 2, so that a short Taylor series is enough."""
+def exponential(dtype: DType, never_positive: bool = False) -> Compiled:
+    """Return exp as 2^n * exp(r), where r is at most half of ln 2, so that a short Taylor series is enough.
+
+    2^n itself could overflow or vanish where the result does not, so it is applied as two factors. If x is
+    `never_positive`, one of them can be a constant within the series.
+    """
     real, integer, limits = dtype.type, np.dtype(f"i{dtype.itemsize}").type, np.finfo(dtype)
     to_bits, from_bits = reinterpret_as(np.dtype(integer)), reinterpret_as(dtype)
-    series = polynomial(dtype, *(1 / math.factorial(power) for power in range(7 if dtype == FP32 else 13, -1, -1)))
+    boost, degree = 64 * never_positive, 7 if dtype == FP32 else 13
+    series = polynomial(dtype, *(2.0**-boost / math.factorial(power) for power in range(degree, -1, -1)))
     (ln2_high, ln2_low), log2_e = _split_ln2(dtype), real(1 / _LN2)
     lowest, highest = real(math.log(limits.smallest_subnormal) - 1), real(math.log(limits.max) + 1)
     digits, bias = limits.nmant, limits.maxexp - 1
-    shifter = real(1.5 * 2**digits)  # Adding this rounds a number to a whole one, which then lies in the low bits.
+    # Adding this rounds a number to a whole one, which then lies in the low bits as a float's exponent.
+    shifter = real(1.5 * 2**digits + bias + boost)
 
     def exp(x: Any) -> Any:
-        x = lowest if x < lowest else highest if x > highest else x
-        shifted = x * log2_e + shifter
-        whole, n = shifted - shifter, integer(to_bits(shifted) - to_bits(shifter))
-        half = integer(n >> 1)  # 2^n itself could overflow or vanish where the result does not.
-        power = series((x - whole * ln2_high) - whole * ln2_low)
-        return power * from_bits(integer((half + bias) << digits)) * from_bits(integer((n - half + bias) << digits))
+        x = lowest if x < lowest else x
+        if not never_positive:
+            x = highest if x > highest else x
+        shifted = multiply_add(x, log2_e, shifter)
+        whole, exponent = shifted - shifter, to_bits(shifted)
+        power = series(multiply_add(whole, -ln2_low, multiply_add(whole, -ln2_high, x)))
+        if never_positive:
+            return power * from_bits(integer(exponent << digits))
+        half = integer(integer(exponent - to_bits(shifter)) >> 1)
+        return power * from_bits(integer((half + bias) << digits)) * from_bits(integer((exponent - half) << digits))
 
     return inline_jit(exp)
 

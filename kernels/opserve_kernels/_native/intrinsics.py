@@ -11,7 +11,7 @@ from numba.extending import intrinsic
 
 from opserve_kernels._datatypes import DType
 from opserve_kernels._native.cpus import this_cpu
-from opserve_kernels._native.jit import Compiled, writes
+from opserve_kernels._native.jit import Compiled, inline_jit, writes
 
 _BYTES = ir.IntType(8).as_pointer()
 _INT32 = ir.IntType(32)
@@ -57,18 +57,39 @@ def narrow_to_fp16(typing: Any, value: Any) -> Any:
     return numba.int16(numba.float32), emit
 
 
+@define
+def use_widest_vectors(typing: Any) -> Any:
+    """Let the calling loop use all of AVX-512. On Intel's CPUs, LLVM would use half, which suits only light work."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        set.add(builder.function.attributes, '"prefer-vector-width"="512"')  # llvmlite's own `add` does not know it.
+
+    return numba.void(), emit
+
+
+def _multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    name = f"llvm.fmuladd.{a.type.intrinsic_name}"
+    return builder.call(
+        cgutils.get_or_insert_function(builder.module, ir.FunctionType(a.type, [a.type] * 3), name), [a, b, c]
+    )
+
+
+@define
+def multiply_add(typing: Any, a: Any, b: Any, c: Any) -> Any:
+    """Return a * b + c, in one fused step if the CPU has that."""
+    return a(a, a, a), lambda context, builder, signature, arguments: _multiply_add(builder, *arguments)
+
+
 def polynomial(dtype: DType, *coefficients: float) -> Compiled:
-    """Return a step that evaluates a polynomial, highest power first, with fused multiply-adds if the CPU has them."""
+    """Return a step that evaluates a polynomial, highest power first."""
     real = numba.from_dtype(dtype)
 
     def evaluate(typing: Any, value: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
             kind = context.get_value_type(real)
-            name = f"llvm.fmuladd.f{8 * dtype.itemsize}"
-            multiply_add = cgutils.get_or_insert_function(builder.module, ir.FunctionType(kind, [kind] * 3), name)
             total = kind(coefficients[0])
             for coefficient in coefficients[1:]:
-                total = builder.call(multiply_add, [total, arguments[0], kind(coefficient)])
+                total = _multiply_add(builder, total, arguments[0], kind(coefficient))
             return total
 
         return real(real), emit
@@ -120,6 +141,13 @@ def prefetch(typing: Any, row: Any, offset: Any) -> Any:
         builder.call(function, [line, _INT32(0), _INT32(3), _INT32(1)])
 
     return numba.void(row, numba.int64), emit
+
+
+@inline_jit
+def prefetch_ahead(run: Any, elements: int) -> None:
+    """Start loading as much memory as `run` has, some elements further on, so that it arrives during the arithmetic."""
+    for offset in range(elements * run.itemsize, (elements + run.size) * run.itemsize, 64):
+        prefetch(run, offset)
 
 
 @define

@@ -13,7 +13,7 @@ import numpy as np
 
 from opserve_kernels._catalogue.axes import broadcast
 from opserve_kernels._datatypes import INT64, Array, DType, Shape
-from opserve_kernels._native.intrinsics import stack_array
+from opserve_kernels._native.intrinsics import prefetch_ahead, stack_array, use_widest_vectors
 from opserve_kernels._native.jit import FLOAT, Compiled, Loop, inline_jit, reads, specialised, storage, stored, writes
 from opserve_kernels._native.pool import parallel_for
 
@@ -23,17 +23,22 @@ TernaryStep: TypeAlias = Callable[[DType, DType, DType], Compiled]  # It builds 
 
 SMALL = 4096  # NumPy handles so many elements in less time than a loop takes to start, and needs no compiling.
 _DECIDING_STRIP = 1 << 14  # A conjunction compares this many pairs between checks for an early exit.
+_STRIP_BYTES = 512
 _SHORT_ROW, _LONG_ROW = 64, 1024
 
 
 @specialised
 def _unary_loop(make_step: UnaryStep, x_type: DType, out_type: DType) -> Loop:
-    step = make_step(x_type, out_type)
+    step, strip = make_step(x_type, out_type), _STRIP_BYTES // max(x_type.itemsize, out_type.itemsize)
 
     def map_elements(x: Array, out: Array, start: int, stop: int) -> None:
-        elements, results = x[start:stop], out[start:stop]  # Indexing from 0 avoids Numba's negative-index test.
-        for i in range(elements.size):
-            results[i] = step(elements[i])
+        use_widest_vectors()
+        for first in range(start, stop, strip):
+            last = min(first + strip, stop)
+            elements, results = x[first:last], out[first:last]  # Indexing from 0 avoids Numba's negative-index test.
+            prefetch_ahead(elements, 4 * strip)
+            for i in range(elements.size):
+                results[i] = step(elements[i])
 
     return Loop(map_elements, (reads(x_type), writes(out_type)))
 

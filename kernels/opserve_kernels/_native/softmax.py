@@ -12,14 +12,14 @@ from opserve_kernels._datatypes import FP64, HALVES, INT64, Array, DType, workin
 from opserve_kernels._layout import as_rows
 from opserve_kernels._native.elementary import exponential, logarithm
 from opserve_kernels._native.grouping import IN_ORDER, Groups, groups_within, with_groups
-from opserve_kernels._native.intrinsics import stack_array
+from opserve_kernels._native.intrinsics import prefetch_ahead, stack_array, use_widest_vectors
 from opserve_kernels._native.jit import INT, Compiled, Loop, inline_jit, reads, specialised, storage, stored, writes
 from opserve_kernels._native.pool import parallel_for
 from opserve_kernels._native.values import loader, ranking, storer
 
 _TILE = 1024
 _SHORT_LINE = 32  # Shorter lines cannot fill SIMD vectors, so they are turned into columns.
-_BLOCK = 4096
+_BLOCK, _STRIP = 4096, 256
 _PASSES = 4  # A line takes about as long as this many passes over its bytes.
 
 
@@ -36,7 +36,8 @@ class _Rescaling(NamedTuple):
 
 def _rescaling(name: str, dtype: DType) -> _Rescaling:
     working = working_type(dtype)
-    real, exp, log, same = working.type, exponential(working), logarithm(FP64), inline_jit(lambda value: value)
+    real, same = working.type, inline_jit(lambda value: value)
+    exp, log = exponential(working, never_positive=True), logarithm(FP64)
     power = inline_jit(lambda value, shift: exp(value - shift))
     if name == "softmax":
         share = inline_jit(lambda value, term, shift, scale: term * real(scale))
@@ -67,16 +68,21 @@ def _row_loop(name: str, dtype: DType) -> Loop:
     height, shift_of, term_of, scale_of, result_of, keeps_terms = _rescaling(name, dtype)
     has_peak, height = height is not None, height or shift_of
     load, store, (keys, key, value_of) = loader(dtype), storer(dtype), ranking(working_type(dtype), True)
-    lowest, add = keys.type(np.iinfo(keys).min + 1), inline_jit(lambda a, b: a + np.float64(b), reassociate=True)
+    lowest, add = keys.type(np.iinfo(keys).min + 1), inline_jit(lambda a, b: a + b, reassociate=True)
+    # Widening each term would halve the SIMD lanes, so a short strip of them is added up in their own type.
+    zero, strip = working_type(dtype).type(0), _BLOCK if dtype == FP64 else _STRIP
 
     def rescale_rows(x: Array, out: Array, start: int, stop: int) -> None:
+        use_widest_vectors()
         for row in range(start, stop):
             line, results, top, total = x[row], out[row], lowest, 0.0
             for i in range(line.size if has_peak else 0):
                 top = max(top, key(height(load(line[i]))))
             shift = shift_of(value_of(top))
-            for first in range(0, line.size, _BLOCK):
-                run, kept, subtotal = line[first : first + _BLOCK], results[first:], 0.0
+            for first in range(0, line.size, strip):
+                run, kept, subtotal = line[first : first + strip], results[first:], zero
+                prefetch_ahead(run, min(line.size, _BLOCK))
+                prefetch_ahead(kept[:strip], min(line.size, _BLOCK))
                 for i in range(run.size):
                     term = term_of(load(run[i]), shift)
                     subtotal = add(subtotal, term)
@@ -141,6 +147,7 @@ def _column_loop(name: str, dtype: DType) -> Loop:
     def rescale_tiles(
         x: Array, out: Array, length: int, inner: int, width: int, none: Array, start: int, stop: int
     ) -> None:
+        use_widest_vectors()
         for tile in range(start, stop):
             outer, left = divmod(tile, -(-inner // width))
             at = outer * length * inner + left * width
@@ -155,6 +162,7 @@ def _short_row_loop(name: str, dtype: DType) -> Loop:
     width = _BLOCK // _SHORT_LINE
 
     def rescale_short_rows(x: Array, out: Array, none: Array, start: int, stop: int) -> None:
+        use_widest_vectors()
         columns, results, length = new_block(), new_block(), x.shape[1]
         for block in range(start, stop):
             rows, targets = x[block * width : (block + 1) * width], out[block * width :]
@@ -187,6 +195,7 @@ def _segment_loop(dtype: DType) -> Loop:
     rescale_columns = _column_step("softmax", dtype)
 
     def rescale_groups(x: Array, out: Array, width: int, starts: Array, order: Array, start: int, stop: int) -> None:
+        use_widest_vectors()
         for group in groups_within(starts, start, stop):
             first, end = starts[group], starts[group + 1]
             for left in range(0, width if end > first else 0, _TILE):
