@@ -162,7 +162,7 @@ def embeddings() -> None:
         port = int(server.url.rpartition(":")[2])
         for kind, route in {"sentences": "def", "sentences-serial": "async def"}.items():
             with peer(kind) as other:
-                np.testing.assert_allclose(*(_embedding(each, messages[0]) for each in (port, other)), atol=1e-4)
+                np.testing.assert_allclose(_embedding(port, messages[0]), _embedding(other, messages[0]), atol=1e-4)
                 label = f"`/v1/embeddings`, beside sentence-transformers in FastAPI's `{route}`"
                 compare_rates(label, callers(port, messages), callers(other, messages))
 

@@ -40,7 +40,7 @@ def _typical_calls(op: Op, dtype: DType) -> Iterator[dict[str, Any]]:
             yield {"x": np.ones((4, width), dtype), "indices": np.zeros(1 << 16, index_type)}
     elif not any(tensor.is_index for tensor in op.tensors):  # Random cases may mix datatypes where callers would not.
         types = {tensor.name: bool if tensor.name == "condition" else dtype for tensor in op.tensors}
-        yield op.example | {name: np.ones((128, 128), each) for name, each in types.items()}
+        yield {**op.example, **{name: np.ones((128, 128), each) for name, each in types.items()}}
 
 
 @click.command()

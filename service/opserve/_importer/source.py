@@ -42,7 +42,7 @@ class Source(NamedTuple):
         found = sorted(name for name in self.names if name.lower().endswith(".onnx"))
         if not found:
             raise CannotImportError(
-                f"{self.label} has no ONNX file. Export one, and import that folder:\n"
+                f"{self.label} has no ONNX file. Export one in another venv, and import that folder:\n"
                 f"  pip install 'optimum[onnx]'\n  optimum-cli export onnx --model {self.label} exported\n"
                 "Many models are on the Hub as ONNX already, under Xenova/ or onnx-community/"
             )
