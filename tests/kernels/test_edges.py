@@ -135,7 +135,7 @@ def test_pairs(backend, op, x, y, expected):
         ("gather", {"x": [1, 2], "indices": [[0, 1], [2, -3]]}, r"indices\[1, 0\] is 2, outside \[-2, 2\)"),
         ("gather_nd", {"x": np.zeros((9, 2)), "index": [[8, 2]]}, r"index\[0, 1\] is 2, outside \[-2, 2\)"),
         ("segment_sum", {"data": [1], "segment_ids": [-1]}, r"segment_ids\[0\] is -1"),
-        ("sum", {"x": [1], "keepdim": True}, "did you mean 'keep_dim'"),
+        ("sum", {"x": [1], "keep_dimm": True}, "did you mean 'keep_dim'"),
         ("sum", {"x": [[1], [1, 2]]}, "x is not a tensor"),
         ("sum", {"x": ["a"]}, "does not take BYTES"),
         ("sum", {}, "needs the tensor 'x'"),
