@@ -81,11 +81,11 @@ def read_tensors(op: Op, arguments: Mapping[str, Any]) -> dict[str, Any]:
         elif type(value) in _UNTYPED:
             untyped.append(tensor)
         else:
-            typed[tensor.name] = _checked(op, tensor, _as_array(tensor.name, value))
+            typed[tensor.name] = _checked_numbers(op, tensor, _as_array(tensor.name, value))
     # Lists are converted first, because a bare number's type may depend on a list's type.
     for tensor in untyped:
         if isinstance(values := arguments[tensor.name], list | tuple):
-            typed[tensor.name] = _checked(op, tensor, _from_list(tensor, values, typed))
+            typed[tensor.name] = _checked_numbers(op, tensor, _from_list(tensor, values, typed))
     numbers = {
         tensor.name: _checked(op, tensor, _from_number(tensor, arguments[tensor.name], _type_of(tensor.partner, typed)))
         for tensor in untyped
@@ -124,6 +124,10 @@ def _is_string_array(value: Any) -> bool:
 def _as_text(name: str, value: Any) -> Array | None:
     """Return bytes, a list of strings or an array of them as a BYTES tensor, and None for anything else."""
     first = value
+    if isinstance(value, np.ndarray) and value.dtype == BYTES:
+        first = next(value.flat, b"")
+        if isinstance(first, bytes):  # A table of labels is not read in full for each call.
+            return _as_array(name, value)
     while isinstance(first, list | tuple) and first:
         first = first[0]
     if isinstance(value, str) or not (isinstance(first, bytes | str) or _is_string_array(first)):
@@ -161,6 +165,13 @@ def _number(tensor: Tensor, value: Any) -> Number:
 
 def _from_number(tensor: Tensor, value: Any, partner: DType | None) -> Array:
     return number_as_tensor(tensor.name, _number(tensor, value), tensor.scalar_rule, partner)
+
+
+def _checked_numbers(op: Op, tensor: Tensor, array: Array) -> TensorOrSpec | DeviceTensor:
+    """Check a tensor that did not start as text. NumPy holds odd values as objects, which must not pass for BYTES."""
+    if BYTES in tensor.datatypes and array.dtype.kind in "OSU":
+        raise InvalidArgumentError(f"{tensor.name} holds values that are neither all numbers nor all text")
+    return _checked(op, tensor, array)
 
 
 def _checked(op: Op, tensor: Tensor, array: TensorOrSpec | DeviceTensor) -> TensorOrSpec | DeviceTensor:

@@ -66,9 +66,11 @@ def binary(name: str, out: Array, x: Array, y: Array) -> None:
     may_scan(_NUMPY_COST * out.size)
     with np.errstate(all="ignore"):
         getattr(np, name)(x, y, out=out, dtype=working_type(out.dtype), casting="unsafe")
-    if name == "pow" and (y == 0.5).any():  # NumPy may take a square root instead, which is NaN for -inf.
-        charge_memory(2 * out.size)
-        np.copyto(out, np.inf, "unsafe", where=(x == -np.inf) & (y == 0.5))
+    if name == "pow" and y.dtype in FLOATS:
+        charge_memory(y.size)
+        if (halves := y == 0.5).any():  # NumPy may take a square root instead, which is NaN for -inf.
+            charge_memory(2 * out.size)
+            np.copyto(out, np.inf, "unsafe", where=(x == -np.inf) & halves)
 
 
 _BINARY_STEPS = {name: partial(_binary_step, name) for name in BINARY}

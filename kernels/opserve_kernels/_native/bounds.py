@@ -16,7 +16,7 @@ from opserve_kernels._native.pool import parallel_for
 from opserve_kernels._native.values import loader
 
 _REPEATS = 256  # The sizes are repeated this many times, so that short coordinates still fill SIMD vectors.
-_STRIP = 1 << 16
+_STRIP = 1 << 13  # Temporaries for this many values are too small to count.
 
 
 @specialised
