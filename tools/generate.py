@@ -14,7 +14,7 @@ from google.protobuf import descriptor_pb2, text_format
 from opserve_kernels._catalogue import FAMILIES, OPS, VARIANTS
 from opserve_kernels._catalogue.declaration import Op, OpVariant, ScalarRule
 from opserve_kernels._catalogue.parameters import Parameter
-from opserve_kernels._datatypes import BOOL, BYTES, COMPLEX, EVERY, FLOATS, INTEGERS, DType, names_of
+from opserve_kernels._datatypes import BOOL, BYTES, COMPLEX, EVERY, FLOATS, INTEGERS, NAMES, DType, names_of
 from opserve_kernels._engine import bind
 
 ROOT = Path(__file__).parent.parent
@@ -103,11 +103,18 @@ def client_methods() -> str:
     ]
     pairs = sorted({pair for op in OPS.values() for pair in op.spellings.items()})
     spellings = {other: [name for each, name in pairs if each == other] for other, _ in pairs}
+    list_types = {
+        (op.name, each.name): NAMES[each.list_type]
+        for op in OPS.values()
+        for each in op.tensors
+        if each.list_type is not None
+    }
     constants = f"""Result = TypeVar("Result")
 Results = TypeVar("Results")
 
 INDEX_ARGUMENTS = frozenset({sorted({tensor.name for tensor in tensors if tensor.is_index})})
 TYPED_LIKE_X = frozenset({sorted({tensor.name for tensor in tensors if tensor.typed_like == "x"})})
+LIST_TYPES = {list_types}
 # In these, a list for x or y may take the other's type.
 FITTING_OPS = frozenset({sorted(fitting)})
 REQUIRED = { ({op.name: required(op) for op in OPS.values() if required(op)}) }

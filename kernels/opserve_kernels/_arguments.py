@@ -146,6 +146,8 @@ def _from_list(tensor: Tensor, values: object, typed: Mapping[str, Array]) -> Ar
         return array.astype(INT64)
     if (required := _type_of(tensor.typed_like, typed)) is not None:
         return list_as_tensor(tensor.name, values, required)
+    if tensor.list_type is not None:
+        return list_as_tensor(tensor.name, values, tensor.list_type)
     # A list keeps its own type if the op accepts that type together with the other operand's.
     partner = _type_of(tensor.partner, typed) if tensor.scalar_rule is ScalarRule.FITTED else None
     if partner not in INEXACT:

@@ -20,6 +20,7 @@ RELEASED = Path(__file__).with_name("released.txt")
 FIXTURES = {
     "tests/tensors/format_1": "3219e29c02228ea8",
     "tests/tensors/format_2": "8ea2642d8e7fc009",
+    "tests/tables/format_3": "80ade4e57b0c4268",
     "tests/pipelines/format_1": "73b1239227e69ac0",
 }
 

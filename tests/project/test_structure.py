@@ -41,7 +41,9 @@ def test_layers_import_one_way(folder, forbidden):
     ("project", "folders"), [(".", ["kernels", "service"]), ("clients/python", ["clients/python"])]
 )
 def test_what_is_imported_is_declared(project, folders):
-    dependencies = tomllib.loads((ROOT / project / "pyproject.toml").read_text())["project"]["dependencies"]
+    declaration = tomllib.loads((ROOT / project / "pyproject.toml").read_text())["project"]
+    extras = (each for name, each in declaration.get("optional-dependencies", {}).items() if name != "dev")
+    dependencies = [*declaration["dependencies"], *(each for extra in extras for each in extra)]
     names = (Requirement(each).name.replace("-", "_") for each in dependencies)
     declared = {{"grpcio": "grpc", "pillow": "PIL", "protobuf": "google"}.get(name, name) for name in names}
     imported = {name for folder in folders for name in imports(folder) if not name.startswith("opserve")}

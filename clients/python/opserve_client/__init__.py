@@ -19,10 +19,12 @@ from opserve_client._errors import (
 from opserve_client._handles import AsyncHandle, Handle
 from opserve_client._pipelines import save_pipeline
 from opserve_client._reference import is_tensor
+from opserve_client._tables import AsyncTable, Table
 
 __all__ = [
     "AsyncClient",
     "AsyncHandle",
+    "AsyncTable",
     "Client",
     "ConflictError",
     "DeadlineError",
@@ -33,6 +35,7 @@ __all__ = [
     "OpserveError",
     "OverloadedError",
     "StorageFullError",
+    "Table",
     "TooLargeError",
     "TransportError",
     "UnauthenticatedError",

@@ -7,12 +7,14 @@ from collections.abc import Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self, TypeVar
 
-from opserve_client import _calls
+from opserve_client import _calls, _table_calls
 from opserve_client._client import DEFAULT_RETRIES, DEFAULT_TIMEOUT, DEFAULT_URL
 from opserve_client._errors import DeadlineError, OpserveError
 from opserve_client._handles import AsyncHandle, LazyMethods
 from opserve_client._op_methods import OpMethods
 from opserve_client._options import Options
+from opserve_client._table_calls import Columns
+from opserve_client._tables import AsyncTable
 from opserve_client._transport import CallContext, Transport
 from opserve_client._values import TensorLike
 from opserve_client._warnings import warn
@@ -100,6 +102,22 @@ class AsyncClient(
     async def list_tensors(self, *, timeout: float | None = None) -> list[dict[str, Any]]:
         """See `Client.list_tensors`."""
         return await self._run(_calls.list_tensors(), timeout)
+
+    async def create_table(
+        self, name: str, columns: Columns, key_datatype: Any = "INT64", *, timeout: float | None = None
+    ) -> AsyncTable:
+        """See `Client.create_table`."""
+        return await self._run(
+            _table_calls.create(name, columns, key_datatype, AsyncTable(self, name)._note_description), timeout
+        )
+
+    async def table(self, name: str, *, timeout: float | None = None) -> AsyncTable:
+        """See `Client.table`."""
+        return await self._run(_table_calls.describe(name, AsyncTable(self, name)._note_description), timeout)
+
+    async def list_tables(self, *, timeout: float | None = None) -> list[dict[str, Any]]:
+        """See `Client.list_tables`."""
+        return await self._run(_table_calls.list_tables(), timeout)
 
     async def infer(
         self,

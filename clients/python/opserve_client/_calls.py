@@ -99,24 +99,25 @@ def _download(handle: Reference) -> Call[Array]:
     return Call(Request("GET", _tensor_path(handle)), read)
 
 
-def _pipeline(outputs: Mapping[str, Reference], last: Node | None = None, backend: str | None = None) -> Request:
+def pipeline(outputs: Mapping[str, Reference], last: Node | None = None, backend: str | None = None) -> Request:
     """Build a pipeline request that computes `outputs`, or that ends with the write step `last`."""
     writer = PipelineWriter()
     document = writer.document(outputs, last)
-    return inference("/v2/pipeline", writer.inputs, {"backend": backend}, writes=last is not None, pipeline=document)
+    writes = last is not None or writer.writes
+    return inference("/v2/pipeline", writer.inputs, {"backend": backend}, writes=writes, pipeline=document)
 
 
 def fetch(handles: Sequence[Reference], backend: str | None) -> Call[tuple[Array, ...]]:
     if not all(map(is_tensor, handles)):
         raise InvalidArgumentError("fetch takes handles")
-    request = _pipeline({str(position): handle for position, handle in enumerate(handles)}, backend=backend)
+    request = pipeline({str(position): handle for position, handle in enumerate(handles)}, backend=backend)
     return Call(request, lambda response: tuple(outputs_of(response).values()), handles)
 
 
 def fetch_one(handle: Reference, backend: str | None) -> Call[Array]:
     if handle._is_resident:
         return _download(handle)
-    return Call(_pipeline({"out": handle}, backend=backend), lambda response: outputs_of(response)["out"], [handle])
+    return Call(pipeline({"out": handle}, backend=backend), lambda response: outputs_of(response)["out"], [handle])
 
 
 def delete(handle: Reference, if_version: int | None) -> Call[None]:
@@ -128,7 +129,7 @@ def list_tensors() -> Call[list[dict[str, Any]]]:
     return Call(Request("GET", "/v2/tensors"), lambda response: list(parse_object(response.body)["tensors"]))
 
 
-def _direct(path: str, arguments: Mapping[str, Any], **options: Any) -> Request:
+def direct(path: str, arguments: Mapping[str, Any], **options: Any) -> Request:
     inputs = {name: value for name, value in arguments.items() if isinstance(value, np.ndarray)}
     parameters = {
         name: f"@{value.name}" if is_tensor(value) else value for name, value in arguments.items() if name not in inputs
@@ -195,12 +196,12 @@ def run_op(
     # Only a pipeline takes a handle for a parameter, or a plain list for a tensor.
     has_list = any(isinstance(arguments[name], list) for name in tensors)
     if not (has_list or is_lazy(tensors.values()) or any(map(is_tensor, parameters.values()))):
-        request = _direct(f"/v2/ops/{quote(op, safe='')}", arguments, writes=target is not None)
+        request = direct(f"/v2/ops/{quote(op, safe='')}", arguments, writes=target is not None)
     elif target is not None:
-        request = _pipeline({}, Node({"op": op}, arguments))
+        request = pipeline({}, Node({"op": op}, arguments))
     else:
         node = Node({"op": op}, arguments)
-        request = _pipeline({name: Reference(None, node, name) for name in OUTPUTS.get(op, ["out"])})
+        request = pipeline({name: Reference(None, node, name) for name in OUTPUTS.get(op, ["out"])})
     return Call(request, read, arguments.values())
 
 
@@ -216,9 +217,9 @@ def infer(
     arguments, names = model_arguments(inputs), [outputs] if isinstance(outputs, str) else outputs or ()
     if is_lazy(arguments.values()):
         node = model_node(model, version, arguments, client)
-        request = _pipeline({name: Reference(None, node, name) for name in names})
+        request = pipeline({name: Reference(None, node, name) for name in names})
     else:
-        request = _direct(f"{_model_path(model, version)}/infer", arguments, outputs=[{"name": name} for name in names])
+        request = direct(f"{_model_path(model, version)}/infer", arguments, outputs=[{"name": name} for name in names])
     return Call(request, outputs_of, arguments.values())
 
 

@@ -4,11 +4,13 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
-from opserve_client import _calls
+from opserve_client import _calls, _table_calls
 from opserve_client._errors import OpserveError
 from opserve_client._handles import Handle, LazyMethods
 from opserve_client._op_methods import OpMethods
 from opserve_client._options import Options
+from opserve_client._table_calls import Columns
+from opserve_client._tables import Table
 from opserve_client._transport import CallContext, Transport
 from opserve_client._values import TensorLike
 from opserve_client._warnings import warn
@@ -73,6 +75,20 @@ class Client(OpMethods[Array, dict[str, Array]], LazyMethods[Handle]):
     def list_tensors(self, *, timeout: float | None = None) -> list[dict[str, Any]]:
         """Return the name, datatype, shape and version of each resident tensor."""
         return self._run(_calls.list_tensors(), timeout)
+
+    def create_table(
+        self, name: str, columns: Columns, key_datatype: Any = "INT64", *, timeout: float | None = None
+    ) -> Table:
+        """Make a keyed table, unless it exists with this schema. A column is (datatype, shape of one row's value)."""
+        return self._run(_table_calls.create(name, columns, key_datatype, Table(self, name)._note_description), timeout)
+
+    def table(self, name: str, *, timeout: float | None = None) -> Table:
+        """Return a handle to an existing keyed table."""
+        return self._run(_table_calls.describe(name, Table(self, name)._note_description), timeout)
+
+    def list_tables(self, *, timeout: float | None = None) -> list[dict[str, Any]]:
+        """Return the name, schema, rows and version of each keyed table."""
+        return self._run(_table_calls.list_tables(), timeout)
 
     def infer(
         self,

@@ -19,6 +19,7 @@ from opserve_client._values import TensorLike
 
 OUTPUTS = {
     "top_k": ("values", "indices"),
+    "nearest": ("scores", "indices"),
     "unique": ("values", "inverse", "counts"),
 }  # These are the ops that have several outputs.
 # These give BOOL.
@@ -502,6 +503,20 @@ class HandleMethods(ABC):
     ) -> Any:
         """`scatter_nd_update` in place: `x` becomes the result."""
         return self._op("scatter_nd_update_", {"x": self, "index": index, "updates": updates}, {}, options)
+
+    def nearest(
+        self,
+        queries: TensorLike = None,
+        mask: TensorLike = None,
+        k: int = 10,
+        metric: str = "dot",
+        **options: Unpack[Options],
+    ) -> dict[str, Self]:
+        """The k rows of x that score best for each query, of those that the mask lets through, best first."""
+        result: dict[str, Self] = self._op(
+            "nearest", {"x": self, "queries": queries, "mask": mask}, {"k": k, "metric": metric}, options
+        )
+        return result
 
     def add(self, y: TensorLike = None, **options: Unpack[Options]) -> Self:
         """x + y."""

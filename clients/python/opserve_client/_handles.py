@@ -8,16 +8,15 @@ from numpy.typing import DTypeLike
 
 from opserve_client import _calls
 from opserve_client._conditions import check_where
-from opserve_client._errors import InvalidArgumentError
 from opserve_client._handle_methods import OUTPUTS, HandleMethods
 from opserve_client._indexing import indexed, row_update
 from opserve_client._operands import model_arguments, op_arguments, resolve_aliases
 from opserve_client._options import Options
 from opserve_client._owners import first_owner
 from opserve_client._reference import Node, Placeholder, Reference, model_node
-from opserve_client._values import TensorLike, as_parameter, as_tensor
+from opserve_client._values import TensorLike, as_datatype, as_tensor
 from opserve_client._warnings import warn
-from opserve_client._wire.tensors import DATATYPES, NAMES, Array
+from opserve_client._wire.tensors import Array
 
 if TYPE_CHECKING:
     from opserve_client._async_client import AsyncClient
@@ -193,11 +192,7 @@ class LazyMethods(Generic[H]):
 
     def placeholder(self, name: str, datatype: Any, shape: Sequence[int]) -> H:
         """Declare an input of a pipeline that will be saved. A size of -1 matches any size."""
-        spellings = {word: known for dtype, known in NAMES.items() for word in (known, dtype.name.upper())}
-        known = spellings.get(str(as_parameter("datatype", datatype)).upper())
-        if known is None:
-            raise InvalidArgumentError(f"datatype must be one of {', '.join(DATATYPES)}, not {datatype!r}")
-        return self._handle_type(self, Placeholder(name, known, tuple(map(int, shape))))
+        return self._handle_type(self, Placeholder(name, as_datatype(datatype), tuple(map(int, shape))))
 
     def lazy_infer(
         self, model: str, inputs: Mapping[str, TensorLike], *, version: int | str | None = None

@@ -14,6 +14,7 @@ Results = TypeVar("Results")
 
 INDEX_ARGUMENTS = frozenset(["index", "indices", "offsets", "segment_ids"])
 TYPED_LIKE_X = frozenset(["max", "min", "updates", "weights"])
+LIST_TYPES = {("nearest", "x"): "FP32", ("nearest", "queries"): "FP64"}
 # In these, a list for x or y may take the other's type.
 FITTING_OPS = frozenset(
     [
@@ -608,6 +609,21 @@ class OpMethods(ABC, Generic[Result, Results]):
     ) -> Any:
         """`scatter_nd_update` in place: `x` becomes the result."""
         return self._op("scatter_nd_update_", {"x": x, "index": index, "updates": updates}, {}, options)
+
+    def nearest(
+        self,
+        x: TensorLike = None,
+        queries: TensorLike = None,
+        mask: TensorLike = None,
+        k: int = 10,
+        metric: str = "dot",
+        **options: Unpack[Options],
+    ) -> Results:
+        """The k rows of x that score best for each query, of those that the mask lets through, best first."""
+        result: Results = self._op(
+            "nearest", {"x": x, "queries": queries, "mask": mask}, {"k": k, "metric": metric}, options
+        )
+        return result
 
     def add(self, x: TensorLike = None, y: TensorLike = None, **options: Unpack[Options]) -> Result:
         """x + y."""

@@ -9,6 +9,7 @@ from opserve_client._op_methods import (
     FALSE_FRIENDS,
     FITTING_OPS,
     INDEX_ARGUMENTS,
+    LIST_TYPES,
     REQUIRED,
     SPELLINGS,
     TYPED_LIKE_X,
@@ -55,13 +56,15 @@ def resolve_aliases(
     return present, {name: given[name] for name in parameters}
 
 
-def _operand(name: str, value: Any, x: Any) -> Any:
+def _operand(op: str, name: str, value: Any, x: Any) -> Any:
     if is_tensor(value):
         return value
     if is_bare_number(value):
         return as_parameter(name, value)
     if isinstance(value, list | tuple) and name in INDEX_ARGUMENTS:
         return as_indices(name, value)
+    if isinstance(value, list | tuple) and (op, name) in LIST_TYPES:
+        return as_dtype(name, value, DATATYPES[LIST_TYPES[op, name]])
     if isinstance(value, list | tuple) and name in TYPED_LIKE_X:
         if hasattr(x, "dtype"):
             return as_dtype(name, value, x.dtype)
@@ -112,7 +115,7 @@ def op_arguments(
         listed = next((name for name in ("y", "x") if isinstance(tensors.get(name), list | tuple | range)), None)
     arguments: dict[str, Any] = {}
     for name, value in tensors.items():
-        arguments[name] = value if name == listed else _operand(name, value, arguments.get("x"))
+        arguments[name] = value if name == listed else _operand(op, name, value, arguments.get("x"))
     if listed:
         arguments[listed] = _coerce_list(op, listed, tensors[listed], arguments.get("x" if listed == "y" else "y"))
     for name, value in {

@@ -17,17 +17,36 @@ from opserve_client._wire.tensors import NAMES, Array
 _MAX_SAVED_VALUES = 1 << 16
 
 
+def with_filter_values(arguments: Mapping[str, Any], values: Mapping[str, str]) -> dict[str, Any]:
+    """Return a verb's arguments, with these references in its filter in place of the tensors that they stand for."""
+    kept = {name: value for name, value in arguments.items() if name not in values}
+    if values:
+        kept["filter"] = [
+            [values.get(part, part) if isinstance(part, str) else part for part in each]
+            if isinstance(each, list)
+            else each
+            for each in kept["filter"]
+        ]
+    return kept
+
+
 class PipelineWriter:
     """A writer for the pipeline of a request. Local arrays become the request's inputs."""
 
     def __init__(self) -> None:
         self.inputs: dict[str, Array] = {}
+        self.writes = False
         self._steps: list[dict[str, Any]] = []
         self._names: dict[int, str] = {}  # The key is the `id` of a node or an array, so that each is sent once.
 
     def document(self, outputs: Mapping[str, Reference], last: Node | None = None) -> dict[str, Any]:
-        for node in upstream_nodes([*outputs.values(), last]):
+        nodes = upstream_nodes([*outputs.values(), last])
+        read = {id(value._source) for node in nodes for value in node.args.values() if is_tensor(value)}
+        for node in sorted(nodes, key=lambda node: node.writes and id(node) not in read):  # A write must come last.
             args = {name: self._argument(value) for name, value in node.args.items()}
+            if "table" in node.action:
+                args = with_filter_values(args, {name: value for name, value in args.items() if name.startswith("$")})
+            self.writes |= node.writes
             self._names[id(node)] = self._add_step(node.action, args)
         return {"outputs": {name: self._argument(handle) for name, handle in outputs.items()}, "steps": self._steps}
 

@@ -14,10 +14,15 @@ _serials = itertools.count()
 class Node:
     """A step of a pipeline. Its arguments are handles, arrays and plain values."""
 
-    action: dict[str, Any]  # This is {"op": ...}, or {"model": ...} with an optional version.
+    action: dict[str, Any]  # This is {"op": ...}, perhaps with a table, or {"model": ...}, perhaps with a version.
     args: dict[str, Any]
     owner: Any = None  # If the step needs a server's tensors or models, this is a client of that server.
     serial: int = field(default_factory=lambda: next(_serials))  # A node's serial is higher than those of its inputs.
+
+    @property
+    def writes(self) -> bool:
+        """Return whether this is a verb that changes its table."""
+        return "table" in self.action and self.action["op"] in ("upsert", "add", "delete")
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy takes a new serial, since each process has its own counter.

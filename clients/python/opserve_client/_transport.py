@@ -33,6 +33,8 @@ class Request(NamedTuple):
     parts: Sequence[Buffer] = ()
     headers: Mapping[str, str] = {}
     progress: Callable[[int, int], object] | None = None  # It gets the bytes sent so far and the total.
+    # This takes a binary reply's header and a way to read its tensors, which then never lie in memory together.
+    receive: Callable[[bytes, Callable[[int], bytes]], object] | None = None
 
 
 class Response(NamedTuple):
@@ -165,7 +167,7 @@ class Transport:
                 reply = connection.getresponse()
             except ConnectionError as error:
                 raise _DroppedError(error) from error
-            response = _read(reply)
+            response = _pass_on(reply, request.receive) if request.receive and reply.status == 200 else _read(reply)
         except BaseException:
             connection.close()
             raise
@@ -194,6 +196,19 @@ class Transport:
                 if request.progress:
                     request.progress(sent, size)
         return True
+
+
+def _pass_on(reply: http.client.HTTPResponse, receive: Callable[[bytes, Callable[[int], bytes]], object]) -> Response:
+    def read(count: int) -> bytes:
+        if len(data := reply.read(count)) < count:
+            raise ConnectionError("the reply ended early")
+        return data
+
+    with reply:
+        header = read(int(reply.getheader(HEADER_LENGTH, "0")))
+        receive(header, read)
+        reply.read()
+    return Response(reply.status, memoryview(header), len(header), 0.0)
 
 
 def _read(reply: http.client.HTTPResponse) -> Response:

@@ -9,7 +9,7 @@ import numpy.typing as npt
 from opserve_client._errors import InvalidArgumentError
 from opserve_client._torch import from_torch, is_torch
 from opserve_client._wire.json_data import json_number
-from opserve_client._wire.tensors import BYTES, NAMES, Array, DType, canonical, show
+from opserve_client._wire.tensors import BYTES, DATATYPES, NAMES, Array, DType, canonical, show
 
 TensorLike: TypeAlias = npt.ArrayLike | Any  # Objects that support DLPack have no common type.
 
@@ -104,3 +104,11 @@ def as_parameter(name: str, value: Any) -> Any:
     if not isinstance(value, bool | int | float | str):
         raise InvalidArgumentError(f"{name} cannot be {show(value)}")
     return json_number(value)
+
+
+def as_datatype(given: Any) -> str:
+    """Return the protocol's name of a datatype, which may be given in NumPy's way too."""
+    spellings = {word: known for dtype, known in NAMES.items() for word in (known, dtype.name.upper())}
+    if (known := spellings.get(str(as_parameter("datatype", given)).upper())) is None:
+        raise InvalidArgumentError(f"datatype must be one of {', '.join(DATATYPES)}, not {given!r}")
+    return known

@@ -10,17 +10,36 @@ from opserve_kernels._blocking import RESPONSIVE, TEXT_COST, Allowance, WouldBlo
 from opserve_kernels._call import call
 from opserve_kernels._catalogue import FAMILIES, OPS, VARIANTS, find_op
 from opserve_kernels._catalogue.declaration import UNKNOWN, Op, OpVariant, TensorOrSpec, TensorSpec
-from opserve_kernels._catalogue.parameters import BOOLEAN, FLOAT, INTEGER, INTEGER_LIST, Parameter, read_number
+from opserve_kernels._catalogue.numbers import list_as_tensor
+from opserve_kernels._catalogue.parameters import (
+    BOOLEAN,
+    FLOAT,
+    INTEGER,
+    INTEGER_LIST,
+    NUMBER,
+    Kind,
+    Parameter,
+    datatype_among,
+    read_number,
+    word_among,
+)
 from opserve_kernels._datatypes import (
     BF16,
+    BOOL,
+    BYTES,
     DATATYPES,
     EVERY,
+    FLOATS,
+    FP16,
     FP32,
     FP64,
+    INEXACT,
     INT64,
+    INTEGERS,
     NAMES,
     UINT8,
     UINT16,
+    UINT64,
     Array,
     DType,
     Shape,

@@ -55,6 +55,7 @@ class Tensor:
     partner: str | None = None  # A bare number's type depends on the argument with this name.
     typed_like: str | None = None  # A list takes the type of the argument with this name.
     optional: bool = False
+    list_type: DType | None = None  # A list takes this type, since the op would refuse its own.
 
     @property
     def is_index(self) -> bool:

@@ -46,6 +46,8 @@ class Parameter:
     def read(self, value: object) -> Any:
         try:
             return self.kind.read(value)
+        except InvalidArgumentError:  # The kind has said more exactly what is wrong.
+            raise
         except (ValueError, TypeError, OverflowError):
             raise InvalidArgumentError(f"{self.name} must be {self.kind.expected}, not {show(value)}") from None
 

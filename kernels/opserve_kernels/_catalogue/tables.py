@@ -1,7 +1,10 @@
 """Ops for embedding tables."""
 
+import numpy as np
+
 from opserve_kernels._catalogue.axes import require_one_datatype
 from opserve_kernels._catalogue.declaration import (
+    UNKNOWN,
     Bounds,
     Offsets,
     Op,
@@ -15,7 +18,22 @@ from opserve_kernels._catalogue.declaration import (
 from opserve_kernels._catalogue.indexing import INDEX, TABLE, scatter_onto_rule
 from opserve_kernels._catalogue.parameters import INTEGER, Parameter, word_among
 from opserve_kernels._catalogue.segments import OUTPUT_DTYPE, segment_rule, widened_type
-from opserve_kernels._datatypes import BOOL, COMPLEX, EVERY, FLOATS, INTEGERS, NAMES, DType
+from opserve_kernels._datatypes import (
+    BF16,
+    BOOL,
+    COMPLEX,
+    EVERY,
+    FLOATS,
+    FP16,
+    FP32,
+    FP64,
+    INT8,
+    INT64,
+    INTEGERS,
+    NAMES,
+    UINT8,
+    DType,
+)
 from opserve_kernels._errors import DatatypeError, InvalidArgumentError
 
 
@@ -72,6 +90,26 @@ def _embedding_bag_rule(
     )
 
 
+def _nearest_rule(
+    x: TensorOrSpec, queries: TensorOrSpec, k: int, metric: str, mask: TensorOrSpec | None = None
+) -> Plan:
+    if queries.dtype not in FLOATS and queries.dtype != x.dtype:
+        raise DatatypeError(f"queries must be floats or {NAMES[x.dtype]}, as the rows are, not {NAMES[queries.dtype]}")
+    if len(x.shape) != 2:
+        raise InvalidArgumentError(f"x must have shape [rows, width], not {list(x.shape)}")
+    rows, width = x.shape
+    if len(queries.shape) not in (1, 2) or queries.shape[-1] != width:
+        raise InvalidArgumentError(f"queries must have shape [count, {width}] or [{width}], not {list(queries.shape)}")
+    if mask is not None and mask.shape != (rows,):
+        raise InvalidArgumentError(f"mask must have shape [{rows}], one for each row, not {list(mask.shape)}")
+    if k < 0:
+        raise InvalidArgumentError(f"k must not be negative, but is {k}")
+    passing = UNKNOWN if isinstance(mask, TensorSpec) else rows if mask is None else int(np.count_nonzero(mask))
+    shape = (*queries.shape[:-1], min(k, passing))
+    return Plan(TensorSpec(FP32, shape), {"metric": metric}, extra_outputs=(TensorSpec(INT64, shape),))
+
+
+_SEARCHED = frozenset({FP32, FP16, BF16, INT8, UINT8})
 OPS = (
     Op(
         "embedding_bag",
@@ -101,5 +139,22 @@ OPS = (
         mutates="x",
         row_update=RowUpdate("index", "updates"),
         example={"x": TABLE, "index": [[0]], "updates": [[8.0, 9.0]]},
+    ),
+    Op(
+        "nearest",
+        "The k rows of x that score best for each query, of those that the mask lets through, best first.",
+        (
+            Tensor("x", _SEARCHED, list_type=FP32),
+            Tensor("queries", FLOATS | _SEARCHED, list_type=FP64),
+            Tensor("mask", frozenset({BOOL}), optional=True),
+        ),
+        (
+            Parameter("k", INTEGER, 10, "The number of rows to find. There are fewer if fewer pass the mask."),
+            Parameter("metric", word_among("dot", "cosine", "l2"), "dot", "The score. `l2` is the squared distance."),
+        ),
+        _nearest_rule,
+        outputs=("scores", "indices"),
+        native_only=True,
+        example={"x": TABLE, "queries": [1.0, -1.0], "k": 2},
     ),
 )

@@ -17,7 +17,7 @@ from opserve_kernels._check.case import (
 )
 from opserve_kernels._check.indexing import addressing
 from opserve_kernels._check.segments import random_ids, segment_answer
-from opserve_kernels._datatypes import COMPLEX, FLOATS, FP64, NAMES, DType
+from opserve_kernels._datatypes import COMPLEX, FLOATS, FP16, FP32, FP64, INTEGERS, NAMES, UINT8, DType
 
 
 def _embedding_bag(rng: Rng, dtype: DType, size: int) -> Case:
@@ -58,4 +58,32 @@ def _full(rng: Rng, dtype: DType, size: int) -> Case:
     return Case({"shape": list(shape), "value": value, "datatype": NAMES[dtype]}, expected)
 
 
-CASES: dict[str, CaseMaker] = {"embedding_bag": _embedding_bag, "scatter_nd_update": _scatter_nd_update, "full": _full}
+def _nearest(rng: Rng, dtype: DType, size: int) -> Case:
+    """Values have few bits, so that the scores are exact in FP64, and many of them tie."""
+    width = int(pick(rng, 0, 1, 3, 16, 33, 100) if size <= 5000 else pick(rng, 5, 64, 77))
+    unit, high = 1 if dtype in INTEGERS else 2.0 ** pick(rng, 0, -3, -12), pick(rng, 2, 100)
+    x = (rng.integers(0 if dtype == UINT8 else -high, high, (size // max(width, 1), width)) * unit).astype(dtype)
+    queries = rng.integers(0, high, (*pick(rng, (), (1,), (2,), (9,)), width)).astype(
+        pick(rng, dtype, FP32, FP16, FP64)
+    )
+    if dtype not in INTEGERS and x.size:
+        x.flat[rng.integers(x.size, size=pick(rng, 0, 0, 3))] = pick(rng, np.nan, np.inf, -np.inf)
+    k, metric = int(pick(rng, 0, 1, 10, 10, 300)), pick(rng, "dot", "cosine", "l2")
+    mask = pick(rng, None, None, rng.random(len(x)) < pick(rng, 0.02, 0.7))
+    passing = np.arange(len(x)) if mask is None else np.flatnonzero(mask)
+    rows, asked = widened(x[passing]), widened(queries)[..., None, :]
+    scores = ((rows - asked) ** 2 if metric == "l2" else rows * asked).sum(-1)
+    if metric == "cosine":
+        scores = np.where(scores == 0, 0, scores / (np.sqrt((rows**2).sum(-1)) * np.sqrt((asked**2).sum(-1))))
+    scores = scores.astype(FP32)
+    best = np.argsort(scores if metric == "l2" else -scores, axis=-1, kind="stable")[..., :k]
+    expected = {"scores": np.take_along_axis(scores, best, -1), "indices": passing[best]}
+    return Case({"x": x, "queries": queries, "mask": mask, "k": k, "metric": metric}, expected)
+
+
+CASES: dict[str, CaseMaker] = {
+    "embedding_bag": _embedding_bag,
+    "scatter_nd_update": _scatter_nd_update,
+    "nearest": _nearest,
+    "full": _full,
+}

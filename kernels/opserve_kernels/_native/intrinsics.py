@@ -67,11 +67,18 @@ def use_widest_vectors(typing: Any) -> Any:
     return numba.void(), emit
 
 
+def call_llvm(builder: Any, name: str, result_type: Any, *arguments: Any) -> Any:
+    kind = ir.FunctionType(result_type, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
+
+
 def _multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
-    name = f"llvm.fmuladd.{a.type.intrinsic_name}"
-    return builder.call(
-        cgutils.get_or_insert_function(builder.module, ir.FunctionType(a.type, [a.type] * 3), name), [a, b, c]
-    )
+    return call_llvm(builder, f"llvm.fmuladd.{a.type.intrinsic_name}", a.type, a, b, c)
+
+
+@define
+def lowest_set_bit(typing: Any, bits: Any) -> Any:
+    return bits(bits), lambda context, builder, signature, arguments: builder.cttz(arguments[0], cgutils.true_bit)
 
 
 @define
@@ -130,15 +137,17 @@ def copy_bytes(typing: Any, target: Any, source: Any, count: Any) -> Any:
     return numba.void(target, source, numba.int64), emit
 
 
+def emit_prefetch(builder: Any, start: Any, offset: Any) -> None:
+    line = builder.gep(builder.bitcast(start, _BYTES), [offset])
+    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), line, _INT32(0), _INT32(3), _INT32(1))
+
+
 @define
 def prefetch(typing: Any, row: Any, offset: Any) -> Any:
     """Start loading the cache line at a byte offset into an array. It cannot fault."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        kind = ir.FunctionType(ir.VoidType(), [_BYTES, _INT32, _INT32, _INT32])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        line = builder.gep(address(context, builder, row, arguments[0]), [arguments[1]])
-        builder.call(function, [line, _INT32(0), _INT32(3), _INT32(1)])
+        emit_prefetch(builder, address(context, builder, row, arguments[0]), arguments[1])
 
     return numba.void(row, numba.int64), emit
 

@@ -10,6 +10,7 @@ from opserve_kernels._native.bags import embedding_bag
 from opserve_kernels._native.cumsum import cumsum
 from opserve_kernels._native.maps import map_binary, map_unary
 from opserve_kernels._native.matmul import matmul
+from opserve_kernels._native.nearest import nearest
 from opserve_kernels._native.nms import nms
 from opserve_kernels._native.reduce import reduce
 from opserve_kernels._native.search import search
@@ -50,6 +51,7 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "scatter_nd_add": scatter.scatter_nd_add,
     "embedding_bag": embedding_bag,
     "scatter_nd_update": scatter.scatter_nd_update,
+    "nearest": nearest,
     "full": filling.full,
     "top_k": top_k,
     "take_along_axis": gather.take_along_axis,

@@ -6,8 +6,8 @@ import numba
 from llvmlite import ir
 from numba.extending import models, register_model
 
-from opserve_kernels._datatypes import BF16, FP16, FP32, DType
-from opserve_kernels._native.intrinsics import address, define, has_fp16_conversion
+from opserve_kernels._datatypes import BF16, FP16, FP32, INT8, UINT8, DType
+from opserve_kernels._native.intrinsics import address, call_llvm, define, has_fp16_conversion
 from opserve_kernels._native.jit import Compiled
 
 _INT32 = ir.IntType(32)
@@ -34,13 +34,37 @@ class Lanes(NamedTuple):
     total: Compiled  # `total(sums)` returns the sum of all the lanes.
 
 
-def _load_as_floats(builder: Any, start: Any, dtype: DType, count: int) -> Any:
-    element = {FP16: ir.HalfType(), BF16: ir.IntType(16)}.get(dtype, ir.FloatType())
-    values = builder.load(builder.bitcast(start, ir.VectorType(element, count).as_pointer()), align=dtype.itemsize)
+def broadcast(builder: Any, value: Any, count: int) -> Any:
+    first_lane = builder.insert_element(ir.VectorType(value.type, count)(None), value, _INT32(0))
+    return builder.shuffle_vector(first_lane, first_lane, ir.VectorType(_INT32, count)(None))
+
+
+def load_first(builder: Any, source: Any, elements: Any) -> Any:
+    """Load only the first elements of a vector, since what follows a row may not be memory. The rest are zero."""
+    kind = source.type.pointee
+    positions = ir.VectorType(_INT32, kind.count)(list(range(kind.count)))
+    inside = builder.icmp_signed("<", positions, broadcast(builder, builder.trunc(elements, _INT32), kind.count))
+    name = f"llvm.masked.load.v{kind.count}{kind.element.intrinsic_name}.p0"
+    return call_llvm(builder, name, kind, source, _INT32(1), inside, kind(None))
+
+
+def as_floats(builder: Any, stored: Any, dtype: DType) -> Any:
+    """Widen a vector of stored FP32, FP16, BF16, INT8 or UINT8 elements to FP32."""
+    count = stored.type.count
     floats, words = ir.VectorType(ir.FloatType(), count), ir.VectorType(_INT32, count)
+    if dtype == FP32:
+        return stored
+    if dtype in (INT8, UINT8):
+        return (builder.sitofp if dtype == INT8 else builder.uitofp)(stored, floats)
     if dtype == BF16:
-        return builder.bitcast(builder.shl(builder.zext(values, words), words([16] * count)), floats)
-    return builder.fpext(values, floats) if dtype == FP16 else values
+        return builder.bitcast(builder.shl(builder.zext(stored, words), words([16] * count)), floats)
+    if has_fp16_conversion():
+        return builder.fpext(builder.bitcast(stored, ir.VectorType(ir.HalfType(), count)), floats)
+    shifted = builder.shl(builder.sext(stored, words), words([13] * count))
+    bits, exponent = (builder.and_(shifted, words([mask] * count)) for mask in (-0x70000001, 0x0F800000))
+    is_finite = builder.icmp_signed("!=", exponent, words([0x0F800000] * count))
+    bits = builder.select(is_finite, bits, builder.or_(bits, words([0x7F800000] * count)))
+    return builder.fmul(builder.bitcast(bits, floats), floats([2.0**112] * count))
 
 
 def has_lanes(dtype: DType) -> bool:
@@ -57,10 +81,9 @@ def lanes(dtype: DType, count: int) -> Lanes:
     def add(typing: Any, so_far: Any, row: Any, offset: Any, weight: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
             start = builder.gep(context.make_array(row)(context, builder, arguments[1]).data, [arguments[2]])
-            values = _load_as_floats(builder, start, dtype, count)
-            first_lane = builder.insert_element(floats(None), arguments[3], _INT32(0))
-            weights = builder.shuffle_vector(first_lane, first_lane, ir.VectorType(_INT32, count)(None))
-            return builder.fadd(arguments[0], builder.fmul(values, weights))
+            source = builder.bitcast(start, ir.VectorType(start.type.pointee, count).as_pointer())
+            values = as_floats(builder, builder.load(source, align=dtype.itemsize), dtype)
+            return builder.fadd(arguments[0], builder.fmul(values, broadcast(builder, arguments[3], count)))
 
         return sums(sums, row, numba.int64, numba.float32), emit
 

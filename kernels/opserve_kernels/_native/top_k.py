@@ -18,7 +18,7 @@ _MAX_PARTS, _MIN_PART = 8, 1 << 16
 
 
 @inline_jit
-def _sift_down(keys: Array, positions: Array, size: int, at: int, key: Any, position: int) -> None:
+def sift_down(keys: Array, positions: Array, size: int, at: int, key: Any, position: int) -> None:
     """Put an entry at or below `at`, in a heap whose root is the worst: the lowest key, then the highest position."""
     while 2 * at + 1 < size:
         child = 2 * at + 1
@@ -45,7 +45,7 @@ def _select_loop(dtype: DType, largest: bool) -> Loop:
             first, end = x.shape[1] * part // parts, x.shape[1] * (part + 1) // parts
             keys, positions = all_keys[row, part], all_positions[row, part]
             for i in range(k - 1, -1, -1):
-                _sift_down(keys, positions, k, i, key(x[row, first + i]), first + i)
+                sift_down(keys, positions, k, i, key(x[row, first + i]), first + i)
             for at in range(first + k, end, _STRIP):
                 strip = x[row, at : min(at + _STRIP, end)]
                 top = keys[0]
@@ -54,10 +54,10 @@ def _select_loop(dtype: DType, largest: bool) -> Loop:
                 if top > keys[0]:
                     for i in range(strip.size):
                         if key(strip[i]) > keys[0]:
-                            _sift_down(keys, positions, k, 0, key(strip[i]), at + i)
+                            sift_down(keys, positions, k, 0, key(strip[i]), at + i)
             for size in range(k - 1, -1, -1):  # The heap gives up its worst entry first, so fill from the back.
                 worst = positions[0]
-                _sift_down(keys, positions, size, 0, keys[size], positions[size])
+                sift_down(keys, positions, size, 0, keys[size], positions[size])
                 positions[size], values[row, part, size] = worst, x[row, worst]
 
     return Loop(select, (reads(dtype, 2), writes(key_type, 3), writes(INT64, 3), writes(dtype, 3)))

@@ -1,1 +1,1 @@
-"""Runs one op or model, or stores one tensor, for a decoded request."""
+"""Runs one op, search or model, or stores one tensor, for a decoded request."""

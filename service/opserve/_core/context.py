@@ -23,7 +23,7 @@ class RequestContext(WorkContext):
 
     def check_may_write(self) -> None:
         if not self.may_write:
-            raise ForbiddenError("a read key may not write a tensor, or load or unload a model")
+            raise ForbiddenError("a read key may not write a tensor or a table, or load or unload a model")
 
     def attempt(self, work: Callable[[], T]) -> T:
         """Charge what the work allocates. After a commit that could refuse a write which has been made."""

@@ -1,17 +1,29 @@
 """Runs one op for a request, on tensors that were sent or are resident."""
 
+from collections.abc import Mapping
 from functools import partial
 
 from opserve._core.backends import BackendChoice
 from opserve._core.context import RequestContext
 from opserve._core.controls import resident_arguments, split_controls
 from opserve._core.messages import Reply, Request
+from opserve._core.searches import NEAREST, run_nearest
 from opserve._core.turns import in_transaction
 from opserve._core.writes import versions_read, write_intent, write_result, written_name
 from opserve._names import OP_MODEL_PREFIX
 from opserve._store.store import Store
 from opserve._store.transaction import Transaction
-from opserve_kernels._api import BoundOp, InvalidArgumentError, OpVariant, bind, check_values, show, with_declared_names
+from opserve_kernels._api import (
+    NATIVE,
+    Array,
+    BoundOp,
+    InvalidArgumentError,
+    OpVariant,
+    bind,
+    check_values,
+    show,
+    with_declared_names,
+)
 
 
 class _OpCall:
@@ -58,8 +70,10 @@ class _OpCall:
         )
 
     def run(self, transaction: Transaction | None = None) -> Reply:
-        outputs, self.reply.parameters["backend"] = self.backends(transaction).run(self.check(transaction))
-        self.reply.outputs = {name: outputs[name] for name in self._wanted}
+        return self.answer(*self.backends(transaction).run(self.check(transaction)))
+
+    def answer(self, outputs: Mapping[str, Array], backend: str) -> Reply:
+        self.reply.outputs, self.reply.parameters["backend"] = {name: outputs[name] for name in self._wanted}, backend
         return self.reply
 
 
@@ -70,7 +84,11 @@ async def run_op(store: Store, backend: str, variant: OpVariant, request: Reques
 
     async def run(transaction: Transaction) -> Reply:
         if call.write is None:
-            reply = await context.compute(partial(call.run, transaction))
+            if variant.op is NEAREST and call.backends(transaction).named in (None, NATIVE):
+                bound = await context.compute(partial(call.check, transaction))
+                reply = call.answer(await run_nearest(bound, transaction, context), NATIVE)
+            else:
+                reply = await context.compute(partial(call.run, transaction))
             reply.parameters |= versions_read(transaction)
             return reply
         bound, backends = await context.compute(partial(call.check, transaction)), call.backends(transaction)

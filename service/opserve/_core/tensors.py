@@ -68,7 +68,7 @@ async def put_tensor(store: Store, name: str, request: Request, context: Request
         async with store.transaction(context, (), write) as transaction:
             if transaction.earlier_reply:
                 return parse_reply(transaction.earlier_reply)
-    async with store.stage(context, tensor) as snapshot, store.transaction(context, (), write) as transaction:
+    async with store.stage_tensor(context, tensor) as snapshot, store.transaction(context, (), write) as transaction:
         if transaction.earlier_reply:
             return parse_reply(transaction.earlier_reply)
         reply = Reply(name, "1", {}, written(transaction, tensor))
@@ -76,8 +76,11 @@ async def put_tensor(store: Store, name: str, request: Request, context: Request
     return reply
 
 
-async def delete_tensor(store: Store, name: str, request: Request, context: RequestContext) -> Reply:
-    write = await context.compute(lambda: write_intent(name, _controls(request, context), request, context, "delete"))
+async def delete_whole(store: Store, name: str, is_table: bool, request: Request, context: RequestContext) -> Reply:
+    """Delete a tensor, or the table with this stored name."""
+    write = await context.compute(
+        lambda: write_intent(name, _controls(request, context), request, context, "delete", is_table=is_table)
+    )
     async with store.transaction(context, (), write) as transaction:
         if transaction.earlier_reply:
             return parse_reply(transaction.earlier_reply)

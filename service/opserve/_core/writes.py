@@ -60,6 +60,7 @@ def write_intent(
     context: RequestContext,
     *meaning: Any,
     is_blind: bool = False,
+    is_table: bool = False,
 ) -> WriteIntent | None:
     """Describe the write to `name`, if there is one. With its inputs, `meaning` tells the request from others."""
     if name is None:
@@ -69,14 +70,14 @@ def write_intent(
             )
         return None
     if not context.may_write:
-        raise ForbiddenError(f"a read key may not write a tensor, and this request writes {show(name)}")
+        raise ForbiddenError(f"a read key may not write a tensor or a table, and this request writes {show(name)}")
     key = request.idempotency_key
     if key is None:
-        return WriteIntent(name, context.account, controls.if_version, is_blind=is_blind)
+        return WriteIntent(name, context.account, controls.if_version, is_blind=is_blind, is_table=is_table)
     if not 0 < len(key) <= _MAX_KEY_LENGTH:
         raise InvalidArgumentError(f"an Idempotency-Key must have 1 to {_MAX_KEY_LENGTH} characters, not {len(key)}")
     fingerprint = _fingerprint(request, [name, controls.if_version, *meaning])
-    return WriteIntent(name, context.account, controls.if_version, key, fingerprint, is_blind)
+    return WriteIntent(name, context.account, controls.if_version, key, fingerprint, is_blind, is_table)
 
 
 def versions_read(transaction: Transaction) -> dict[str, Any]:
@@ -124,7 +125,7 @@ async def write_result(
     else:
         context.account.reserve(result.nbytes, "the result")
         outputs, backend = await context.compute(partial(backends.run, bound, allocate(result)))
-    async with store.stage(context, outputs["out"]) as snapshot:
+    async with store.stage_tensor(context, outputs["out"]) as snapshot:
         await transaction.replace(outputs["out"], snapshot, partial(completed, backend))
     return reply
 

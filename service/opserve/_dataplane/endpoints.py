@@ -7,16 +7,17 @@ from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 from importlib.metadata import version
 from typing import Any, TypeAlias
+from weakref import WeakKeyDictionary
 
 from opserve._core.context import RequestContext
 from opserve._core.inference import run_model
 from opserve._core.messages import Reply, Request
 from opserve._core.ops import run_op
-from opserve._core.tensors import delete_tensor, put_tensor
+from opserve._core.tensors import delete_whole, put_tensor
 from opserve._dataplane.metadata import describe_model, describe_op_as_model
 from opserve._dataplane.triton_form import as_config
 from opserve._errors import NotFoundError
-from opserve._names import OP_MODEL_PREFIX
+from opserve._names import OP_MODEL_PREFIX, stored_table_name, table_and_verb
 from opserve._observe.statistics import Statistics
 from opserve._pipelines.execution import PipelineCall, check_saved, check_sent, run_pipeline
 from opserve._pipelines.saved import SavedPipeline
@@ -24,6 +25,10 @@ from opserve._pipelines.signature import linked, output_ports
 from opserve._repository.repository import Repository
 from opserve._settings import Settings
 from opserve._store.store import Store
+from opserve._store.table import Table
+from opserve._tables.requests import run_verb
+from opserve._tables.signatures import ports_of
+from opserve._tables.verbs import Verb, find_verb
 from opserve_kernels._api import OpVariant, UnsupportedError, find_op, show
 
 Handler: TypeAlias = Callable[[Request, RequestContext], Awaitable[Reply]]
@@ -37,12 +42,16 @@ _EXTENSIONS = [
 ]
 
 
+def _check_only_version(model: str, version: str | None) -> None:
+    if version not in (None, "1"):
+        raise NotFoundError(f"{model} has only version 1, not {show(version)}")
+
+
 def _op_behind(model: str, version: str | None) -> OpVariant | None:
     if not model.startswith(OP_MODEL_PREFIX):
         return None
     variant = find_op(model.removeprefix(OP_MODEL_PREFIX))
-    if version not in (None, "1"):
-        raise NotFoundError(f"{model} has only version 1, not {show(version)}")
+    _check_only_version(model, version)
     return variant
 
 
@@ -50,6 +59,7 @@ class Endpoints:
     def __init__(self, settings: Settings, store: Store) -> None:
         self.store, self._backend, self.repository = store, settings.backend, Repository(settings, store)
         self._op_statistics: defaultdict[str, Statistics] = defaultdict(Statistics)
+        self._verb_statistics: WeakKeyDictionary[Table, dict[str, Statistics]] = WeakKeyDictionary()
         self.server_metadata = {
             "name": "opserve",
             "version": version("opserve"),
@@ -63,9 +73,9 @@ class Endpoints:
         return partial(run_op, self.store, self._backend, variant)
 
     def model(self, context: RequestContext, name: str, version: str | None) -> Handler:
-        if (variant := _op_behind(name, version)) is not None:
-            context.record.statistics = self._op_statistics[name]
-            return self.op(context, variant.name)
+        if (statistics := self._built_in_statistics(name, version)) is not None:
+            context.record.statistics, parts = statistics, table_and_verb(name)
+            return self.verb(context, *parts) if parts else self.op(context, name.removeprefix(OP_MODEL_PREFIX))
         self.repository.find(name, version)
         context.record.name = name
         return partial(self._infer, name, version)
@@ -97,10 +107,33 @@ class Endpoints:
 
     def deletion(self, context: RequestContext, name: str) -> Handler:
         context.check_may_write()
-        return partial(delete_tensor, self.store, name)
+        return partial(delete_whole, self.store, name, False)
+
+    def table_drop(self, context: RequestContext, name: str) -> Handler:
+        context.check_may_write()
+        return partial(delete_whole, self.store, stored_table_name(name), True)
+
+    def verb(self, context: RequestContext, table: str, name: str) -> Handler:
+        verb = find_verb(name)
+        context.record.kind, context.record.name = "table", verb.name
+        if verb.writes:
+            context.check_may_write()
+        return partial(run_verb, self.store, table, verb)
+
+    def _verb_behind(self, model: str, version: str | None) -> tuple[Table, Verb] | None:
+        if (parts := table_and_verb(model)) is None:
+            return None
+        _check_only_version(model, version)
+        return self.store.find_table(stored_table_name(parts[0])), find_verb(parts[1])
+
+    def _built_in_statistics(self, model: str, version: str | None) -> Statistics | None:
+        """Return the statistics of an op or a table's verb, or None if the name is that of another kind of model."""
+        if found := self._verb_behind(model, version):
+            return self._verb_statistics.setdefault(found[0], defaultdict(Statistics))[model]
+        return None if _op_behind(model, version) is None else self._op_statistics[model]
 
     def check_model_ready(self, name: str, version: str | None) -> None:
-        if _op_behind(name, version) is None:
+        if self._built_in_statistics(name, version) is None:
             number, _ = self.repository.find(name, version)
             if problem := self.repository.fault(name, number):
                 raise NotFoundError(f"model {name!r} is not served: {problem}")
@@ -108,6 +141,11 @@ class Endpoints:
     async def model_metadata(self, context: RequestContext, name: str, version: str | None) -> dict[str, Any]:
         if (variant := _op_behind(name, version)) is not None:
             return describe_op_as_model(variant)
+        if found := self._verb_behind(name, version):
+            table, verb = found
+            return describe_model(
+                name, [1], "opserve_table", *ports_of(verb, table.schema, 1 + (verb.name == "search"))
+            )
         (number, model), versions = self.repository.find(name, version), self.repository.versions(name)
         if isinstance(model, SavedPipeline):
             program = linked(name, number, model, self.repository.find)
@@ -117,13 +155,13 @@ class Endpoints:
         return described | {"parameters": dict(model.placement)} if model.placement else described
 
     async def model_config(self, context: RequestContext, name: str, version: str | None) -> dict[str, Any]:
-        model = None if _op_behind(name, version) else self.repository.find(name, version)[1]
+        model = None if self._built_in_statistics(name, version) else self.repository.find(name, version)[1]
         return as_config(await self.model_metadata(context, name, version), model)
 
     def model_statistics(self, name: str | None, version: str | None) -> list[dict[str, Any]]:
         """Return the statistics of one version, of all a model's versions, or of all models."""
-        if name is not None and _op_behind(name, version) is not None:
-            return [self._op_statistics[name].as_triton(name, 1)]
+        if name is not None and (built_in := self._built_in_statistics(name, version)) is not None:
+            return [built_in.as_triton(name, 1)]
         number = None if name is None else self.repository.find(name, version)[0]
         return [
             statistics.as_triton(each, its_number)

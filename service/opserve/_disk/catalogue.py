@@ -1,4 +1,4 @@
-"""The SQLite file: which snapshot each tensor has, the rows written since, and the idempotency records."""
+"""The SQLite file: which snapshot each tensor or table has, the rows written since, and the idempotency records."""
 
 import json
 import sqlite3
@@ -10,11 +10,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from opserve._disk.snapshots import Snapshot
-from opserve_client._wire.tensors import Buffer, to_bytes
-from opserve_kernels._api import DATATYPES, INT64, NAMES, Array, TensorSpec
+from opserve._disk.changes import LogPart, RowsChange
+from opserve._disk.snapshots import Snapshot, StoredSpec
+from opserve_client._wire.tensors import Buffer
+from opserve_kernels._api import DATATYPES, NAMES, TensorSpec
 
 _SCHEMA = """
 PRAGMA page_size = 4096;
@@ -43,6 +42,7 @@ PRAGMA fullfsync = ON;
 PRAGMA secure_delete = OFF;
 PRAGMA temp_store = MEMORY;
 """
+_TABLE = "TABLE"  # An entry with this datatype has each column's datatype and shape in place of a shape.
 _WAL_BYTES = 1 << 21
 _PART_BYTES = 1 << 22
 _PRUNED_BYTES = 1 << 23  # Each batch holds writers up, so they are small.
@@ -61,7 +61,7 @@ class IdempotencyRecord(NamedTuple):
 
 class Entry(NamedTuple):
     name: str
-    spec: TensorSpec
+    spec: StoredSpec
     version: int
     snapshot: str
     snapshot_version: int
@@ -74,6 +74,18 @@ def _checksum(version: int, part: int, parts: int, width: int, rows: Buffer, con
 
 def _update(name: str, numbers: tuple[int, int, int, int], rows: Buffer, contents: Buffer) -> tuple[Any, ...]:
     return name, *numbers, _checksum(*numbers, rows, contents), rows, contents
+
+
+def _spec_as_text(spec: StoredSpec) -> tuple[str, str]:
+    if isinstance(spec, TensorSpec):
+        return NAMES[spec.dtype], json.dumps(spec.shape)
+    return _TABLE, json.dumps([(name, NAMES[dtype], shape) for name, (dtype, shape) in spec.items()])
+
+
+def _spec_from_text(datatype: str, text: str) -> StoredSpec:
+    if datatype != _TABLE:
+        return TensorSpec(DATATYPES[datatype], tuple(json.loads(text)))
+    return {name: TensorSpec(DATATYPES[each], tuple(shape)) for name, each, shape in json.loads(text)}
 
 
 def create(path: Path) -> None:
@@ -121,10 +133,7 @@ class Catalogue:
 
     def entries(self, name: str | None = None) -> list[Entry]:
         found = self._db.execute("SELECT * FROM tensors" + (" WHERE name = ?" if name else ""), [name] if name else [])
-        return [
-            Entry(name, TensorSpec(DATATYPES[datatype], tuple(json.loads(shape))), *rest)
-            for name, datatype, shape, *rest in found
-        ]
+        return [Entry(name, _spec_from_text(datatype, shape), *rest) for name, datatype, shape, *rest in found]
 
     def version_floor(self) -> int:
         return int(self._db.execute("SELECT highest_version FROM deleted").fetchall()[0][0])
@@ -137,7 +146,7 @@ class Catalogue:
         return (key for (key,) in self._db.execute("SELECT key FROM receipts WHERE expires >= ?", (time.time(),)))
 
     def set_snapshot(self, name: str, version: int, snapshot: Snapshot, snapshot_version: int) -> None:
-        described = name, NAMES[snapshot.spec.dtype], json.dumps(snapshot.spec.shape), version
+        described = name, *_spec_as_text(snapshot.spec), version
         self._db.execute(
             "INSERT OR REPLACE INTO tensors VALUES (?, ?, ?, ?, ?, ?, ?)",
             (*described, snapshot.file, snapshot_version, snapshot.checksum),
@@ -147,23 +156,20 @@ class Catalogue:
         self._db.execute("DELETE FROM tensors WHERE name = ?", (name,))
         self._db.execute("UPDATE deleted SET highest_version = max(highest_version, ?)", (version,))
 
-    def log_rows(self, name: str, version: int, writes: int, rows: Array, values: Array) -> None:
-        """Log the rows' new values rather than the op, so that any release replays the same bits.
-
-        The values are those after some `writes` that end with `version`. The earlier of those are logged as empty.
-        """
-        width = values.shape[1]
-        step = max(_PART_BYTES // (width * values.itemsize + rows.itemsize), 1)
+    def log_rows(self, change: RowsChange) -> None:
+        """Log what some writes leave under the version of the last. The earlier ones are logged as empty."""
+        name, version, writes, rows, _ = change
+        step = max(_PART_BYTES * rows.size // max(rows.nbytes, 1), 1)
         starts = range(0, max(rows.size, 1), step)
-        pending = [_update(name, (each, 0, 1, width), b"", b"") for each in range(version - writes + 1, version)]
+        pending = [_update(name, (each, 0, 1, 0), b"", b"") for each in range(version - writes + 1, version)]
         for part, at in enumerate(starts):
-            blobs = to_bytes(rows[at : at + step]), to_bytes(values[at : at + step])
+            width, *blobs = rows.part(slice(at, at + step))
             self._insert("INSERT INTO updates", [*pending, _update(name, (version, part, len(starts), width), *blobs)])
             pending = []
         self._db.execute("UPDATE tensors SET version = ? WHERE name = ?", (version, name))
 
-    def replay(self, entry: Entry, onto: Array) -> Iterator[int]:
-        """Apply the updates since the snapshot, yielding each one's size. Raise ValueError if any is bad or absent."""
+    def logged_parts(self, entry: Entry) -> Iterator[LogPart]:
+        """Yield the updates since the snapshot. Raise ValueError if any is bad or absent."""
         expected = entry.snapshot_version + 1, 0
         query = "SELECT * FROM updates WHERE name = ? AND version > ? ORDER BY version, part"
         for _, version, part, parts, width, checksum, rows, contents in self._db.execute(
@@ -171,11 +177,8 @@ class Catalogue:
         ):
             if (version, part) != expected or checksum != _checksum(version, part, parts, width, rows, contents):
                 break
-            if contents:
-                values = np.frombuffer(contents, onto.dtype).reshape(-1, width)
-                onto.reshape(-1, width)[np.frombuffer(rows, INT64)] = values
             expected = (version, part + 1) if part + 1 < parts else (version + 1, 0)
-            yield len(rows) + len(contents)
+            yield LogPart(width, rows, contents)
         else:
             if expected == (entry.version + 1, 0):
                 return

@@ -5,18 +5,18 @@ import logging
 import sqlite3
 import threading
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
 
 from opserve._disk.catalogue import Catalogue, Entry, IdempotencyRecord
+from opserve._disk.changes import Change, Deletion, LogPart, Replacement, RowsChange
 from opserve._disk.last_write import LastWrite, check_not_lost
 from opserve._disk.layout import CATALOGUE, LAST_WRITE, RESERVE, SNAPSHOTS, claim, damaged, mark_as_current
-from opserve._disk.snapshots import Snapshot, read_snapshot, write_snapshot
+from opserve._disk.snapshots import Snapshot, StoredSpec, read_snapshot, write_snapshot
 from opserve._errors import StartupError, StorageFullError
 from opserve_client._wire.tensors import Buffer
-from opserve_kernels._api import Array, TensorSpec
+from opserve_kernels._api import Array
 
 MAX_LOGGED_ROW_BYTES = 1 << 26  # A write to longer rows is stored as a snapshot.
 _MIN_LOG_BYTES = 1 << 22
@@ -27,31 +27,6 @@ _RESERVE_BYTES = 1 << 20
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _SQLITE_NO_SPACE = ("SQLITE_FULL", "SQLITE_IOERR_WRITE", "SQLITE_CANTOPEN")
 _log = logging.getLogger("opserve")
-
-
-class Replacement(NamedTuple):
-    name: str
-    version: int
-    snapshot: Snapshot
-
-
-class Deletion(NamedTuple):
-    name: str
-    version: int
-
-
-class RowsChange(NamedTuple):
-    """The rows that some writes leave in a tensor. The last of them has the `version`."""
-
-    name: str
-    version: int
-    writes: int
-    rows: Array
-    values: Array
-    tensor_bytes: int
-
-
-Change: TypeAlias = Replacement | Deletion | RowsChange
 
 
 class DataFolder:
@@ -83,12 +58,17 @@ class DataFolder:
         except (sqlite3.Error, OSError, ValueError, TypeError, LookupError) as error:
             raise damaged(path, error) from None
 
-    def restore(self, entry: Entry, into: Array) -> None:
+    def read_snapshot(self, entry: Entry, into: Sequence[Array]) -> None:
         with self._reading(path := self._root / SNAPSHOTS / str(entry.snapshot)):
             read_snapshot(path, entry.snapshot_checksum, into)
+
+    def replay(self, entry: Entry, apply: Callable[[LogPart], object], whole_bytes: Callable[[], int]) -> None:
+        """Apply what was logged since the snapshot."""
         with self._reading(self._root / CATALOGUE):
-            for nbytes in self._catalogue.replay(entry, into):
-                self._count_log(entry.name, nbytes, into.nbytes)
+            for part in self._catalogue.logged_parts(entry):
+                if part.contents:
+                    apply(part)
+                self._count_log(entry.name, len(part.rows) + len(part.contents), whole_bytes())
 
     def open_for_writing(self) -> None:
         """Migrate and tidy the folder. Call this once all tensors are restored, so that a failed start does neither."""
@@ -137,7 +117,7 @@ class DataFolder:
             self._failure = str(error)
             raise
 
-    def stage(self, spec: TensorSpec, pieces: Iterable[Buffer]) -> Snapshot:
+    def stage(self, spec: StoredSpec, pieces: Iterable[Buffer]) -> Snapshot:
         """Write a snapshot that nothing names yet. The caller must `discard` it afterwards."""
         with self._writing():
             return write_snapshot(self._root / SNAPSHOTS, spec, pieces)
@@ -151,9 +131,9 @@ class DataFolder:
         with suppress(OSError):  # The next start removes it.
             (self._root / SNAPSHOTS / file).unlink()
 
-    def _count_log(self, name: str, nbytes: int, tensor_bytes: int) -> None:
+    def _count_log(self, name: str, nbytes: int, whole_bytes: int) -> None:
         self._log_bytes[name] += max(nbytes, _MIN_RECORD_BYTES) if nbytes else _EMPTY_RECORD_BYTES
-        self._checkpoint_at[name] = max(tensor_bytes // 2, _MIN_LOG_BYTES)
+        self._checkpoint_at[name] = max(whole_bytes // 2, _MIN_LOG_BYTES)
 
     def log_is_full(self, name: str) -> bool:
         """Return whether writes have outrun the checkpoint, so that the next one must wait for it."""
@@ -194,7 +174,7 @@ class DataFolder:
     def _write(self, change: Change) -> list[Entry]:
         """Put a change in the catalogue, and return the entry whose snapshot it makes useless, if any."""
         if isinstance(change, RowsChange):
-            self._catalogue.log_rows(change.name, change.version, change.writes, change.rows, change.values)
+            self._catalogue.log_rows(change)
             return []
         superseded = self._catalogue.entries(change.name)
         if isinstance(change, Replacement):
@@ -205,7 +185,7 @@ class DataFolder:
 
     def _account_for(self, change: Change) -> None:
         if isinstance(change, RowsChange):
-            self._count_log(change.name, change.rows.nbytes + change.values.nbytes, change.tensor_bytes)
+            self._count_log(change.name, change.rows.nbytes, change.whole_bytes)
             self._log_bytes[change.name] += (change.writes - 1) * _EMPTY_RECORD_BYTES
             return
         if isinstance(change, Replacement):
@@ -219,7 +199,7 @@ class DataFolder:
         with self._guard:
             return sorted(name for name, limit in self._checkpoint_at.items() if self._log_bytes[name] > limit)
 
-    def checkpoint(self, name: str, version: int, spec: TensorSpec, pieces: Iterable[Buffer]) -> None:
+    def checkpoint(self, name: str, version: int, spec: StoredSpec, pieces: Iterable[Buffer]) -> None:
         """Make `pieces`, the tensor as of `version`, its snapshot."""
         with self._guard:
             covered = self._log_bytes[name]

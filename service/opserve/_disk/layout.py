@@ -10,7 +10,7 @@ from opserve._disk import catalogue
 from opserve._disk.snapshots import sync_folder
 from opserve._errors import StartupError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 FORMAT, LOCK, CATALOGUE, SNAPSHOTS, RESERVE = "FORMAT", "lock", "catalogue.sqlite", "snapshots", "reserve"
 LAST_WRITE = "last-write"
 

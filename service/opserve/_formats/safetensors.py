@@ -1,11 +1,13 @@
-"""Reads the headers of safetensors files, and the index of a set of shards."""
+"""Reads and writes the headers of safetensors files, and reads the index of a set of shards."""
 
+import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from opserve_client._wire.json_data import parse_object
 from opserve_client._wire.tensors import DATATYPES, checked_shape
-from opserve_kernels._api import DType, Shape, show
+from opserve_kernels._api import DType, Shape, TensorSpec, show
 
 _DTYPES = {
     name.replace("UINT", "U").replace("INT", "I").replace("FP", "F").replace("COMPLEX", "C"): dtype
@@ -42,6 +44,26 @@ def span_of(entry: Any, data_start: int) -> Span:
         case {"dtype": str(name), "shape": shape, "data_offsets": [int(start), int(end)]} if 0 <= start <= end:
             return Span(_DTYPES[name], checked_shape(shape), data_start + start, data_start + end)
     raise ValueError(f"its entry is not valid: {show(entry)}")
+
+
+def write_header(specs: Mapping[str, TensorSpec]) -> tuple[bytes, dict[str, int]]:
+    """Return a file's header, and where each tensor starts. Wider datatypes come first, so that all are aligned."""
+    names, starts, end = {dtype: name for name, dtype in _DTYPES.items()}, {}, 0
+    for name in sorted(specs, key=lambda name: -specs[name].dtype.itemsize):
+        starts[name], end = end, end + specs[name].nbytes
+    if "__metadata__" in specs:
+        raise ValueError("the format reserves the name __metadata__")
+    entries = {
+        name: {
+            "dtype": names[spec.dtype],
+            "shape": spec.shape,
+            "data_offsets": [starts[name], starts[name] + spec.nbytes],
+        }
+        for name, spec in specs.items()
+    }
+    text = json.dumps(entries).encode()
+    text += b" " * (-(8 + len(text)) % 64)
+    return len(text).to_bytes(8, "little") + text, {name: 8 + len(text) + start for name, start in starts.items()}
 
 
 def read_shard_index(path: Path) -> dict[Path, list[str]]:

@@ -1,7 +1,7 @@
 """What each route does: it translates between HTTP and the data plane's endpoints."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ from opserve._core.tensors import copy_tensor, describe_tensor, open_tensor
 from opserve._dataplane.endpoints import Handler
 from opserve._dataplane.metadata import describe_op
 from opserve._dataplane.plane import DataPlane, exchange
+from opserve._formats.table_schema import read_schema
 from opserve._http import v1
 from opserve._http.bodies.alignment import with_tensor_aligned
 from opserve._http.bodies.compression import inflated
@@ -20,8 +21,11 @@ from opserve._http.bodies.encode import JSON, Encoded, accepted_form, check_json
 from opserve._http.receiving import read_body, read_control_json, reserve_body
 from opserve._http.request import HttpRequest
 from opserve._http.responses import json_reply
+from opserve._names import stored_table_name
 from opserve._observe.metrics import CONTENT_TYPE
-from opserve._store.resident import SnapshotLostError
+from opserve._store.resident import SnapshotLostError, SnapshotReader
+from opserve._store.table import TableReader
+from opserve._tables.requests import copy_rows, create_table, describe_table, open_rows
 from opserve_client._wire.messages import parameters_of
 from opserve_client._wire.tensors import BYTES
 from opserve_kernels._api import BOOLEAN, TEXT_COST, VARIANTS, Parameter, find_op
@@ -89,19 +93,21 @@ class Handlers(NamedTuple):
     async def remove_tensor(self, name: str) -> Encoded:
         return await self._with_tensors(self.plane.endpoints.deletion(self.context, name))
 
-    async def download_tensor(self, name: str) -> Encoded | None:
-        plane, http, context = self
-        store, accept = plane.endpoints.store, http.headers.get("accept", "")
-        if accepted_form(accept) == JSON or store.find(name).array.dtype == BYTES:
-            check_json_fits(store.find(name).array.size, store.available_bytes(context.account))
-            reply = await copy_tensor(store, name, context)
-            max_bytes = store.available_bytes(context.account)
-            return await context.compute(partial(encode, Preferences(binary=True), accept, max_bytes, reply))
+    async def _send_copy(self, copy: Awaitable[Reply]) -> Encoded:
+        reply, accept = await copy, self.http.headers.get("accept", "")
+        max_bytes = self.plane.endpoints.store.available_bytes(self.context.account)
+        return await self.context.compute(partial(encode, Preferences(binary=True), accept, max_bytes, reply))
+
+    async def _stream(
+        self, begin: Callable[[ExitStack], Awaitable[tuple[Reply, SnapshotReader | TableReader]]]
+    ) -> None:
+        _, http, context = self
         with ExitStack() as stack:
-            reply, reader = await open_tensor(store, name, context, stack)
-            parts, headers, status = download_head(reply, accept)
+            reply, reader = await begin(stack)
+            parts, headers, status = download_head(reply, http.headers.get("accept", ""))
+            length = sum(map(len, parts)) + sum(tensor.nbytes for tensor in reply.outputs.values())
             del reply  # A tensor that is replaced meanwhile must be free to go, once its reader is cut off.
-            http.start_reply(status, headers, sum(map(len, parts)) + reader.spec.nbytes)
+            http.start_reply(status, headers, length)
             await http.write(parts)
             context.is_committed, next_piece = True, partial(next, reader.pieces(), None)
             try:
@@ -110,7 +116,40 @@ class Handlers(NamedTuple):
                     del piece
             except SnapshotLostError as error:
                 _log.warning("a download was cut off: %s", error)
+
+    async def download_tensor(self, name: str) -> Encoded | None:
+        store, context = self.plane.endpoints.store, self.context
+        if accepted_form(self.http.headers.get("accept", "")) == JSON or store.find(name).array.dtype == BYTES:
+            check_json_fits(store.find(name).array.size, store.available_bytes(context.account))
+            return await self._send_copy(copy_tensor(store, name, context))
+        await self._stream(partial(open_tensor, store, name, context))
         return None
+
+    async def download_rows(self, name: str) -> Encoded | None:
+        store, context = self.plane.endpoints.store, self.context
+        if accepted_form(self.http.headers.get("accept", "")) is not None:
+            return await self._send_copy(copy_rows(store, name, context))
+        await self._stream(partial(open_rows, store, name, context))
+        return None
+
+    async def make_table(self, name: str) -> Encoded:
+        self.context.check_may_write()
+        schema = read_schema(await self._control_json())
+        return json_reply(await create_table(self.plane.endpoints.store, name, schema, self.context))
+
+    async def drop_table(self, name: str) -> Encoded:
+        return await self._with_tensors(self.plane.endpoints.table_drop(self.context, name))
+
+    async def run_verb(self, name: str, verb: str) -> Encoded:
+        return await self._with_tensors(self.plane.endpoints.verb(self.context, name, verb))
+
+    async def list_tables(self) -> Encoded:
+        tables = self.plane.endpoints.store.tables
+        return json_reply({"tables": [describe_table(name, tables[name]) for name in sorted(tables)]})
+
+    async def table_metadata(self, name: str) -> Encoded:
+        stored_name = stored_table_name(name)
+        return json_reply(describe_table(stored_name, self.plane.endpoints.store.find_table(stored_name)))
 
     async def list_tensors(self) -> Encoded:
         return json_reply({"tensors": [describe_tensor(*named) for named in self.plane.endpoints.store.all().items()]})

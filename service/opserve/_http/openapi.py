@@ -1,4 +1,4 @@
-"""The OpenAPI document: the table of routes, and a path for each op in the catalogue."""
+"""The OpenAPI document: the table of routes, and a path for each op and for each verb of a table."""
 
 import re
 from collections.abc import Iterable
@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from opserve._http.bodies.encode import JSON, NPY, Encoded
+from opserve._tables.verbs import VERBS, Verb
 from opserve_client._wire.tensors import DATATYPES, NAMES
 from opserve_kernels._api import BACKENDS, VARIANTS, OpVariant, names_of
 
@@ -48,7 +49,9 @@ _SCHEMAS = {
         parameters=_object(),
         pipeline=_object(
             "steps",
-            steps=_list(_object("name", name=_STRING, op=_STRING, model=_STRING, version=_STRING, args=_object())),
+            steps=_list(
+                _object("name", name=_STRING, op=_STRING, table=_STRING, model=_STRING, version=_STRING, args=_object())
+            ),
             outputs=_object(),
         ),
         outputs=_list(_object("name", name=_STRING, parameters=_object(binary_data={"type": "boolean"}))),
@@ -70,7 +73,8 @@ def _query(name: str, description: str, schema: Any) -> dict[str, Any]:
 
 def _op_operation(variant: OpVariant) -> dict[str, Any]:
     op = variant.op
-    tensors = {tensor.name: np.asarray(op.example[tensor.name]) for tensor in op.tensors if tensor.name in op.example}
+    given = (tensor for tensor in op.tensors if tensor.name in op.example)
+    tensors = {tensor.name: np.asarray(op.example[tensor.name], tensor.list_type) for tensor in given}
     example = {
         "inputs": [
             {
@@ -104,6 +108,22 @@ def _op_operation(variant: OpVariant) -> dict[str, Any]:
     }
 
 
+def _verb_operation(verb: Verb) -> dict[str, Any]:
+    tensors = [*verb.tensors, *["columns.NAME"] * verb.takes_columns]
+    return {
+        "operationId": f"table_{verb.name}",
+        "summary": verb.doc,
+        "description": f"Tensors: {', '.join(tensors)}.",
+        "tags": ["tables"],
+        "parameters": [
+            {"name": "name", "in": "path", "required": True, "schema": _STRING},
+            *(_query(each.name, each.doc, each.kind.schema) for each in verb.parameters),
+        ],
+        "requestBody": {"content": _BODIES},
+        "responses": {"200": _RESULT, "default": _ERROR},
+    }
+
+
 def _operation(route: "Route") -> dict[str, Any]:
     name, in_path = route.handler.__name__, re.findall("{(.*?)}", route.path)
     operation: dict[str, Any] = {
@@ -123,6 +143,7 @@ def document(routes: Iterable["Route"]) -> dict[str, Any]:
     for route in routes:
         paths.setdefault(route.path, {})[route.method.lower()] = _operation(route)
     paths |= {f"/v2/ops/{name}": {"post": _op_operation(variant)} for name, variant in VARIANTS.items()}
+    paths |= {f"/v2/tables/{{name}}/{name}": {"post": _verb_operation(verb)} for name, verb in VERBS.items()}
     return {
         "openapi": "3.1.0",
         "info": {"title": "opserve", "version": version("opserve")},

@@ -6,6 +6,7 @@ from functools import cache
 from typing import NamedTuple
 
 from opserve._formats.documents import Document
+from opserve._formats.table_schema import TableDefinition
 from opserve._http import openapi, v1
 from opserve._http.bodies.encode import Encoded
 from opserve._http.handlers import Handlers
@@ -58,6 +59,13 @@ ROUTES = [
     Route("GET", "/v2/tensors/{name}", Handlers.download_tensor, "tensors", ("tensor", "get")),
     Route("PUT", "/v2/tensors/{name}", Handlers.upload_tensor, "tensors", ("tensor", "put"), True),
     Route("DELETE", "/v2/tensors/{name}", Handlers.remove_tensor, "tensors", ("tensor", "delete")),
+    Route("GET", "/v2/tables", Handlers.list_tables, "tables", ("table", "get")),
+    Route("GET", "/v2/tables/{name}", Handlers.table_metadata, "tables", ("table", "get")),
+    Route("GET", "/v2/tables/{name}/rows", Handlers.download_rows, "tables", ("table", "rows")),
+    Route("PUT", "/v2/tables/{name}", Handlers.make_table, "tables", ("table", "create"), body=TableDefinition),
+    Route("DELETE", "/v2/tables/{name}", Handlers.drop_table, "tables", ("table", "drop")),
+    # The document has a path for each verb instead.
+    Route("POST", "/v2/tables/{name}/{verb}", Handlers.run_verb, None, ("table", "")),
     Route("POST", "/v2/repository/index", Handlers.repository_index, "repository", _REPOSITORY),
     Route("POST", "/v2/repository/models/{name}/load", Handlers.load_model, "repository", _REPOSITORY),
     Route("POST", "/v2/repository/models/{name}/unload", Handlers.unload_model, "repository", _REPOSITORY),

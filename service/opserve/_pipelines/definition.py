@@ -42,6 +42,7 @@ class InputDefinition(Document):
 class StepDefinition(Document):
     name: Any = None
     op: str | None = None
+    table: str | None = None  # With this, the op is one of the table's verbs.
     model: str | None = None
     version: Annotated[str | None, BeforeValidator(lambda given: None if given is None else str(given))] = None
     args: dict[str, Any] = Field(default_factory=dict)
@@ -52,6 +53,8 @@ class StepDefinition(Document):
             raise ValueError(f"needs a name that matches {_STEP_NAME.pattern}, not {show(self.name)}")
         if (self.op is None) == (self.model is None) or (self.op is not None and self.version is not None):
             raise ValueError("needs either an op, or a model and perhaps its version")
+        if self.table is not None and self.op is None:
+            raise ValueError("has a table, so it needs that table's verb as its op, and no model")
         return self
 
 

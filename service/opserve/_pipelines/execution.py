@@ -4,6 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from opserve._core.backends import BackendChoice
 from opserve._core.context import LONG_TEXT_BYTES, RequestContext
 from opserve._core.controls import Controls, resident_arguments, resident_name, split_controls
@@ -16,9 +18,11 @@ from opserve._pipelines.programs import Linked, Programs, Usage
 from opserve._pipelines.run import Run
 from opserve._pipelines.saved import SavedPipeline
 from opserve._pipelines.steps import ModelStep, OpStep
+from opserve._pipelines.table_step import TableStep
 from opserve._store.store import Store
 from opserve._store.transaction import Transaction, WriteIntent
-from opserve_kernels._api import InvalidArgumentError, OpError, show
+from opserve._tables.writing import commit
+from opserve_kernels._api import INT64, InvalidArgumentError, OpError, show
 
 
 class PipelineCall(NamedTuple):
@@ -51,9 +55,9 @@ def _check(
         if controls.if_version not in (None, target.if_version):
             raise InvalidArgumentError("the request and its last step give different values of if_version")
         controls = controls._replace(if_version=target.if_version)
-    name = target.name if target else None
+    name, is_table = (target.name, target.is_table) if target else (None, False)
     is_blind = program.writes_blindly and name not in references.values()
-    write = write_intent(name, controls, request, context, meaning, references, is_blind=is_blind)
+    write = write_intent(name, controls, request, context, meaning, references, is_blind=is_blind, is_table=is_table)
     return PipelineCall(program, references, controls.backend, write, reply)
 
 
@@ -84,6 +88,13 @@ async def run_pipeline(
 ) -> Reply:
     program, references, backend, write, reply = call
 
+    async def begin_reply(run: Run) -> None:
+        """Fill in what is known before the write, and make sure that it can be sent."""
+        reply.outputs = await context.compute(run.outputs)
+        reply.parameters["backend"] = ",".join(run.state.backends_used)
+        if reply.outputs and request.check_encodable:
+            await context.compute(partial(request.check_encodable, reply))
+
     async def run_program(transaction: Transaction) -> Reply:
         backends = BackendChoice(backend, default_backend, transaction)
         max_bytes = store.available_bytes(context.account)
@@ -94,17 +105,19 @@ async def run_pipeline(
             reply.parameters = {"backend": ",".join(run.state.backends_used), **versions_read(transaction)}
             return reply
         step = program.steps[-1]
-        assert isinstance(step, OpStep)
         try:
+            if isinstance(step, TableStep):
+                keyed = await context.compute(partial(run.check_table_write, step, version := np.zeros((), INT64)))
+                await begin_reply(run)
+                return await commit(keyed, transaction, reply, version.fill)
+            assert isinstance(step, OpStep)
             bound = await context.compute(partial(run.check_write, step))
-            reply.outputs = await context.compute(run.outputs)
-            reply.parameters["backend"] = ",".join(run.state.backends_used)
-            if reply.outputs and request.check_encodable:
-                await context.compute(partial(request.check_encodable, reply))
+            await begin_reply(run)
             backends = step.backends(run.state)
             return await write_result(store, context, transaction, bound, backends, program.write.in_place, reply)
         except OpError as error:
             raise in_step(step.label, error) from None
 
-    reads, runs_a_model = [*program.residents, *references.values()], ModelStep in map(type, program.steps)
+    reads = [*program.residents, *program.tables, *references.values()]
+    runs_a_model = ModelStep in map(type, program.steps)
     return await in_transaction(store, context, reads, write, run_program, may_be_small=not runs_a_model)

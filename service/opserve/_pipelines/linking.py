@@ -1,18 +1,23 @@
 """Resolves a definition's names into one flat list of steps over numbered slots. Saved pipelines are inlined."""
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from opserve._core.controls import expected_version, out_name, resident_name
+from opserve._core.searches import NEAREST
 from opserve._core.writes import written_name
 from opserve._models.runnable import RunnableModel
 from opserve._models.signature import check_inputs
-from opserve._names import OP_MODEL_PREFIX, check_tensor_name
+from opserve._names import OP_MODEL_PREFIX, check_tensor_name, stored_table_name, table_and_verb
 from opserve._pipelines.definition import MAX_STEPS, Definition, StepDefinition
 from opserve._pipelines.saved import SavedPipeline
-from opserve._pipelines.steps import ModelStep, OpStep, SignatureStep, Step
+from opserve._pipelines.steps import ModelStep, NearestStep, OpStep, SignatureStep, Step
+from opserve._pipelines.table_step import VERSION, TableStep
+from opserve._tables.filters import references_in
+from opserve._tables.requests import check_controls
+from opserve._tables.verbs import COLUMN_PREFIX, find_verb, with_flat_columns
 from opserve_kernels._api import (
     NATIVE,
     InvalidArgumentError,
@@ -37,6 +42,7 @@ class FinalWrite:
     name: str
     in_place: bool
     if_version: int | None
+    is_table: bool = False
 
 
 @dataclass(slots=True)
@@ -53,8 +59,15 @@ class Program:
     saved_bytes: int = 0  # This is the length of the saved pipelines that it includes.
 
     @property
+    def tables(self) -> list[str]:
+        """Return the stored name of each step's table."""
+        return [step.table for step in self.steps if isinstance(step, TableStep)]
+
+    @property
     def writes_blindly(self) -> bool:
         """Return whether the last step updates rows of a tensor that nothing else reads, not even as its result."""
+        if self.write and self.write.is_table:
+            return self.tables.count(self.write.name) == 1
         if self.write is None or not isinstance(last := self.steps[-1], OpStep) or last.allocates:
             return False
         used = [*self.outputs.values(), *(slot for step in self.steps for slot in step.operands.values())]
@@ -68,9 +81,10 @@ def in_step(label: str, error: OpError) -> OpError:
 class _Scope:
     """The names that one pipeline's references can use."""
 
-    def __init__(self, inputs: Mapping[str, int]) -> None:
-        self.inputs = inputs
-        self.steps: dict[str, Mapping[str, int]] = {}
+    def __init__(self, inputs: Mapping[str, int], free_slots: Iterator[int]) -> None:
+        self.inputs, self._free_slots = inputs, free_slots
+        self.steps: dict[str, dict[str, int]] = {}
+        self.giving_columns: set[str] = set()  # Only the run can tell which columns these steps have.
 
     def slot(self, reference: str) -> int:
         if reference in self.inputs:
@@ -80,10 +94,15 @@ class _Scope:
             hint = suggest(name, [*self.inputs, *self.steps])
             raise InvalidArgumentError(f"{show('$' + reference)} is no input and no earlier step{hint}")
         results = self.steps[name]
-        if not dot and len(results) == 1:
+        if name in self.giving_columns and output.startswith(COLUMN_PREFIX):
+            return results.setdefault(output, next(self._free_slots))
+        if not dot and len(results) == 1 and name not in self.giving_columns:
             return next(iter(results.values()))
         if not dot or output not in results:
-            choices = ", ".join(f"${name}.{each}" for each in results) or "nothing"
+            choices = (
+                ", ".join(f"${name}.{each}" for each in [*results, *["columns.NAME"] * (name in self.giving_columns)])
+                or "nothing"
+            )
             raise InvalidArgumentError(f"{show('$' + reference)} names no one output; step {name!r} gives {choices}")
         return results[output]
 
@@ -120,7 +139,7 @@ class _Linker:
         if definition.ports is not None:
             check_inputs(definition.ports, dict.fromkeys(inputs))
             self.program.steps.append(SignatureStep(label, inputs, {}, definition.ports))
-        scope = _Scope(inputs)
+        scope = _Scope(inputs, self._slots)
         for step in definition.steps:
             try:
                 if step.name in scope.steps or step.name in inputs:
@@ -135,12 +154,14 @@ class _Linker:
             for name, value in definition.outputs.items()
         }
 
-    def _step(self, step: StepDefinition, scope: _Scope, label: str, within: tuple[str, ...]) -> Mapping[str, int]:
+    def _step(self, step: StepDefinition, scope: _Scope, label: str, within: tuple[str, ...]) -> dict[str, int]:
         self._step_count += 1
         if self._step_count > MAX_STEPS:
             raise TooLargeError(f"with those of saved pipelines, there are more steps than the limit of {MAX_STEPS}")
         if self.program.write is not None:
             raise InvalidArgumentError(f"only the last step may write, but {self.program.steps[-1].label} does")
+        if parts := table_and_verb(step.model or "") if step.table is None else (step.table, step.op or ""):
+            return self._table_step(step, *parts, scope, label)
         if step.model is None or step.model.startswith(OP_MODEL_PREFIX):
             return self._op_step(step, scope, label)
         version, model = self._find_model(step.model, step.version)
@@ -160,7 +181,7 @@ class _Linker:
         self.program.saved_bytes += model.text_bytes
         return self.link(model.definition, operands, label, path)
 
-    def _op_step(self, step: StepDefinition, scope: _Scope, label: str) -> Mapping[str, int]:
+    def _op_step(self, step: StepDefinition, scope: _Scope, label: str) -> dict[str, int]:
         variant = find_op(
             step.op if step.model is None and step.op else (step.model or "").removeprefix(OP_MODEL_PREFIX)
         )
@@ -178,13 +199,34 @@ class _Linker:
                 literals[name] = None
         check_given(variant.op, literals, operands)
         results = self._new_slots(variant.op.outputs)
-        linked = OpStep(
+        linked = (NearestStep if variant.op is NEAREST else OpStep)(
             label, operands, results, variant, literals, None if backend is None else backend_named(backend)
         )
         if self.program.write and self.program.write.in_place:
             linked.backend = NATIVE
         linked.allocates = not (self.program.write and self.program.write.in_place and variant.op.row_update)
         self.program.steps.append(linked)
+        return results
+
+    def _table_step(self, step: StepDefinition, table: str, op: str, scope: _Scope, label: str) -> dict[str, int]:
+        verb, name = find_verb(op), stored_table_name(table)
+        literals, operands = with_flat_columns(verb, step.args), {}
+        backend, if_version = literals.pop("backend", None), expected_version(literals.pop("if_version", None))
+        check_controls(None if backend is None else backend_named(backend), literals.pop("out", None))
+        if verb.writes:
+            self.program.write = FinalWrite(name, True, if_version, is_table=True)
+        elif if_version is not None:
+            raise InvalidArgumentError("if_version is for a step that writes")
+        for argument, value in list(literals.items()):
+            if (slot := self._reference(value, scope, label)) is not None:
+                operands[argument], literals[argument] = slot, None
+        for reference in references_in(literals.get("filter")):
+            operands[reference] = self._required_reference("a filter's value", reference, scope, label)
+        verb.read_parameters(literals, operands)
+        if verb.gives_columns:
+            scope.giving_columns.add(step.name)
+        results = self._new_slots(verb.outputs or [VERSION])
+        self.program.steps.append(TableStep(label, operands, results, name, verb, literals))
         return results
 
 
@@ -196,5 +238,5 @@ def link(
     program = linker.program
     program.outputs = linker.link(definition, program.inputs, "", (saved_as,) if saved_as else ())
     if not program.outputs and program.write is None:
-        raise InvalidArgumentError("a pipeline needs outputs, unless its last step writes a resident tensor")
+        raise InvalidArgumentError("a pipeline needs outputs, unless its last step writes a resident tensor or a table")
     return program

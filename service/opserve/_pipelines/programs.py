@@ -35,7 +35,9 @@ def _free_names(definition: Definition) -> Sequence[str]:
     if definition.ports is not None:
         return [port.name for port in definition.ports]
     steps = {step.name for step in definition.steps}
-    values = (value for step in definition.steps for value in step.args.values() if isinstance(value, str))
+    given = (value for step in definition.steps for value in step.args.values())
+    nested = (each for value in given for each in (value.values() if isinstance(value, dict) else [value]))
+    values = (value for value in nested if isinstance(value, str))
     return [value[1:] for value in values if value.startswith("$") and value[1:].partition(".")[0] not in steps]
 
 
@@ -70,7 +72,7 @@ class Programs:
 
     def _link_sent(self, document: Any, usage: Usage) -> Linked:
         definition = read_definition(document)
-        steps = [(step.name, step.op, step.model, step.version, step.args) for step in definition.steps]
+        steps = [(step.name, step.op, step.model or step.table, step.version, step.args) for step in definition.steps]
         return Linked(self._program(definition, usage, None), [steps, definition.outputs])
 
     def _program(self, definition: Definition, usage: Usage, saved_as: str | None) -> Program:

@@ -8,7 +8,9 @@ from opserve._core.backends import BackendChoice
 from opserve._core.context import RequestContext
 from opserve._pipelines.linking import Program, in_step
 from opserve._pipelines.planning import plan
-from opserve._pipelines.steps import ModelStep, OpStep, RunState, SignatureStep, Step
+from opserve._pipelines.steps import OpStep, RunState, Step, Waiting
+from opserve._pipelines.table_step import VERSION, TableStep
+from opserve._store.table import KeyedWrite
 from opserve._store.transaction import Transaction
 from opserve_kernels._api import Array, BoundOp, OpError, TensorSpec, charge_memory, check_fits, may_scan, on_host
 
@@ -37,8 +39,8 @@ class Run:
     ) -> None:
         assert backends.transaction is not None
         may_scan(_STEP_BYTES * len(program.steps))
-        self._program, self._transaction, self._context = program, backends.transaction, context
-        self._residents = _read_residents(program, references, self._transaction)
+        self._program, self._context = program, context
+        self._residents = _read_residents(program, references, backends.transaction)
         self._values: dict[int, Any] = self._residents | {program.inputs[name]: each for name, each in inputs.items()}
         self.state = RunState(backends, max_bytes, plan(program, self._values, max_bytes))
         self._held_beside = context.account.held
@@ -67,22 +69,23 @@ class Run:
                 self.state.available_bytes += self._sizes.pop(slot, 0)
         self._done += 1
 
-    def _run_ops(self, count: int) -> None:
-        """Run steps up to the next model. If one proves too slow for this thread, another call goes on from it."""
-        while self._done < count and isinstance(step := self._program.steps[self._done], OpStep | SignatureStep):
+    def _run_until_waiting(self, count: int) -> Waiting | None:
+        """Run steps until one must wait. If one proves too slow for this thread, another call goes on from it."""
+        while self._done < count:
             may_scan(_STEP_BYTES)
-            self._finish(step, step.run(self._operands(step), self.state))
+            step = self._program.steps[self._done]
+            if callable(results := step.run(self._operands(step), self.state)):
+                return results
+            self._finish(step, results)
+            del results
+        return None
 
     async def run_steps(self, count: int) -> None:
         try:
             while self._done < count:
-                if isinstance(step := self._program.steps[self._done], ModelStep):
-                    self.state.backends_used[step.model.backend] = None
-                    arguments = self._operands(step), step.wanted, self.state.available_bytes, self._transaction
-                    self._finish(step, await step.model.infer(*arguments, self._context))
-                    del arguments
-                else:
-                    await self._context.compute(partial(self._run_ops, count))
+                if waiting := await self._context.compute(partial(self._run_until_waiting, count)):
+                    self._finish(self._program.steps[self._done], await waiting(self._context))
+                    del waiting
         except OpError as error:
             raise in_step(self._program.steps[self._done].label, error) from None
 
@@ -93,6 +96,12 @@ class Run:
             check_fits(bound.plan.out, self.state.available_bytes)
             self._keep(step, step.compute(bound, self.state))
         return bound
+
+    def check_table_write(self, step: TableStep, version: Array) -> KeyedWrite:
+        """Check the last step. Its result is `version`, which the commit fills in."""
+        write = step.check_write(self._operands(step), self.state)
+        self._keep(step, {VERSION: version})
+        return write
 
     def outputs(self) -> dict[str, Array]:
         self._count_intermediates()

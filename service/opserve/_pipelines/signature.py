@@ -5,6 +5,7 @@ from contextlib import suppress
 
 import numpy as np
 
+from opserve._formats.table_schema import Schema
 from opserve._models.signature import Port
 from opserve._pipelines.linking import FindModel, Program, in_step, link
 from opserve._pipelines.planning import follow
@@ -26,7 +27,7 @@ def _declared(program: Program, saved: SavedPipeline) -> dict[int, TensorSpec]:
 
 
 def _trial(
-    program: Program, given: Mapping[int, TensorSpec], size: int, number: int
+    program: Program, given: Mapping[int, TensorSpec], size: int, number: int, schemas: Mapping[str, Schema]
 ) -> tuple[list[Known], list[OpError]]:
     """Return the outputs and the errors if every free size were `size`, and every referenced parameter `number`."""
 
@@ -40,7 +41,9 @@ def _trial(
         if isinstance(step, OpStep):
             operands |= {name: np.array(number) for name in operands if name not in step.variant.op.tensor_names}
         try:
-            results = step.plan(operands, Planning(_NO_LIMIT, lambda model, inputs: model.declared_outputs(inputs)))
+            results = step.plan(
+                operands, Planning(_NO_LIMIT, lambda model, inputs: model.declared_outputs(inputs), schemas)
+            )
         except OpError as error:
             errors.append(in_step(step.label, error))
             continue
@@ -54,7 +57,7 @@ def check_runnable(name: str, version: int, saved: SavedPipeline, find_model: Fi
     declared = _declared(program, saved)
     follow(program.steps, declared, Planning(_NO_LIMIT))
     for size in (1, _TRIAL_SIZE):  # Other sizes may cure any error but one of datatypes.
-        for error in _trial(program, declared, size, 1)[1]:
+        for error in _trial(program, declared, size, 1, {})[1]:
             if isinstance(error, DatatypeError):
                 raise error
 
@@ -65,7 +68,8 @@ def output_ports(program: Program, saved: SavedPipeline, store: Store) -> list[P
     for name, slot in program.residents.items():
         with suppress(OpError):
             given[slot] = TensorSpec(store.find(name).array.dtype, store.find(name).array.shape)
-    trials = (_trial(program, given, _TRIAL_SIZE * factor, factor)[0] for factor in (1, 2))
+    schemas = {name: table.schema for name in program.tables if (table := store.tables.get(name))}
+    trials = (_trial(program, given, _TRIAL_SIZE * factor, factor, schemas)[0] for factor in (1, 2))
     return [
         Port(name, one.dtype, tuple(a if a == b else None for a, b in zip(one.shape, two.shape, strict=True)))
         if one is not None and two is not None and len(one.shape) == len(two.shape)

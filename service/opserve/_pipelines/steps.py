@@ -1,14 +1,20 @@
 """The kinds of step. A linked program serves many requests at once, so no run changes a step."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeAlias
 
 from opserve._core.backends import BackendChoice
+from opserve._core.context import RequestContext
+from opserve._core.searches import run_nearest
+from opserve._formats.table_schema import Schema
 from opserve._models.runnable import RunnableModel
 from opserve._models.signature import Port, check_inputs
+from opserve._store.transaction import Transaction
 from opserve_kernels._api import (
+    NATIVE,
     UNKNOWN,
     BoundOp,
     OpVariant,
@@ -23,6 +29,8 @@ from opserve_kernels._api import (
 
 # Before the run, a value is at hand, or its shape is known in whole or in part, or nothing is.
 Known: TypeAlias = TensorOrSpec | None
+# A step that takes a turn in a queue returns this in place of its results, to be awaited on the event loop.
+Waiting: TypeAlias = Callable[[RequestContext], Awaitable[Mapping[str, Any]]]
 
 
 def has_shape(value: Known) -> bool:
@@ -35,6 +43,7 @@ class Planning:
 
     available_bytes: int
     model_outputs: Callable[[RunnableModel, Mapping[str, Known]], Mapping[str, TensorSpec]] = lambda model, inputs: {}
+    schemas: Mapping[str, Schema] = field(default_factory=dict)  # These go by their tables' stored names.
     bound: dict[int, BoundOp] = field(default_factory=dict)
 
 
@@ -46,6 +55,11 @@ class RunState:
     available_bytes: int  # The next result may take this much.
     planned: dict[int, BoundOp]
     backends_used: dict[str, None] = field(default_factory=dict)
+
+    @property
+    def transaction(self) -> Transaction:
+        assert self.backends.transaction is not None
+        return self.backends.transaction
 
 
 @dataclass(slots=True)
@@ -59,6 +73,9 @@ class Step(ABC):
     @abstractmethod
     def plan(self, known: Mapping[str, Known], planning: Planning) -> Mapping[str, TensorSpec]:
         """Check what can be checked, and return what is then known of the results."""
+
+    @abstractmethod
+    def run(self, values: Mapping[str, Any], state: RunState) -> Mapping[str, Any] | Waiting: ...
 
 
 @dataclass(slots=True)
@@ -105,8 +122,19 @@ class OpStep(Step):
             bound = bind(self.variant, self.literals | arguments)
         return check_values(bound, state.available_bytes if self.allocates else bound.plan.out.nbytes)
 
-    def run(self, values: Mapping[str, Any], state: RunState) -> Mapping[str, Any]:
+    def run(self, values: Mapping[str, Any], state: RunState) -> Mapping[str, Any] | Waiting:
         return self.compute(self.check(values, state), state)
+
+
+class NearestStep(OpStep):
+    """A `nearest`, which may share its pass with those of other requests."""
+
+    def run(self, values: Mapping[str, Any], state: RunState) -> Mapping[str, Any] | Waiting:
+        bound = self.check(values, state)
+        if self.backends(state).named not in (None, NATIVE):
+            return self.compute(bound, state)
+        state.backends_used[NATIVE] = None
+        return partial(run_nearest, bound.on_host(), state.transaction)
 
 
 @dataclass(slots=True)
@@ -134,3 +162,7 @@ class ModelStep(Step):
         check_inputs([*self.model.inputs, *self.model.optional_inputs], inputs)
         outputs = planning.model_outputs(self.model, inputs)
         return self.model.declared.from_model(outputs) if goes_by_config else outputs
+
+    def run(self, values: Mapping[str, Any], state: RunState) -> Waiting:
+        state.backends_used[self.model.backend] = None
+        return partial(self.model.infer, values, self.wanted, state.available_bytes, state.transaction)

@@ -3,9 +3,10 @@
 import asyncio
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
+from weakref import WeakValueDictionary
 
 from opserve._errors import OverloadedError
 from opserve._scheduler.queues import Job, Queue
@@ -26,7 +27,7 @@ class WorkQueue(Queue[Job[Any]]):
 
 class Scheduler:
     def __init__(self, cores: int, max_queued: int) -> None:
-        self._cores, workers = cores, 4 * cores + 4
+        self.cores, workers = cores, 4 * cores + 4
         self._work_queues = {
             # Light work has more workers than there are cores, since some of it waits for the disk.
             (False, False): WorkQueue(workers, 0, LIGHT_BYTES, may_spin=False),
@@ -34,6 +35,7 @@ class Scheduler:
             (True, False): WorkQueue(cores, 1, math.inf, may_spin=False),
             (True, True): WorkQueue(1, cores, math.inf, may_spin=True),
         }
+        self._queues_by_kind: WeakValueDictionary[Hashable, Queue[Any]] = WeakValueDictionary()
         self._threads = ThreadPoolExecutor(_MAX_THREADS, "opserve-worker")
         self._max_jobs = workers + max_queued
         self._rotation: dict[Queue[Any], None] = {}  # These have jobs waiting, and the first has the next turn.
@@ -42,6 +44,10 @@ class Scheduler:
 
     def queue_for(self, scan_bytes: int, spins: bool = False) -> WorkQueue:
         return self._work_queues[scan_bytes > LIGHT_BYTES, spins]
+
+    def queue_of(self, kind: Hashable, make: Callable[[], Queue[Any]]) -> Queue[Any]:
+        """Return the queue for jobs that can run as one. It lasts while any of them is waiting or running."""
+        return self._queues_by_kind.get(kind) or self._queues_by_kind.setdefault(kind, make())
 
     def check_room(self) -> None:
         if self._running_jobs + self.queued >= self._max_jobs:
@@ -52,7 +58,7 @@ class Scheduler:
         if not queue.running:
             return True
         load = self._load - queue.load(queue.running) + queue.load(queue.running + 1)
-        return queue.running < queue.max_running and (not queue.threads or load <= self._cores)
+        return queue.running < queue.max_running and (not queue.threads or load <= self.cores)
 
     def submit(self, queue: Queue[Any], job: Job[Any]) -> None:
         queue.waiting.append(job)

@@ -1,1 +1,1 @@
-"""Resident tensors in memory: their locks, versions, budget, and the steady views that downloads read."""
+"""Resident tensors and keyed tables in memory: their locks, versions, budget, and the steady views of downloads."""

@@ -71,6 +71,9 @@ class Lease:
         heir, self.nbytes = Lease(self._budget, self.nbytes), 0
         return heir
 
+    def absorb(self, other: "Lease") -> None:
+        self.nbytes, other.nbytes = self.nbytes + other.nbytes, 0
+
     def release(self) -> None:
         self.try_resize(0)
 

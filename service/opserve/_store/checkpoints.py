@@ -1,4 +1,4 @@
-"""Replaces a tensor's snapshot once its log has grown, which bounds the folder and the time to restart."""
+"""Replaces a tensor's or a table's snapshot once its log has grown, which bounds the folder and the time to restart."""
 
 import asyncio
 import logging
@@ -10,6 +10,7 @@ from opserve._disk.folder import DataFolder
 from opserve._errors import NotFoundError
 from opserve._scheduler.context import WorkContext
 from opserve._store.resident import SnapshotLostError, SnapshotReader
+from opserve._store.table import TableReader
 
 if TYPE_CHECKING:
     from opserve._store.transaction import Transaction
@@ -90,13 +91,13 @@ class Checkpointer:
         with suppress(NotFoundError):
             try:
                 async with self._lock(name) as transaction:
-                    reader = transaction.open_reader(transaction.read(name))
+                    reader = transaction.open_stored(name)
                 await asyncio.to_thread(self._save, name, reader)
             except SnapshotLostError:  # There is no memory for the rows written meanwhile, so writers must wait.
                 async with self._lock(name) as transaction:
-                    await asyncio.to_thread(self._save, name, transaction.open_reader(transaction.read(name)))
+                    await asyncio.to_thread(self._save, name, transaction.open_stored(name))
 
-    def _save(self, name: str, reader: SnapshotReader) -> None:
+    def _save(self, name: str, reader: SnapshotReader | TableReader) -> None:
         with reader:
             if not self._stopping.is_set():
                 self._folder.checkpoint(name, reader.version, reader.spec, reader.pieces())

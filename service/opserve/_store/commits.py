@@ -5,44 +5,81 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Self, TypeAlias
 
 from opserve._disk.catalogue import IdempotencyRecord
-from opserve._disk.folder import Change, DataFolder, RowsChange
+from opserve._disk.changes import Change, RowsChange, TensorRows
+from opserve._disk.folder import DataFolder
 from opserve._scheduler.queues import Job, Queue
 from opserve._scheduler.scheduler import Scheduler
+from opserve._store.budget import MemoryAccount
 from opserve._store.resident import Resident
+from opserve._store.table import KeyedWrite, Table
 from opserve_kernels._api import Allowance, RowWrite, preview, run_within
 
 _MAX_WRITES = 100  # One SQL statement takes a row for each, and old versions of SQLite bind at most 999 values.
 _MAX_BYTES = 1 << 23
 _QUIET_ROUNDS = 3  # A request takes two rounds of the loop to get from its socket to this queue.
 _MAX_GATHERING_SECONDS = 0.01
+# Once a write's version is settled, this gives what to keep for a retry of it.
+RecordFor: TypeAlias = Callable[[int], IdempotencyRecord | None]
 
 
 class Commit(Job[None]):
-    """One write. Once its version is settled, `record_for` gives what to keep for a retry of it."""
+    """One write. Those to one name are logged as one, so they must be of one `kind`."""
 
-    def __init__(self, name: str, record_for: Callable[[int], IdempotencyRecord | None], nbytes: int) -> None:
+    def __init__(self, name: str, record_for: RecordFor, nbytes: int, kind: object = None) -> None:
         super().__init__(lambda: None)
-        self.name, self.record_for, self.nbytes = name, record_for, nbytes
+        self.name, self.record_for, self.nbytes, self.kind = name, record_for, nbytes, kind
+
+    def prepare(self, writes: Sequence[Self]) -> tuple[Change, Callable[[], object]]:
+        """Return the change that this write and the next make together, and what applies it in memory afterwards."""
+        raise NotImplementedError
 
 
-class TensorCommit(Commit):
-    """The replacement or the deletion of a whole tensor, which its request holds exclusively."""
+class WholeCommit(Commit):
+    """The replacement or the deletion of a whole tensor or table, which its request holds exclusively."""
 
-    def __init__(self, change: Change, record_for: Callable[[int], IdempotencyRecord | None]) -> None:
+    def __init__(self, change: Change, record_for: RecordFor) -> None:
         super().__init__(change.name, record_for, 0)
-        self.change = change
+        self._change = change
+
+    def prepare(self, writes: Sequence[Self]) -> tuple[Change, Callable[[], object]]:
+        return self._change, lambda: None
 
 
 class RowsCommit(Commit):
-    """An update of some rows. Those of one tensor get their versions in the order in which they were queued."""
+    """An update of some rows of a tensor."""
+
+    def __init__(self, name: str, resident: Resident, update: RowWrite, record_for: RecordFor) -> None:
+        super().__init__(name, record_for, update.nbytes, update.table.shape)
+        self._resident, self._update = resident, update
+
+    def prepare(self, writes: Sequence[Self]) -> tuple[Change, Callable[[], object]]:
+        resident, rows = self._resident, TensorRows(*preview([write._update for write in writes]))
+        change = RowsChange(self.name, resident.version + len(writes), len(writes), rows, resident.array.nbytes)
+
+        def apply() -> None:
+            resident.set_rows(*rows)
+            resident.version = change.version
+
+        return change, apply
+
+
+class KeysCommit(Commit):
+    """A write to some keys of a table. If the table must grow, the first write's account asks for the memory."""
 
     def __init__(
-        self, name: str, resident: Resident, update: RowWrite, record_for: Callable[[int], IdempotencyRecord | None]
+        self, name: str, table: Table, write: KeyedWrite, account: MemoryAccount, record_for: RecordFor
     ) -> None:
-        super().__init__(name, record_for, update.nbytes)
-        self.resident, self.update = resident, update
+        super().__init__(name, record_for, write.nbytes, write.kind)
+        self._table, self._write, self._account = table, write, account
+
+    def prepare(self, writes: Sequence[Self]) -> tuple[Change, Callable[[], object]]:
+        table, version = self._table, self._table.version + len(writes)
+        prepared = table.prepare([write._write for write in writes], self._account)
+        change = RowsChange(self.name, version, len(writes), prepared.change, prepared.table_bytes)
+        return change, partial(table.apply, prepared, version)
 
 
 class CommitQueue(Queue[Commit]):
@@ -62,7 +99,7 @@ class CommitQueue(Queue[Commit]):
         self._scheduler.dispatch()
 
     def take(self) -> Sequence[Commit]:
-        """Take the writes at the front. Those to one tensor are logged as one, so they must agree on what a row is."""
+        """Take the writes at the front. Those to one name get their versions in this order."""
         if not self._is_gathered:
             if not self._is_gathering:
                 self._is_gathering = True
@@ -70,21 +107,20 @@ class CommitQueue(Queue[Commit]):
             return []
         self._is_gathered = False
         taken: list[Commit] = []
-        shapes: dict[str, object] = {}
+        kinds: dict[str, object] = {}
         nbytes = 0
         while self.waiting and len(taken) < _MAX_WRITES:
             nbytes += (write := self.waiting[0]).nbytes
-            shape = isinstance(write, RowsCommit) and write.update.table.shape
-            if taken and (nbytes > _MAX_BYTES or shapes.get(write.name, shape) != shape):
+            if taken and (nbytes > _MAX_BYTES or kinds.get(write.name, write.kind) != write.kind):
                 break
-            shapes[write.name] = shape
+            kinds[write.name] = write.kind
             taken.append(self.waiting.popleft())
         return taken
 
     def run(self, jobs: Sequence[Commit]) -> None:
         try:
             # With an allowance, a loop that is not compiled yet is an error, and holds no other write up.
-            changes = run_within(Allowance(), partial(self._commit, jobs))
+            steps = run_within(Allowance(), partial(self._commit, jobs))
         except Exception as error:
             if len(jobs) == 1:
                 jobs[0].outcome = error
@@ -92,28 +128,21 @@ class CommitQueue(Queue[Commit]):
                 for job in jobs:
                     self.run([job])
             return
-        for resident, change in changes:
-            resident.set_rows(change.rows, change.values)
-            resident.version = change.version
+        for apply in steps:
+            apply()
         for job in jobs:
             job.outcome = [None]
 
-    def _commit(self, jobs: Sequence[Commit]) -> list[tuple[Resident, RowsChange]]:
-        """Make the writes durable, and return the rows that must then change in memory."""
-        whole = [job for job in jobs if isinstance(job, TensorCommit)]
-        records = [job.record_for(job.change.version) for job in whole]
-        by_tensor: dict[Resident, list[RowsCommit]] = {}
+    def _commit(self, jobs: Sequence[Commit]) -> list[Callable[[], object]]:
+        """Make the writes durable, and return the steps that must then change the memory."""
+        by_name: dict[str, list[Commit]] = {}
         for job in jobs:
-            if isinstance(job, RowsCommit):
-                by_tensor.setdefault(job.resident, []).append(job)
-        updated = []
-        for resident, writes in by_tensor.items():
-            rows, values = preview([write.update for write in writes])
-            records += [write.record_for(version) for version, write in enumerate(writes, resident.version + 1)]
-            version = resident.version + len(writes)
-            updated.append(
-                (resident, RowsChange(writes[0].name, version, len(writes), rows, values, resident.array.nbytes))
-            )
-        changes = [*(job.change for job in whole), *(change for _, change in updated)]
-        self._folder.commit(changes, [record for record in records if record is not None])
-        return updated
+            by_name.setdefault(job.name, []).append(job)
+        prepared = [writes[0].prepare(writes) for writes in by_name.values()]
+        records = [
+            write.record_for(version)
+            for writes, (change, _) in zip(by_name.values(), prepared, strict=True)
+            for version, write in enumerate(writes, change.version - len(writes) + 1)
+        ]
+        self._folder.commit([change for change, _ in prepared], [record for record in records if record is not None])
+        return [apply for _, apply in prepared]

@@ -1,26 +1,28 @@
-"""The resident tensors, and the transactions through which requests reach them."""
+"""The resident tensors and keyed tables, and the transactions through which requests reach them."""
 
 from collections.abc import AsyncIterator, Iterable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
 
 from opserve._disk.catalogue import IdempotencyRecord
 from opserve._disk.folder import DataFolder
-from opserve._disk.snapshots import Snapshot
+from opserve._disk.snapshots import Snapshot, StoredSpec
 from opserve._errors import ConflictError, NotFoundError, StartupError
-from opserve._names import check_tensor_name
+from opserve._names import TABLE_PREFIX, check_tensor_name
 from opserve._scheduler.context import WorkContext
 from opserve._scheduler.scheduler import Scheduler
 from opserve._settings import Settings
-from opserve._store.budget import Budget, Lease, MemoryAccount
+from opserve._store.budget import Budget, MemoryAccount
 from opserve._store.checkpoints import Checkpointer
 from opserve._store.commits import CommitQueue
 from opserve._store.device_copies import DeviceCopies
 from opserve._store.idempotency import IdempotencyRecords, RecentKeys
 from opserve._store.locks import Mode, NameLocks
-from opserve._store.resident import Resident, SnapshotReader, allocate
+from opserve._store.resident import Resident, SnapshotReader
+from opserve._store.restoring import restore_table, restore_tensor
+from opserve._store.table import Table
 from opserve._store.transaction import Transaction, WriteIntent
-from opserve_client._wire.tensors import to_bytes
+from opserve_client._wire.tensors import Buffer, to_bytes
 from opserve_kernels._api import Array, TensorSpec, TooLargeError, show
 
 
@@ -30,6 +32,7 @@ class Store:
         self.budget = Budget(settings.max_memory_bytes, lambda: self.records.drop_expired() or self._drop_a_reader())
         self.records = IdempotencyRecords(settings.max_memory_bytes)
         self.tensors: dict[str, Resident] = {}  # Only a transaction changes this.
+        self.tables: dict[str, Table] = {}  # These go by their stored names.
         self.files: Mapping[str, Resident] = {}  # The repository replaces this whole.
         self.readers: set[SnapshotReader] = set()
         # New names start above every deleted tensor's version, so no name has one twice, and nothing is kept per name.
@@ -46,12 +49,12 @@ class Store:
     def _restore(self, folder: DataFolder) -> None:
         for entry in folder.entries:
             try:
-                (lease := Lease(self.budget)).resize(entry.spec.nbytes, f"the stored tensor {entry.name!r}")
+                if isinstance(entry.spec, TensorSpec):
+                    self.tensors[entry.name] = restore_tensor(folder, entry, entry.spec, self.budget)
+                else:
+                    self.tables[entry.name] = restore_table(folder, entry, entry.spec, self.budget)
             except TooLargeError as error:
                 raise StartupError(str(error)) from None
-            array = allocate(entry.spec)
-            folder.restore(entry, array)
-            self.tensors[entry.name] = Resident(array, entry.version, lease)
         self.version_floor = folder.version_floor
         folder.open_for_writing()
 
@@ -75,6 +78,12 @@ class Store:
             raise NotFoundError(f"there is no resident tensor {name!r}")
         return resident
 
+    def find_table(self, stored_name: str) -> Table:
+        """Look a table up. Without its lock, only its schema and its state may be read."""
+        if (table := self.tables.get(stored_name)) is None:
+            raise NotFoundError(f"there is no table {stored_name.removeprefix(TABLE_PREFIX)!r}")
+        return table
+
     def all(self) -> dict[str, Resident]:
         return dict(sorted({**self.files, **self.tensors}.items()))
 
@@ -88,18 +97,22 @@ class Store:
             raise ConflictError(f"{name!r} is a file in the models folder, so it is read-only")
 
     @asynccontextmanager
-    async def stage(self, context: WorkContext, array: Array) -> AsyncIterator[Snapshot | None]:
-        """Put a whole tensor on disk, ready for `Transaction.replace`. That needs no lock."""
+    async def stage(
+        self, context: WorkContext, spec: StoredSpec, pieces: Iterable[Buffer]
+    ) -> AsyncIterator[Snapshot | None]:
+        """Put a snapshot on disk, ready for a commit. That needs no lock."""
         if self.folder is None:
             yield None
             return
-        spec = TensorSpec(array.dtype, array.shape)
-        snapshot = await context.on_worker(partial(self.folder.stage, spec, [to_bytes(array)]))
+        snapshot = await context.on_worker(partial(self.folder.stage, spec, pieces))
         try:
             yield snapshot
         finally:
             if not snapshot.committed:
                 await WorkContext(context.scheduler).on_worker(partial(self.folder.discard, snapshot))
+
+    def stage_tensor(self, context: WorkContext, array: Array) -> AbstractAsyncContextManager[Snapshot | None]:
+        return self.stage(context, TensorSpec(array.dtype, array.shape), [to_bytes(array)])
 
     async def _earlier_reply(self, context: WorkContext, key: str, fingerprint: bytes) -> bytes | None:
         record: IdempotencyRecord | None = self.records.find_record(key)

@@ -7,15 +7,19 @@ from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from opserve._disk.catalogue import IdempotencyRecord
-from opserve._disk.folder import MAX_LOGGED_ROW_BYTES, Deletion, Replacement
+from opserve._disk.changes import Deletion, Replacement
+from opserve._disk.folder import MAX_LOGGED_ROW_BYTES
 from opserve._disk.snapshots import Snapshot
 from opserve._errors import ConflictError
+from opserve._formats.table_schema import Schema
+from opserve._names import TABLE_PREFIX
 from opserve._scheduler.context import NeedsFullTurnError, WorkContext
 from opserve._store.budget import MemoryAccount
-from opserve._store.commits import RowsCommit, TensorCommit
+from opserve._store.commits import Commit, KeysCommit, RowsCommit, WholeCommit
 from opserve._store.idempotency import RECORD_SECONDS
 from opserve._store.resident import Resident, SnapshotReader
-from opserve_kernels._api import Array, RowWrite, WouldBlockError, may_block
+from opserve._store.table import KeyedWrite, Table, TableReader
+from opserve_kernels._api import Array, RowWrite, TensorSpec, WouldBlockError, may_block
 
 if TYPE_CHECKING:
     from opserve._store.store import Store
@@ -35,6 +39,7 @@ class WriteIntent(NamedTuple):
     key: str | None = None
     fingerprint: bytes = b""
     is_blind: bool = False  # The request updates rows of the tensor, and does not read it in any other way.
+    is_table: bool = False  # The name is the stored name of a keyed table.
 
 
 class Transaction:
@@ -53,8 +58,9 @@ class Transaction:
         self.tensors_read: dict[int, Resident] = {}  # The keys are the identities of their arrays.
         self.versions_read: dict[str, int] = {}
         if write is not None and earlier_reply is None:
-            store.check_writable(write.name)
-            found = current.version if (current := store.tensors.get(write.name)) else 0
+            if not write.is_table:
+                store.check_writable(write.name)
+            found = current.version if (current := store.tensors.get(write.name) or store.tables.get(write.name)) else 0
             if write.if_version not in (None, found):
                 state = f"is at version {found}" if current else "does not exist"
                 raise ConflictError(f"if_version is {write.if_version}, but {write.name!r} {state}")
@@ -73,6 +79,11 @@ class Transaction:
         self.versions_read[name], self.tensors_read[id(resident.array)] = resident.version, resident
         return resident.array
 
+    def read_table(self, name: str) -> Table:
+        table = self._store.find_table(name)
+        self.versions_read[name] = table.version
+        return table
+
     def check_files(self) -> None:
         """Refuse to go on if a table file changed while it was being read."""
         for resident in self.tensors_read.values():
@@ -87,6 +98,13 @@ class Transaction:
     def open_reader(self, tensor: Array) -> SnapshotReader:
         """Return a reader, which outlives this transaction, of a tensor that it has read."""
         return SnapshotReader(self.tensors_read[id(tensor)], self._store.budget, self._store.readers)
+
+    def open_stored(self, name: str) -> SnapshotReader | TableReader:
+        """Return such a reader of a tensor or a table."""
+        store = self._store
+        if name.startswith(TABLE_PREFIX):
+            return TableReader(self.read_table(name), store.budget, store.readers)
+        return self.open_reader(self.read(name))
 
     def _record(self, complete: CompleteReply, version: int) -> IdempotencyRecord | None:
         write = self.write
@@ -114,7 +132,7 @@ class Transaction:
                 store.recent_keys.add(write.key)
 
     async def _commit_whole(self, change: Replacement | Deletion, complete: CompleteReply) -> None:
-        await self._context.run_job(self._store.commits, TensorCommit(change, partial(self._record, complete)))
+        await self._context.run_job(self._store.commits, WholeCommit(change, partial(self._record, complete)))
 
     async def replace(self, array: Array, snapshot: Snapshot | None, complete: CompleteReply) -> None:
         """Make `array` the whole tensor. Nothing else may hold it, and its bytes must have been reserved."""
@@ -142,20 +160,49 @@ class Transaction:
             if store.folder is None:
                 await context.compute(partial(resident.update_rows, update))
                 resident.version = self.next_version
-                return None
+                return
             write.account.charge(update.nbytes)
-            while True:
-                try:
-                    commit = RowsCommit(write.name, resident, update, partial(self._record, complete))
-                    return await context.run_job(store.commits, commit)
-                except WouldBlockError as needs:
-                    await context.wait_for_compiler(needs.ready)
+            await self._commit_rows(partial(RowsCommit, write.name, resident, update, partial(self._record, complete)))
+
+    async def _commit_rows(self, new_commit: Callable[[], Commit]) -> None:
+        while True:
+            try:
+                return await self._context.run_job(self._store.commits, new_commit())
+            except WouldBlockError as needs:
+                await self._context.wait_for_compiler(needs.ready)
+
+    async def write_keys(self, keyed: KeyedWrite, complete: CompleteReply) -> None:
+        """Change rows of the table, at a cost that follows the write and not the table."""
+        if self._is_shared and keyed.nbytes > _SHARED_UPDATE_BYTES:
+            raise NeedsFullTurnError
+        with self._committing(complete) as write:
+            table, account, record_for = self._store.tables[write.name], write.account, partial(self._record, complete)
+            account.charge(keyed.nbytes)
+            if self._store.folder is None:
+                await self._context.compute(lambda: table.apply(table.prepare([keyed], account), self.next_version))
+            else:
+                await self._commit_rows(partial(KeysCommit, write.name, table, keyed, account, record_for))
+
+    async def create_table(self, schema: Schema) -> Table:
+        store, spec = self._store, {name: TensorSpec(dtype, (0, *shape)) for name, (dtype, shape) in schema.items()}
+        with self._committing(bytes) as write:
+            table = Table(schema, self.next_version, store.budget, write.account)
+            try:
+                async with store.stage(self._context, spec, []) as snapshot:
+                    if snapshot is not None:
+                        await self._commit_whole(Replacement(write.name, table.version, snapshot), bytes)
+            except BaseException:
+                table.retire()
+                raise
+            store.tables[write.name] = table
+        return table
 
     async def delete(self, complete: CompleteReply) -> None:
         store = self._store
         with self._committing(complete) as write:
-            store.find(write.name)
+            doomed = store.find_table(write.name) if write.is_table else store.find(write.name)
             if store.folder:
                 await self._commit_whole(Deletion(write.name, self.next_version), complete)
             store.version_floor = max(store.version_floor, self.next_version)
-            store.tensors.pop(write.name).retire()
+            del (store.tables if write.is_table else store.tensors)[write.name]
+            doomed.retire()

@@ -76,6 +76,6 @@ def encode(preferences: Preferences, accept: str, max_bytes: int, reply: Reply) 
 
 
 def download_head(reply: Reply, accept: str) -> Encoded:
-    """Return a binary reply of one tensor, up to where the tensor's bytes begin."""
+    """Return a binary reply up to where its tensors' bytes begin."""
     parts, headers, _ = encode(Preferences(binary=True), accept, 0, reply)
-    return Encoded(parts[:-1], headers)
+    return Encoded(parts[: -len(reply.outputs)], headers)

@@ -1,0 +1,4 @@
+"""What the server needs for keyed tables, and to let several searches share a pass."""
+
+from opserve_kernels._native.key_index import KeyIndex
+from opserve_kernels._native.nearest import Search, search_together

@@ -1,0 +1,195 @@
+"""Steps, in LLVM IR, that estimate the dot products of a block of rows with a few queries, all in vector registers."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numba
+from llvmlite import ir
+from numba.core import cgutils
+
+from opserve_kernels._datatypes import FP32, INT8, INT16, UINT8, DType
+from opserve_kernels._native.cpus import this_cpu
+from opserve_kernels._native.intrinsics import call_llvm, define, emit_prefetch
+from opserve_kernels._native.jit import Compiled
+from opserve_kernels._native.lanes import as_floats, broadcast, load_first
+
+BLOCK_ROWS = 16
+_TILE_ROWS = 4
+_MAX_INTEGER_WIDTH = 1 << 15  # The squares of this many bytes add up to less than 2**31.
+_PACE_BITS = 8
+_INT16, _INT32, _INT64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
+
+
+class Tiling(NamedTuple):
+    """How the queries are laid out. It is the same for every CPU, since an image's loops are compiled for several."""
+
+    queries: int  # A tile has this many.
+    query_type: DType  # Rows of bytes are multiplied as INT16, which has twice the throughput of FP32.
+
+    @property
+    def step(self) -> int:
+        """Return how many elements of a query lie together, which is a cache line's worth."""
+        return 64 // self.query_type.itemsize
+
+
+def tiling_for(dtype: DType, width: int, queries: int) -> Tiling:
+    return Tiling(1 if queries == 1 else 4, INT16 if dtype in (INT8, UINT8) and width <= _MAX_INTEGER_WIDTH else FP32)
+
+
+def pace_of(dtype: DType, tiling: Tiling, tiles: int) -> int:
+    """Return how fast to prefetch, so that the next rows arrive evenly during all the tiles of queries."""
+    return -(-(tiling.step * dtype.itemsize << _PACE_BITS) // tiles)
+
+
+def _lanes_of(builder: Any, first: Any, second: Any, picks: Sequence[int]) -> Any:
+    return builder.shuffle_vector(first, second, ir.VectorType(_INT32, len(picks))(list(picks)))
+
+
+def _totals(builder: Any, sums: list[Any]) -> list[Any]:
+    """Add up the lanes of each register, many at a time. Return them as FP32 vectors, one for each four registers."""
+    count, is_float = len(sums), sums[0].type.element != _INT32
+    while len(sums) > 1 or sums[0].type.count > count:
+        length = sums[0].type.count * min(len(sums), 2)
+        sums = [
+            (builder.fadd if is_float else builder.add)(
+                *(_lanes_of(builder, first, second, range(parity, length, 2)) for parity in (0, 1))
+            )
+            for first, second in zip(sums[::2], sums[1::2] or sums, strict=True)
+        ]
+    totals = sums[0] if is_float else builder.sitofp(sums[0], ir.VectorType(ir.FloatType(), count))
+    return [_lanes_of(builder, totals, totals, range(at, at + _TILE_ROWS)) for at in range(0, count, _TILE_ROWS)]
+
+
+def _vector_at(builder: Any, data: Any, offset: Any, count: int) -> Any:
+    return builder.bitcast(builder.gep(data, [offset]), ir.VectorType(data.type.pointee, count).as_pointer())
+
+
+def _pair_products(builder: Any, first: Any, second: Any) -> Any:
+    """Multiply two vectors of INT16, and add each two neighbouring products."""
+    count = first.type.count
+    if this_cpu().has("+avx2"):
+        name = "llvm.x86.avx512.pmaddw.d.512" if count == 32 else "llvm.x86.avx2.pmadd.wd"
+        return call_llvm(builder, name, ir.VectorType(_INT32, count // 2), first, second)
+    products = builder.mul(*(builder.sext(each, ir.VectorType(_INT32, count)) for each in (first, second)))
+    return builder.add(*(_lanes_of(builder, products, products, range(parity, count, 2)) for parity in (0, 1)))
+
+
+def _lane_count() -> int:
+    return 16 if this_cpu().has("+avx512bw") else 8
+
+
+class _RunningSums:
+    """Writes the code for the sums of four rows with some of a tile's queries, and perhaps with themselves."""
+
+    def __init__(self, builder: Any, dtype: DType, tiling: Tiling, queries: range, with_squares: bool) -> None:
+        self._builder, self._dtype, self._tiling, self._queries = builder, dtype, tiling, queries
+        kind = ir.VectorType(ir.FloatType() if tiling.query_type == FP32 else _INT32, _lane_count())
+        count = _TILE_ROWS * (len(queries) + with_squares)
+        self._sums = [cgutils.alloca_once_value(builder, kind(None)) for _ in range(count)]
+
+    def _widened(self, stored: Any) -> Any:
+        if self._tiling.query_type == FP32:
+            return as_floats(self._builder, stored, self._dtype)
+        extend = self._builder.sext if self._dtype == INT8 else self._builder.zext
+        return extend(stored, ir.VectorType(_INT16, stored.type.count))
+
+    def _accumulate(self, slot: Any, first: Any, second: Any) -> None:
+        builder, so_far = self._builder, self._builder.load(slot)
+        if self._tiling.query_type == FP32:
+            total = call_llvm(builder, f"llvm.fmuladd.v{first.type.count}f32", first.type, first, second, so_far)
+        else:
+            total = builder.add(so_far, _pair_products(builder, first, second))
+        builder.store(total, slot)
+
+    def multiply(self, rows: list[Any], tile: Any, step: Any, elements: Any = None) -> None:
+        """Add one step's products. The last step of a row may have fewer `elements`."""
+        builder, tiling = self._builder, self._tiling
+        at, size = builder.mul(step, _INT64(tiling.step)), tiling.step * _lane_count() // 16
+        queries = builder.gep(tile, [builder.mul(at, _INT64(tiling.queries))])
+        for half in range(0, tiling.step, size):
+            sources = (_vector_at(builder, queries, _INT64(each * tiling.step + half), size) for each in self._queries)
+            factors = [builder.load(source, align=1) for source in sources]
+            for number, row in enumerate(rows):
+                source = _vector_at(builder, row, builder.add(at, _INT64(half)), size)
+                if elements is None:
+                    values = self._widened(builder.load(source, align=1))
+                else:
+                    values = self._widened(load_first(builder, source, builder.sub(elements, _INT64(half))))
+                for slot, factor in zip(self._sums[number::_TILE_ROWS], [*factors, values], strict=False):
+                    self._accumulate(slot, values, factor)
+
+    def totals(self) -> list[Any]:
+        """Return a vector for each query, and then that of the squares."""
+        sums, lanes = [self._builder.load(slot) for slot in self._sums], _lane_count()
+        return [total for at in range(0, len(sums), lanes) for total in _totals(self._builder, sums[at : at + lanes])]
+
+
+def block_scorer(dtype: DType, tiling: Tiling, with_squares: bool) -> Compiled:
+    """Return a step that multiplies the block of x's rows at `rows[at:]` by one tile of the queries.
+
+    The queries are [tiles, steps, queries * step], padded with zeros. Query q's products go to `dots[16 * q:]`, and
+    the rows' squared norms to `squares`. Meanwhile it prefetches its share of the rows that lie `lead` further on.
+    """
+
+    def score_block(
+        typing: Any, x: Any, rows: Any, at: Any, lead: Any, pace: Any, queries: Any, tile: Any, dots: Any, squares: Any
+    ) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+            x, rows, at, lead, pace, queries, tile, dots, squares = (
+                context.make_array(kind)(context, builder, value) if isinstance(kind, numba.types.Array) else value
+                for kind, value in zip(signature.args, arguments, strict=True)
+            )
+            width, steps = builder.extract_value(x.shape, 1), builder.extract_value(queries.shape, 1)
+            whole_steps, rest = (divide(width, _INT64(tiling.step)) for divide in (builder.udiv, builder.urem))
+            first_step = builder.mul(tile, steps)
+            factors = builder.gep(queries.data, [builder.mul(first_step, _INT64(tiling.queries * tiling.step))])
+            results = builder.gep(dots.data, [builder.mul(tile, _INT64(tiling.queries * BLOCK_ROWS))])
+            targets = [builder.gep(results, [_INT64(query * BLOCK_ROWS)]) for query in range(tiling.queries)]
+
+            def starts_of(first: Any) -> list[Any]:
+                numbers = (builder.gep(rows.data, [builder.add(first, _INT64(row))]) for row in range(_TILE_ROWS))
+                return [builder.gep(x.data, [builder.mul(builder.load(number), width)]) for number in numbers]
+
+            def prefetch(starts: list[Any], step: Any) -> None:
+                offset = builder.lshr(builder.mul(builder.add(first_step, step), pace), _INT64(_PACE_BITS))
+                for start in starts:
+                    emit_prefetch(builder, start, offset)
+
+            at_once = _lane_count() // 4  # The sums of more queries would not fit in the registers.
+            with cgutils.for_range_slice(builder, *map(_INT64, (0, BLOCK_ROWS, _TILE_ROWS))) as (first, _):
+                place = builder.add(at, first)
+                current, coming = starts_of(place), starts_of(builder.add(place, lead))
+                for query in range(0, tiling.queries, at_once):
+                    some = range(tiling.queries)[query : query + at_once]
+                    sums = _RunningSums(builder, dtype, tiling, some, with_squares and not query)
+                    with cgutils.for_range(builder, whole_steps) as loop:
+                        prefetch([] if query else coming, loop.index)
+                        sums.multiply(current, factors, loop.index)
+                    with builder.if_then(builder.icmp_unsigned("!=", rest, _INT64(0))):
+                        prefetch([] if query else coming, whole_steps)
+                        sums.multiply(current, factors, whole_steps, rest)
+                    for total, target in zip(sums.totals(), [*targets[query : some.stop], squares.data], strict=False):
+                        builder.store(total, _vector_at(builder, target, first, _TILE_ROWS), align=4)
+
+        whole = numba.int64
+        return numba.void(x, rows, whole, whole, whole, queries, whole, dots, squares), emit
+
+    return define(score_block)
+
+
+@define
+def not_below(typing: Any, dots: Any, query: Any, gain: Any, scales: Any, offsets: Any, limit: Any) -> Any:
+    """Return a bit for each row of the block unless dot * gain * scale + offset < limit. So a NaN sets its bit."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        def block(position: int, offset: Any) -> Any:
+            data = context.make_array(signature.args[position])(context, builder, arguments[position]).data
+            return builder.load(_vector_at(builder, data, offset, BLOCK_ROWS), align=4)
+
+        gains, limits = (broadcast(builder, arguments[position], BLOCK_ROWS) for position in (2, 5))
+        products = builder.fmul(block(0, builder.mul(arguments[1], _INT64(BLOCK_ROWS))), gains)
+        bounds = builder.fadd(builder.fmul(products, block(3, _INT64(0))), block(4, _INT64(0)))
+        bits = builder.bitcast(builder.fcmp_unordered(">=", bounds, limits), ir.IntType(BLOCK_ROWS))
+        return builder.zext(bits, _INT64)
+
+    return numba.int64(dots, numba.int64, numba.float32, scales, offsets, numba.float32), emit

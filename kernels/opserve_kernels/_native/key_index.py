@@ -1,0 +1,123 @@
+"""A hash table from 64-bit keys to rows, with linear probing. Its hash has a secret, so no pattern of keys collides."""
+
+import secrets
+from typing import Any
+
+import numpy as np
+
+from opserve_kernels._blocking import may_scan
+from opserve_kernels._datatypes import INT64, UINT64, Array
+from opserve_kernels._memory import empty
+from opserve_kernels._native.intrinsics import prefetch
+from opserve_kernels._native.jit import INT, Loop, inline_jit, reads, specialised, writes
+from opserve_kernels._native.pool import parallel_for
+
+_KEY, _ROW = 0, 1  # A slot holds a key and its row plus one, so that fresh memory is an empty table.
+_SLOT_BYTES = 16
+_AHEAD = 32
+_PROBE_COST = 256  # Finding a key takes about as long as a pass over this many bytes.
+_ASSIGN, _NUMBER, _REMOVE = range(3)
+
+
+@inline_jit
+def _home(key: int, secret: Array, capacity: int) -> Any:
+    """Return the slot where the search for a key begins. The secret's last two words are odd multipliers."""
+    mixed = np.uint64(key) ^ secret[0]
+    mixed = (mixed ^ (mixed >> np.uint64(32))) * np.uint64(0xBF58476D1CE4E5B9)
+    mixed = (mixed ^ (mixed >> np.uint64(29))) * secret[1]
+    mixed = (mixed ^ (mixed >> np.uint64(32))) * secret[2]
+    return np.int64(np.int64(mixed >> np.uint64(12)) * (capacity * 2.0**-52))
+
+
+@inline_jit
+def _next(slot: int, capacity: int) -> Any:
+    return np.uint64(0 if np.int64(slot) + 1 == capacity else np.int64(slot) + 1)
+
+
+@inline_jit
+def _probe(slots: Array, key: int, home: int) -> Any:
+    """Return the key's slot, or the empty one that it would take."""
+    slot = np.uint64(home)
+    while (slots[slot, _KEY] != key) & (slots[slot, _ROW] != 0):
+        slot = _next(slot, len(slots))
+    return slot
+
+
+@specialised
+def _find_loop() -> Loop:
+    def find(slots: Array, secret: Array, all_keys: Array, all_rows: Array, start: int, stop: int) -> None:
+        keys, rows = all_keys[start:stop], all_rows[start:stop]
+        for i in range(keys.size):
+            rows[i] = _home(keys[i], secret, len(slots))
+        coming = rows[_AHEAD:]
+        for i in range(keys.size):
+            if i < coming.size:
+                prefetch(slots, coming[i] * _SLOT_BYTES)
+                prefetch(slots, (coming[i] + 1) * _SLOT_BYTES)
+            rows[i] = slots[_probe(slots, keys[i], rows[i]), _ROW] - 1
+
+    return Loop(find, (reads(INT64, 2), reads(UINT64), reads(INT64), writes(INT64)))
+
+
+@specialised
+def _change_loop() -> Loop:
+    def change(slots: Array, secret: Array, keys: Array, rows: Array, action: int) -> None:
+        capacity = len(slots)
+        for i in range(keys.size):
+            prefetch(slots, _home(keys[min(i + _AHEAD, keys.size - 1)], secret, capacity) * _SLOT_BYTES)
+            hole = slot = _probe(slots, keys[i], _home(keys[i], secret, capacity))
+            if action != _REMOVE:
+                slots[slot, _KEY], slots[slot, _ROW] = keys[i], 1 + (rows[i] if action == _ASSIGN else i)
+                continue
+            # Later keys move up into the hole, so removals leave no marks that would slow a search.
+            while slots[slot, _ROW]:
+                slot = _next(slot, capacity)
+                if not slots[slot, _ROW]:
+                    break
+                home = _home(slots[slot, _KEY], secret, capacity)
+                if (np.int64(slot) - home) % capacity >= (np.int64(slot) - np.int64(hole)) % capacity:
+                    slots[hole, _KEY], slots[hole, _ROW], hole = slots[slot, _KEY], slots[slot, _ROW], slot
+            slots[hole, _ROW] = 0
+
+    return Loop(change, (writes(INT64, 2), reads(UINT64), reads(INT64), reads(INT64), INT), takes_range=False)
+
+
+def _capacity_for(count: int) -> int:
+    """Return the slots for so many keys. They depend on nothing else, so a restart needs no more memory than before."""
+    capacity = 16
+    while 2 * capacity < 3 * count:
+        capacity += capacity // 2
+    return capacity
+
+
+class KeyIndex:
+    """Keys are INT64 or UINT64 vectors. After `make_room`, no change can fail or wait."""
+
+    def __init__(self) -> None:
+        self._slots: Array = np.zeros((_capacity_for(0), 2), INT64)
+        self._secret = np.array([secrets.randbits(64) | 1 for _ in range(3)], UINT64)
+
+    @staticmethod
+    def nbytes_for(count: int) -> int:
+        return _capacity_for(count) * _SLOT_BYTES
+
+    def make_room(self, count: int, keys: Array) -> None:
+        """Get ready to hold `count` keys. `keys` are those that it has now, by row."""
+        change, capacity = _change_loop(), _capacity_for(count)
+        if capacity > len(self._slots):
+            may_scan(_PROBE_COST * keys.size + capacity * _SLOT_BYTES)
+            self._slots = np.zeros((capacity, 2), INT64)  # The old slots go before these get their pages.
+            change(self._slots, self._secret, keys.view(INT64), keys.view(INT64), _NUMBER)
+
+    def find(self, keys: Array) -> Array:
+        """Return the row of each key, or -1."""
+        rows = empty(keys.shape, INT64)
+        arguments = self._slots, self._secret, keys.view(INT64).ravel(), rows.ravel()
+        parallel_for(_find_loop(), keys.size, _PROBE_COST * keys.size, *arguments, per_thread=4)
+        return rows
+
+    def assign(self, keys: Array, rows: Array) -> None:
+        _change_loop()(self._slots, self._secret, keys.view(INT64), rows, _ASSIGN)
+
+    def remove(self, keys: Array) -> None:
+        _change_loop()(self._slots, self._secret, keys.view(INT64), keys.view(INT64), _REMOVE)

@@ -1,0 +1,173 @@
+"""The loops of `nearest`. They bound every score from above, and compute it exactly only where the bound might win.
+
+So the quick arithmetic decides how long a search takes, and never what it finds.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from opserve_kernels._datatypes import BOOL, FP32, FP64, INT64, Array, DType
+from opserve_kernels._native.dot_tiles import BLOCK_ROWS, Tiling, block_scorer, not_below
+from opserve_kernels._native.intrinsics import lowest_set_bit, stack_array, use_widest_vectors
+from opserve_kernels._native.jit import FLOAT, INT, Compiled, Loop, inline_jit, reads, specialised, writes
+from opserve_kernels._native.top_k import sift_down
+from opserve_kernels._native.values import loader, ranking, storer
+
+DOT, COSINE, L2 = range(3)
+MAX_QUERIES = 256
+MAX_LEAD = 128
+GAIN, NORM, LIMIT_SCALE, LIMIT_OFFSET = range(4)  # These are the columns of a query's `terms`.
+NO_RANK, LOWEST_RANK, TOP_RANK = -(2**63), 1 - 2**63, 2**63 - 1
+_CHUNK = 2048
+_TINY = np.float32(1e-30)  # A squared norm below this may have lost its digits to underflow.
+
+
+@inline_jit
+def _set_row_terms(metric: int, error: Any, squares: Array, scales: Array, offsets: Array) -> None:
+    """Find how each row's dot product with a unit query bounds its score. A norm that overflowed gives NaN."""
+    if metric == DOT:
+        for i in range(BLOCK_ROWS):
+            scales[i], offsets[i] = 1 + (squares[i] - squares[i]), error * np.sqrt(squares[i] + _TINY)
+    elif metric == COSINE:
+        for i in range(BLOCK_ROWS):
+            scales[i] = np.float32(1) / np.sqrt(squares[i]) + (squares[i] - squares[i])
+            offsets[i] = error if squares[i] > _TINY else np.float32(np.nan)
+    else:
+        for i in range(BLOCK_ROWS):
+            scales[i], offsets[i] = 2 + (squares[i] - squares[i]), (error - np.float32(1)) * squares[i] + _TINY
+
+
+def _exact_scorer(dtype: DType) -> Compiled:
+    load = loader(dtype)
+
+    def score(metric: int, row: Array, query: Array, query_norm: float) -> Any:
+        """Return a score in FP64, with a distance negated so that larger is always better."""
+        total = square = 0.0
+        if metric == L2:
+            for i in range(row.size):
+                total += (np.float64(load(row[i])) - query[i]) ** 2
+            return -total
+        for i in range(row.size):
+            value = np.float64(load(row[i]))
+            total, square = total + value * query[i], square + value * value
+        return total / (np.sqrt(square) * query_norm) if metric == COSINE and total != 0 else total
+
+    return inline_jit(score, reassociate=True)
+
+
+@inline_jit
+def _list_rows(rows: Array, first: int, end: int, done: int, wanted: Array) -> Any:
+    """List the wanted rows among the next of a part, and return their number. What follows them is only prefetched.
+
+    The rows are taken from the part's quarters in turn, since memory serves several streams faster than one.
+    """
+    quarter = (end - first + 3) >> 2
+    count = size = min(_CHUNK, 4 * quarter - done)
+    for i in range(size + MAX_LEAD):
+        rows[i] = first + ((done + i) & 3) * quarter + ((done + i) >> 2)
+    if wanted.size or done + size + 16 > end - first:  # The last quarter may be up to three rows short.
+        count = 0
+        for i in range(size):
+            row = min(rows[i], end - 1)
+            is_wanted = (rows[i] < end) & (not wanted.size or wanted[np.uint64(row)] != 0)
+            rows[np.uint64(count)] = row
+            count += is_wanted
+    for i in range(count, -(-count // BLOCK_ROWS) * BLOCK_ROWS):
+        rows[i] = first
+    return count
+
+
+@specialised
+def scan_loop(dtype: DType, tiling: Tiling, score_type: DType) -> Loop:
+    """Scores are ranked as they stand once rounded to `score_type`."""
+    first_tile, later_tile = (block_scorer(dtype, tiling, with_squares) for with_squares in (True, False))
+    new_rows, new_block = stack_array(INT64, _CHUNK + MAX_LEAD), stack_array(FP32, BLOCK_ROWS)
+    new_dots, new_limits = stack_array(FP32, MAX_QUERIES * BLOCK_ROWS), stack_array(FP32, MAX_QUERIES)
+    exact_score, load, store = _exact_scorer(dtype), loader(score_type), storer(score_type)
+    _, rank_of, score_of = ranking(FP64, True)
+    grain, least = (2.0**-7, 2.0**-24) if score_type.itemsize == 2 else (2.0**-21, 2.0**-149)
+    has_more_tiles = tiling.queries > 1
+
+    def scan(
+        x: Array,
+        labels: Array,
+        label_flip: int,
+        wanted: Array,
+        masks: Array,
+        mask_numbers: Array,
+        tiles: Array,
+        queries: Array,
+        terms: Array,
+        metric: int,
+        error: float,
+        nan_rank: int,
+        lead: int,
+        pace: int,
+        all_ranks: Array,
+        all_labels: Array,
+        start: int,
+        stop: int,
+    ) -> None:
+        """Keep a heap of each query's best rows in each part of x. The heaps are [parts, queries, k]."""
+        use_widest_vectors()
+        rows, dots, limits = new_rows(), new_dots(), new_limits()
+        squares, scales, offsets = new_block(), new_block(), new_block()
+        parts, count, k = all_ranks.shape
+        for query in range(count):
+            limits[query] = np.nan
+        for part in range(start, stop):
+            first, end = len(x) * part // parts, len(x) * (part + 1) // parts
+            for done in range(0, end - first, _CHUNK):
+                listed = _list_rows(rows, first, end, done, wanted)
+                for at in range(0, listed, BLOCK_ROWS):
+                    first_tile(x, rows, at, lead, pace, tiles, 0, dots, squares)
+                    for tile in range(1, len(tiles) if has_more_tiles else 0):
+                        later_tile(x, rows, at, lead, pace, tiles, tile, dots, squares)
+                    _set_row_terms(metric, np.float32(error), squares, scales, offsets)
+                    in_block = (1 << min(listed - at, BLOCK_ROWS)) - 1
+                    for query in range(count):
+                        gain = np.float32(terms[query, GAIN])
+                        candidates = not_below(dots, query, gain, scales, offsets, limits[query]) & in_block
+                        while candidates:
+                            row, candidates = rows[at + lowest_set_bit(candidates)], candidates & (candidates - 1)
+                            if mask_numbers[query] >= 0 and not masks[mask_numbers[query], row]:
+                                continue
+                            exact = exact_score(metric, x[row], queries[query], terms[query, NORM])
+                            score = np.float64(load(store(exact)))
+                            rank = rank_of(score) if score == score else nan_rank
+                            label = labels[row] ^ label_flip if labels.size else row
+                            ranks, kept = all_ranks[part, query], all_labels[part, query]
+                            if rank > ranks[0] or (rank == ranks[0] and label < kept[0]):
+                                sift_down(ranks, kept, k, 0, rank, label)
+                                if ranks[0] > LOWEST_RANK:
+                                    worst = score_of(ranks[0])
+                                    worst -= abs(worst) * grain + least  # A score this low may round up to a tie.
+                                    limit = np.float32(worst * terms[query, LIMIT_SCALE] + terms[query, LIMIT_OFFSET])
+                                    limits[query] = limits[query] if limit < limits[query] else limit
+
+    selection = reads(INT64), INT, reads(BOOL), reads(BOOL, 2), reads(INT64)
+    asking = reads(tiling.query_type, 3), reads(FP64, 2), reads(FP64, 2), INT, FLOAT, INT
+    return Loop(scan, (reads(dtype, 2), *selection, *asking, INT, INT, writes(INT64, 3), writes(INT64, 3)))
+
+
+@specialised
+def merge_loop() -> Loop:
+    score_of = ranking(FP64, True).element
+
+    def merge(all_ranks: Array, all_labels: Array, scores: Array, labels: Array, start: int, stop: int) -> None:
+        """Join the parts' heaps of each query, and list the result, best first."""
+        parts, _, k = all_ranks.shape
+        for query in range(start, stop):
+            ranks, kept = all_ranks[0, query], all_labels[0, query]
+            for part in range(1, parts):
+                for i in range(k):
+                    rank, label = all_ranks[part, query, i], all_labels[part, query, i]
+                    if rank > ranks[0] or (rank == ranks[0] and label < kept[0]):
+                        sift_down(ranks, kept, k, 0, rank, label)
+            for size in range(k - 1, -1, -1):
+                is_number = LOWEST_RANK < ranks[0] < TOP_RANK
+                scores[query, size], labels[query, size] = score_of(ranks[0]) if is_number else np.nan, kept[0]
+                sift_down(ranks, kept, size, 0, ranks[size], kept[size])
+
+    return Loop(merge, (writes(INT64, 3), writes(INT64, 3), writes(FP32, 2), writes(INT64, 2)))

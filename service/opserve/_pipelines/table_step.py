@@ -1,0 +1,56 @@
+"""The step that runs a verb of a keyed table."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from opserve._core.context import RequestContext
+from opserve._core.messages import choose_outputs
+from opserve._pipelines.steps import Known, Planning, RunState, Step, Waiting
+from opserve._store.table import KeyedWrite, Table
+from opserve._tables.reading import read
+from opserve._tables.signatures import ports_of
+from opserve._tables.verbs import Verb
+from opserve._tables.writing import checked_write
+from opserve_kernels._api import INT64, NATIVE, TensorSpec, on_host
+
+VERSION = "version"  # This is the one result of a step that writes.
+
+
+@dataclass(slots=True)
+class TableStep(Step):
+    """Its table's schema may change from run to run, so its `results` have only the columns that something reads."""
+
+    table: str
+    verb: Verb
+    literals: dict[str, Any]
+
+    def plan(self, known: Mapping[str, Known], planning: Planning) -> Mapping[str, TensorSpec]:
+        if self.verb.writes:
+            return {VERSION: TensorSpec(INT64, ())}
+        schema, first = planning.schemas.get(self.table), known.get(self.verb.tensors[0])
+        if schema is None or first is None:
+            return {}
+        column = self.verb.read_parameters(self.literals, self.operands).get("column")
+        _, outputs = ports_of(self.verb, schema, len(first.shape), column)
+        return {
+            port.name: TensorSpec(port.dtype, tuple(port.shown_shape)) for port in outputs if port.name in self.results
+        }
+
+    def _begin(self, values: Mapping[str, Any], state: RunState) -> tuple[Table, dict[str, Any]]:
+        state.backends_used[NATIVE] = None
+        arguments = self.literals | {name: on_host(value) for name, value in values.items()}
+        return state.transaction.read_table(self.table), arguments
+
+    def run(self, values: Mapping[str, Any], state: RunState) -> Waiting:
+        table, arguments = self._begin(values, state)
+
+        async def results(context: RequestContext) -> Mapping[str, Any]:
+            outputs = await read(self.verb, table, arguments, state.available_bytes, context)
+            return {name: outputs[name] for name in choose_outputs(list(self.results), list(outputs))}
+
+        return results
+
+    def check_write(self, values: Mapping[str, Any], state: RunState) -> KeyedWrite:
+        table, arguments = self._begin(values, state)
+        return checked_write(self.verb, table.schema, arguments)

@@ -1,0 +1,216 @@
+"""A keyed table: a resident tensor for each column, and an index from key to row. Its rows have no gaps."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from opserve._disk.changes import KeyedRows
+from opserve._formats.table_schema import KEY, Schema, row_bytes
+from opserve._store.budget import Budget, Lease, MemoryAccount
+from opserve._store.resident import PIECE_BYTES, Resident, SnapshotReader
+from opserve_client._wire.tensors import aligned_buffer
+from opserve_kernels._api import Array, TensorSpec, call, may_block, may_scan, usable_memory
+from opserve_kernels._api.tables import KeyIndex
+
+_SMALL_SHARE = 256  # A table that has under this share of the budget grows by copying.
+_BYTES_PER_KEY = 96  # Sorting and placing a key takes about this much in temporaries.
+_KEY_COST = 2048  # That takes as long as a pass over this many bytes.
+_COLUMN_BYTES = 2048  # Even an empty column takes about this much.
+
+
+class KeyedWrite(NamedTuple):
+    """A checked upsert, add or delete. `keys` is a vector, and each column a matrix with a row for each key."""
+
+    keys: Array
+    columns: Mapping[str, Array] | None  # A delete has None.
+    adds: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        """Return about how much memory it takes to make the write."""
+        return _BYTES_PER_KEY * self.keys.size + sum(values.nbytes for values in (self.columns or {}).values())
+
+    @property
+    def kind(self) -> object:
+        """Return a value that is equal for writes which can be logged as one."""
+        return None if self.columns is None else frozenset(self.columns)
+
+
+class PreparedRows(NamedTuple):
+    """What some writes come to, and the row that each of their keys has now, or -1."""
+
+    change: KeyedRows
+    rows: Array
+    table_bytes: int  # The table will have at most this many.
+
+
+class Table:
+    def __init__(self, schema: Schema, version: int, budget: Budget, account: MemoryAccount) -> None:
+        self.schema, self.index, self._budget = schema, KeyIndex(), budget
+        self.state = version, 0  # The version and the number of rows change together, for readers without the lock.
+        self._room = 0  # The budget counts this many rows.
+        self._memory: dict[str, Array] = {name: np.zeros((1, *shape), dtype) for name, (dtype, shape) in schema.items()}
+        self._leases = {name: Lease(budget) for name in (*schema, "")}  # The last is that of the index.
+        self.columns = {name: Resident(each[:0], 0, self._leases[name]) for name, each in self._memory.items()}
+        self._count_room(1, account)
+
+    @property
+    def version(self) -> int:
+        return self.state[0]
+
+    @property
+    def row_count(self) -> int:
+        return len(self.columns[KEY].array)
+
+    @property
+    def nbytes(self) -> int:
+        return self.row_count * row_bytes(self.schema)
+
+    def nonempty(self, name: str) -> Array:
+        """Return a column with at least one row, so that the index -1 of an absent key is within bounds."""
+        return self._memory[name][: max(self.row_count, 1)]
+
+    def retire(self) -> None:
+        self._leases[""].release()
+        for column in self.columns.values():
+            column.retire()
+
+    def _count_room(self, rows: int, account: MemoryAccount) -> None:
+        needs = {name: rows * spec.nbytes + _COLUMN_BYTES for name, spec in self.schema.items()}
+        needs[""] = KeyIndex.nbytes_for(rows)
+        extra = {name: max(nbytes - self._leases[name].nbytes, 0) for name, nbytes in needs.items()}
+        account.reserve(sum(extra.values()), "the table's growth")
+        for name, nbytes in extra.items():
+            self._leases[name].absorb(account.transfer(nbytes))
+
+    def _make_room(self, rows: int, account: MemoryAccount) -> None:
+        """Get ready to have so many rows. That changes no row, so it may come before the commit.
+
+        A large table takes addresses for all that the budget could hold, and the system adds pages as they are written.
+        """
+        if rows > self._room:
+            most = min(self._budget.limit, usable_memory()) // row_bytes(self.schema)
+            doubled = 1 << (rows - 1).bit_length()
+            small = 1 << (most // _SMALL_SHARE).bit_length() >> 1
+            room, capacity = (doubled, doubled) if rows <= small else (rows, max(most, rows))
+            self._count_room(room, account)
+            for name, (dtype, shape) in self.schema.items():
+                if capacity > len(self._memory[name]):
+                    may_scan(4 * (old := self.columns[name].array).nbytes)
+                    memory = aligned_buffer(capacity * self.schema[name].nbytes, empty=np.zeros)
+                    self._memory[name] = np.ndarray((capacity, *shape), dtype, memory)
+                    self._memory[name][: len(old)] = old
+                    self.columns[name].array = self._memory[name][: len(old)]
+            self._room = room
+        self.index.make_room(self._room, self.columns[KEY].array)
+
+    def _resize(self, rows: int) -> None:
+        for name, column in self.columns.items():
+            column.array = self._memory[name][:rows]
+
+    def _matrix(self, name: str) -> Array:
+        return self.columns[name].array.reshape(self.row_count, math.prod(self.schema[name].shape))
+
+    def arrays_to_restore(self, rows: int, account: MemoryAccount) -> list[Array]:
+        """Return the columns of a new table, for a snapshot to fill. `finish_restoring` must follow."""
+        self._make_room(rows, account)
+        self._resize(rows)
+        return [column.array for column in self.columns.values()]
+
+    def finish_restoring(self) -> None:
+        self.index.assign(self.columns[KEY].array, np.arange(self.row_count))
+        self.state = self.version, self.row_count
+
+    def _values_after(self, writes: Sequence[KeyedWrite], name: str, rows: Array, positions: Array) -> Array:
+        """Make the writes in turn to a copy of one column's `rows`. Their keys are at `positions` among those."""
+        values = np.zeros((rows.size, math.prod(self.schema[name].shape)), self.schema[name].dtype)
+        if self.row_count and any(write.adds for write in writes):
+            np.take(self._matrix(name), rows, 0, values, "clip")
+            values[rows < 0] = 0
+        for write in writes:
+            assert write.columns is not None
+            own, positions = positions[: write.keys.size, None], positions[write.keys.size :]
+            call(
+                "scatter_nd_add_" if write.adds else "scatter_nd_update_",
+                x=values,
+                index=own,
+                updates=write.columns[name],
+            )
+        return values
+
+    def prepare(self, writes: Sequence[KeyedWrite], account: MemoryAccount) -> PreparedRows:
+        """Work out what writes of one `kind` leave, and do all that can fail or wait. The rows stay as they are."""
+        given = np.concatenate([write.keys for write in writes])
+        may_scan(given.size * (_KEY_COST + 8 * row_bytes(self.schema)))
+        if any(column.readers for column in self.columns.values()):
+            may_block()
+        ordered, columns = np.sort(given), writes[0].columns
+        if len(writes) == 1 and not writes[0].adds and (ordered[1:] != ordered[:-1]).all():
+            keys, rows = given, self.index.find(given)
+        else:
+            keys, positions = np.unique(given, return_inverse=True)
+            rows = self.index.find(keys)
+            columns = columns and {name: self._values_after(writes, name, rows, positions) for name in columns}
+        row_count = self.row_count + (0 if columns is None else int(np.count_nonzero(rows < 0)))
+        self._make_room(row_count, account)
+        return PreparedRows(KeyedRows(keys, columns), rows, row_count * row_bytes(self.schema))
+
+    def apply(self, prepared: PreparedRows, version: int) -> None:
+        (keys, columns), rows, _ = prepared
+        if columns is None:
+            self._delete(keys[rows >= 0], rows[rows >= 0])
+        else:
+            self._upsert(keys, rows, columns)
+        self.state = version, self.row_count
+
+    def _upsert(self, keys: Array, rows: Array, columns: Mapping[str, Array]) -> None:
+        if (new_keys := keys[is_new := rows < 0]).size:
+            rows[is_new] = new_rows = np.arange(self.row_count, self.row_count + new_keys.size)
+            self._resize(self.row_count + new_keys.size)
+            self.index.assign(new_keys, new_rows)
+            self.columns[KEY].set_rows(new_rows, new_keys[:, None])
+            for name in self.schema.keys() - columns.keys() - {KEY}:  # A deleted row may have left values there.
+                zeros = np.zeros((1, math.prod(self.schema[name].shape)), self.schema[name].dtype)
+                self.columns[name].set_rows(new_rows, zeros)
+        for name, values in columns.items():
+            self.columns[name].set_rows(rows, values)
+
+    def _delete(self, keys: Array, rows: Array) -> None:
+        """Move the last rows into the gaps."""
+        remaining = self.row_count - rows.size
+        stays = np.ones(rows.size, bool)
+        stays[rows[rows >= remaining] - remaining] = False
+        gaps, moved = rows[rows < remaining], remaining + np.flatnonzero(stays)
+        self.index.remove(keys)
+        self.index.assign(self.columns[KEY].array[moved], gaps)
+        for name, column in self.columns.items():
+            step = max(PIECE_BYTES // self.schema[name].nbytes, 1)
+            for at in range(0, gaps.size, step):
+                column.set_rows(gaps[at : at + step], self._matrix(name)[moved[at : at + step]])
+        self._resize(remaining)
+
+
+class TableReader:
+    """A table's columns as of one version, one after the other, as `SnapshotReader` gives a tensor."""
+
+    def __init__(self, table: Table, budget: Budget, open_readers: set[SnapshotReader]) -> None:
+        self.version, self._stack = table.version, ExitStack()
+        self._readers = {
+            name: self._stack.enter_context(SnapshotReader(column, budget, open_readers))
+            for name, column in table.columns.items()
+        }
+        self.spec: Mapping[str, TensorSpec] = {name: reader.spec for name, reader in self._readers.items()}
+
+    def pieces(self) -> Iterator[bytes | memoryview]:
+        for reader in self._readers.values():
+            with reader:
+                yield from reader.pieces()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._stack.close()

@@ -1,0 +1,57 @@
+"""The verbs that write."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from opserve._core.messages import Reply
+from opserve._core.writes import serialise_reply, versions_read
+from opserve._formats.table_schema import Schema
+from opserve._store.table import KeyedWrite
+from opserve._store.transaction import Transaction
+from opserve._tables.columns import as_keys, check_column, fitted, value_columns
+from opserve._tables.verbs import COLUMN_PREFIX, Verb
+from opserve_kernels._api import NAMES, OPS, Array, InvalidArgumentError, empty, may_scan
+
+
+def _values(verb: Verb, schema: Schema, name: str, given: Any, keys: Array) -> Array:
+    check_column(name, value_columns(schema))
+    (dtype, row_shape), argument = schema[name], COLUMN_PREFIX + name
+    if verb.name == "add" and dtype not in OPS["scatter_nd_add"].datatypes:
+        raise InvalidArgumentError(f"{name!r} is {NAMES[dtype]}, so nothing can be added to it")
+    values, shape = fitted(argument, given, dtype), (*keys.shape, *row_shape)
+    if not values.ndim and not isinstance(given, np.ndarray):  # A bare number stands for every element.
+        may_scan(math.prod(shape) * dtype.itemsize)
+        number, values = values, empty(shape, dtype)
+        values[...] = number
+    if values.shape != shape and (keys.size or values.size):
+        raise InvalidArgumentError(
+            f"{argument} must have shape {list(shape)}, a {list(row_shape)} for each key, not {list(values.shape)}"
+        )
+    return values.reshape(keys.size, math.prod(row_shape))
+
+
+def checked_write(verb: Verb, schema: Schema, arguments: Mapping[str, Any]) -> KeyedWrite:
+    verb.read_parameters(arguments)
+    keys = as_keys(schema, arguments["keys"])
+    given = {
+        name.removeprefix(COLUMN_PREFIX): each for name, each in arguments.items() if name.startswith(COLUMN_PREFIX)
+    }
+    columns = {name: _values(verb, schema, name, each, keys) for name, each in given.items()}
+    return KeyedWrite(keys.reshape(-1), columns if verb.takes_columns else None, verb.name == "add")
+
+
+async def commit(
+    write: KeyedWrite, transaction: Transaction, reply: Reply, note_version: Callable[[int], object] = int
+) -> Reply:
+    """Make a checked write, and complete `reply`."""
+
+    def completed() -> bytes:
+        note_version(transaction.next_version)
+        reply.parameters |= {**versions_read(transaction), "version": transaction.next_version}
+        return serialise_reply(reply, transaction)
+
+    await transaction.write_keys(write, completed)
+    return reply
