@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 PYTEST := $(BIN)/pytest --numprocesses auto --dist worksteal
 
-.PHONY: run test test-all test-image test-real-models test-cuda fuzz soak lint generate bench bench-kernels bench-requests bench-store bench-pipelines bench-load bench-cuda demo
+.PHONY: run test test-all test-image test-real-models test-cuda fuzz soak lint generate bench bench-kernels bench-requests bench-store bench-pipelines bench-load bench-search bench-cuda demo
 
 run: $(VENV)/.server
 	$(BIN)/opserve serve $(ARGS)
@@ -53,7 +53,7 @@ generate: $(VENV)/.dev
 
 bench: bench-kernels bench-requests
 
-bench-kernels bench-requests bench-load: bench-%: $(BENCH_VENV)/.peers
+bench-kernels bench-requests bench-load bench-search: bench-%: $(BENCH_VENV)/.peers
 	$(BENCH_VENV)/bin/python -m benchmarks.$* $(ARGS)
 
 bench-store bench-pipelines: bench-%: $(VENV)/.server

@@ -4,15 +4,16 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 
-_ROUNDS = 3
-
 
 def median_seconds(
-    contenders: Mapping[str, Callable[[], object]], turn_seconds: float = 0.02, pauses: Mapping[str, float] = {}
+    contenders: Mapping[str, Callable[[], object]],
+    turn_seconds: float = 0.02,
+    pauses: Mapping[str, float] = {},
+    rounds: int = 3,
 ) -> dict[str, float]:
     """Each contender's median time for one call, in its best turn. `pauses` lets one's spinning threads settle."""
     medians: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(_ROUNDS):
+    for _ in range(rounds):
         for name, run in contenders.items():
             samples: list[float] = []
             turn_ends = time.perf_counter() + turn_seconds

@@ -22,10 +22,13 @@ SENTENCES = [
 QUERIES = ["How do I bake bread?", "Who won the football match?", "Is borrowing money getting more expensive?"]
 
 
+def import_minilm(folder: str) -> str:
+    """Import the model, and return the models folder that this makes within `folder`."""
+    subprocess.run([sys.executable, "-m", *IMPORT.split()], cwd=folder, check=True, stdout=subprocess.DEVNULL)
+    return f"{folder}/models"
+
+
 @contextmanager
 def serving_minilm() -> Iterator[LocalServer]:
-    """Import the model into a temporary folder, and serve it."""
-    with tempfile.TemporaryDirectory() as folder:
-        subprocess.run([sys.executable, "-m", *IMPORT.split()], cwd=folder, check=True, stdout=subprocess.DEVNULL)
-        with local_server("--models", f"{folder}/models") as server:
-            yield server
+    with tempfile.TemporaryDirectory() as folder, local_server("--models", import_minilm(folder)) as server:
+        yield server

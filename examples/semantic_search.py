@@ -1,67 +1,61 @@
-"""Semantic search in one request for each query, beside the same work done step by step."""
+"""A small search service: a model, a durable table, and two saved pipelines that any client can call with text."""
 
-import statistics
-import time
-from collections.abc import Callable
-from typing import Any
+import tempfile
+from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
-from examples.minilm import QUERIES, SENTENCES, serving_minilm
+from examples.local_server import local_server
+from examples.minilm import QUERIES, SENTENCES, import_minilm
 from examples.relay import counting_relay
-from opserve_client import Client, Handle
+from opserve_client import Client, Handle, save_pipeline
 
-TABLE_ROWS = 20_000
-
-
-def embed(client: Client, texts: list[str]) -> Handle:
-    return client.lazy_infer("minilm", {"text": texts})["embedding"]
-
-
-def in_one_pipeline(client: Client, table: Handle, query: str) -> NDArray[Any]:
-    return embed(client, [query]).matmul(table, transpose_y=True).top_k(3)["indices"].numpy()
+DOCUMENTS = {
+    **{100 + number: (sentence, 2024) for number, sentence in enumerate(SENTENCES)},
+    7: ("How to bake bread at home.", 2011),
+    2**60: ("The football match was won by the visitors.", 2025),
+}
+WITHDRAWN = [2**60]
 
 
-def step_by_step(client: Client, table: Handle, query: str) -> NDArray[Any]:
-    embedding = client.infer("minilm", {"text": [query]})["embedding"]
-    return client.top_k(client.matmul(embedding, table, transpose_y=True), 3)["indices"]
+def set_up(client: Client, models: Path) -> None:
+    def embedded() -> Handle:
+        return client.lazy_infer("minilm", {"text": client.placeholder("text", "BYTES", [-1])})["embedding"]
+
+    docs = client.create_table("docs", {"vector": ("FP16", [384]), "year": ("INT32", [])})
+    keys, years = client.placeholder("keys", "INT64", [-1]), client.placeholder("year", "INT32", [-1])
+    version = docs.lazy.upsert(keys, {"vector": embedded(), "year": years})
+    save_pipeline(models / "add_documents.pipeline.json", {"version": version})
+
+    since = client.placeholder("since", "INT32", [1])
+    hits = docs.lazy.search(embedded(), k=3, metric="cosine", filter=[("year", ">=", since)])
+    save_pipeline(models / "find.pipeline.json", {"keys": hits["keys"], "scores": hits["scores"]})
+    for name in ("add_documents", "find"):
+        client.load_model(name)
 
 
-def report(label: str, search: Callable[[Client, Handle, str], object], url: str) -> None:
-    seconds = []
-    with Client(url) as client:
-        table = client.tensor("sentences")
-        for query in QUERIES * 20:
-            started = time.perf_counter()
-            search(client, table, query)
-            seconds.append(time.perf_counter() - started)
+def ask(url: str, since: int) -> None:
     with counting_relay(url) as (relay_url, traffic), Client(relay_url) as client:
-        table = client.tensor("sentences")
-        traffic.clear()
         for query in QUERIES:
-            search(client, table, query)
+            keys = client.infer("find", {"text": [query], "since": np.array([since], np.int32)})["keys"][0].tolist()
+            print(f"  {query} -> {DOCUMENTS[keys[0]][0]} (keys {keys})")
     requests, nbytes = (traffic[what] // len(QUERIES) for what in ("requests", "bytes"))
-    print(f"{label:<14} {requests:>8} {statistics.median(seconds) * 1e3:>8.2f} {nbytes:>10,}")
+    print(f"  Each query took {requests} request, and {nbytes:,} bytes there and back.")
 
 
 def main() -> None:
-    with serving_minilm() as server, Client(server.url) as client:
-        # The sentences take the first rows. Random directions stand in for the rest of a corpus.
-        filler = np.random.default_rng(0).standard_normal((TABLE_ROWS, 384), np.float32)
-        client.normalize(filler, out="sentences")
-        table = client.tensor("sentences")
-        table.scatter_nd_update_(np.arange(len(SENTENCES))[:, None], embed(client, SENTENCES))
-
-        for query in QUERIES:
-            best = in_one_pipeline(client, table, query)
-            if best.tolist() != step_by_step(client, table, query).tolist():
-                raise SystemExit("the pipeline and its steps disagree")
-            print(f"{query} -> {SENTENCES[best[0, 0]]}")
-
-        print(f"\nFor each query, over {TABLE_ROWS:,} rows:\n{'':<14} {'requests':>8} {'ms':>8} {'bytes':>10}")
-        report("one pipeline", in_one_pipeline, server.url)
-        report("step by step", step_by_step, server.url)
+    with tempfile.TemporaryDirectory() as folder:
+        flags = "--models", import_minilm(folder), "--data", f"{folder}/data"
+        with local_server(*flags) as server, Client(server.url) as client:
+            set_up(client, Path(flags[1]))
+            texts, years = zip(*DOCUMENTS.values(), strict=True)
+            client.infer("add_documents", {"keys": list(DOCUMENTS), "text": texts, "year": np.array(years, np.int32)})
+            print(f"{len(client.table('docs'))} documents went in as text, in one request. Of any year:")
+            ask(server.url, since=0)
+            client.table("docs").delete(WITHDRAWN)
+        with local_server(*flags) as server:
+            print(f"After deleting {WITHDRAWN} and a restart, and since 2020:")
+            ask(server.url, since=2020)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from opserve_kernels._catalogue import OPS
 from tests.fuzzing.changes import changed_bytes, changed_json
 from tests.support.hub_folders import image_file
 from tests.support.server import HEADER_LENGTH, binary_request, json_tensor, model_step, npy, step
+from tests.support.tables import DOCS
 
 X, IDS = np.arange(12, dtype=np.float32).reshape(3, 4), np.array([2, 0, 1])
 PIPELINE = {
@@ -125,5 +126,33 @@ def op_example(rng):
     return "/v2/pipeline", json.dumps({"pipeline": document}), {}
 
 
+def table_schema(rng):
+    return f"/v2/tables/made{rng.randrange(200)}", changed_json(rng, {"columns": DOCS, "key_datatype": "UINT64"}), {}
+
+
+def table_verb(rng):
+    conditions = [["year", ">=", 0], ["key", "not in", [1, 2]], ["year", "<", "$limit"]]
+    verb, arguments = rng.choice(
+        [
+            ("upsert", {"keys": [1, 10], "columns": {"vector": [[1, 2], [3, 4]], "year": 7}}),
+            ("add", {"keys": "$limit", "columns.year": [1], "if_version": None}),
+            ("delete", {"keys": [[1]]}),
+            ("lookup", {"keys": [[10, 20]], "columns": ["year"], "missing": "zero"}),
+            ("bag", {"keys": [10, 20], "offsets": [0], "weights": [1, 2], "column": "vector", "missing": "skip"}),
+            ("search", {"queries": [[1, 0]], "k": 2, "metric": "l2", "filter": conditions, "columns": "year"}),
+        ]
+    )
+    inputs = [json_tensor("limit", [2021], "INT32")]
+    if rng.random() < 0.5:
+        document = {"steps": [step("only", verb, **arguments) | {"table": "docs"}]}
+        document["outputs"] = {"out": "$only.columns.year" if verb in ("lookup", "search") else "$only"}
+        return "/v2/pipeline", changed_json(rng, {"inputs": inputs, "pipeline": document}), {}
+    first = "queries" if verb == "search" else "keys"
+    values = [2021] if verb == "add" else arguments[first]
+    inputs = [json_tensor(first, values, rng.choice(["INT64", "UINT8", "FP16"])), *inputs * (verb == "search")]
+    others = {name: value for name, value in arguments.items() if name != first}
+    return f"/v2/tables/docs/{verb}", changed_json(rng, {"inputs": inputs, "parameters": others}), {}
+
+
 MAKERS = (binary, binary, json_only, npy_file, npy_file, form, form, pipeline, pipeline, compressed)
-MAKERS += (v1, image, op_example)
+MAKERS += (v1, image, op_example, table_schema, table_verb, table_verb)

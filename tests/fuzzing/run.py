@@ -14,6 +14,7 @@ from tritonclient.grpc import service_pb2
 from tests.fuzzing import http_inputs, triton_inputs
 from tests.support import hub_folders, models
 from tests.support.server import Server, npy, run_cli
+from tests.support.tables import docs_table
 from tests.triton import test_configs
 
 # A timeout of a few microseconds is rightly missed.
@@ -38,7 +39,9 @@ class Target:
     def http(self, rng, request):
         path, body, headers = request
         headers["Accept"] = rng.choice(["*/*", "*/*", "application/json", "application/x-npy"])
-        return self._send("PUT" if "tensors" in path else "POST", path, body, headers)
+        return self._send(
+            "PUT" if path.startswith(("/v2/tensors/", "/v2/tables/made")) else "POST", path, body, headers
+        )
 
     def grpc(self, rng, request):
         method, data = request
@@ -92,6 +95,7 @@ def fuzz(count, seed=0):
         fill(Path(folder))
         server = Server("--models", folder, "--max-memory-bytes", 1 << 26, "--grpc-port", 0)
         with server, grpc.insecure_channel(server.grpc_address) as channel:
+            docs_table(server, "docs")
             target = Target(server, channel, Path(folder))
             for number in range(count):
                 rng = random.Random(f"{seed} {number}")

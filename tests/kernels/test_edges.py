@@ -360,3 +360,22 @@ def test_a_batched_fp16_matmul_converts_each_value_a_few_times_at_most(x_shape, 
     matmul(out := np.empty_like(expected), x.view(Counted), y.view(Counted), transpose_y=False)
     np.testing.assert_array_equal(out, expected)
     assert x.size + y.size <= Counted.converted <= 1.1 * (x.size + y.size)
+
+
+@pytest.mark.parametrize(
+    "dtype", [np.float32, *(pytest.param(each, marks=pytest.mark.thorough) for each in (np.float16, bfloat16))]
+)
+@pytest.mark.parametrize(
+    ("mode", "is_weighted"), [("sum", True), pytest.param("mean", False, marks=pytest.mark.thorough)]
+)
+def test_bags_of_every_width_that_has_its_own_loop(dtype, mode, is_weighted):
+    """The sums are exact in FP32. One table fits the cache, and the other is prefetched."""
+    rng, offsets = np.random.default_rng(0), np.array([0, 0, 1, 21, 149])
+    for width in (8, 15, 17, 65, 100, 129, 383, 512, 513, 1100):
+        for rows in (3, (3 << 20) // width):
+            x, ids = rng.integers(-99, 99, (rows, width), np.int8).astype(dtype), rng.integers(rows, size=450)
+            weights = rng.integers(-2, 3, ids.size).astype(dtype) if is_weighted else None
+            bags = np.split(x[ids].astype(float) * (weights.astype(float)[:, None] if is_weighted else 1), offsets[1:])
+            expected = np.float32([bag.sum(0) / (max(len(bag), 1) if mode == "mean" else 1) for bag in bags])
+            got = call("embedding_bag", x=x, indices=ids, offsets=offsets, weights=weights, mode=mode)
+            assert np.array_equal(got, expected.astype(dtype))

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
-from opserve_kernels import InvalidArgumentError, call
+from opserve_kernels import InvalidArgumentError, TooLargeError, call
 from opserve_kernels._native.key_index import KeyIndex
 
 METRICS = ("dot", "cosine", "l2")
@@ -61,6 +61,12 @@ def test_more_queries_than_one_pass_takes_and_a_full_sort():
     rng = np.random.default_rng(2)
     check(rng.standard_normal((700, 9), np.float32), rng.standard_normal((600, 9)), "cosine", k=3)
     check(np.sort(rng.standard_normal((9000, 1), np.float32), 0), np.float32([[1], [-1]]), "dot", k=10**12)
+
+
+def test_no_small_request_runs_for_days():
+    assert call("nearest", x=np.zeros((2**50, 0), np.int8), queries=np.zeros(0), k=2)["indices"].tolist() == [0, 1]
+    with pytest.raises(TooLargeError, match="send fewer"):
+        call("nearest", x=(many := np.zeros((2**21, 1), np.int8)), queries=many, k=1)
 
 
 def test_zeros_nans_and_masks():

@@ -40,10 +40,11 @@ def test_nearest_sentence():
 @pytest.mark.usefixtures("_minilm")
 @pytest.mark.thorough
 def test_semantic_search():
-    output = output_of("semantic_search")
+    before, after = output_of("semantic_search").split("After deleting")
+    assert ("bread? -> How to bake" in before, "match? -> The football" in before) == (True, True)
     for pair in ("bread? -> Knead", "match? -> The striker", "expensive? -> Interest rates"):
-        assert pair in output
-    assert re.search(r"one pipeline +1 ", output)
+        assert pair in after
+    assert "took 1 request" in after
 
 
 def test_class_map():

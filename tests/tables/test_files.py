@@ -104,3 +104,13 @@ def test_parquet_says_what_to_install(server, name, cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     monkeypatch.delitem(sys.modules, "opserve._formats.parquet", raising=False)
     assert "pip install pyarrow" in cli("get", name, "t.parquet", "--table", code=1)
+
+
+def test_a_backup_restores_every_datatype(server, name, cli):
+    kinds = (bfloat16, np.float16, bool, np.uint64, np.complex64, np.complex128)
+    tensors = [np.arange(6).reshape(2, 3).astype(kind) for kind in kinds]
+    for tensor in (*tensors, np.array(1.5, bfloat16), np.zeros((0, 2))):
+        server.put(name, tensor)
+        cli("get", name, "t.safetensors")
+        cli("put", f"{name}2", "t.safetensors")
+        np.testing.assert_array_equal(server.fetch(f"{name}2"), tensor, strict=True)

@@ -1,11 +1,13 @@
 """A table's verbs as steps of pipelines, and as models for stock clients."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import tritonclient.grpc as triton
 
+from tests.support import models
 from tests.support.server import Server, json_tensor, model_step, step
 from tests.support.tables import docs_table
 
@@ -109,3 +111,18 @@ def test_stock_clients_reach_verbs_and_saved_pipelines(tmp_path):
         assert (
             client.get_inference_statistics("_tables.my.docs.search").model_stats[0].inference_stats.success.count == 1
         )
+
+
+def test_a_model_that_leads_up_to_a_write_does_not_hold_the_table(tmp_path):
+    """The model waits for a second caller to fill its batch, and meanwhile the table can be read and written."""
+    models.scale(tmp_path / "pairs.onnx", 2)
+    models.settings(tmp_path / "pairs.onnx", max_batch_size=4, max_delay_ms=600_000)
+    with Server("--models", tmp_path) as server, ThreadPoolExecutor() as callers:
+        docs, x = docs_table(server, "docs"), np.float32([5, 0])
+        steps = [model_step("net", "pairs", x="$x"), verb("w", docs, "upsert", keys=1, columns={"vector": "$net.y"})]
+        waiting = callers.submit(server.pipeline, steps, x=x)
+        server.wait_for("requests_queued", 1)
+        version = docs.verb("delete", keys=50).version
+        assert docs.found([1, 0], k=1) == [40]
+        assert server.infer("pairs", x=x).status == 200
+        assert (waiting.result().version, docs.found([1, 0], k=1)) == (version + 1, [1])

@@ -9,9 +9,9 @@ from numba.core import cgutils
 
 from opserve_kernels._datatypes import FP32, INT8, INT16, UINT8, DType
 from opserve_kernels._native.cpus import this_cpu
-from opserve_kernels._native.intrinsics import call_llvm, define, emit_prefetch
+from opserve_kernels._native.intrinsics import call_llvm, define, emit_prefetch, values_of
 from opserve_kernels._native.jit import Compiled
-from opserve_kernels._native.lanes import as_floats, broadcast, load_first
+from opserve_kernels._native.lanes import as_floats, load_first, vector_at
 
 BLOCK_ROWS = 16
 _TILE_ROWS = 4
@@ -60,10 +60,6 @@ def _totals(builder: Any, sums: list[Any]) -> list[Any]:
     return [_lanes_of(builder, totals, totals, range(at, at + _TILE_ROWS)) for at in range(0, count, _TILE_ROWS)]
 
 
-def _vector_at(builder: Any, data: Any, offset: Any, count: int) -> Any:
-    return builder.bitcast(builder.gep(data, [offset]), ir.VectorType(data.type.pointee, count).as_pointer())
-
-
 def _pair_products(builder: Any, first: Any, second: Any) -> Any:
     """Multiply two vectors of INT16, and add each two neighbouring products."""
     count = first.type.count
@@ -107,10 +103,10 @@ class _RunningSums:
         at, size = builder.mul(step, _INT64(tiling.step)), tiling.step * _lane_count() // 16
         queries = builder.gep(tile, [builder.mul(at, _INT64(tiling.queries))])
         for half in range(0, tiling.step, size):
-            sources = (_vector_at(builder, queries, _INT64(each * tiling.step + half), size) for each in self._queries)
+            sources = (vector_at(builder, queries, _INT64(each * tiling.step + half), size) for each in self._queries)
             factors = [builder.load(source, align=1) for source in sources]
             for number, row in enumerate(rows):
-                source = _vector_at(builder, row, builder.add(at, _INT64(half)), size)
+                source = vector_at(builder, row, builder.add(at, _INT64(half)), size)
                 if elements is None:
                     values = self._widened(builder.load(source, align=1))
                 else:
@@ -135,10 +131,7 @@ def block_scorer(dtype: DType, tiling: Tiling, with_squares: bool) -> Compiled:
         typing: Any, x: Any, rows: Any, at: Any, lead: Any, pace: Any, queries: Any, tile: Any, dots: Any, squares: Any
     ) -> Any:
         def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-            x, rows, at, lead, pace, queries, tile, dots, squares = (
-                context.make_array(kind)(context, builder, value) if isinstance(kind, numba.types.Array) else value
-                for kind, value in zip(signature.args, arguments, strict=True)
-            )
+            x, rows, at, lead, pace, queries, tile, dots, squares = values_of(context, builder, signature, arguments)
             width, steps = builder.extract_value(x.shape, 1), builder.extract_value(queries.shape, 1)
             whole_steps, rest = (divide(width, _INT64(tiling.step)) for divide in (builder.udiv, builder.urem))
             first_step = builder.mul(tile, steps)
@@ -169,27 +162,9 @@ def block_scorer(dtype: DType, tiling: Tiling, with_squares: bool) -> Compiled:
                         prefetch([] if query else coming, whole_steps)
                         sums.multiply(current, factors, whole_steps, rest)
                     for total, target in zip(sums.totals(), [*targets[query : some.stop], squares.data], strict=False):
-                        builder.store(total, _vector_at(builder, target, first, _TILE_ROWS), align=4)
+                        builder.store(total, vector_at(builder, target, first, _TILE_ROWS), align=4)
 
         whole = numba.int64
         return numba.void(x, rows, whole, whole, whole, queries, whole, dots, squares), emit
 
     return define(score_block)
-
-
-@define
-def not_below(typing: Any, dots: Any, query: Any, gain: Any, scales: Any, offsets: Any, limit: Any) -> Any:
-    """Return a bit for each row of the block unless dot * gain * scale + offset < limit. So a NaN sets its bit."""
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        def block(position: int, offset: Any) -> Any:
-            data = context.make_array(signature.args[position])(context, builder, arguments[position]).data
-            return builder.load(_vector_at(builder, data, offset, BLOCK_ROWS), align=4)
-
-        gains, limits = (broadcast(builder, arguments[position], BLOCK_ROWS) for position in (2, 5))
-        products = builder.fmul(block(0, builder.mul(arguments[1], _INT64(BLOCK_ROWS))), gains)
-        bounds = builder.fadd(builder.fmul(products, block(3, _INT64(0))), block(4, _INT64(0)))
-        bits = builder.bitcast(builder.fcmp_unordered(">=", bounds, limits), ir.IntType(BLOCK_ROWS))
-        return builder.zext(bits, _INT64)
-
-    return numba.int64(dots, numba.int64, numba.float32, scales, offsets, numba.float32), emit

@@ -22,6 +22,14 @@ def define(typing: Callable[..., Any]) -> Compiled:
     return compiled
 
 
+def values_of(context: Any, builder: Any, signature: Any, arguments: Any) -> list[Any]:
+    """Return a step's arguments, with each array as a structure that has its `data` and its `shape`."""
+    return [
+        context.make_array(kind)(context, builder, value) if isinstance(kind, numba.types.Array) else value
+        for kind, value in zip(signature.args, arguments, strict=True)
+    ]
+
+
 def reinterpret_as(dtype: DType) -> Compiled:
     """Return a step that reads a value's bits as another type of the same width."""
     target = numba.from_dtype(dtype)

@@ -8,12 +8,13 @@ import numpy as np
 from opserve_kernels._blocking import may_scan
 from opserve_kernels._datatypes import INT64, UINT64, Array
 from opserve_kernels._memory import empty
-from opserve_kernels._native.intrinsics import prefetch
+from opserve_kernels._native.intrinsics import prefetch, use_widest_vectors
 from opserve_kernels._native.jit import INT, Loop, inline_jit, reads, specialised, writes
 from opserve_kernels._native.pool import parallel_for
 
 _KEY, _ROW = 0, 1  # A slot holds a key and its row plus one, so that fresh memory is an empty table.
 _SLOT_BYTES = 16
+_CACHE_LINE = 64
 _AHEAD = 32
 _PROBE_COST = 256  # Finding a key takes about as long as a pass over this many bytes.
 _ASSIGN, _NUMBER, _REMOVE = range(3)
@@ -21,7 +22,7 @@ _ASSIGN, _NUMBER, _REMOVE = range(3)
 
 @inline_jit
 def _home(key: int, secret: Array, capacity: int) -> Any:
-    """Return the slot where the search for a key begins. The secret's last two words are odd multipliers."""
+    """Return the slot where the search for a key begins. The secret's words are odd, so multiplying loses nothing."""
     mixed = np.uint64(key) ^ secret[0]
     mixed = (mixed ^ (mixed >> np.uint64(32))) * np.uint64(0xBF58476D1CE4E5B9)
     mixed = (mixed ^ (mixed >> np.uint64(29))) * secret[1]
@@ -46,6 +47,7 @@ def _probe(slots: Array, key: int, home: int) -> Any:
 @specialised
 def _find_loop() -> Loop:
     def find(slots: Array, secret: Array, all_keys: Array, all_rows: Array, start: int, stop: int) -> None:
+        use_widest_vectors()
         keys, rows = all_keys[start:stop], all_rows[start:stop]
         for i in range(keys.size):
             rows[i] = _home(keys[i], secret, len(slots))
@@ -53,7 +55,7 @@ def _find_loop() -> Loop:
         for i in range(keys.size):
             if i < coming.size:
                 prefetch(slots, coming[i] * _SLOT_BYTES)
-                prefetch(slots, (coming[i] + 1) * _SLOT_BYTES)
+                prefetch(slots, coming[i] * _SLOT_BYTES + _CACHE_LINE)  # A search often runs on into the next line.
             rows[i] = slots[_probe(slots, keys[i], rows[i]), _ROW] - 1
 
     return Loop(find, (reads(INT64, 2), reads(UINT64), reads(INT64), writes(INT64)))

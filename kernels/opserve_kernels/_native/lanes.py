@@ -7,7 +7,7 @@ from llvmlite import ir
 from numba.extending import models, register_model
 
 from opserve_kernels._datatypes import BF16, FP16, FP32, INT8, UINT8, DType
-from opserve_kernels._native.intrinsics import address, call_llvm, define, has_fp16_conversion
+from opserve_kernels._native.intrinsics import call_llvm, define, has_fp16_conversion
 from opserve_kernels._native.jit import Compiled
 
 _INT32 = ir.IntType(32)
@@ -30,13 +30,16 @@ register_model(_LanesType)(_LanesModel)
 class Lanes(NamedTuple):
     zeros: Compiled  # `zeros()` returns sums that are all zero.
     add: Compiled  # `add(sums, array, offset, weight)` returns sums + weight * array[offset : offset + count].
-    store: Compiled  # `store(array, sums)` writes the sums to an FP32 array.
     total: Compiled  # `total(sums)` returns the sum of all the lanes.
 
 
 def broadcast(builder: Any, value: Any, count: int) -> Any:
     first_lane = builder.insert_element(ir.VectorType(value.type, count)(None), value, _INT32(0))
     return builder.shuffle_vector(first_lane, first_lane, ir.VectorType(_INT32, count)(None))
+
+
+def vector_at(builder: Any, data: Any, offset: Any, count: int) -> Any:
+    return builder.bitcast(builder.gep(data, [offset]), ir.VectorType(data.type.pointee, count).as_pointer())
 
 
 def load_first(builder: Any, source: Any, elements: Any) -> Any:
@@ -67,6 +70,23 @@ def as_floats(builder: Any, stored: Any, dtype: DType) -> Any:
     return builder.fmul(builder.bitcast(bits, floats), floats([2.0**112] * count))
 
 
+def as_stored(builder: Any, floats: Any, dtype: DType) -> Any:
+    """Round a vector of FP32 to the nearest FP32, FP16 or BF16, as stored elements."""
+    count = floats.type.count
+    words, halves = ir.VectorType(_INT32, count), ir.VectorType(ir.IntType(16), count)
+    if dtype != BF16:
+        return (
+            floats
+            if dtype == FP32
+            else builder.bitcast(builder.fptrunc(floats, ir.VectorType(ir.HalfType(), count)), halves)
+        )
+    bits = builder.bitcast(floats, words)
+    is_odd = builder.and_(builder.lshr(bits, words([16] * count)), words([1] * count))
+    nearest_even = builder.lshr(builder.add(builder.add(bits, words([0x7FFF] * count)), is_odd), words([16] * count))
+    is_nan = builder.fcmp_unordered("uno", floats, floats)
+    return builder.select(is_nan, halves([0x7FC0] * count), builder.trunc(nearest_even, halves))
+
+
 def has_lanes(dtype: DType) -> bool:
     return dtype in (FP32, BF16) or (dtype == FP16 and has_fp16_conversion())
 
@@ -80,19 +100,13 @@ def lanes(dtype: DType, count: int) -> Lanes:
 
     def add(typing: Any, so_far: Any, row: Any, offset: Any, weight: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            start = builder.gep(context.make_array(row)(context, builder, arguments[1]).data, [arguments[2]])
-            source = builder.bitcast(start, ir.VectorType(start.type.pointee, count).as_pointer())
+            source = vector_at(
+                builder, context.make_array(row)(context, builder, arguments[1]).data, arguments[2], count
+            )
             values = as_floats(builder, builder.load(source, align=dtype.itemsize), dtype)
             return builder.fadd(arguments[0], builder.fmul(values, broadcast(builder, arguments[3], count)))
 
         return sums(sums, row, numba.int64, numba.float32), emit
-
-    def store(typing: Any, row: Any, totals: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-            target = builder.bitcast(address(context, builder, row, arguments[0]), floats.as_pointer())
-            builder.store(arguments[1], target, align=4)
-
-        return numba.void(row, sums), emit
 
     def total(typing: Any, totals: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -107,4 +121,4 @@ def lanes(dtype: DType, count: int) -> Lanes:
 
         return numba.float32(sums), emit
 
-    return Lanes(define(zeros), define(add), define(store), define(total))
+    return Lanes(define(zeros), define(add), define(total))

@@ -8,6 +8,7 @@ import numpy as np
 
 from opserve_kernels._blocking import may_scan
 from opserve_kernels._datatypes import BOOL, FP32, FP64, INT64, INTEGERS, UINT64, Array, DType
+from opserve_kernels._errors import TooLargeError
 from opserve_kernels._layout import as_rows
 from opserve_kernels._machine import thread_count
 from opserve_kernels._memory import charge_memory, empty
@@ -15,8 +16,10 @@ from opserve_kernels._native import nearest_loops as loops
 from opserve_kernels._native.dot_tiles import BLOCK_ROWS, Tiling, pace_of, tiling_for
 from opserve_kernels._native.jit import stored
 from opserve_kernels._native.pool import parallel_for
+from opserve_kernels._native.score_bounds import COSINE, DOT, L2
 
-_METRICS = {"dot": loops.DOT, "cosine": loops.COSINE, "l2": loops.L2}
+MAX_PRODUCTS = 1 << 46  # Nothing stops a kernel, and this many take some minutes. A row counts as at least 64.
+_METRICS = {"dot": DOT, "cosine": COSINE, "l2": L2}
 _PARTS_PER_THREAD = 8
 _MAX_HEAP_ENTRIES = 1 << 21
 _MAX_QUERY_ELEMENTS = 1 << 20
@@ -139,6 +142,12 @@ def _scan(search: Search, masks: _Masks, queries: Array, scores: Array, labels: 
 def search_together(searches: Sequence[Search]) -> list[tuple[Array, Array]]:
     """Run searches of one `kind`. Return the FP32 scores of each, and its indices or labels."""
     first, (rows, width) = searches[0], searches[0].x.shape
+    if not width and all(search.mask is None for search in searches):  # All rows tie, and there may be any number.
+        first = first._replace(x=first.x[: (rows := min(rows, max(search.k for search in searches)))])
+    if rows * max(width, 64) * first.query_count > MAX_PRODUCTS:
+        raise TooLargeError(
+            f"{first.query_count} queries on {rows} rows take over {MAX_PRODUCTS} products; send fewer at a time"
+        )
     may_scan(rows * sum(search.mask is not None for search in searches))
     counts = [min(each.k, rows if each.mask is None else int(np.count_nonzero(each.mask))) for each in searches]
     matrices = [as_rows(search.queries, search.queries.ndim - 1) for search in searches]

@@ -8,34 +8,18 @@ from typing import Any
 import numpy as np
 
 from opserve_kernels._datatypes import BOOL, FP32, FP64, INT64, Array, DType
-from opserve_kernels._native.dot_tiles import BLOCK_ROWS, Tiling, block_scorer, not_below
+from opserve_kernels._native.dot_tiles import BLOCK_ROWS, Tiling, block_scorer
 from opserve_kernels._native.intrinsics import lowest_set_bit, stack_array, use_widest_vectors
 from opserve_kernels._native.jit import FLOAT, INT, Compiled, Loop, inline_jit, reads, specialised, writes
+from opserve_kernels._native.score_bounds import COSINE, L2, not_below, set_row_terms
 from opserve_kernels._native.top_k import sift_down
 from opserve_kernels._native.values import loader, ranking, storer
 
-DOT, COSINE, L2 = range(3)
 MAX_QUERIES = 256
 MAX_LEAD = 128
 GAIN, NORM, LIMIT_SCALE, LIMIT_OFFSET = range(4)  # These are the columns of a query's `terms`.
 NO_RANK, LOWEST_RANK, TOP_RANK = -(2**63), 1 - 2**63, 2**63 - 1
 _CHUNK = 2048
-_TINY = np.float32(1e-30)  # A squared norm below this may have lost its digits to underflow.
-
-
-@inline_jit
-def _set_row_terms(metric: int, error: Any, squares: Array, scales: Array, offsets: Array) -> None:
-    """Find how each row's dot product with a unit query bounds its score. A norm that overflowed gives NaN."""
-    if metric == DOT:
-        for i in range(BLOCK_ROWS):
-            scales[i], offsets[i] = 1 + (squares[i] - squares[i]), error * np.sqrt(squares[i] + _TINY)
-    elif metric == COSINE:
-        for i in range(BLOCK_ROWS):
-            scales[i] = np.float32(1) / np.sqrt(squares[i]) + (squares[i] - squares[i])
-            offsets[i] = error if squares[i] > _TINY else np.float32(np.nan)
-    else:
-        for i in range(BLOCK_ROWS):
-            scales[i], offsets[i] = 2 + (squares[i] - squares[i]), (error - np.float32(1)) * squares[i] + _TINY
 
 
 def _exact_scorer(dtype: DType) -> Compiled:
@@ -124,7 +108,7 @@ def scan_loop(dtype: DType, tiling: Tiling, score_type: DType) -> Loop:
                     first_tile(x, rows, at, lead, pace, tiles, 0, dots, squares)
                     for tile in range(1, len(tiles) if has_more_tiles else 0):
                         later_tile(x, rows, at, lead, pace, tiles, tile, dots, squares)
-                    _set_row_terms(metric, np.float32(error), squares, scales, offsets)
+                    set_row_terms(metric, np.float32(error), squares, scales, offsets)
                     in_block = (1 << min(listed - at, BLOCK_ROWS)) - 1
                     for query in range(count):
                         gain = np.float32(terms[query, GAIN])

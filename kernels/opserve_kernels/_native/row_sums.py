@@ -1,77 +1,154 @@
-"""The fast loop for sums and means of groups of float rows, which covers most embedding bags."""
+"""The fast loop for sums and means of groups of float rows, which covers most embedding bags.
+
+It keeps the sums of up to 512 columns in registers, so that a row is read once, from front to back.
+"""
 
 from typing import Any
 
+import numba
 import numpy as np
+from llvmlite import ir
+from numba.core import cgutils
 
 from opserve_kernels._datatypes import FP32, FP64, INT64, Array, DType
 from opserve_kernels._native.grouping import groups_within
-from opserve_kernels._native.intrinsics import flattened, stack_array
-from opserve_kernels._native.jit import Compiled, Loop, inline_jit, reads, specialised, writes
-from opserve_kernels._native.lanes import has_lanes, lanes
-from opserve_kernels._native.values import loader, prefetch_span, storer
+from opserve_kernels._native.intrinsics import define, emit_prefetch, stack_array, use_widest_vectors, values_of
+from opserve_kernels._native.jit import Compiled, Loop, reads, specialised, writes
+from opserve_kernels._native.lanes import as_floats, as_stored, broadcast, has_lanes, vector_at
+from opserve_kernels._native.values import storer
 
-_LANE_COUNTS = (64, 32, 16, 8)  # 64 FP32s fill half of AVX2's registers.
+_TILE_WIDTHS = (15, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512)  # There is a loop for rows up to each of these.
+_MIN_WIDTH = 8
 _FP32_TERMS = 128  # An FP32 sum of this many terms errs by at most 1e-5 of the sum of magnitudes.
 _AHEAD_BYTES = 8192  # The prefetch distance is in bytes, since narrow rows finish sooner and need more in flight.
 _CACHE_LINE = 64
 _CACHED_BYTES = 1 << 21  # A table this small gains nothing from prefetching.
+_INT64 = ir.IntType(64)
+
+
+def _lane_count(most: int) -> int:
+    return _MIN_WIDTH if most < 16 else 16
+
+
+def _smaller(builder: Any, one: Any, other: Any) -> Any:
+    return builder.select(builder.icmp_signed("<", one, other), one, other)
+
+
+def _vector_starts(builder: Any, most: int, size: Any) -> list[Any]:
+    """Return the columns at which a tile's vectors start. The last ones overlap the others, to stay within the row."""
+    lanes, fewest = _lane_count(most), max((each for each in _TILE_WIDTHS if each < most), default=0)
+    last = builder.sub(size, _INT64(lanes))
+    return [_INT64(at) if at + lanes <= fewest else _smaller(builder, _INT64(at), last) for at in range(0, most, lanes)]
+
+
+def _tile_storer(dtype: DType, most: int, mean: bool) -> Compiled:
+    """Return a step that rounds a block of sums, or of their means, into a row from `left` on."""
+
+    def store_tile(typing: Any, row: Any, left: Any, size: Any, block: Any, divisor: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+            row, left, size, block, divisor = values_of(context, builder, signature, arguments)
+            for column in _vector_starts(builder, most, size):
+                sums = builder.load(vector_at(builder, block.data, column, lanes), align=4)
+                results = builder.fdiv(sums, broadcast(builder, divisor, lanes)) if mean else sums
+                target = vector_at(builder, row.data, builder.add(left, column), lanes)
+                builder.store(as_stored(builder, results, dtype), target, align=1)
+
+        return numba.void(row, numba.int64, numba.int64, block, numba.float32), emit
+
+    lanes = _lane_count(most)
+    return define(store_tile)
+
+
+def _tile_summer(dtype: DType, most: int, weighted: bool, fetches: bool) -> Compiled:
+    """Return a step that sums `size` columns, from `left` on, over the rows of some members, into `block`."""
+    lanes = _lane_count(most)
+    floats, tile_bytes = ir.VectorType(ir.FloatType(), lanes), most * dtype.itemsize
+    ahead = _AHEAD_BYTES // max(tile_bytes, _CACHE_LINE)
+
+    def sum_tile(
+        typing: Any, data: Any, left: Any, size: Any, order: Any, weights: Any, first: Any, end: Any, block: Any
+    ) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+            data, left, size, order, weights, first, end, block = values_of(context, builder, signature, arguments)
+
+            def row_start(row: Any) -> Any:
+                return builder.gep(data.data, [builder.add(builder.mul(row, width), left)])
+
+            def coming_row(member: Any, distance: int) -> Any:
+                place = _smaller(builder, builder.add(member, _INT64(distance)), builder.sub(order.nitems, _INT64(1)))
+                return row_start(builder.load(builder.gep(order.data, [place])))
+
+            width, columns = builder.extract_value(data.shape, 1), _vector_starts(builder, most, size)
+            sums = [cgutils.alloca_once_value(builder, floats(None)) for _ in columns]
+            row = cgutils.alloca_once(builder, _INT64)
+            with cgutils.for_range_slice(builder, first, end, _INT64(1)) as (member, _):
+                builder.store(member, row)
+                with builder.if_then(builder.icmp_signed("!=", order.nitems, _INT64(0))):
+                    builder.store(builder.load(builder.gep(order.data, [member])), row)
+                start, coming = row_start(builder.load(row)), coming_row(member, ahead) if fetches else None
+                if fetches and tile_bytes > 2 * _CACHE_LINE:  # A row's first line is the slowest, so it goes first.
+                    emit_prefetch(builder, coming_row(member, 3 * ahead), _INT64(0))
+                if weighted:
+                    stored = builder.load(builder.gep(weights.data, [member]))
+                    weight = as_floats(builder, broadcast(builder, stored, lanes), dtype)
+                for number, (column, total) in enumerate(zip(columns, sums, strict=True)):
+                    if fetches and not number * lanes * dtype.itemsize % _CACHE_LINE:
+                        emit_prefetch(builder, builder.gep(coming, [column]), _INT64(0))
+                    terms = as_floats(builder, builder.load(vector_at(builder, start, column, lanes), align=1), dtype)
+                    terms = builder.fmul(terms, weight) if weighted else terms
+                    builder.store(builder.fadd(builder.load(total), terms), total)
+                if fetches:
+                    emit_prefetch(builder, builder.gep(coming, [size]), _INT64(-1))
+            for column, total in zip(columns, sums, strict=True):
+                builder.store(builder.load(total), vector_at(builder, block.data, column, lanes), align=4)
+
+        whole = numba.int64
+        return numba.void(data, whole, whole, order, weights, whole, whole, block), emit
+
+    return define(sum_tile)
 
 
 @specialised
-def _sum_loop(dtype: DType, count: int, mean: bool, weighted: bool) -> Loop:
-    zeros, add, store, _ = lanes(dtype, count)
-    new_block, new_total = stack_array(FP32, count), stack_array(FP64, count)
-    itemsize, load, finish = dtype.itemsize, loader(dtype), storer(dtype)
-    weight = inline_jit(lambda weights, member: load(weights[member]) if weighted else np.float32(1))
-    ahead = np.uint64(_AHEAD_BYTES // max(count * itemsize, _CACHE_LINE))
-
-    @inline_jit
-    def sum_block(tile: Array, width: int, order: Array, weights: Array, members: Any, fetches: bool) -> Any:
-        """Sum a tile of columns over the members' rows. `tile` is the flattened table from the tile's start on."""
-        sums = zeros()
-        if not order.size:
-            for member in members:
-                sums = add(sums, tile, np.int64(member) * width, weight(weights, member))
-        elif not fetches:
-            for member in members:
-                sums = add(sums, tile, order[member] * width, weight(weights, member))
-        else:
-            last = np.uint64(order.size - 1)
-            for member in members:
-                prefetch_span(tile, order[min(member + ahead, last)] * (width * itemsize), count * itemsize)
-                sums = add(sums, tile, order[member] * width, weight(weights, member))
-        return sums
+def _sum_loop(dtype: DType, most: int, mean: bool, weighted: bool) -> Loop:
+    sum_nearby, sum_distant = (_tile_summer(dtype, most, weighted, fetches) for fetches in (False, True))
+    new_block, new_total = stack_array(FP32, most), stack_array(FP64, most)
+    finish, store_tile = storer(dtype), _tile_storer(dtype, most, mean)
 
     def sum_rows(
         data: Array, out: Array, starts: Array, targets: Array, order: Array, weights: Array, start: int, stop: int
     ) -> None:
+        use_widest_vectors()
         block, total = new_block(), new_total()
-        table, width, fetches = flattened(data), data.shape[1], data.nbytes > _CACHED_BYTES
+        width, fetches = data.shape[1], order.size > 0 and data.nbytes > _CACHED_BYTES
+        tiles = -(-width // most)
+        size = -(-width // tiles)
         for group in groups_within(starts, start, stop):
             first, end = starts[group], starts[group + 1]
             result, divisor = out[targets[group] if targets.size else group], max(end - first, 1)
-            for tile in range(0, width, count):
-                left = min(tile, width - count)  # The last tile overlaps the previous one, to stay in the row.
-                target = result[left:]
+            done = 0
+            while done < width:
+                left, done = min(done, width - size), done + size
                 for at in range(first, max(end, first + 1), _FP32_TERMS):
-                    members = range(np.uint64(at), np.uint64(min(at + _FP32_TERMS, end)))
-                    store(block, sum_block(table[left:], width, order, weights, members, fetches))
-                    if end - first > _FP32_TERMS:
-                        for i in range(count):
-                            total[i] = block[i] + (total[i] if at > first else 0.0)
+                    if fetches:
+                        sum_distant(data, left, size, order, weights, at, min(at + _FP32_TERMS, end), block)
+                    else:
+                        sum_nearby(data, left, size, order, weights, at, min(at + _FP32_TERMS, end), block)
+                    for i in range(size if end - first > _FP32_TERMS else 0):
+                        total[i] = block[i] + (total[i] if at > first else 0.0)
                 if end - first > _FP32_TERMS:
-                    for i in range(count):
+                    target = result[left:]
+                    for i in range(size):
                         target[i] = finish(total[i] / divisor if mean else total[i])
                 else:
-                    for i in range(count):
-                        target[i] = finish(block[i] / np.float32(divisor) if mean else block[i])
+                    store_tile(result, left, size, block, np.float32(divisor))
 
     return Loop(sum_rows, (reads(dtype, 2), writes(dtype, 2), *[reads(INT64)] * 3, reads(dtype)))
 
 
 def row_sum_loop(name: str, dtype: DType, width: int, weighted: bool) -> Compiled | None:
     """Return the loop for this fold, or None if the fold cannot use FP32 vectors."""
-    if not has_lanes(dtype) or name not in ("sum", "mean") or width < _LANE_COUNTS[-1]:
+    if not has_lanes(dtype) or name not in ("sum", "mean") or width < _MIN_WIDTH:
         return None
-    return _sum_loop(dtype, next(count for count in _LANE_COUNTS if count <= width), name == "mean", weighted)
+    tiles = -(-width // _TILE_WIDTHS[-1])
+    most = next(most for most in _TILE_WIDTHS if most * tiles >= width)
+    return _sum_loop(dtype, most, name == "mean", weighted)

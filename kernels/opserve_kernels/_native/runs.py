@@ -17,7 +17,7 @@ _LANE_STRIP = 96 * _LANES  # This keeps each FP32 sum within 128 terms, counting
 
 
 def _sums_in_lanes(source: DType, twice: bool) -> Compiled:
-    zeros, add, _, total_of = lanes(source, _LANES)
+    zeros, add, total_of = lanes(source, _LANES)
     load = loader(source)
 
     def sum_runs(run: Array, twin: Array) -> Any:

@@ -21,6 +21,7 @@ from opserve_kernels._api.compiling import (
     portable_cpus_for,
     this_cpu,
 )
+from opserve_kernels._api.tables import KeyIndex
 
 # Which loop runs depends on the shape too, and random cases are rarely as large or as regular as real tensors.
 _USUAL_SHAPES = ((4, 4), (1024, 1024), (8192, 1024), (2, 1 << 22), (1 << 16, 2), (1 << 16, 3), (1 << 16, 4))
@@ -35,6 +36,11 @@ def _typical_calls(op: Op, dtype: DType) -> Iterator[dict[str, Any]]:
             yield {**op.example, "x": np.ones(shape, dtype), name: axis}
     elif op.name == "top_k":
         yield from ({"x": np.ones(shape, dtype), "k": 2} for shape in _USUAL_SHAPES)
+    elif op.name == "embedding_bag":
+        for width, mode in itertools.product(_USUAL_WIDTHS, ("sum", "mean")):
+            yield {"x": np.ones((4, width), dtype), "indices": np.zeros((1 << 12, 16), np.int64), "mode": mode}
+    elif op.name == "nearest":
+        yield from ({"x": np.ones((1 << 13, 16), dtype), "queries": np.ones((count, 16))} for count in (1, 32))
     elif op.name == "gather":
         for width, index_type in itertools.product(_USUAL_WIDTHS, (np.int32, np.int64)):
             yield {"x": np.ones((4, width), dtype), "indices": np.zeros(1 << 16, index_type)}
@@ -82,6 +88,9 @@ def warm(names: tuple[str, ...], datatypes: tuple[str, ...], portable: bool) -> 
             for arguments in _typical_calls(op, dtype):
                 with suppress(OpError):  # Some cases are meant to be refused.
                     call(op.name, **arguments)
+    if not names:
+        (index := KeyIndex()).make_room(1, np.arange(0))
+        index.find(np.arange(1 << 12))
     if not all(future.result() for future in pending):
         raise click.ClickException("the process that compiles could not be started, or failed")
     if any(compiler.unsaved for compiler in compilers.values()):

@@ -95,10 +95,14 @@ async def run_pipeline(
         if reply.outputs and request.check_encodable:
             await context.compute(partial(request.check_encodable, reply))
 
-    async def run_program(transaction: Transaction) -> Reply:
+    async def begin(transaction: Transaction) -> Run:
         backends = BackendChoice(backend, default_backend, transaction)
         max_bytes = store.available_bytes(context.account)
-        run = await context.compute(partial(Run, program, request.inputs, references, backends, max_bytes, context))
+        return await context.compute(partial(Run, program, request.inputs, references, backends, max_bytes, context))
+
+    async def run_program(begun: Run | None, transaction: Transaction) -> Reply:
+        run = begun or await begin(transaction)
+        run.state.backends = run.state.backends._replace(transaction=transaction)
         await run.run_steps(len(program.steps) - (write is not None))
         if program.write is None:
             reply.outputs = await context.compute(run.outputs)
@@ -119,5 +123,10 @@ async def run_pipeline(
             raise in_step(step.label, error) from None
 
     reads = [*program.residents, *program.tables, *references.values()]
-    runs_a_model = ModelStep in map(type, program.steps)
-    return await in_transaction(store, context, reads, write, run_program, may_be_small=not runs_a_model)
+    kinds, begun = [*map(type, program.steps)], None
+    # A model is slow, so one that only leads up to a table runs before that is locked.
+    if TableStep in kinds and not (program.residents or references) and ModelStep in kinds[: kinds.index(TableStep)]:
+        async with store.transaction(context, ()) as unlocked:
+            await (begun := await begin(unlocked)).run_steps(kinds.index(TableStep))
+    work = partial(run_program, begun)
+    return await in_transaction(store, context, reads, write, work, may_be_small=ModelStep not in kinds)

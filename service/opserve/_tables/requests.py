@@ -81,7 +81,7 @@ class _VerbCall:
                 self._arguments[reference] = request.inputs[name]
                 if not verb.is_tensor(name):
                     self._arguments.pop(name, None)
-        verb.read_parameters(self._arguments)
+        verb.read_parameters(self._arguments, pending=["filter"])
         target, meaning = stored_name if verb.writes else None, (verb.name, parameters)
         self.write = write_intent(target, controls, request, context, *meaning, is_blind=True, is_table=True)
 

@@ -24,9 +24,9 @@ def _values(verb: Verb, schema: Schema, name: str, given: Any, keys: Array) -> A
     values, shape = fitted(argument, given, dtype), (*keys.shape, *row_shape)
     if not values.ndim and not isinstance(given, np.ndarray):  # A bare number stands for every element.
         may_scan(math.prod(shape) * dtype.itemsize)
-        number, values = values, empty(shape, dtype)
+        number, values = values, empty((keys.size, *row_shape), dtype)
         values[...] = number
-    if values.shape != shape and (keys.size or values.size):
+    elif values.shape != shape and (keys.size or values.size):
         raise InvalidArgumentError(
             f"{argument} must have shape {list(shape)}, a {list(row_shape)} for each key, not {list(values.shape)}"
         )
