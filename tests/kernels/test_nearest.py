@@ -9,6 +9,8 @@ import pytest
 from ml_dtypes import bfloat16
 
 from opserve_kernels import InvalidArgumentError, TooLargeError, call
+from opserve_kernels._native import nearest
+from opserve_kernels._native.dot_tiles import Tiling
 from opserve_kernels._native.key_index import KeyIndex
 
 METRICS = ("dot", "cosine", "l2")
@@ -46,6 +48,21 @@ def test_narrow_rows_with_float_queries(metric, dtype):
     rng = np.random.default_rng(1)
     x = (rng.integers(0, 3, (2000, 70)) + 120).astype(dtype)
     check(x, 121 + rng.standard_normal((5, 70)) * 10.0 ** -np.arange(5)[:, None], metric)
+
+
+@pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+@pytest.mark.parametrize("width", [3, 130, 1 << 15])
+@pytest.mark.parametrize("has_byte_products", [False, True])
+def test_queries_of_bytes_in_both_layouts(monkeypatch, metric, dtype, width, has_byte_products):
+    """A processor without the instruction reads the layout for bytes too, in an image that was built on another."""
+    monkeypatch.setattr(
+        nearest, "tiling_for", lambda x, queries: Tiling(4, x.dtype if has_byte_products else np.dtype("i2"))
+    )
+    ends, rng = np.iinfo(dtype), np.random.default_rng(3)
+    x = rng.choice(np.array([ends.min, ends.max, 1, 2], dtype), (40 + 20_000 // width, width))
+    x[:, 0], x[5], x[-1] = 1, ends.max, ends.min or 1
+    check(x, x[[5, -1, 0, 1, 2]], metric, k=3)
 
 
 @pytest.mark.parametrize("width", [1 << 15, 70_000])
@@ -99,6 +116,10 @@ def test_the_loops_for_older_processors(cpu, features):
     variables = os.environ | {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features}
     done = subprocess.run([sys.executable, "-m", "opserve", "check", "nearest"], env=variables, capture_output=True)
     assert b"5 pass, 0 unsupported, 0 wrong" in done.stdout
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", __file__, "-k", "both_layouts"], env=variables, capture_output=True
+    )
+    assert done.returncode == 0, done.stdout
 
 
 def test_the_key_index_agrees_with_a_dict():

@@ -7,7 +7,7 @@ import numba
 from llvmlite import ir
 from numba.core import cgutils
 
-from opserve_kernels._datatypes import FP32, INT8, INT16, UINT8, DType
+from opserve_kernels._datatypes import FP32, INT8, INT16, Array, DType
 from opserve_kernels._native.cpus import this_cpu
 from opserve_kernels._native.intrinsics import call_llvm, define, emit_prefetch, values_of
 from opserve_kernels._native.jit import Compiled
@@ -21,19 +21,31 @@ _INT16, _INT32, _INT64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
 
 
 class Tiling(NamedTuple):
-    """How the queries are laid out. It is the same for every CPU, since an image's loops are compiled for several."""
+    """How the queries are laid out. Any CPU's loop can read each layout, since an image has loops for several."""
 
     queries: int  # A tile has this many.
-    query_type: DType  # Rows of bytes are multiplied as INT16, which has twice the throughput of FP32.
+    query_type: DType  # Rows of bytes are multiplied as INT16, at twice FP32's rate, or as bytes, at twice that.
 
     @property
     def step(self) -> int:
         """Return how many elements of a query lie together, which is a cache line's worth."""
         return 64 // self.query_type.itemsize
 
+    @property
+    def extra_steps(self) -> int:
+        """Return how many steps follow a query. One of bytes is followed by the INT32 that its sums start from."""
+        return int(self.query_type.itemsize == 1)
 
-def tiling_for(dtype: DType, width: int, queries: int) -> Tiling:
-    return Tiling(1 if queries == 1 else 4, INT16 if dtype in (INT8, UINT8) and width <= _MAX_INTEGER_WIDTH else FP32)
+
+def tiling_for(x: Array, queries: Array) -> Tiling:
+    count = 1 if len(queries) == 1 else 4
+    if x.itemsize > 1 or x.shape[1] > _MAX_INTEGER_WIDTH:
+        return Tiling(count, FP32)
+    return Tiling(count, x.dtype if queries.dtype == x.dtype and count > 1 and _has_byte_products() else INT16)
+
+
+def _has_byte_products() -> bool:
+    return this_cpu().has("+avx512bw,+avx512vnni")
 
 
 def pace_of(dtype: DType, tiling: Tiling, tiles: int) -> int:
@@ -70,6 +82,25 @@ def _pair_products(builder: Any, first: Any, second: Any) -> Any:
     return builder.add(*(_lanes_of(builder, products, products, range(parity, count, 2)) for parity in (0, 1)))
 
 
+def _add_byte_products(builder: Any, sums: Any, first: Any, second: Any, signs: tuple[bool, bool]) -> Any:
+    """Add the products of two vectors of bytes, each signed or not, to some of the sums' lanes."""
+    if _has_byte_products() and signs[0] != signs[1]:
+        unsigned, signed = (
+            builder.bitcast(each, sums.type) for each in ((second, first) if signs[0] else (first, second))
+        )
+        return call_llvm(builder, "llvm.x86.avx512.vpdpbusd.512", sums.type, sums, unsigned, signed)
+    half = first.type.count // 2
+    for picks in (range(half), range(half, 2 * half)):
+        words = (
+            (builder.sext if is_signed else builder.zext)(
+                _lanes_of(builder, each, each, picks), ir.VectorType(_INT16, half)
+            )
+            for each, is_signed in zip((first, second), signs, strict=True)
+        )
+        sums = builder.add(sums, _pair_products(builder, *words))
+    return sums
+
+
 def _lane_count() -> int:
     return 16 if this_cpu().has("+avx512bw") else 8
 
@@ -87,15 +118,35 @@ class _RunningSums:
         if self._tiling.query_type == FP32:
             return as_floats(self._builder, stored, self._dtype)
         extend = self._builder.sext if self._dtype == INT8 else self._builder.zext
-        return extend(stored, ir.VectorType(_INT16, stored.type.count))
+        return extend(stored, ir.VectorType(_INT16, stored.type.count)) if self._tiling.query_type == INT16 else stored
 
     def _accumulate(self, slot: Any, first: Any, second: Any) -> None:
         builder, so_far = self._builder, self._builder.load(slot)
         if self._tiling.query_type == FP32:
             total = call_llvm(builder, f"llvm.fmuladd.v{first.type.count}f32", first.type, first, second, so_far)
-        else:
+        elif self._tiling.query_type == INT16:
             total = builder.add(so_far, _pair_products(builder, first, second))
+        elif first is second:
+            total = _add_byte_products(builder, so_far, first, first, (self._dtype == INT8,) * 2)
+        else:  # The instruction needs one side signed and one not, so the row is shifted by 128.
+            shifted = builder.xor(first, first.type([-128] * first.type.count))
+            total = _add_byte_products(builder, so_far, shifted, second, (self._dtype != INT8, self._dtype == INT8))
         builder.store(total, slot)
+
+    def undo_the_shift(self, tile: Any, step: Any) -> None:
+        """Start each sum from what this step holds, which makes up for the shift of rows of bytes."""
+        builder, tiling = self._builder, self._tiling
+        for number, query in enumerate(self._queries):
+            start = builder.gep(
+                tile,
+                [
+                    builder.mul(
+                        builder.add(builder.mul(step, _INT64(tiling.queries)), _INT64(query)), _INT64(tiling.step)
+                    )
+                ],
+            )
+            for slot in self._sums[number * _TILE_ROWS : (number + 1) * _TILE_ROWS]:
+                builder.store(builder.load(builder.bitcast(start, slot.type), align=1), slot)
 
     def multiply(self, rows: list[Any], tile: Any, step: Any, elements: Any = None) -> None:
         """Add one step's products. The last step of a row may have fewer `elements`."""
@@ -134,8 +185,10 @@ def block_scorer(dtype: DType, tiling: Tiling, with_squares: bool) -> Compiled:
             x, rows, at, lead, pace, queries, tile, dots, squares = values_of(context, builder, signature, arguments)
             width, steps = builder.extract_value(x.shape, 1), builder.extract_value(queries.shape, 1)
             whole_steps, rest = (divide(width, _INT64(tiling.step)) for divide in (builder.udiv, builder.urem))
-            first_step = builder.mul(tile, steps)
-            factors = builder.gep(queries.data, [builder.mul(first_step, _INT64(tiling.queries * tiling.step))])
+            first_step = builder.mul(tile, builder.sub(steps, _INT64(tiling.extra_steps)))
+            factors = builder.gep(
+                queries.data, [builder.mul(builder.mul(tile, steps), _INT64(tiling.queries * tiling.step))]
+            )
             results = builder.gep(dots.data, [builder.mul(tile, _INT64(tiling.queries * BLOCK_ROWS))])
             targets = [builder.gep(results, [_INT64(query * BLOCK_ROWS)]) for query in range(tiling.queries)]
 
@@ -155,6 +208,8 @@ def block_scorer(dtype: DType, tiling: Tiling, with_squares: bool) -> Compiled:
                 for query in range(0, tiling.queries, at_once):
                     some = range(tiling.queries)[query : query + at_once]
                     sums = _RunningSums(builder, dtype, tiling, some, with_squares and not query)
+                    if tiling.extra_steps:
+                        sums.undo_the_shift(factors, builder.sub(steps, _INT64(1)))
                     with cgutils.for_range(builder, whole_steps) as loop:
                         prefetch([] if query else coming, loop.index)
                         sums.multiply(current, factors, loop.index)

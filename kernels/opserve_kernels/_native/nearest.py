@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from opserve_kernels._blocking import may_scan
-from opserve_kernels._datatypes import BOOL, FP32, FP64, INT64, INTEGERS, UINT64, Array, DType
+from opserve_kernels._datatypes import BOOL, FP32, FP64, INT8, INT16, INT32, INT64, INTEGERS, UINT64, Array, DType
 from opserve_kernels._errors import TooLargeError
 from opserve_kernels._layout import as_rows
 from opserve_kernels._machine import thread_count
@@ -71,20 +71,25 @@ def _part_count(rows: int, k: int) -> int:
 
 def _error_of(tiling: Tiling, width: int) -> float:
     """Bound the error of an estimated dot product, as a share of the product of the two norms."""
-    if tiling.query_type == FP32:  # Each of at least eight lanes adds up its share of the terms.
+    if tiling.query_type != INT16:  # Each of at least eight lanes adds up its share of the terms.
         return (width / 8 + 32) * 2.0**-22
     return (math.sqrt(width) / 2 + 1) / _INTEGER_UNIT
 
 
 def _prepare(queries: Array, metric: str, tiling: Tiling, error: float) -> tuple[Array, Array]:
-    """Return FP64 queries as the loop's tiles of unit vectors, and the terms that undo their scaling."""
+    """Return FP64 queries as the loop's tiles, scaled to one length unless they are bytes, and their terms."""
     count, width = queries.shape
     squares = np.einsum("ij,ij->i", queries, queries)
-    norms, unit = np.sqrt(squares), 1 if tiling.query_type == FP32 else _INTEGER_UNIT
-    tiles, steps = -(-count // tiling.queries), -(-width // tiling.step)
+    norms = np.sqrt(squares)
+    tiles, steps = -(-count // tiling.queries), -(-width // tiling.step) + tiling.extra_steps
     padded = np.zeros((tiles * tiling.queries, steps * tiling.step), tiling.query_type)
-    scaled = queries * (unit / norms)[:, None]
-    padded[:count, :width] = scaled if unit == 1 else np.rint(scaled)
+    if tiling.extra_steps:
+        padded[:count, :width], unit = queries, norms
+        shift = -128 if tiling.query_type == INT8 else 128
+        padded[:, -tiling.step :].view(INT32)[:count, 0] = shift * queries.sum(1)
+    else:
+        scaled = queries * ((unit := _INTEGER_UNIT if tiling.query_type == INT16 else 1) / norms)[:, None]
+        padded[:count, :width] = scaled if unit == 1 else np.rint(scaled)
     terms = np.empty((count, 4))
     terms[:, loops.NORM] = norms
     terms[:, loops.GAIN] = (norms if metric == "l2" else 1) / unit
@@ -113,10 +118,15 @@ def _joined_masks(searches: Sequence[Search]) -> _Masks:
     return _Masks(np.asarray(joined.any(0)) if is_masked.all() else _NO_MASK, joined, numbers)
 
 
+def _joined_queries(matrices: Sequence[Array]) -> Array:
+    dtype = matrices[0].dtype if len({each.dtype for each in matrices}) == 1 else FP64
+    return np.concatenate([each.astype(dtype, copy=False) for each in matrices])
+
+
 def _scan(search: Search, masks: _Masks, queries: Array, scores: Array, labels: Array) -> None:
     """Fill `scores` and `labels` for as many queries as one run of the loop takes."""
     x, k = search.x, scores.shape[1]
-    tiling = tiling_for(x.dtype, x.shape[1], len(queries))
+    tiling = tiling_for(x, queries)
     error, queries = _error_of(tiling, x.shape[1]), queries.astype(FP64, order="C")
     tiles, terms = _prepare(queries, search.metric, tiling, error)
     ranks = np.full((_part_count(len(x), k), len(queries), k), loops.NO_RANK)
@@ -151,7 +161,7 @@ def search_together(searches: Sequence[Search]) -> list[tuple[Array, Array]]:
     may_scan(rows * sum(search.mask is not None for search in searches))
     counts = [min(each.k, rows if each.mask is None else int(np.count_nonzero(each.mask))) for each in searches]
     matrices = [as_rows(search.queries, search.queries.ndim - 1) for search in searches]
-    queries = matrices[0] if len(matrices) == 1 else np.concatenate([each.astype(FP64) for each in matrices])
+    queries = matrices[0] if len(matrices) == 1 else _joined_queries(matrices)
     scores, labels = (empty((len(queries), max(counts)), dtype) for dtype in (FP32, INT64))
     if scores.size:
         masks, entries = _joined_masks(searches), max(counts) * _part_count(rows, max(counts))
