@@ -86,6 +86,8 @@ def test_its_first_requests_compile_nothing(container, tmp_path):
                 assert np.array_equal(server.op("sum", x=rows, dims=dims).out, rows.sum(tuple(dims) or None))
             assert np.array_equal(server.op("gather", x=x, indices=np.arange(len(rows))).out, rows)
             assert np.array_equal(server.op("top_k", x=rows, k=3).outputs["values"], -np.sort(-rows)[:, :3])
+            closest = server.op("nearest", x=x, queries=rows, k=1, metric="l2").outputs["indices"]
+            assert np.array_equal(closest[:, 0], np.arange(len(rows)))
         assert not server.children()
         assert server.op("sum", x=np.int16([1, 2])).out == 3
         assert server.children()

@@ -116,10 +116,11 @@ def test_stock_clients_reach_verbs_and_saved_pipelines(tmp_path):
 def test_a_model_that_leads_up_to_a_write_does_not_hold_the_table(tmp_path):
     """The model waits for a second caller to fill its batch, and meanwhile the table can be read and written."""
     models.scale(tmp_path / "pairs.onnx", 2)
-    models.settings(tmp_path / "pairs.onnx", max_batch_size=4, max_delay_ms=600_000)
+    models.settings(tmp_path / "pairs.onnx", max_batch_size=4, max_delay_ms=60_000)
     with Server("--models", tmp_path) as server, ThreadPoolExecutor() as callers:
         docs, x = docs_table(server, "docs"), np.float32([5, 0])
         steps = [model_step("net", "pairs", x="$x"), verb("w", docs, "upsert", keys=1, columns={"vector": "$net.y"})]
+        assert docs.found([1, 0], k=1) == [50]
         waiting = callers.submit(server.pipeline, steps, x=x)
         server.wait_for("requests_queued", 1)
         version = docs.verb("delete", keys=50).version

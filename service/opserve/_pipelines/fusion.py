@@ -1,5 +1,6 @@
 """Rewrites that spare a pipeline an intermediate. A fused step makes the same checks, so it hides no error."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import fields
@@ -85,8 +86,8 @@ class _TopOfMatmul(OpStep):
 
     def _search(self, product: BoundOp, top: BoundOp, state: RunState) -> tuple[Search, bool] | None:
         backends, layout, dtype = self.backends(state), top.plan.settings["layout"], top.plan.out.dtype
-        length = layout[1]
-        k = top.plan.out.nbytes * length // max(product.plan.out.nbytes, 1)
+        outer, length, inner = layout
+        k = math.prod(top.plan.out.shape) // max(outer * inner, 1)
         if (backends.named or backends.default) != NATIVE or dtype == FP64 or not 0 < k <= length // _MIN_ROWS_PER_HIT:
             return None
         found = _rows_and_queries(product.on_host(), layout)
