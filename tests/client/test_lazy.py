@@ -17,7 +17,8 @@ MATRIX = np.float32([[0.5, 2], [-3, 0.25]])
 @pytest.mark.parametrize("op", [op for op in OPS.values() if op.tensors], ids=lambda op: op.name)
 @pytest.mark.thorough
 def test_each_op_is_a_lazy_method(server, op):
-    first, arguments = op.tensor_names[0], dict(op.example)
+    example = op.example if np.dtype(float) in op.datatypes else op.example_in_fp32()  # A lazy list is FP64.
+    first, arguments = op.tensor_names[0], dict(example)
     with Client(server.url) as client:
         result = getattr(client.lazy(arguments.pop(first)), op.name)(**arguments)
         got = (
@@ -25,7 +26,7 @@ def test_each_op_is_a_lazy_method(server, op):
             if isinstance(result, dict)
             else result.numpy()
         )
-    np.testing.assert_equal(got, opserve_kernels.call(op.name, **op.example))
+    np.testing.assert_equal(got, opserve_kernels.call(op.name, **example))
 
 
 @pytest.mark.parametrize(

@@ -69,7 +69,7 @@ def results_by_thread_count(op, arguments):
 @pytest.mark.thorough
 @pytest.mark.parametrize("op", OPS.values(), ids=OPS)
 def test_thread_count_changes_no_bit(op):
-    dtype = next(each for each in (FP64, INT32, BYTES) if each in op.datatypes)
+    dtype = next(each for each in (FP64, INT32, BYTES, FP32) if each in op.datatypes)
     valid = [case for case in cases(op, dtype, (1 << 20,) * 4) if case.expected is not None]
     assert valid
     assert [len(results_by_thread_count(op.name, case.arguments)) for case in valid] == [1] * len(valid)
