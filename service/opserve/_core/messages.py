@@ -1,10 +1,11 @@
 """A request and a reply, whatever form they travel in."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from opserve_kernels._api import Array, InvalidArgumentError, show, suggest
+from opserve_client._wire.tensors import Buffer
+from opserve_kernels._api import Array, InvalidArgumentError, TensorSpec, show, suggest
 
 
 @dataclass(slots=True)
@@ -17,6 +18,15 @@ class Reply:
     has_batch_axis: bool | None = None  # Only a config.pbtxt settles this.
 
 
+class Download(NamedTuple):
+    """A reply whose tensors come in pieces, one tensor after the other, and so need never lie in memory."""
+
+    name: str
+    parameters: dict[str, Any]
+    specs: Mapping[str, TensorSpec]
+    next_piece: Callable[[], Awaitable[Buffer | None]]
+
+
 @dataclass(slots=True)
 class Request:
     inputs: dict[str, Array] = field(default_factory=dict)
@@ -27,6 +37,7 @@ class Request:
     class_counts: Mapping[str, int] | None = None  # These outputs are wanted as so many of their best classes.
     text_bytes: int = 0  # This is the length of the text that the parameters came from.
     idempotency_key: str | None = None
+    fingerprint: bytes | None = None  # A part of a write is told from others by the digest of the whole.
     body: memoryview | None = None  # The tensors may be views of this, and an upload may keep it.
     check_encodable: Callable[[Reply], object] | None = None  # This raises if a reply could not be sent as asked.
 

@@ -8,11 +8,13 @@ import numpy as np
 
 from opserve._core.context import RequestContext
 from opserve._core.controls import Controls, split_controls
-from opserve._core.messages import Reply, Request
+from opserve._core.messages import Download, Reply, Request
 from opserve._core.writes import parse_reply, serialise_reply, versions_read, write_intent, written
 from opserve._store.budget import MemoryAccount
 from opserve._store.resident import PIECE_BYTES, Resident, SnapshotReader, allocate
 from opserve._store.store import Store
+from opserve._store.table import TableReader
+from opserve._store.transaction import WriteIntent
 from opserve_client._wire.tensors import BYTES, NAMES
 from opserve_kernels._api import Array, InvalidArgumentError, TensorSpec, charge_memory, may_scan, show, suggest
 
@@ -76,11 +78,15 @@ async def put_tensor(store: Store, name: str, request: Request, context: Request
     return reply
 
 
+def deletion_intent(name: str, is_table: bool, request: Request, context: RequestContext) -> WriteIntent:
+    write = write_intent(name, _controls(request, context), request, context, "delete", is_table=is_table)
+    assert write is not None
+    return write
+
+
 async def delete_whole(store: Store, name: str, is_table: bool, request: Request, context: RequestContext) -> Reply:
     """Delete a tensor, or the table with this stored name."""
-    write = await context.compute(
-        lambda: write_intent(name, _controls(request, context), request, context, "delete", is_table=is_table)
-    )
+    write = await context.compute(partial(deletion_intent, name, is_table, request, context))
     async with store.transaction(context, (), write) as transaction:
         if transaction.earlier_reply:
             return parse_reply(transaction.earlier_reply)
@@ -101,13 +107,21 @@ async def copy_tensor(store: Store, name: str, context: RequestContext) -> Reply
         return Reply(name, "1", {"out": await context.compute(copy)}, versions_read(transaction))
 
 
-async def open_tensor(
-    store: Store, name: str, context: RequestContext, stack: ExitStack
-) -> tuple[Reply, SnapshotReader]:
-    """Begin a download in pieces. The reply describes the tensor, and the reader, which `stack` closes, gives them."""
+def download_from(
+    store: Store, reply: Reply, reader: SnapshotReader | TableReader, context: RequestContext
+) -> Download:
+    """Return a download of the reply's tensors. It does not hold them, since one that is replaced must be free to go."""
+    specs = {name: TensorSpec(tensor.dtype, tensor.shape) for name, tensor in reply.outputs.items()}
+    nbytes = sum(spec.nbytes for spec in specs.values())
+    # However full the store is, its tensors can be fetched.
+    context.account.charge(min(nbytes, PIECE_BYTES, store.budget.limit - store.budget.resident_bytes))
+    next_piece = partial(context.on_worker, partial(next, reader.pieces(), None))
+    return Download(reply.model_name, reply.parameters, specs, next_piece)
+
+
+async def open_tensor(store: Store, name: str, context: RequestContext, stack: ExitStack) -> Download:
+    """Begin a download in pieces, which `stack` ends."""
     async with store.transaction(context, [name]) as transaction:
         tensor = await context.compute(partial(transaction.read, name))
-        # However full the store is, its tensors can be fetched.
-        context.account.charge(min(tensor.nbytes, PIECE_BYTES, store.budget.limit - store.budget.resident_bytes))
         reader = stack.enter_context(transaction.open_reader(tensor))
-    return Reply(name, "1", {"out": tensor}, versions_read(transaction)), reader
+    return download_from(store, Reply(name, "1", {"out": tensor}, versions_read(transaction)), reader, context)

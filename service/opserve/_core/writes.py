@@ -76,7 +76,7 @@ def write_intent(
         return WriteIntent(name, context.account, controls.if_version, is_blind=is_blind, is_table=is_table)
     if not 0 < len(key) <= _MAX_KEY_LENGTH:
         raise InvalidArgumentError(f"an Idempotency-Key must have 1 to {_MAX_KEY_LENGTH} characters, not {len(key)}")
-    fingerprint = _fingerprint(request, [name, controls.if_version, *meaning])
+    fingerprint = request.fingerprint or _fingerprint(request, [name, controls.if_version, *meaning])
     return WriteIntent(name, context.account, controls.if_version, key, fingerprint, is_blind, is_table)
 
 

@@ -4,6 +4,7 @@ import asyncio
 import uuid
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
 from functools import partial
 from importlib.metadata import version
 from typing import Any, TypeAlias
@@ -24,10 +25,8 @@ from opserve._pipelines.saved import SavedPipeline
 from opserve._pipelines.signature import linked, output_ports
 from opserve._repository.repository import Repository
 from opserve._settings import Settings
-from opserve._store.store import Store
-from opserve._store.table import Table
-from opserve._tables.requests import run_verb
 from opserve._tables.signatures import ports_of
+from opserve._tables.tables import HasSchema, Tables
 from opserve._tables.verbs import Verb, find_verb
 from opserve_kernels._api import OpVariant, UnsupportedError, find_op, show
 
@@ -55,11 +54,20 @@ def _op_behind(model: str, version: str | None) -> OpVariant | None:
     return variant
 
 
+def _verb_behind(model: str, version: str | None) -> tuple[str, Verb] | None:
+    """Return the stored name of a table, and its verb."""
+    if (parts := table_and_verb(model)) is None:
+        return None
+    _check_only_version(model, version)
+    return stored_table_name(parts[0]), find_verb(parts[1])
+
+
 class Endpoints:
-    def __init__(self, settings: Settings, store: Store) -> None:
-        self.store, self._backend, self.repository = store, settings.backend, Repository(settings, store)
+    def __init__(self, settings: Settings, tables: Tables) -> None:
+        self.tables, self.store = tables, tables.store
+        self._backend, self.repository = settings.backend, Repository(settings, tables.store)
         self._op_statistics: defaultdict[str, Statistics] = defaultdict(Statistics)
-        self._verb_statistics: WeakKeyDictionary[Table, dict[str, Statistics]] = WeakKeyDictionary()
+        self._verb_statistics: WeakKeyDictionary[HasSchema, dict[str, Statistics]] = WeakKeyDictionary()
         self.server_metadata = {
             "name": "opserve",
             "version": version("opserve"),
@@ -73,12 +81,21 @@ class Endpoints:
         return partial(run_op, self.store, self._backend, variant)
 
     def model(self, context: RequestContext, name: str, version: str | None) -> Handler:
-        if (statistics := self._built_in_statistics(name, version)) is not None:
-            context.record.statistics, parts = statistics, table_and_verb(name)
-            return self.verb(context, *parts) if parts else self.op(context, name.removeprefix(OP_MODEL_PREFIX))
+        if found := _verb_behind(name, version):
+            if (table := self.tables.peek(found[0])) is None:
+                return partial(self._run_verb_as_model, name, self._verb(context, *found))
+            context.record.statistics = self._statistics_of(table, name)
+            return self._verb(context, *found)
+        if _op_behind(name, version):
+            context.record.statistics = self._op_statistics[name]
+            return self.op(context, name.removeprefix(OP_MODEL_PREFIX))
         self.repository.find(name, version)
         context.record.name = name
         return partial(self._infer, name, version)
+
+    async def _run_verb_as_model(self, name: str, handle: Handler, request: Request, context: RequestContext) -> Reply:
+        context.record.statistics = await self._built_in_statistics(context, name, None)
+        return await handle(request, context)
 
     async def _infer(self, name: str, version: str | None, request: Request, context: RequestContext) -> Reply:
         """Look the model up again, since it may have been reloaded while the body was read."""
@@ -98,7 +115,7 @@ class Endpoints:
 
     async def _pipeline(self, check: Callable[..., PipelineCall], request: Request, context: RequestContext) -> Reply:
         call = await context.compute(partial(check, request, context))
-        return await run_pipeline(self.store, self._backend, call, request, context)
+        return await run_pipeline(self.tables, self._backend, call, request, context)
 
     def upload(self, context: RequestContext, name: str) -> Handler:
         context.check_may_write()
@@ -111,29 +128,28 @@ class Endpoints:
 
     def table_drop(self, context: RequestContext, name: str) -> Handler:
         context.check_may_write()
-        return partial(delete_whole, self.store, stored_table_name(name), True)
+        return partial(self.tables.drop, stored_table_name(name))
 
     def verb(self, context: RequestContext, table: str, name: str) -> Handler:
-        verb = find_verb(name)
+        return self._verb(context, stored_table_name(table), find_verb(name))
+
+    def _verb(self, context: RequestContext, stored_name: str, verb: Verb) -> Handler:
         context.record.kind, context.record.name = "table", verb.name
         if verb.writes:
             context.check_may_write()
-        return partial(run_verb, self.store, table, verb)
+        return partial(self.tables.run_verb, stored_name, verb)
 
-    def _verb_behind(self, model: str, version: str | None) -> tuple[Table, Verb] | None:
-        if (parts := table_and_verb(model)) is None:
-            return None
-        _check_only_version(model, version)
-        return self.store.find_table(stored_table_name(parts[0])), find_verb(parts[1])
+    def _statistics_of(self, table: HasSchema, model: str) -> Statistics:
+        return self._verb_statistics.setdefault(table, defaultdict(Statistics))[model]
 
-    def _built_in_statistics(self, model: str, version: str | None) -> Statistics | None:
+    async def _built_in_statistics(self, context: RequestContext, model: str, version: str | None) -> Statistics | None:
         """Return the statistics of an op or a table's verb, or None if the name is that of another kind of model."""
-        if found := self._verb_behind(model, version):
-            return self._verb_statistics.setdefault(found[0], defaultdict(Statistics))[model]
+        if found := _verb_behind(model, version):
+            return self._statistics_of(await self.tables.find(found[0], context), model)
         return None if _op_behind(model, version) is None else self._op_statistics[model]
 
-    def check_model_ready(self, name: str, version: str | None) -> None:
-        if self._built_in_statistics(name, version) is None:
+    async def check_model_ready(self, context: RequestContext, name: str, version: str | None) -> None:
+        if await self._built_in_statistics(context, name, version) is None:
             number, _ = self.repository.find(name, version)
             if problem := self.repository.fault(name, number):
                 raise NotFoundError(f"model {name!r} is not served: {problem}")
@@ -141,26 +157,33 @@ class Endpoints:
     async def model_metadata(self, context: RequestContext, name: str, version: str | None) -> dict[str, Any]:
         if (variant := _op_behind(name, version)) is not None:
             return describe_op_as_model(variant)
-        if found := self._verb_behind(name, version):
-            table, verb = found
+        if found := _verb_behind(name, version):
+            table, verb = await self.tables.find(found[0], context), found[1]
             return describe_model(
                 name, [1], "opserve_table", *ports_of(verb, table.schema, 1 + (verb.name == "search"))
             )
         (number, model), versions = self.repository.find(name, version), self.repository.versions(name)
         if isinstance(model, SavedPipeline):
             program = linked(name, number, model, self.repository.find)
-            outputs = await context.compute(partial(output_ports, program, model, self.store))
+            schemas = {}
+            for stored_name in program.tables:
+                with suppress(NotFoundError):
+                    schemas[stored_name] = (await self.tables.find(stored_name, context)).schema
+            outputs = await context.compute(partial(output_ports, program, model, self.store, schemas))
             return describe_model(name, versions, model.platform, model.inputs, outputs)
         described = describe_model(name, versions, model.platform, model.declared.inputs, model.declared.outputs)
         return described | {"parameters": dict(model.placement)} if model.placement else described
 
     async def model_config(self, context: RequestContext, name: str, version: str | None) -> dict[str, Any]:
-        model = None if self._built_in_statistics(name, version) else self.repository.find(name, version)[1]
+        is_built_in = _verb_behind(name, version) or _op_behind(name, version)
+        model = None if is_built_in else self.repository.find(name, version)[1]
         return as_config(await self.model_metadata(context, name, version), model)
 
-    def model_statistics(self, name: str | None, version: str | None) -> list[dict[str, Any]]:
+    async def model_statistics(
+        self, context: RequestContext, name: str | None, version: str | None
+    ) -> list[dict[str, Any]]:
         """Return the statistics of one version, of all a model's versions, or of all models."""
-        if name is not None and (built_in := self._built_in_statistics(name, version)) is not None:
+        if name is not None and (built_in := await self._built_in_statistics(context, name, version)) is not None:
             return [built_in.as_triton(name, 1)]
         number = None if name is None else self.repository.find(name, version)[0]
         return [

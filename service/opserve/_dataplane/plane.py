@@ -28,6 +28,8 @@ from opserve._settings import Settings
 from opserve._store.budget import MemoryAccount
 from opserve._store.malloc import tune_malloc
 from opserve._store.store import Store
+from opserve._tables.local import LocalTables
+from opserve._tables.tables import Tables
 from opserve_kernels._api import (
     UnsupportedError,
     backend_named,
@@ -78,7 +80,7 @@ async def exchange(
 
 
 class DataPlane:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, make_tables: Callable[[Store], Tables] = LocalTables) -> None:
         tune_malloc()
         compile_with(CompilerProcess().submit)
         set_thread_count(settings.threads)
@@ -90,7 +92,7 @@ class DataPlane:
         self.settings, self.is_stopping, self._in_flight = settings, False, 0
         self._scheduler = Scheduler(settings.threads, settings.max_queued)
         self._store = store = Store(settings, self._scheduler)
-        self.endpoints = Endpoints(settings, store)
+        self.endpoints = Endpoints(settings, make_tables(store))
         self._authenticator, self._request_log = Authenticator(settings), RequestLog(settings)
         self._warmup, self._loaded = Warmup(settings.backend), asyncio.Event()
         self._polling: asyncio.Task[None] | None = None

@@ -44,7 +44,7 @@ class Handlers(NamedTuple):
 
     async def model_ready(self) -> Json:
         try:
-            self.plane.endpoints.check_model_ready(*self._model)
+            await self.plane.endpoints.check_model_ready(self.context, *self._model)
         except OpError:  # tritonclient would raise an error, where over HTTP it returns False.
             return {"ready": False}
         return {"ready": True}
@@ -57,7 +57,7 @@ class Handlers(NamedTuple):
 
     async def model_statistics(self) -> Json:
         name, version = self._model
-        return {"model_stats": self.plane.endpoints.model_statistics(name or None, version)}
+        return {"model_stats": await self.plane.endpoints.model_statistics(self.context, name or None, version)}
 
     async def repository_index(self) -> Json:
         return {"models": await self.plane.endpoints.repository_index(self.request.ready)}

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from opserve._core.context import RequestContext
-from opserve._core.messages import Reply, Request
+from opserve._core.messages import Download, Reply, Request
 from opserve._core.tensors import copy_tensor, describe_tensor, open_tensor
 from opserve._dataplane.endpoints import Handler
 from opserve._dataplane.metadata import describe_op
@@ -23,9 +23,7 @@ from opserve._http.request import HttpRequest
 from opserve._http.responses import json_reply
 from opserve._names import stored_table_name
 from opserve._observe.metrics import CONTENT_TYPE
-from opserve._store.resident import SnapshotLostError, SnapshotReader
-from opserve._store.table import TableReader
-from opserve._tables.requests import copy_rows, create_table, describe_table, open_rows
+from opserve._store.resident import SnapshotLostError
 from opserve_client._wire.messages import parameters_of
 from opserve_client._wire.tensors import BYTES
 from opserve_kernels._api import BOOLEAN, TEXT_COST, VARIANTS, Parameter, find_op
@@ -98,20 +96,18 @@ class Handlers(NamedTuple):
         max_bytes = self.plane.endpoints.store.available_bytes(self.context.account)
         return await self.context.compute(partial(encode, Preferences(binary=True), accept, max_bytes, reply))
 
-    async def _stream(
-        self, begin: Callable[[ExitStack], Awaitable[tuple[Reply, SnapshotReader | TableReader]]]
-    ) -> None:
+    async def _stream(self, begin: Callable[[ExitStack], Awaitable[Download]]) -> None:
         _, http, context = self
         with ExitStack() as stack:
-            reply, reader = await begin(stack)
-            parts, headers, status = download_head(reply, http.headers.get("accept", ""))
-            length = sum(map(len, parts)) + sum(tensor.nbytes for tensor in reply.outputs.values())
-            del reply  # A tensor that is replaced meanwhile must be free to go, once its reader is cut off.
-            http.start_reply(status, headers, length)
+            download = await begin(stack)
+            parts, headers, status = download_head(download, http.headers.get("accept", ""))
+            http.start_reply(
+                status, headers, sum(map(len, parts)) + sum(spec.nbytes for spec in download.specs.values())
+            )
             await http.write(parts)
-            context.is_committed, next_piece = True, partial(next, reader.pieces(), None)
+            context.is_committed = True
             try:
-                while not http.is_lost and (piece := await context.on_worker(next_piece)) is not None:
+                while not http.is_lost and (piece := await download.next_piece()) is not None:
                     await http.write([piece])
                     del piece
             except SnapshotLostError as error:
@@ -126,16 +122,16 @@ class Handlers(NamedTuple):
         return None
 
     async def download_rows(self, name: str) -> Encoded | None:
-        store, context = self.plane.endpoints.store, self.context
+        tables, stored_name = self.plane.endpoints.tables, stored_table_name(name)
         if accepted_form(self.http.headers.get("accept", "")) is not None:
-            return await self._send_copy(copy_rows(store, name, context))
-        await self._stream(partial(open_rows, store, name, context))
+            return await self._send_copy(tables.copy_rows(stored_name, self.context))
+        await self._stream(partial(tables.open_rows, stored_name, self.context))
         return None
 
     async def make_table(self, name: str) -> Encoded:
         self.context.check_may_write()
         schema = read_schema(await self._control_json())
-        return json_reply(await create_table(self.plane.endpoints.store, name, schema, self.context))
+        return json_reply(await self.plane.endpoints.tables.create(stored_table_name(name), schema, self.context))
 
     async def drop_table(self, name: str) -> Encoded:
         return await self._with_tensors(self.plane.endpoints.table_drop(self.context, name))
@@ -144,12 +140,13 @@ class Handlers(NamedTuple):
         return await self._with_tensors(self.plane.endpoints.verb(self.context, name, verb))
 
     async def list_tables(self) -> Encoded:
-        tables = self.plane.endpoints.store.tables
-        return json_reply({"tables": [describe_table(name, tables[name]) for name in sorted(tables)]})
+        return json_reply({"tables": await self.plane.endpoints.tables.describe_all(self.context)})
 
     async def table_metadata(self, name: str) -> Encoded:
-        stored_name = stored_table_name(name)
-        return json_reply(describe_table(stored_name, self.plane.endpoints.store.find_table(stored_name)))
+        return json_reply(await self.plane.endpoints.tables.describe(stored_table_name(name), self.context))
+
+    async def describe_cluster(self) -> Encoded:
+        return json_reply(await self.plane.endpoints.tables.describe_cluster())
 
     async def list_tensors(self) -> Encoded:
         return json_reply({"tensors": [describe_tensor(*named) for named in self.plane.endpoints.store.all().items()]})
@@ -173,11 +170,11 @@ class Handlers(NamedTuple):
         return json_reply(await self.plane.endpoints.model_config(self.context, name, version))
 
     async def model_ready(self, name: str, version: str | None = None) -> Encoded:
-        self.plane.endpoints.check_model_ready(name, version)
+        await self.plane.endpoints.check_model_ready(self.context, name, version)
         return json_reply({"name": name, "ready": True})
 
     async def model_statistics(self, name: str | None = None, version: str | None = None) -> Encoded:
-        return json_reply({"model_stats": self.plane.endpoints.model_statistics(name, version)})
+        return json_reply({"model_stats": await self.plane.endpoints.model_statistics(self.context, name, version)})
 
     async def _control_json(self) -> dict[str, Any]:
         return await read_control_json(self.http, self.context.account)
@@ -205,4 +202,5 @@ class Handlers(NamedTuple):
         return json_reply({"ready": self.plane.is_ready}, 200 if self.plane.is_ready else 503)
 
     async def prometheus_metrics(self) -> Encoded:
-        return Encoded([self.plane.metrics.exposition()], {"content-type": CONTENT_TYPE})
+        exposition = self.plane.metrics.exposition(await self.plane.endpoints.tables.metrics())
+        return Encoded([exposition], {"content-type": CONTENT_TYPE})

@@ -66,6 +66,7 @@ ROUTES = [
     Route("DELETE", "/v2/tables/{name}", Handlers.drop_table, "tables", ("table", "drop")),
     # The document has a path for each verb instead.
     Route("POST", "/v2/tables/{name}/{verb}", Handlers.run_verb, None, ("table", "")),
+    Route("GET", "/v2/cluster", Handlers.describe_cluster, "tables", ("table", "cluster")),
     Route("POST", "/v2/repository/index", Handlers.repository_index, "repository", _REPOSITORY),
     Route("POST", "/v2/repository/models/{name}/load", Handlers.load_model, "repository", _REPOSITORY),
     Route("POST", "/v2/repository/models/{name}/unload", Handlers.unload_model, "repository", _REPOSITORY),

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from operator import add
+from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
@@ -34,6 +35,13 @@ class _Totals:
     sent: int = 0
     seconds: Histogram = field(default_factory=Histogram)
     phases: list[float] = field(default_factory=lambda: [0.0] * len(PHASES))
+
+
+class _Collected(NamedTuple):
+    metrics: Iterable[Metric]
+
+    def collect(self) -> Iterable[Metric]:
+        return self.metrics
 
 
 class Metrics:
@@ -98,5 +106,5 @@ class Metrics:
                 sizes.add_metric(target, statistics.batch_rows.buckets(), statistics.batch_rows.total)
         return loaded, queued, sizes
 
-    def exposition(self) -> bytes:
-        return generate_latest(self._registry)
+    def exposition(self, others: Iterable[Metric]) -> bytes:
+        return generate_latest(self._registry) + generate_latest(_Collected(others))

@@ -10,7 +10,6 @@ from opserve._core.backends import BackendChoice
 from opserve._core.context import LONG_TEXT_BYTES, RequestContext
 from opserve._core.controls import Controls, resident_arguments, resident_name, split_controls
 from opserve._core.messages import Reply, Request
-from opserve._core.turns import in_transaction
 from opserve._core.writes import versions_read, write_intent, write_result
 from opserve._models.signature import tensor_from_raw
 from opserve._pipelines.linking import Program, in_step
@@ -19,9 +18,8 @@ from opserve._pipelines.run import Run
 from opserve._pipelines.saved import SavedPipeline
 from opserve._pipelines.steps import ModelStep, OpStep
 from opserve._pipelines.table_step import TableStep
-from opserve._store.store import Store
 from opserve._store.transaction import Transaction, WriteIntent
-from opserve._tables.writing import commit
+from opserve._tables.tables import Tables
 from opserve_kernels._api import INT64, InvalidArgumentError, OpError, show
 
 
@@ -84,9 +82,9 @@ def check_saved(
 
 
 async def run_pipeline(
-    store: Store, default_backend: str, call: PipelineCall, request: Request, context: RequestContext
+    tables: Tables, default_backend: str, call: PipelineCall, request: Request, context: RequestContext
 ) -> Reply:
-    program, references, backend, write, reply = call
+    (program, references, backend, write, reply), store = call, tables.store
 
     async def begin_reply(run: Run) -> None:
         """Fill in what is known before the write, and make sure that it can be sent."""
@@ -98,7 +96,9 @@ async def run_pipeline(
     async def begin(transaction: Transaction) -> Run:
         backends = BackendChoice(backend, default_backend, transaction)
         max_bytes = store.available_bytes(context.account)
-        return await context.compute(partial(Run, program, request.inputs, references, backends, max_bytes, context))
+        return await context.compute(
+            partial(Run, program, request.inputs, references, backends, tables, max_bytes, context)
+        )
 
     async def run_program(begun: Run | None, transaction: Transaction) -> Reply:
         run = begun or await begin(transaction)
@@ -111,9 +111,10 @@ async def run_pipeline(
         step = program.steps[-1]
         try:
             if isinstance(step, TableStep):
-                keyed = await context.compute(partial(run.check_table_write, step, version := np.zeros((), INT64)))
+                assert write is not None
+                invocation = await context.compute(partial(run.table_write, step, version := np.zeros((), INT64)))
                 await begin_reply(run)
-                return await commit(keyed, transaction, reply, version.fill)
+                return await tables.write(invocation, write, reply, context, version.fill)
             assert isinstance(step, OpStep)
             bound = await context.compute(partial(run.check_write, step))
             await begin_reply(run)
@@ -122,11 +123,11 @@ async def run_pipeline(
         except OpError as error:
             raise in_step(step.label, error) from None
 
-    reads = [*program.residents, *program.tables, *references.values()]
+    tensors = [*program.residents, *references.values()]
     kinds, begun = [*map(type, program.steps)], None
     # A model is slow, so one that only leads up to a table runs before that is locked.
-    if TableStep in kinds and not (program.residents or references) and ModelStep in kinds[: kinds.index(TableStep)]:
+    if TableStep in kinds and not tensors and ModelStep in kinds[: kinds.index(TableStep)]:
         async with store.transaction(context, ()) as unlocked:
             await (begun := await begin(unlocked)).run_steps(kinds.index(TableStep))
     work = partial(run_program, begun)
-    return await in_transaction(store, context, reads, write, work, may_be_small=ModelStep not in kinds)
+    return await tables.in_transaction(context, tensors, program.tables, write, work, ModelStep not in kinds)

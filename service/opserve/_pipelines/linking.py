@@ -15,8 +15,8 @@ from opserve._pipelines.definition import MAX_STEPS, Definition, StepDefinition
 from opserve._pipelines.saved import SavedPipeline
 from opserve._pipelines.steps import ModelStep, NearestStep, OpStep, SignatureStep, Step
 from opserve._pipelines.table_step import VERSION, TableStep
+from opserve._tables.calls import check_controls
 from opserve._tables.filters import references_in
-from opserve._tables.requests import check_controls
 from opserve._tables.verbs import COLUMN_PREFIX, find_verb, with_flat_columns
 from opserve_kernels._api import (
     NATIVE,

@@ -10,8 +10,8 @@ from opserve._pipelines.linking import Program, in_step
 from opserve._pipelines.planning import plan
 from opserve._pipelines.steps import OpStep, RunState, Step, Waiting
 from opserve._pipelines.table_step import VERSION, TableStep
-from opserve._store.table import KeyedWrite
 from opserve._store.transaction import Transaction
+from opserve._tables.tables import Invocation, Tables
 from opserve_kernels._api import Array, BoundOp, OpError, TensorSpec, charge_memory, check_fits, may_scan, on_host
 
 _STEP_BYTES = 1 << 17  # Even an empty step takes as long as a pass over this many bytes.
@@ -34,6 +34,7 @@ class Run:
         inputs: Mapping[str, Array],
         references: Mapping[str, str],
         backends: BackendChoice,
+        tables: Tables,
         max_bytes: int,
         context: RequestContext,
     ) -> None:
@@ -42,7 +43,7 @@ class Run:
         self._program, self._context = program, context
         self._residents = _read_residents(program, references, backends.transaction)
         self._values: dict[int, Any] = self._residents | {program.inputs[name]: each for name, each in inputs.items()}
-        self.state = RunState(backends, max_bytes, plan(program, self._values, max_bytes))
+        self.state = RunState(backends, tables, max_bytes, plan(program, self._values, max_bytes))
         self._held_beside = context.account.held
         self._sizes: dict[int, int] = {}  # These are the sizes of the intermediates that are alive.
         self._done = 0
@@ -97,11 +98,11 @@ class Run:
             self._keep(step, step.compute(bound, self.state))
         return bound
 
-    def check_table_write(self, step: TableStep, version: Array) -> KeyedWrite:
-        """Check the last step. Its result is `version`, which the commit fills in."""
-        write = step.check_write(self._operands(step), self.state)
+    def table_write(self, step: TableStep, version: Array) -> Invocation:
+        """Return the last step with its arguments. Its result is `version`, which the commit fills in."""
+        invocation = step.invocation(self._operands(step), self.state)
         self._keep(step, {VERSION: version})
-        return write
+        return invocation
 
     def outputs(self) -> dict[str, Array]:
         self._count_intermediates()

@@ -62,13 +62,14 @@ def check_runnable(name: str, version: int, saved: SavedPipeline, find_model: Fi
                 raise error
 
 
-def output_ports(program: Program, saved: SavedPipeline, store: Store) -> list[Port | str]:
+def output_ports(
+    program: Program, saved: SavedPipeline, store: Store, schemas: Mapping[str, Schema]
+) -> list[Port | str]:
     """Return a port for each output, or only its name where no trial gets that far."""
     given = _declared(program, saved)
     for name, slot in program.residents.items():
         with suppress(OpError):
             given[slot] = TensorSpec(store.find(name).array.dtype, store.find(name).array.shape)
-    schemas = {name: table.schema for name in program.tables if (table := store.tables.get(name))}
     trials = (_trial(program, given, _TRIAL_SIZE * factor, factor, schemas)[0] for factor in (1, 2))
     return [
         Port(name, one.dtype, tuple(a if a == b else None for a, b in zip(one.shape, two.shape, strict=True)))

@@ -13,6 +13,7 @@ from opserve._formats.table_schema import Schema
 from opserve._models.runnable import RunnableModel
 from opserve._models.signature import Port, check_inputs
 from opserve._store.transaction import Transaction
+from opserve._tables.tables import Tables
 from opserve_kernels._api import (
     NATIVE,
     UNKNOWN,
@@ -52,6 +53,7 @@ class RunState:
     """What the steps of one run share."""
 
     backends: BackendChoice
+    tables: Tables
     available_bytes: int  # The next result may take this much.
     planned: dict[int, BoundOp]
     backends_used: dict[str, None] = field(default_factory=dict)

@@ -7,11 +7,9 @@ from typing import Any
 from opserve._core.context import RequestContext
 from opserve._core.messages import choose_outputs
 from opserve._pipelines.steps import Known, Planning, RunState, Step, Waiting
-from opserve._store.table import KeyedWrite, Table
-from opserve._tables.reading import read
 from opserve._tables.signatures import ports_of
+from opserve._tables.tables import Invocation
 from opserve._tables.verbs import Verb
-from opserve._tables.writing import checked_write
 from opserve_kernels._api import INT64, NATIVE, TensorSpec, on_host
 
 VERSION = "version"  # This is the one result of a step that writes.
@@ -37,20 +35,16 @@ class TableStep(Step):
             port.name: TensorSpec(port.dtype, tuple(port.shown_shape)) for port in outputs if port.name in self.results
         }
 
-    def _begin(self, values: Mapping[str, Any], state: RunState) -> tuple[Table, dict[str, Any]]:
+    def invocation(self, values: Mapping[str, Any], state: RunState) -> Invocation:
         state.backends_used[NATIVE] = None
         arguments = self.literals | {name: on_host(value) for name, value in values.items()}
-        return state.transaction.read_table(self.table), arguments
+        return Invocation(self.table, self.verb, arguments, state.transaction)
 
     def run(self, values: Mapping[str, Any], state: RunState) -> Waiting:
-        table, arguments = self._begin(values, state)
+        invocation = self.invocation(values, state)
 
         async def results(context: RequestContext) -> Mapping[str, Any]:
-            outputs = await read(self.verb, table, arguments, state.available_bytes, context)
+            outputs = await state.tables.read(invocation, state.available_bytes, context)
             return {name: outputs[name] for name in choose_outputs(list(self.results), list(outputs))}
 
         return results
-
-    def check_write(self, values: Mapping[str, Any], state: RunState) -> KeyedWrite:
-        table, arguments = self._begin(values, state)
-        return checked_write(self.verb, table.schema, arguments)

@@ -1,1 +1,1 @@
-"""Keyed tables: their verbs, their filters, and the requests that make, list, download and drop them."""
+"""Keyed tables: their verbs and filters, what the server asks of them, and those that lie in its own store."""

@@ -1,16 +1,13 @@
-"""The verbs that write."""
+"""Checks the verbs that write."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from opserve._core.messages import Reply
-from opserve._core.writes import serialise_reply, versions_read
 from opserve._formats.table_schema import Schema
 from opserve._store.table import KeyedWrite
-from opserve._store.transaction import Transaction
 from opserve._tables.columns import as_keys, check_column, fitted, value_columns
 from opserve._tables.verbs import COLUMN_PREFIX, Verb
 from opserve_kernels._api import NAMES, OPS, Array, InvalidArgumentError, empty, may_scan
@@ -41,17 +38,3 @@ def checked_write(verb: Verb, schema: Schema, arguments: Mapping[str, Any]) -> K
     }
     columns = {name: _values(verb, schema, name, each, keys) for name, each in given.items()}
     return KeyedWrite(keys.reshape(-1), columns if verb.takes_columns else None, verb.name == "add")
-
-
-async def commit(
-    write: KeyedWrite, transaction: Transaction, reply: Reply, note_version: Callable[[int], object] = int
-) -> Reply:
-    """Make a checked write, and complete `reply`."""
-
-    def completed() -> bytes:
-        note_version(transaction.next_version)
-        reply.parameters |= {**versions_read(transaction), "version": transaction.next_version}
-        return serialise_reply(reply, transaction)
-
-    await transaction.write_keys(write, completed)
-    return reply

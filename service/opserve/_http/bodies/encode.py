@@ -1,12 +1,13 @@
 """Writes a reply in the form that its request chose."""
 
+import json
 from typing import NamedTuple
 
-from opserve._core.messages import Reply
-from opserve._formats.npy import write_npy, write_npz
+from opserve._core.messages import Download, Reply
+from opserve._formats.npy import write_header, write_npy, write_npz
 from opserve._http.bodies.decode import Preferences
 from opserve_client._wire.messages import HEADER_LENGTH, write_message
-from opserve_client._wire.tensors import Buffer
+from opserve_client._wire.tensors import NAMES, Buffer
 from opserve_kernels._api import TEXT_COST, TooLargeError, charge_memory, may_scan
 
 JSON = "application/json"
@@ -75,7 +76,21 @@ def encode(preferences: Preferences, accept: str, max_bytes: int, reply: Reply) 
     return Encoded(parts, headers | {"content-type": "application/octet-stream", HEADER_LENGTH: str(header_length)})
 
 
-def download_head(reply: Reply, accept: str) -> Encoded:
+def download_head(download: Download, accept: str) -> Encoded:
     """Return a binary reply up to where its tensors' bytes begin."""
-    parts, headers, _ = encode(Preferences(binary=True), accept, 0, reply)
-    return Encoded(parts[: -len(reply.outputs)], headers)
+    name, parameters, specs, _ = download
+    headers = {f"opserve-{each}": str(value) for each, value in parameters.items()}
+    if accepted_form(accept) == NPY:
+        [spec] = specs.values()
+        return Encoded([write_header(*spec)], headers | {"content-type": NPY})
+    outputs = [
+        {
+            "name": each,
+            "datatype": NAMES[spec.dtype],
+            "shape": spec.shape,
+            "parameters": {"binary_data_size": spec.nbytes},
+        }
+        for each, spec in specs.items()
+    ]
+    head = json.dumps({"model_name": name, "model_version": "1", "parameters": parameters, "outputs": outputs}).encode()
+    return Encoded([head], headers | {"content-type": "application/octet-stream", HEADER_LENGTH: str(len(head))})

@@ -1,0 +1,46 @@
+"""Reads a request for a verb, as far as that needs no table."""
+
+from typing import Any
+
+from opserve._core.context import RequestContext
+from opserve._core.controls import resident_arguments, resident_name, split_controls
+from opserve._core.messages import Request
+from opserve._core.writes import write_intent
+from opserve._store.transaction import Transaction
+from opserve._tables.filters import references_in
+from opserve._tables.verbs import Verb, with_flat_columns
+from opserve_kernels._api import NATIVE, InvalidArgumentError, UnsupportedError
+
+
+def check_controls(backend: str | None, out: object) -> None:
+    if backend not in (None, NATIVE):
+        raise UnsupportedError("a table's verbs run only on the native back end")
+    if out is not None:
+        raise InvalidArgumentError("a table's verb takes no out; in a pipeline, a later step can store its result")
+
+
+class VerbCall:
+    def __init__(self, stored_name: str, verb: Verb, request: Request, context: RequestContext) -> None:
+        if request.raw is not None:
+            raise InvalidArgumentError("a verb needs its tensors' datatypes and shapes; send a JSON header")
+        controls, parameters = split_controls(request, context)
+        check_controls(controls.backend, controls.out)
+        request.assign_unnamed(verb.tensors)
+        parameters = with_flat_columns(verb, parameters)
+        self.references = resident_arguments(request, parameters, filter(verb.is_tensor, parameters))
+        self._arguments = parameters | request.inputs
+        for reference in references_in(self._arguments.get("filter")):
+            if reference in request.inputs:  # A front has looked it up, and sent it under its whole name.
+                continue
+            if (resident := resident_name(reference)) is not None:
+                self.references[reference] = resident
+            elif (name := reference[1:]) in request.inputs:
+                self._arguments[reference] = request.inputs[name]
+                if not verb.is_tensor(name):
+                    self._arguments.pop(name, None)
+        verb.read_parameters(self._arguments, pending=["filter"])
+        target, meaning = stored_name if verb.writes else None, (verb.name, parameters)
+        self.write = write_intent(target, controls, request, context, *meaning, is_blind=True, is_table=True)
+
+    def arguments(self, transaction: Transaction) -> dict[str, Any]:
+        return self._arguments | {name: transaction.read(each) for name, each in self.references.items()}

@@ -1,0 +1,118 @@
+"""Keyed tables that lie in the server's own store."""
+
+from collections.abc import Callable, Collection, Mapping
+from contextlib import ExitStack
+from functools import partial
+
+from opserve._core.context import RequestContext
+from opserve._core.messages import Download, Reply, Request
+from opserve._core.tensors import delete_whole, download_from
+from opserve._core.turns import in_transaction
+from opserve._core.writes import serialise_reply, versions_read
+from opserve._errors import ConflictError
+from opserve._formats.table_schema import KEY, Schema, schema_document
+from opserve._names import TABLE_PREFIX
+from opserve._store.table import Table, TableReader
+from opserve._store.transaction import WriteIntent
+from opserve._tables.reading import read
+from opserve._tables.tables import Description, Invocation, Tables, Work
+from opserve._tables.verbs import COLUMN_PREFIX
+from opserve._tables.writing import checked_write
+from opserve_kernels._api import Array, charge_memory, may_scan
+
+
+def _description(name: str, table: Table) -> Description:
+    version, rows = table.state
+    return {"name": name.removeprefix(TABLE_PREFIX), **schema_document(table.schema), "rows": rows, "version": version}
+
+
+def _difference(old: Schema, new: Schema) -> str:
+    name = next(name for name in {**old, **new} if old.get(name) != new.get(name))
+    if name not in old or name not in new:
+        return f"it has {'a' if name in old else 'no'} column {name!r}"
+    document = schema_document(old)
+    if name == KEY:
+        return f"its keys are {document['key_datatype']}"
+    return f"its column {name!r} is {document['columns'][name]['datatype']} {list(old[name].shape)}"
+
+
+def _all_rows(table: Table) -> dict[str, Array]:
+    return {"keys" if name == KEY else COLUMN_PREFIX + name: column.array for name, column in table.columns.items()}
+
+
+class LocalTables(Tables):
+    def peek(self, name: str) -> Table:
+        return self.store.find_table(name)
+
+    async def find(self, name: str, context: RequestContext) -> Table:
+        return self.store.find_table(name)
+
+    async def create(self, name: str, schema: Schema, context: RequestContext) -> Description:
+        intent = WriteIntent(name, context.account, is_table=True)
+        async with self.store.transaction(context, (), intent) as transaction:
+            if (table := self.store.tables.get(name)) is None:
+                table = await transaction.create_table(schema)
+            elif table.schema != schema:
+                shown, difference = name.removeprefix(TABLE_PREFIX), _difference(table.schema, schema)
+                raise ConflictError(f"the table {shown!r} exists with another schema: {difference}")
+            return _description(name, table)
+
+    async def describe(self, name: str, context: RequestContext) -> Description:
+        return _description(name, self.store.find_table(name))
+
+    async def describe_all(self, context: RequestContext) -> list[Description]:
+        return [_description(name, self.store.tables[name]) for name in sorted(self.store.tables)]
+
+    async def drop(self, name: str, request: Request, context: RequestContext) -> Reply:
+        return await delete_whole(self.store, name, True, request, context)
+
+    async def open_rows(self, name: str, context: RequestContext, stack: ExitStack) -> Download:
+        store = self.store
+        async with store.transaction(context, [name]) as transaction:
+            table = transaction.read_table(name)
+            reader = stack.enter_context(TableReader(table, store.budget, store.readers))
+            return download_from(store, Reply(name, "1", _all_rows(table), versions_read(transaction)), reader, context)
+
+    async def copy_rows(self, name: str, context: RequestContext) -> Reply:
+        def copy() -> dict[str, Array]:
+            may_scan(2 * table.nbytes)
+            charge_memory(table.nbytes)
+            return {output: values.copy() for output, values in _all_rows(table).items()}
+
+        async with self.store.transaction(context, [name]) as transaction:
+            table = transaction.read_table(name)
+            return Reply(name, "1", await context.compute(copy), versions_read(transaction))
+
+    async def in_transaction(
+        self,
+        context: RequestContext,
+        tensors: Collection[str],
+        tables: Collection[str],
+        write: WriteIntent | None,
+        work: Work,
+        may_be_small: bool,
+    ) -> Reply:
+        return await in_transaction(self.store, context, [*tensors, *tables], write, work, may_be_small)
+
+    async def read(self, invocation: Invocation, max_bytes: int, context: RequestContext) -> Mapping[str, Array]:
+        name, verb, arguments, transaction = invocation
+        return await read(verb, transaction.read_table(name), arguments, max_bytes, context)
+
+    async def write(
+        self,
+        invocation: Invocation,
+        intent: WriteIntent,
+        reply: Reply,
+        context: RequestContext,
+        note_version: Callable[[int], object] = int,
+    ) -> Reply:
+        name, verb, arguments, transaction = invocation
+
+        def completed() -> bytes:
+            note_version(transaction.next_version)
+            reply.parameters |= {**versions_read(transaction), "version": transaction.next_version}
+            return serialise_reply(reply, transaction)
+
+        write = await context.compute(partial(checked_write, verb, transaction.read_table(name).schema, arguments))
+        await transaction.write_keys(write, completed)
+        return reply
