@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 PYTEST := $(BIN)/pytest --numprocesses auto --dist worksteal
 
-.PHONY: run test test-all test-image test-real-models test-cuda fuzz soak lint generate bench bench-kernels bench-requests bench-store bench-pipelines bench-load bench-search bench-cuda demo
+.PHONY: run test test-all test-cluster test-image test-real-models test-cuda fuzz soak lint generate bench bench-kernels bench-requests bench-store bench-pipelines bench-load bench-search bench-cluster bench-cuda demo
 
 run: $(VENV)/.server
 	$(BIN)/opserve serve $(ARGS)
@@ -16,6 +16,9 @@ test: $(VENV)/.dev
 
 test-all: test
 	$(PYTEST) -m 'thorough and not cuda' $(ARGS)
+
+test-cluster: $(VENV)/.dev
+	$(BIN)/python -m tools.isolated $(BIN)/pytest tests/cluster $(ARGS)
 
 test-image: $(VENV)/.dev
 	$(BIN)/pytest tests/image/test_image.py
@@ -58,6 +61,9 @@ bench-kernels bench-requests bench-load bench-search: bench-%: $(BENCH_VENV)/.pe
 
 bench-store bench-pipelines: bench-%: $(VENV)/.server
 	$(BIN)/python -m benchmarks.$*
+
+bench-cluster: $(VENV)/.dev
+	$(BIN)/python -m tools.isolated $(BIN)/python -m benchmarks.cluster $(ARGS)
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m examples.nearest_sentence

@@ -41,5 +41,11 @@ class StorageFullError(OpError):
     code = "storage_full"
 
 
+class IncompleteError(OpError):
+    """Some shards of a cluster may have taken a write, and others not. After any other error, nothing has changed."""
+
+    code = "incomplete"
+
+
 class StartupError(Exception):
     """The server cannot start as configured."""

@@ -5,6 +5,16 @@ from pathlib import Path
 
 
 @dataclass(frozen=True)
+class ClusterSettings:
+    ray_address: str
+    name: str
+    shards: int
+    data: Path
+    memory_bytes: int  # This and the threads are those of each shard.
+    threads: int
+
+
+@dataclass(frozen=True)
 class Settings:
     host: str
     port: int
@@ -30,3 +40,5 @@ class Settings:
     ssl_keyfile: Path | None
     log_format: str
     access_log: bool | None
+    cluster: ClusterSettings | None = None
+    is_shard: bool = False

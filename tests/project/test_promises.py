@@ -21,6 +21,7 @@ FIXTURES = {
     "tests/tensors/format_1": "3219e29c02228ea8",
     "tests/tensors/format_2": "8ea2642d8e7fc009",
     "tests/tables/format_3": "80ade4e57b0c4268",
+    "tests/cluster/format_1": "22f82ee7e88a2ac7",
     "tests/pipelines/format_1": "73b1239227e69ac0",
 }
 
@@ -61,7 +62,8 @@ def python_facts():
 
 
 def command_facts():
-    for name, command in main.commands.items():
+    nested = {f"cluster {name}": command for name, command in main.commands["cluster"].commands.items()}
+    for name, command in (main.commands | nested).items():
         for parameter in command.params:
             yield from (f"opserve {name} {flag}" for flag in (*parameter.opts, *parameter.secondary_opts))
             if parameter.envvar:

@@ -26,7 +26,7 @@ def imports(folder):
         ("clients/python", {"opserve", "opserve_kernels", "numba", "onnxruntime"}),
         ("service", {"onnxruntime", "pickle"}),
         *(
-            (folder, {"httptools", "grpc"})
+            (folder, {"httptools", "grpc", "ray"} - {folder.name[1:]})
             for folder in sorted(ROOT.glob("service/opserve/_*/"))
             if folder.name not in ("_http", "_grpc", "__pycache__")
         ),

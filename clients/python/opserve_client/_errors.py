@@ -62,6 +62,12 @@ class StorageFullError(OpserveError):
     code = "storage_full"
 
 
+class IncompleteError(OpserveError):
+    """Some shards of a cluster may have taken a write and others not, and the retries did not complete it."""
+
+    code = "incomplete"
+
+
 class TooLargeError(OpserveError):
     """The request or its result exceeds one of the server's limits."""
 

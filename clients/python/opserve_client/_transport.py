@@ -15,7 +15,13 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from opserve_client._connection import Connection, SecureConnection
-from opserve_client._errors import DeadlineError, InvalidArgumentError, TransportError
+from opserve_client._errors import (
+    DeadlineError,
+    IncompleteError,
+    InvalidArgumentError,
+    TransportError,
+    error_from_reply,
+)
 from opserve_client._wire.messages import HEADER_LENGTH
 from opserve_client._wire.tensors import Buffer, aligned_buffer
 
@@ -113,7 +119,7 @@ class Transport:
 
     def send(self, request: Request, context: CallContext) -> Response:
         """Send a request, with retries. That is safe, since each request only reads or carries an Idempotency-Key."""
-        retries = itertools.count()
+        retries, incomplete = itertools.count(), None
         while True:
             try:
                 response = self._send_once(request, context)
@@ -121,8 +127,11 @@ class Transport:
                 if not context.back_off(next(retries)):
                     raise
             else:
+                if response.status == 502 and isinstance(error_from_reply(502, bytes(response.body)), IncompleteError):
+                    incomplete = response
                 if response.status not in _RETRY_STATUSES or not context.back_off(next(retries), response.retry_after):
-                    return response
+                    # A later refusal would say that nothing has changed.
+                    return incomplete if incomplete and response.status != 200 else response
 
     def _send_once(self, request: Request, context: CallContext) -> Response:
         try:

@@ -40,6 +40,7 @@ class Search(NamedTuple):
     labels: Array | None = None  # Each row has one, of 64 bits. They are returned, and break ties, in place of indices.
     score_type: DType = FP32
     nan_first: bool = False
+    gives_ranked: bool = False  # The scores come in `ranked_type`, not FP32, so that results can be merged exactly.
 
     @property
     def query_count(self) -> int:
@@ -55,7 +56,7 @@ class Search(NamedTuple):
     def kind(self) -> Hashable:
         """Return a value that is equal for searches which can share a pass."""
         rows = self.x.__array_interface__["data"][0], self.x.shape, self.x.dtype, self.labels is None
-        return rows, self.metric, self.ranked_type, self.nan_first, max(self.k, 16).bit_length() // 4
+        return rows, self.metric, self.ranked_type, self.nan_first, self.gives_ranked, max(self.k, 16).bit_length() // 4
 
     @property
     def nbytes(self) -> int:
@@ -144,13 +145,13 @@ def _scan(search: Search, masks: _Masks, queries: Array, scores: Array, labels: 
         *(loops.TOP_RANK if search.nan_first else loops.LOWEST_RANK, lead, pace_of(x.dtype, tiling, len(tiles))),
         *(ranks, kept),
     )
-    parallel_for(loops.merge_loop(), len(queries), 256 * ranks.size, ranks, kept, scores, labels)
+    parallel_for(loops.merge_loop(scores.dtype), len(queries), 256 * ranks.size, ranks, kept, scores, labels)
     labels ^= flip
 
 
 @np.errstate(all="ignore")
 def search_together(searches: Sequence[Search]) -> list[tuple[Array, Array]]:
-    """Run searches of one `kind`. Return the FP32 scores of each, and its indices or labels."""
+    """Run searches of one `kind`. Return the scores of each, and its indices or labels."""
     first, (rows, width) = searches[0], searches[0].x.shape
     if not width and all(search.mask is None for search in searches):  # All rows tie, and there may be any number.
         first = first._replace(x=first.x[: (rows := min(rows, max(search.k for search in searches)))])
@@ -162,7 +163,8 @@ def search_together(searches: Sequence[Search]) -> list[tuple[Array, Array]]:
     counts = [min(each.k, rows if each.mask is None else int(np.count_nonzero(each.mask))) for each in searches]
     matrices = [as_rows(search.queries, search.queries.ndim - 1) for search in searches]
     queries = matrices[0] if len(matrices) == 1 else _joined_queries(matrices)
-    scores, labels = (empty((len(queries), max(counts)), dtype) for dtype in (FP32, INT64))
+    score_type = first.ranked_type if first.gives_ranked else FP32
+    scores, labels = (empty((len(queries), max(counts)), dtype) for dtype in (score_type, INT64))
     if scores.size:
         masks, entries = _joined_masks(searches), max(counts) * _part_count(rows, max(counts))
         most = max(min(loops.MAX_QUERIES, _MAX_HEAP_ENTRIES // entries, _MAX_QUERY_ELEMENTS // max(width, 1)), 1)

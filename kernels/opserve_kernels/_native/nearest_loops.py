@@ -136,7 +136,7 @@ def scan_loop(dtype: DType, tiling: Tiling, score_type: DType) -> Loop:
 
 
 @specialised
-def merge_loop() -> Loop:
+def merge_loop(score_type: DType) -> Loop:
     score_of = ranking(FP64, True).element
 
     def merge(all_ranks: Array, all_labels: Array, scores: Array, labels: Array, start: int, stop: int) -> None:
@@ -154,4 +154,4 @@ def merge_loop() -> Loop:
                 scores[query, size], labels[query, size] = score_of(ranks[0]) if is_number else np.nan, kept[0]
                 sift_down(ranks, kept, size, 0, ranks[size], kept[size])
 
-    return Loop(merge, (writes(INT64, 3), writes(INT64, 3), writes(FP32, 2), writes(INT64, 2)))
+    return Loop(merge, (writes(INT64, 3), writes(INT64, 3), writes(score_type, 2), writes(INT64, 2)))

@@ -4,6 +4,7 @@ import click
 
 from opserve._cli.call import call
 from opserve._cli.check import check
+from opserve._cli.cluster import cluster
 from opserve._cli.get import get
 from opserve._cli.importing import import_model
 from opserve._cli.ops import ops
@@ -13,7 +14,7 @@ from opserve._cli.warm import warm
 
 
 @click.group(
-    commands=[serve, import_model, ops, call, put, get, check, warm],
+    commands=[serve, import_model, ops, call, put, get, cluster, check, warm],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="opserve")

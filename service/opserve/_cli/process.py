@@ -6,8 +6,10 @@ import logging
 import os
 import signal
 from collections.abc import Callable
-from contextlib import AsyncExitStack
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, nullcontext
+from functools import partial
 
+from opserve._cluster.front import ClusterTables
 from opserve._dataplane.plane import DataPlane
 from opserve._http.server import HttpServer
 from opserve._observe.logs import start_logging
@@ -31,7 +33,7 @@ def _on_signals(handler: Callable[[], None]) -> None:
         asyncio.get_running_loop().add_signal_handler(number, handler)
 
 
-async def _serve_until_signalled(plane: DataPlane, http: HttpServer) -> None:
+async def _serve_until_signalled(plane: DataPlane, http: HttpServer, shards: AbstractAsyncContextManager[None]) -> None:
     signalled, settings = asyncio.Event(), plane.settings
     _on_signals(_exit_at_once)  # A load cannot be interrupted, and nothing has been written yet.
     async with AsyncExitStack() as transports:
@@ -43,6 +45,7 @@ async def _serve_until_signalled(plane: DataPlane, http: HttpServer) -> None:
             _log.info("gRPC is on %s:%d", http.host, port)
         if settings.models:
             _log.info("loading the models, while %s answers health checks", http.url)
+        await transports.enter_async_context(shards)
         await plane.start()
         gc.freeze()  # Collections need not walk the libraries' objects, which would stall requests.
         _on_signals(lambda: _exit_at_once() if signalled.is_set() else signalled.set())
@@ -54,6 +57,14 @@ async def _serve_until_signalled(plane: DataPlane, http: HttpServer) -> None:
 
 def run_server(settings: Settings) -> None:
     start_logging(settings.log_format)
-    http, plane = HttpServer(settings), DataPlane(settings)
+    http = HttpServer(settings)
+    shards: AbstractAsyncContextManager[None] = nullcontext()
+    if settings.cluster is None:
+        plane = DataPlane(settings)
+    else:
+        from opserve._ray.membership import Membership  # Ray is optional.
+
+        membership = Membership(settings.cluster)
+        plane, shards = DataPlane(settings, partial(ClusterTables, membership.shards)), membership.following()
     with asyncio.Runner(loop_factory=new_event_loop) as runner:
-        runner.run(_serve_until_signalled(plane, http))
+        runner.run(_serve_until_signalled(plane, http, shards))

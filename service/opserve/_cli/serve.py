@@ -8,15 +8,19 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
+from opserve._cli.cluster import DEFAULT_NAME, RAY_MEANING, require_ray
 from opserve._errors import StartupError
-from opserve._settings import Settings
+from opserve._settings import ClusterSettings, Settings
 from opserve_kernels._api import BACKENDS, NATIVE, usable_cores, usable_memory
 
 BACKEND = click.Choice(list(BACKENDS), case_sensitive=False)
 _POSITIVE = click.IntRange(min=1)
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _A_DAY = 86_400
+_MAX_SHARDS = 1024
+_CLUSTER_FLAGS = ("ray", "cluster_name", "shards", "shard_data", "shard_memory_bytes", "shard_threads")
 
 
 def _flag(name: str, meaning: str, variable: str | None = None, **options: Any) -> Callable[[Any], Any]:
@@ -41,6 +45,20 @@ def _grpc_port(context: click.Context, parameter: click.Parameter, value: str | 
     return int(click.IntRange(0, 65535)(value, parameter, context))
 
 
+def _take_cluster(flags: dict[str, Any]) -> ClusterSettings | None:
+    given = [flags.pop(name) for name in _CLUSTER_FLAGS]
+    address, name, shards, data, memory_bytes, threads = given
+    if address is None:
+        for flag in _CLUSTER_FLAGS:
+            if click.get_current_context().get_parameter_source(flag) != ParameterSource.DEFAULT:
+                raise click.UsageError(f"--{flag.replace('_', '-')} needs --ray")
+        return None
+    require_ray()
+    if shards is None or data is None:
+        raise click.UsageError("--ray needs --shards and --shard-data")
+    return ClusterSettings(address, name, shards, data.absolute(), memory_bytes, threads)
+
+
 @click.command()
 @_flag("host", "The address to listen on.", default="127.0.0.1")
 # Kubernetes sets OPSERVE_PORT to a URL for a service named opserve.
@@ -58,6 +76,12 @@ def _grpc_port(context: click.Context, parameter: click.Parameter, value: str | 
 @_flag("strict-readiness", "Start as not ready if any model fails to load, not only if all do.", is_flag=True)
 @_flag("poll-seconds", "Look for changed models this often; 0 is never.", default=0, type=click.FloatRange(0, _A_DAY))
 @_flag("data", "A folder that makes resident tensors durable.", type=click.Path(file_okay=False, path_type=Path))
+@_flag("ray", f"Spread keyed tables over shards. {RAY_MEANING}", metavar="ADDRESS")
+@_flag("shards", "The number of shards, which their folder records for good.", type=click.IntRange(1, _MAX_SHARDS))
+@_flag("shard-data", "The shards' folder, at a path that every node reaches.", type=click.Path(path_type=Path))
+@_flag("shard-memory-bytes", "Each shard's memory budget.", default=1 << 31, type=click.IntRange(min=1 << 20))
+@_flag("shard-threads", "Each shard's threads.", default=1, type=_POSITIVE)
+@_flag("cluster-name", "Fronts with one name share their shards.", default=DEFAULT_NAME)
 @_flag("max-request-bytes", "The largest body, also after decompression.", default=1 << 30, type=_POSITIVE)
 @_flag(
     "max-memory-bytes",
@@ -91,12 +115,13 @@ def serve(**flags: Any) -> None:
         raise click.UsageError("--api-key and --read-key must differ")
     if flags["ssl_keyfile"] and not flags["ssl_certfile"]:
         raise click.UsageError("--ssl-keyfile needs --ssl-certfile")
+    cluster = _take_cluster(flags)
     # This holds until it serves. A container's first process has no default action.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     from opserve._cli.process import run_server  # The other commands start faster without the server's modules.
 
     try:
         with contextlib.suppress(KeyboardInterrupt):
-            run_server(Settings(**flags))
+            run_server(Settings(**flags, cluster=cluster))
     except StartupError as error:
         raise click.ClickException(str(error)) from None

@@ -110,7 +110,7 @@ async def copy_tensor(store: Store, name: str, context: RequestContext) -> Reply
 def download_from(
     store: Store, reply: Reply, reader: SnapshotReader | TableReader, context: RequestContext
 ) -> Download:
-    """Return a download of the reply's tensors. It does not hold them, since one that is replaced must be free to go."""
+    """Return a download of the reply's tensors. It does not hold them, so one that is replaced is free to go."""
     specs = {name: TensorSpec(tensor.dtype, tensor.shape) for name, tensor in reply.outputs.items()}
     nbytes = sum(spec.nbytes for spec in specs.values())
     # However full the store is, its tensors can be fetched.

@@ -134,10 +134,16 @@ def serialise_reply(reply: Reply, transaction: Transaction) -> bytes:
     """Return what to keep for a retry, which is nothing unless the write has an Idempotency-Key."""
     if transaction.write is None or transaction.write.key is None:
         return b""
+    return pack_reply(reply)
+
+
+def pack_reply(reply: Reply) -> bytes:
     members = {"model_name": reply.model_name, "model_version": reply.model_version, "parameters": reply.parameters}
     parts, _ = write_message(members, "outputs", reply.outputs, binary=reply.outputs)
     if sum(map(len, parts)) > _MAX_KEPT_BYTES:
-        raise TooLargeError(f"with an Idempotency-Key, a write's outputs may have at most {_MAX_KEPT_BYTES} bytes")
+        raise TooLargeError(
+            f"with an Idempotency-Key, what is kept for a retry may have at most {_MAX_KEPT_BYTES} bytes"
+        )
     return b"".join([len(parts[0]).to_bytes(4, "little"), *parts])
 
 

@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Protocol, TypeVar
 
 from threadpoolctl import threadpool_limits
@@ -18,6 +18,7 @@ from opserve._dataplane.endpoints import Endpoints, Handler
 from opserve._dataplane.keys import Authenticator
 from opserve._dataplane.refusals import Refusal, refusal_for
 from opserve._dataplane.warmup import Warmup
+from opserve._disk.epoch import EPOCH_HEADER
 from opserve._errors import OverloadedError, StartupError
 from opserve._observe.logs import RequestLog
 from opserve._observe.metrics import Metrics
@@ -41,6 +42,7 @@ from opserve_kernels._api.compiling import CompilerProcess, compile_with
 
 T = TypeVar("T")
 _log = logging.getLogger("opserve")
+_compiler = cache(CompilerProcess)  # A shard tries again and again to open a folder that is in use.
 
 
 class Call(Protocol):
@@ -82,7 +84,7 @@ async def exchange(
 class DataPlane:
     def __init__(self, settings: Settings, make_tables: Callable[[Store], Tables] = LocalTables) -> None:
         tune_malloc()
-        compile_with(CompilerProcess().submit)
+        compile_with(_compiler().submit)
         set_thread_count(settings.threads)
         threadpool_limits(spinning_thread_count())  # NumPy's matmul would otherwise use every core of the host.
         try:
@@ -92,6 +94,7 @@ class DataPlane:
         self.settings, self.is_stopping, self._in_flight = settings, False, 0
         self._scheduler = Scheduler(settings.threads, settings.max_queued)
         self._store = store = Store(settings, self._scheduler)
+        self.epoch = store.folder.epoch if store.folder else None
         self.endpoints = Endpoints(settings, make_tables(store))
         self._authenticator, self._request_log = Authenticator(settings), RequestLog(settings)
         self._warmup, self._loaded = Warmup(settings.backend), asyncio.Event()
@@ -120,6 +123,8 @@ class DataPlane:
         record, account, bug, accepted = call.record, MemoryAccount(self._store.budget), None, False
         try:
             may_write = self._authenticator.check(call.headers, call.needs_key)
+            if self.epoch:
+                self.epoch.admit(call.headers.get(EPOCH_HEADER))
             if self.is_stopping and record.kind != "probe":
                 raise OverloadedError("the server is stopping")
             accepted = record.kind != "probe"
@@ -151,7 +156,8 @@ class DataPlane:
             self._polling = asyncio.create_task(self._keep_polling(poller))
         await asyncio.to_thread(repository.load_all)
         self._loaded.set()
-        self._warmup.start()
+        if not settings.is_shard:  # A shard runs few of the ops.
+            self._warmup.start()
         if self._store.checkpointer:
             self._store.checkpointer.start()
 

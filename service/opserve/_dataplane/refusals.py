@@ -16,6 +16,7 @@ _STATUSES = {
     "conflict": 409,
     "too_large": 413,
     "disconnected": DISCONNECTED,
+    "incomplete": 502,
     "overloaded": 503,
     "timeout": 504,
     "storage_full": 507,

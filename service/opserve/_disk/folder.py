@@ -11,6 +11,7 @@ from pathlib import Path
 
 from opserve._disk.catalogue import Catalogue, Entry, IdempotencyRecord
 from opserve._disk.changes import Change, Deletion, LogPart, Replacement, RowsChange
+from opserve._disk.epoch import Epoch
 from opserve._disk.last_write import LastWrite, check_not_lost
 from opserve._disk.layout import CATALOGUE, LAST_WRITE, RESERVE, SNAPSHOTS, claim, damaged, mark_as_current
 from opserve._disk.snapshots import Snapshot, StoredSpec, read_snapshot, write_snapshot
@@ -30,9 +31,10 @@ _log = logging.getLogger("opserve")
 
 
 class DataFolder:
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, has_epoch: bool = False) -> None:
         self._root = root
         self._lock_file = claim(root)
+        self.epoch = Epoch(root) if has_epoch else None
         with self._reading(root / CATALOGUE):
             self._catalogue = Catalogue(root / CATALOGUE)
             self.entries = self._catalogue.entries()  # These are the tensors that were there at the start.
@@ -105,6 +107,8 @@ class DataFolder:
     def _writing(self) -> Iterator[None]:
         if self._failure:
             raise StorageFullError(f"the data folder failed ({self._failure}), and takes no writes until a restart")
+        if self.epoch:
+            self.epoch.check()
         try:
             yield
         except OSError as error:
@@ -116,6 +120,9 @@ class DataFolder:
             # After a failed sync, the disk may or may not hold the write. Only a restart can tell.
             self._failure = str(error)
             raise
+        finally:
+            if self.epoch:  # A successor may have read the catalogue before this write reached it.
+                self.epoch.check()
 
     def stage(self, spec: StoredSpec, pieces: Iterable[Buffer]) -> Snapshot:
         """Write a snapshot that nothing names yet. The caller must `discard` it afterwards."""

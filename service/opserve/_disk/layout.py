@@ -15,6 +15,10 @@ FORMAT, LOCK, CATALOGUE, SNAPSHOTS, RESERVE = "FORMAT", "lock", "catalogue.sqlit
 LAST_WRITE = "last-write"
 
 
+class FolderInUseError(StartupError):
+    pass
+
+
 def damaged(path: Path, problem: object) -> StartupError:
     return StartupError(f"{path} is damaged or missing: {problem}. Restore the data folder from a backup")
 
@@ -31,15 +35,19 @@ def _lay_out(root: Path) -> None:
     sync_folder(root.absolute().parent)
 
 
-def _write_format(root: Path) -> None:
-    staged = root / f"{FORMAT}.new"
+def replace_durably(path: Path, text: str) -> None:
+    staged = path.with_name(f"{path.name}.new")
     with staged.open("w") as file:
-        file.write(f"{FORMAT_VERSION}\n")
+        file.write(text)
         file.flush()
         os.fsync(file.fileno())
-    sync_folder(root)
-    staged.replace(root / FORMAT)
-    sync_folder(root)
+    sync_folder(path.parent)
+    staged.replace(path)
+    sync_folder(path.parent)
+
+
+def _write_format(root: Path) -> None:
+    replace_durably(root / FORMAT, f"{FORMAT_VERSION}\n")
 
 
 def mark_as_current(root: Path) -> None:
@@ -66,7 +74,7 @@ def claim(root: Path) -> BinaryIO:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise StartupError(f"another server is using the data folder {root}") from None
+            raise FolderInUseError(f"another server is using the data folder {root}") from None
         if not (root / FORMAT).exists():
             _lay_out(root)
         _check_format(root / FORMAT)

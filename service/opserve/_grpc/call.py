@@ -22,6 +22,7 @@ _STATUSES = {
     "too_large": grpc.StatusCode.RESOURCE_EXHAUSTED,
     "storage_full": grpc.StatusCode.RESOURCE_EXHAUSTED,
     "disconnected": grpc.StatusCode.CANCELLED,
+    "incomplete": grpc.StatusCode.UNKNOWN,
     "overloaded": grpc.StatusCode.UNAVAILABLE,
     "timeout": grpc.StatusCode.DEADLINE_EXCEEDED,
     "internal": grpc.StatusCode.INTERNAL,

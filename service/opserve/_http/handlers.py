@@ -26,7 +26,7 @@ from opserve._observe.metrics import CONTENT_TYPE
 from opserve._store.resident import SnapshotLostError
 from opserve_client._wire.messages import parameters_of
 from opserve_client._wire.tensors import BYTES
-from opserve_kernels._api import BOOLEAN, TEXT_COST, VARIANTS, Parameter, find_op
+from opserve_kernels._api import BOOLEAN, TEXT_COST, VARIANTS, OpError, Parameter, find_op
 
 _LARGE_BODY = 1 << 22  # A body of this size will need a worker.
 _READY_ONLY = Parameter("ready", BOOLEAN, False, "")
@@ -110,7 +110,7 @@ class Handlers(NamedTuple):
                 while not http.is_lost and (piece := await download.next_piece()) is not None:
                     await http.write([piece])
                     del piece
-            except SnapshotLostError as error:
+            except (SnapshotLostError, OpError) as error:
                 _log.warning("a download was cut off: %s", error)
 
     async def download_tensor(self, name: str) -> Encoded | None:
@@ -146,7 +146,7 @@ class Handlers(NamedTuple):
         return json_reply(await self.plane.endpoints.tables.describe(stored_table_name(name), self.context))
 
     async def describe_cluster(self) -> Encoded:
-        return json_reply(await self.plane.endpoints.tables.describe_cluster())
+        return json_reply(await self.plane.endpoints.tables.describe_cluster(self.context))
 
     async def list_tensors(self) -> Encoded:
         return json_reply({"tensors": [describe_tensor(*named) for named in self.plane.endpoints.store.all().items()]})
@@ -202,5 +202,5 @@ class Handlers(NamedTuple):
         return json_reply({"ready": self.plane.is_ready}, 200 if self.plane.is_ready else 503)
 
     async def prometheus_metrics(self) -> Encoded:
-        exposition = self.plane.metrics.exposition(await self.plane.endpoints.tables.metrics())
+        exposition = self.plane.metrics.exposition(await self.plane.endpoints.tables.metrics(self.context))
         return Encoded([exposition], {"content-type": CONTENT_TYPE})

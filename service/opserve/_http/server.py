@@ -50,6 +50,7 @@ class HttpServer:
         self._listener, self._tls = _listen(settings), _tls(settings)
         self._connections = Connections(settings.max_connections, settings.stall_seconds)
         host, port, *_ = self._listener.getsockname()
+        self.address: tuple[str, int] = host, port
         self.host = f"[{host}]" if ":" in host else host
         self.url = f"{'https' if self._tls else 'http'}://{self.host}:{port}"
 

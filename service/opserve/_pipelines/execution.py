@@ -114,7 +114,7 @@ async def run_pipeline(
                 assert write is not None
                 invocation = await context.compute(partial(run.table_write, step, version := np.zeros((), INT64)))
                 await begin_reply(run)
-                return await tables.write(invocation, write, reply, context, version.fill)
+                return await tables.write(invocation, write, reply, context, version)
             assert isinstance(step, OpStep)
             bound = await context.compute(partial(run.check_write, step))
             await begin_reply(run)

@@ -37,7 +37,7 @@ class Store:
         self.readers: set[SnapshotReader] = set()
         # New names start above every deleted tensor's version, so no name has one twice, and nothing is kept per name.
         self.version_floor = 0
-        self.folder = DataFolder(settings.data) if settings.data else None
+        self.folder = DataFolder(settings.data, settings.is_shard) if settings.data else None
         self.checkpointer = self.folder and Checkpointer(
             self.folder, lambda name: self.transaction(WorkContext(scheduler), [name])
         )
@@ -114,7 +114,7 @@ class Store:
     def stage_tensor(self, context: WorkContext, array: Array) -> AbstractAsyncContextManager[Snapshot | None]:
         return self.stage(context, TensorSpec(array.dtype, array.shape), [to_bytes(array)])
 
-    async def _earlier_reply(self, context: WorkContext, key: str, fingerprint: bytes) -> bytes | None:
+    async def earlier_reply(self, context: WorkContext, key: str, fingerprint: bytes) -> bytes | None:
         record: IdempotencyRecord | None = self.records.find_record(key)
         if self.folder and key in self.recent_keys:
             record = await context.on_worker(partial(self.folder.find_record, key))
@@ -144,7 +144,7 @@ class Store:
             if write and write.key is not None:
                 key_lock = f" {write.key}"  # No tensor's name has a space.
                 held.append((key_lock, await self._locks.acquire(key_lock, Mode.EXCLUSIVE, context)))
-                earlier_reply = await self._earlier_reply(context, write.key, write.fingerprint)
+                earlier_reply = await self.earlier_reply(context, write.key, write.fingerprint)
             while earlier_reply is None:
                 for name in names:
                     overtook = await self._locks.acquire(name, self._mode(name, write, is_small), context)

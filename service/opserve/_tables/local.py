@@ -1,6 +1,6 @@
 """Keyed tables that lie in the server's own store."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack
 from functools import partial
 
@@ -104,12 +104,13 @@ class LocalTables(Tables):
         intent: WriteIntent,
         reply: Reply,
         context: RequestContext,
-        note_version: Callable[[int], object] = int,
+        version: Array | None = None,
     ) -> Reply:
         name, verb, arguments, transaction = invocation
 
         def completed() -> bytes:
-            note_version(transaction.next_version)
+            if version is not None:
+                version.fill(transaction.next_version)
             reply.parameters |= {**versions_read(transaction), "version": transaction.next_version}
             return serialise_reply(reply, transaction)
 

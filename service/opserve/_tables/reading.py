@@ -15,8 +15,11 @@ from opserve._tables.columns import as_keys, check_column, chosen_column, fitted
 from opserve._tables.filters import passing_rows
 from opserve._tables.verbs import COLUMN_PREFIX, Verb
 from opserve_kernels._api import (
+    BF16,
     BOOL,
     FLOATS,
+    FP16,
+    FP32,
     FP64,
     INT64,
     INTEGERS,
@@ -41,19 +44,15 @@ def _checked(op: str, max_bytes: int, **arguments: Any) -> BoundOp:
     return check_values(bind(find_op(op), arguments), max_bytes)
 
 
-def _rows_of(table: Table, given: Any, missing: str, lenient: str) -> tuple[Array, bool]:
-    """Return the row of each key, or -1, and whether all were found."""
-    rows = table.index.find(keys := as_keys(table.schema, given))
-    if not (has_all := rows.min(initial=0) >= 0) and missing == "error":
-        at, count = np.unravel_index(rows.argmin(), rows.shape), np.count_nonzero(rows < 0)
-        raise NotFoundError(
-            f"keys{[*map(int, at)]} is {keys[at]}, which is not in the table"
-            f" ({count} of {rows.size} are absent); missing={lenient} allows that"
-        )
-    return rows, bool(has_all)
+def absence_error(keys: Array, found: Array, lenient: str) -> NotFoundError:
+    at, count = np.unravel_index(found.argmin(), keys.shape), found.size - np.count_nonzero(found)
+    return NotFoundError(
+        f"keys{[*map(int, at)]} is {keys[at]}, which is not in the table"
+        f" ({count} of {keys.size} are absent); missing={lenient} allows that"
+    )
 
 
-def _wanted_columns(schema: Schema, names: Sequence[str] | None) -> Sequence[str]:
+def wanted_columns(schema: Schema, names: Sequence[str] | None) -> Sequence[str]:
     for name in names or ():
         check_column(name, value_columns(schema))
     return value_columns(schema) if names is None else list(dict.fromkeys(names))
@@ -72,13 +71,15 @@ def _gathered(table: Table, names: Sequence[str], rows: Array, max_bytes: int) -
 def _lookup(
     table: Table, tensors: Mapping[str, Any], max_bytes: int, columns: Sequence[str] | None, missing: str
 ) -> dict[str, Array]:
-    names = _wanted_columns(table.schema, columns)
-    rows, has_all = _rows_of(table, tensors["keys"], missing, "zero")
+    names = wanted_columns(table.schema, columns)
+    rows = table.index.find(keys := as_keys(table.schema, tensors["keys"]))
+    if not (has_all := (found := np.asarray(rows >= 0)).all()) and missing == "error":
+        raise absence_error(keys, found, "zero")
     outputs = _gathered(table, names, rows, max_bytes)
     for values in () if has_all else outputs.values():
         may_scan(values.nbytes)
         values[rows < 0] = 0
-    return outputs | {"found": np.asarray(rows >= 0)}
+    return outputs | {"found": found}
 
 
 def bagged_columns(schema: Schema) -> list[str]:
@@ -91,23 +92,33 @@ def bag_type(dtype: DType) -> DType:
     return INT64 if dtype in INTEGERS and dtype != UINT64 else dtype
 
 
-def _bag(
-    table: Table, tensors: Mapping[str, Any], max_bytes: int, column: str | None, mode: str, missing: str
-) -> dict[str, Array]:
-    x = table.nonempty(name := chosen_column(table.schema, column, bagged_columns(table.schema), "of numbers"))
+def bagged_column(schema: Schema, column: str | None, is_weighted: bool) -> str:
+    dtype = schema[name := chosen_column(schema, column, bagged_columns(schema), "of numbers")].dtype
+    if dtype not in FLOATS and (dtype == BOOL or is_weighted):
+        raise InvalidArgumentError(f"{name!r} is {NAMES[dtype]}, so it has no {'weighted ' * is_weighted}bags")
+    return name
+
+
+def checked_bag(x: Array, rows: Array, tensors: Mapping[str, Any], max_bytes: int, **settings: Any) -> BoundOp:
+    """Check a bag of these rows of a column."""
     offsets, weights = tensors.get("offsets"), tensors.get("weights")
-    if x.dtype not in FLOATS and (x.dtype == BOOL or weights is not None):
-        raise InvalidArgumentError(
-            f"{name!r} is {NAMES[x.dtype]}, so it has no {'' if weights is None else 'weighted '}bags"
-        )
-    rows, has_all = _rows_of(table, tensors["keys"], missing, "skip")
     if not rows.ndim or (offsets is None and rows.ndim != 2):
         raise InvalidArgumentError("bag needs a list of keys and its offsets, or a matrix with a row for each bag")
-    settings = {"mode": mode, "padding_idx": None if has_all else -1, "output_dtype": bag_type(x.dtype)}
     weights = None if weights is None else fitted("weights", weights, x.dtype)
-    return run(
-        _checked("embedding_bag", max_bytes, x=x, indices=rows, offsets=offsets, weights=weights, **settings), NATIVE
-    )
+    return _checked("embedding_bag", max_bytes, x=x, indices=rows, offsets=offsets, weights=weights, **settings)
+
+
+def _bag(
+    table: Table, tensors: Mapping[str, Any], max_bytes: int, is_part: bool, column: str | None, mode: str, missing: str
+) -> dict[str, Array]:
+    x = table.nonempty(bagged_column(table.schema, column, tensors.get("weights") is not None))
+    rows = table.index.find(keys := as_keys(table.schema, tensors["keys"]))
+    has_all = rows.min(initial=0) >= 0
+    dtype = FP32 if is_part and x.dtype in (FP16, BF16) else bag_type(x.dtype)
+    bound = checked_bag(x, rows, tensors, max_bytes, mode=mode, padding_idx=None if has_all else -1, output_dtype=dtype)
+    if not has_all and missing == "error":
+        raise absence_error(keys, rows >= 0, "skip")
+    return run(bound, NATIVE) | ({"found": rows >= 0} if is_part else {})
 
 
 def searched_columns(schema: Schema) -> list[str]:
@@ -118,7 +129,7 @@ def _search_of(table: Table, tensors: Mapping[str, Any], max_bytes: int, paramet
     fitting, needs = searched_columns(table.schema), f"of vectors of {', '.join(names_of(NEAREST.datatypes))}"
     if (name := chosen_column(table.schema, parameters["column"], fitting, needs)) not in fitting:
         raise InvalidArgumentError(f"search needs a column {needs}, and {name!r} is not")
-    _wanted_columns(table.schema, parameters["columns"])
+    wanted_columns(table.schema, parameters["columns"])
     x, queries, k, metric = table.columns[name].array, tensors["queries"], parameters["k"], parameters["metric"]
     if isinstance(queries, np.ndarray) and queries.dtype in INTEGERS and queries.dtype != x.dtype:
         queries = fitted("queries", queries, FP64)
@@ -127,15 +138,26 @@ def _search_of(table: Table, tensors: Mapping[str, Any], max_bytes: int, paramet
 
 
 async def read(
-    verb: Verb, table: Table, arguments: Mapping[str, Any], max_bytes: int, context: RequestContext
+    verb: Verb,
+    table: Table,
+    arguments: Mapping[str, Any],
+    max_bytes: int,
+    context: RequestContext,
+    is_part: bool = False,
 ) -> dict[str, Array]:
-    """Run a verb on a table whose lock the request holds."""
+    """Run a verb on a table whose lock the request holds.
+
+    A part of an answer has what a front needs to merge it: unrounded sums and scores, and a bag's `found`.
+    """
 
     def begin() -> tuple[dict[str, Array] | Search, Sequence[str]]:
         parameters = verb.read_parameters(arguments)
         if verb.name == "search":
-            return _search_of(table, arguments, max_bytes, parameters), parameters["columns"]
-        return (_lookup if verb.name == "lookup" else _bag)(table, arguments, max_bytes, **parameters), ()
+            search = _search_of(table, arguments, max_bytes, parameters)
+            return search._replace(gives_ranked=is_part), parameters["columns"]
+        if verb.name == "bag":
+            return _bag(table, arguments, max_bytes, is_part, **parameters), ()
+        return _lookup(table, arguments, max_bytes, **parameters), ()
 
     begun, columns = await context.compute(begin)
     if not isinstance(begun, Search):

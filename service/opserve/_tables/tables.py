@@ -81,7 +81,7 @@ class Tables(ABC):
         work: Work,
         may_be_small: bool,
     ) -> Reply:
-        """Run a request's work under the locks that it needs of this server."""
+        """Run a request's work under the locks that it needs of this server. `tables` has a name for each verb."""
 
     @abstractmethod
     async def read(self, invocation: Invocation, max_bytes: int, context: RequestContext) -> Mapping[str, Array]: ...
@@ -93,14 +93,14 @@ class Tables(ABC):
         intent: WriteIntent,
         reply: Reply,
         context: RequestContext,
-        note_version: Callable[[int], object] = int,
+        version: Array | None = None,
     ) -> Reply:
-        """Check a write and make it, and complete `reply`."""
+        """Check a write and make it, and complete `reply`. That may have `version` as an output, to be filled in."""
 
-    async def describe_cluster(self) -> dict[str, Any]:
+    async def describe_cluster(self, context: RequestContext) -> dict[str, Any]:
         raise NotFoundError("this server has no cluster, since it was started without --ray")
 
-    async def metrics(self) -> Iterable[Metric]:
+    async def metrics(self, context: RequestContext) -> Iterable[Metric]:
         return ()
 
     async def run_verb(self, name: str, verb: Verb, request: Request, context: RequestContext) -> Reply:

@@ -1,0 +1,192 @@
+"""Splits the verbs that read, and merges the answers into the one that a single server would give."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from opserve._cluster.fan_out import ask
+from opserve._cluster.hashing import split
+from opserve._cluster.link import Message
+from opserve._cluster.shard import Shard
+from opserve._cluster.sharded_table import ShardedTable
+from opserve._core.context import RequestContext
+from opserve._tables.columns import as_keys
+from opserve._tables.reading import absence_error, bag_type, bagged_column, checked_bag, wanted_columns
+from opserve._tables.verbs import COLUMN_PREFIX, Verb
+from opserve_kernels._api import (
+    BOOL,
+    FP32,
+    INT64,
+    INTEGERS,
+    TEXT_COST,
+    Array,
+    DType,
+    TensorSpec,
+    call,
+    charge_memory,
+    check_fits,
+    empty,
+    may_scan,
+)
+
+Outputs: TypeAlias = dict[str, Array]
+_SORT_COST = 1024  # Sorting an item takes as long as a pass over this many bytes.
+_BYTES_PER_KEY = 64
+
+
+class _Split(NamedTuple):
+    messages: Mapping[Shard, Message]
+    merge: Callable[[Sequence[Outputs]], Outputs]
+
+
+def _joined(parts: Sequence[Outputs], name: str, axis: int = 0) -> Array:
+    may_scan(2 * (nbytes := sum(each[name].nbytes for each in parts)))
+    charge_memory(nbytes)
+    return np.concatenate([each[name] for each in parts], axis)
+
+
+def _in_order(parts: Sequence[Outputs], name: str, positions: Sequence[Array], spec: TensorSpec) -> Array:
+    """Put the rows of each part back at the positions of its keys."""
+    may_scan(2 * spec.nbytes)
+    whole = empty((sum(map(len, positions)), *parts[0][name].shape[1:]), spec.dtype)
+    for each, at in zip(parts, positions, strict=True):
+        whole[at] = each[name]
+    return whole.reshape(spec.shape)
+
+
+def _lookup(
+    table: ShardedTable, tensors: Mapping[str, Any], max_bytes: int, columns: Sequence[str] | None, missing: str
+) -> _Split:
+    names, keys = wanted_columns(table.schema, columns), as_keys(table.schema, tensors["keys"])
+    specs = {}
+    for name in names:
+        dtype, shape = table.schema[name]
+        specs[COLUMN_PREFIX + name] = spec = TensorSpec(dtype, keys.shape + shape)
+        check_fits(spec, max_bytes)
+        max_bytes -= spec.nbytes
+    flat = keys.reshape(-1)
+    positions = {table.shards[number]: at for number, at in split(flat, len(table.shards))}
+
+    def merge(parts: Sequence[Outputs]) -> Outputs:
+        places = list(positions.values())
+        found = _in_order(parts, "found", places, TensorSpec(BOOL, keys.shape))
+        if missing == "error" and not found.all():
+            raise absence_error(keys, found, "zero")
+        return {name: _in_order(parts, name, places, spec) for name, spec in specs.items()} | {"found": found}
+
+    asked = {"columns": names, "missing": "zero"}
+    return _Split(
+        {shard: table.message("lookup", {"keys": flat[at], **asked}) for shard, at in positions.items()}, merge
+    )
+
+
+def _bag_of_each(keys: Array, offsets: Array | None) -> Array:
+    """Return the row of the flattened result that each key of the flattened `keys` goes into."""
+    if offsets is None:
+        return np.arange(len(keys)).repeat(keys.shape[1])
+    inner, sizes = math.prod(keys.shape[1:]), np.diff(offsets.astype(INT64), append=len(keys))
+    bags: Array = (np.arange(len(offsets)).repeat(sizes)[:, None] * inner + np.arange(inner)).reshape(-1)
+    return bags
+
+
+def _means(sums: Array, counts: Array) -> Array:
+    counts = np.maximum(counts, 1)[:, None]
+    if sums.dtype in INTEGERS:  # Such a mean is truncated toward zero.
+        truncated: Array = np.sign(sums) * (np.abs(sums) // counts)
+        return truncated
+    real = sums.view(sums.real.dtype)
+    np.divide(real, counts, out=real, casting="same_kind")
+    return sums
+
+
+def _as_type(values: Array, dtype: DType) -> Array:
+    return values if values.dtype == dtype else call("cast", x=values, datatype=dtype)
+
+
+def _bag(
+    table: ShardedTable, tensors: Mapping[str, Any], max_bytes: int, column: str | None, mode: str, missing: str
+) -> _Split:
+    """Each shard reduces its share of every bag in which it has a key."""
+    dtype, shape = table.schema[name := bagged_column(table.schema, column, tensors.get("weights") is not None)]
+    keys = as_keys(table.schema, tensors["keys"])
+    may_scan(_SORT_COST * keys.size)
+    charge_memory(_BYTES_PER_KEY * keys.size)
+    any_row, rows = np.zeros((1, *shape), dtype), np.zeros(keys.shape, INT64)
+    bound = checked_bag(any_row, rows, tensors, max_bytes, mode=mode, output_dtype=bag_type(dtype))
+    out, weights, flat = bound.plan.out, bound.tensors.get("weights"), keys.reshape(-1)
+    bags = _bag_of_each(keys, bound.tensors.get("offsets")) if out.nbytes else rows.reshape(-1)[:0]
+    by_bag = bags.argsort(kind="stable")
+    # A sum of 64-bit integers may wrap where their mean does not, so for that each row comes alone.
+    is_by_row = mode == "mean" and dtype in INTEGERS and dtype.itemsize == 8
+    partial_mode = "sum" if mode == "mean" else mode
+    messages, positions, starts = {}, [], []
+    for number, among_sorted in split(flat[by_bag], len(table.shards)):
+        positions.append(at := by_bag[among_sorted])
+        starts.append(np.arange(at.size) if is_by_row else np.flatnonzero(np.diff(bags[at], prepend=-1)))
+        asked = {"keys": flat[at], "offsets": starts[-1], "column": name, "mode": partial_mode, "missing": "skip"}
+        weighed = {} if weights is None else {"weights": weights.reshape(-1)[at]}
+        messages[table.shards[number]] = table.message("bag", asked | weighed)
+
+    def merge(parts: Sequence[Outputs]) -> Outputs:
+        may_scan(_SORT_COST * keys.size + 8 * out.nbytes)
+        charge_memory(4 * out.nbytes)
+        if not bags.size:
+            return {"out": np.zeros(out.shape, out.dtype)}
+        found = _in_order(parts, "found", positions, TensorSpec(BOOL, flat.shape))
+        if missing == "error" and not found.all():
+            raise absence_error(keys, found, "skip")
+        pairs = list(zip(positions, starts, strict=True))
+        has_rows = np.concatenate([np.logical_or.reduceat(found[at], first) for at, first in pairs])
+        merged = call(
+            "embedding_bag",
+            x=_joined(parts, "out").reshape(has_rows.size, -1),
+            indices=np.where(has_rows, np.arange(has_rows.size), -1),
+            segment_ids=np.concatenate([bags[at[first]] for at, first in pairs]),
+            num_segments=math.prod(out.shape) // math.prod(shape),
+            mode=mode if is_by_row else partial_mode,
+            padding_idx=-1,
+        )
+        if mode == "mean" and not is_by_row:
+            merged = _means(merged, np.bincount(bags[found], minlength=len(merged)))
+        return {"out": _as_type(merged, out.dtype).reshape(out.shape)}
+
+    return _Split(messages, merge)
+
+
+def _search(table: ShardedTable, arguments: Mapping[str, Any], k: int, metric: str) -> _Split:
+    """Each shard checks the arguments, filters, and gives its own best `k`."""
+
+    @np.errstate(over="ignore")
+    def merge(parts: Sequence[Outputs]) -> Outputs:
+        axis, candidates = parts[0]["keys"].ndim - 1, sum(each["keys"].size for each in parts)
+        may_scan(_SORT_COST * candidates)
+        charge_memory(_BYTES_PER_KEY * candidates)
+        joined = {name: _joined(parts, name, axis) for name in parts[0]}
+        best = np.lexsort((joined["keys"], joined["scores"] if metric == "l2" else -joined["scores"]))[..., :k]
+        picked = (np.arange(len(best))[:, None], best) if axis else best
+        outputs = {name: each[picked] for name, each in joined.items()}
+        return outputs | {"scores": outputs["scores"].astype(FP32, copy=False)}
+
+    may_scan(TEXT_COST * sum(len(each) for each in arguments.values() if isinstance(each, list | str)))
+    return _Split(dict.fromkeys(table.shards, table.message("search", arguments)), merge)
+
+
+async def read(
+    verb: Verb, table: ShardedTable, arguments: Mapping[str, Any], max_bytes: int, context: RequestContext
+) -> Outputs:
+    def begin() -> _Split:
+        parameters = verb.read_parameters(arguments)
+        if verb.name == "search":
+            return _search(table, arguments, parameters["k"], parameters["metric"])
+        return (_lookup if verb.name == "lookup" else _bag)(table, arguments, max_bytes, **parameters)
+
+    messages, merge = await context.compute(begin)
+    parts = []
+    for shard, answer in zip(messages, await ask(messages, context), strict=True):
+        reply, outputs = answer.read()
+        table.note_read(shard, reply)
+        parts.append(outputs)
+    return await context.compute(partial(merge, parts))

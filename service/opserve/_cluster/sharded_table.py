@@ -1,0 +1,32 @@
+"""All that a front knows of a table. It may be out of date, so each shard checks it against the digest."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from opserve._cluster.link import Message
+from opserve._cluster.parts import digest_of, part
+from opserve._cluster.shard import Shard
+from opserve._formats.table_schema import Schema
+from opserve._store.transaction import WriteIntent
+
+
+class ShardedTable:
+    def __init__(self, name: str, schema: Schema, shards: Sequence[Shard]) -> None:
+        self.name, self.schema, self.shards = name, schema, shards
+        self._digest, self._versions = digest_of(schema), [0] * len(shards)
+
+    @property
+    def version(self) -> int:
+        """Return the sum of the shards' versions, as this front last heard them."""
+        return sum(self._versions)
+
+    def note_version(self, shard: Shard, version: int) -> None:
+        self._versions[shard.number] = max(self._versions[shard.number], version)
+
+    def note_read(self, shard: Shard, reply: Mapping[str, Any]) -> None:
+        self.note_version(shard, int(reply["parameters"]["versions"].rpartition(":")[2]))
+
+    def message(
+        self, verb: str, arguments: Mapping[str, Any], write: WriteIntent | None = None, purpose: str = "write"
+    ) -> Message:
+        return part(self.name, self._digest, verb, arguments, write, purpose)

@@ -1,0 +1,128 @@
+"""A shard: an ordinary server on a thread of its actor's process."""
+
+import asyncio
+import gc
+import logging
+import os
+import secrets
+import threading
+import time
+from contextlib import suppress
+from typing import NamedTuple
+
+import ray
+import uvloop
+
+from opserve._cluster.link import Address
+from opserve._cluster.parts import ShardTables
+from opserve._cluster.shard import FAILED, READY, STARTING, Status
+from opserve._dataplane.plane import DataPlane
+from opserve._disk.layout import FolderInUseError
+from opserve._errors import StartupError
+from opserve._http.server import HttpServer
+from opserve._observe.logs import start_logging
+from opserve._ray.layout import check_layout, lay_out, shard_folder
+from opserve._settings import ClusterSettings, Settings
+from opserve_kernels._api import NATIVE
+
+_POLL_SECONDS = 30  # A call from a front that has died must end some time.
+_LOCK_SECONDS = 0.2
+_RETRY_SECONDS = 5  # A shard that cannot start ends after this long, so that Ray tries again.
+_A_DAY = 86_400
+_log = logging.getLogger("opserve")
+
+
+class Report(NamedTuple):
+    status: Status
+    settings: ClusterSettings
+    folder_id: str | None  # This is known once the folder has been checked.
+
+
+def _server_settings(cluster: ClusterSettings, number: int) -> Settings:
+    return Settings(
+        host=ray.util.get_node_ip_address(),
+        port=0,
+        grpc_port=None,
+        backend=NATIVE,
+        threads=cluster.threads,
+        models=None,
+        model_name=None,
+        strict_readiness=False,
+        poll_seconds=0,
+        data=shard_folder(cluster, number),
+        max_request_bytes=cluster.memory_bytes,
+        max_memory_bytes=cluster.memory_bytes,
+        max_device_bytes=None,
+        max_connections=16_384,
+        max_queued=4096,
+        stall_seconds=_A_DAY,  # In a download, a shard waits while all the others send a column.
+        drain_seconds=0,
+        api_key=secrets.token_urlsafe(32),
+        read_key=None,
+        no_auth=False,
+        ssl_certfile=None,
+        ssl_keyfile=None,
+        log_format="json",
+        access_log=False,
+        is_shard=True,
+    )
+
+
+class ShardActor:
+    """Ray never restarts an actor whose constructor raised, so all that can fail is left to the thread."""
+
+    def __init__(self, settings: ClusterSettings, number: int) -> None:
+        runtime = ray.get_runtime_context()
+        self._report = Report(Status(STARTING, runtime.get_node_id(), os.getpid()), settings, None)
+        self._loop, self._changed = asyncio.get_running_loop(), asyncio.Event()
+        may_lay_out = number == 0 and not runtime.was_current_actor_reconstructed
+        threading.Thread(target=self._live, args=(number, may_lay_out), name="opserve-shard", daemon=True).start()
+
+    async def report(self, known: Report | None) -> Report:
+        """Return as soon as there is news. Ray fails the call if the actor dies, which is how a front learns that."""
+        if known == self._report:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._changed.wait(), _POLL_SECONDS)
+        return self._report
+
+    def _announce(self, state: str, problem: str | None = None, address: Address | None = None) -> None:
+        def wake() -> None:
+            changed, self._changed = self._changed, asyncio.Event()
+            changed.set()
+
+        status = self._report.status._replace(state=state, address=address, problem=problem)
+        self._report = self._report._replace(status=status)
+        self._loop.call_soon_threadsafe(wake)
+
+    def _live(self, number: int, may_lay_out: bool) -> None:
+        start_logging("json")
+        cluster = self._report.settings
+        try:
+            if may_lay_out:
+                lay_out(cluster)
+            self._report = self._report._replace(folder_id=check_layout(cluster, number))
+            self._announce(STARTING)
+            settings = _server_settings(cluster, number)
+            uvloop.run(self._serve(self._open(settings), HttpServer(settings)))
+        except Exception as error:
+            _log.error("shard %d failed: %s", number, error, exc_info=not isinstance(error, StartupError | OSError))
+            self._announce(FAILED, str(error).replace("--max-memory-bytes", "--shard-memory-bytes"))
+        time.sleep(_RETRY_SECONDS)
+        os._exit(1)
+
+    def _open(self, settings: Settings) -> DataPlane:
+        while True:
+            try:
+                return DataPlane(settings, ShardTables)
+            except FolderInUseError as error:  # Ray has given the shard's old self up for dead, but it lives.
+                self._announce(STARTING, str(error))
+                time.sleep(_LOCK_SECONDS)
+
+    async def _serve(self, plane: DataPlane, http: HttpServer) -> None:
+        assert plane.epoch
+        assert plane.settings.api_key
+        async with http.serving(plane):
+            await plane.start()
+            gc.freeze()
+            self._announce(READY, address=Address(*http.address, plane.epoch.number, plane.settings.api_key))
+            await asyncio.Event().wait()  # Every acknowledged write is on disk, so a shard is only ever killed.
