@@ -5,7 +5,9 @@ ARG BASE=python:3.11-slim-bookworm
 FROM ${BASE} AS build
 RUN python3 -m venv /opt/opserve
 COPY . /src
-RUN /opt/opserve/bin/pip install --quiet --no-cache-dir --constraint /src/constraints.txt /src
+# With EXTRAS=ray, the image serves as a front and as a node of a cluster.
+ARG EXTRAS=
+RUN /opt/opserve/bin/pip install --quiet --no-cache-dir --constraint /src/constraints.txt "/src${EXTRAS:+[$EXTRAS]}"
 RUN /opt/opserve/bin/opserve warm --portable --datatype FP32
 COPY docker/healthcheck.py /opt/opserve/
 

@@ -28,7 +28,9 @@ class Container:
     def __init__(self, folder):
         self._buildah = ("buildah", "--storage-driver=vfs", f"--root={folder}/storage", f"--runroot={folder}/run")
         build = ("--isolation=chroot", "--format=docker", "--pull-never", f"--build-arg=BASE={self._base()}")
-        output(*self._buildah, "build", *build, "--file=docker/Dockerfile", "--tag=opserve", ".")
+        output(
+            *self._buildah, "build", *build, "--build-arg=EXTRAS=ray", "--file=docker/Dockerfile", "--tag=opserve", "."
+        )
         self.config = json.loads(output(*self._buildah, "inspect", "--type=image", "opserve"))["Docker"]["config"]
         self.root = Path(output(*self._buildah, "mount", output(*self._buildah, "from", "--pull-never", "opserve")))
 
@@ -72,6 +74,12 @@ def test_it_refuses_to_start_open(container):
     done = subprocess.run(container.command(*container.config["Entrypoint"], "serve"), capture_output=True, text=True)
     assert done.returncode != 0
     assert "--api-key" in done.stderr
+
+
+def test_it_has_the_extra(container):
+    assert "version" in output(*container.command("ray", "--version"))
+    done = subprocess.run(container.command("opserve", "cluster", "stop", "--ray=none"), capture_output=True, text=True)
+    assert "HOST:PORT" in done.stderr
 
 
 def test_its_first_requests_compile_nothing(container, tmp_path):
