@@ -32,7 +32,7 @@ def _random_keys(count: int) -> Array:
     return _rng.integers(-(2**63), 2**63, count)
 
 
-def _filled(client: Client, keys: Array, **columns: Array) -> Table:
+def filled(client: Client, keys: Array, **columns: Array) -> Table:
     table = client.create_table("t", {name: (each.dtype, each.shape[1:]) for name, each in columns.items()})
     for at in range(0, len(keys), 50_000):
         table.upsert(keys[at : at + 50_000], {name: each[at : at + 50_000] for name, each in columns.items()})
@@ -42,7 +42,7 @@ def _filled(client: Client, keys: Array, **columns: Array) -> Table:
 def callers() -> None:
     vectors, queries = (_rng.standard_normal((count, WIDTH), np.float32) for count in (ROWS, 2048))
     with _serving() as (client, port, pid):
-        table = _filled(client, _random_keys(ROWS), vector=vectors, year=_rng.integers(2000, 2025, ROWS, np.int32))
+        table = filled(client, _random_keys(ROWS), vector=vectors, year=_rng.integers(2000, 2025, ROWS, np.int32))
         filters: dict[str, Callable[[int], object]] = {
             "no filter": lambda number: [],
             "filters that differ": lambda number: [["year", "!=", 2000 + number % 25]],
@@ -62,7 +62,7 @@ def callers() -> None:
         print(f"{len(queries)} queries peak at {extra / 1e6:.0f} MB beyond the table\n")
 
 
-def _in_turn(connection: Connection, messages: Sequence[Message]) -> Callable[[], object]:
+def in_turn(connection: Connection, messages: Sequence[Message]) -> Callable[[], object]:
     coming = itertools.cycle(messages)
     connection.exchange(messages[0])
     return lambda: connection.exchange(next(coming))
@@ -75,13 +75,13 @@ def by_key() -> None:
         keys, id_sets = _random_keys(len(rows)), _rng.integers(len(rows), size=(32, IDS))
         with _serving() as (client, port, _):
             client.put("x", rows)
-            _filled(client, keys, vector=rows)
+            filled(client, keys, vector=rows)
             for verb, op, others in (("lookup", "gather", {}), ("bag", "embedding_bag", {"offsets": offsets})):
                 messages = {
                     verb: [infer_message(f"/v2/tables/t/{verb}", {"keys": keys[ids], **others}) for ids in id_sets],
                     op: [op_message(op, {"indices": ids, **others}, x="@x") for ids in id_sets],
                 }
-                runs = {name: _in_turn(Connection(port), each) for name, each in messages.items()}
+                runs = {name: in_turn(Connection(port), each) for name, each in messages.items()}
                 keyed, plain = median_seconds(runs, turn_seconds=0.2, rounds=8).values()
                 print(f"{verb}, width {width}: {keyed * 1e3:.2f} ms, {keyed / plain:.2f}x the time of {op}")
     print()

@@ -1,5 +1,6 @@
 """What a server process holds in memory and uses of the CPU, as Linux reports it."""
 
+import os
 import re
 import time
 from collections.abc import Callable
@@ -11,6 +12,10 @@ def _status_bytes(pid: int, field: str) -> int:
     found = re.search(rf"{field}:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text())
     assert found
     return int(found[1]) * 1024
+
+
+def resident_bytes(pid: int) -> int:
+    return _status_bytes(pid, "VmRSS")
 
 
 def peak_extra_bytes(pid: int, action: Callable[[], object]) -> int:
@@ -29,6 +34,13 @@ def _cpu_ticks(pid: int) -> int:
             fields = stat.read_text().rpartition(")")[2].split()
             ticks += sum(map(int, fields[11:13])) * (str(pid) in (stat.parent.name, fields[1]))
     return ticks
+
+
+def cpu_seconds(pid: int) -> float:
+    """Return the CPU time of the process alone, since a child that ends would take its share away."""
+    return sum(map(int, Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13])) / os.sysconf(
+        "SC_CLK_TCK"
+    )
 
 
 def wait_until_idle(pid: int) -> None:
