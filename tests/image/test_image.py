@@ -25,16 +25,16 @@ def output(*words):
 
 
 class Container:
-    def __init__(self, folder):
+    def __init__(self, folder, *arguments):
         self._buildah = ("buildah", "--storage-driver=vfs", f"--root={folder}/storage", f"--runroot={folder}/run")
         build = ("--isolation=chroot", "--format=docker", "--pull-never", f"--build-arg=BASE={self._base()}")
-        output(
-            *self._buildah, "build", *build, "--build-arg=EXTRAS=ray", "--file=docker/Dockerfile", "--tag=opserve", "."
-        )
+        output(*self._buildah, "build", *build, *arguments, "--file=docker/Dockerfile", "--tag=opserve", ".")
         self.config = json.loads(output(*self._buildah, "inspect", "--type=image", "opserve"))["Docker"]["config"]
         self.root = Path(output(*self._buildah, "mount", output(*self._buildah, "from", "--pull-never", "opserve")))
 
     def _base(self):
+        if "base" in output(*self._buildah, "images"):
+            return "base"
         name = output(*self._buildah, "from", "scratch")
         root = Path(output(*self._buildah, "mount", name))
         output("debootstrap", "--variant=minbase", "--include=python3-venv,ca-certificates", "bookworm", root)
@@ -56,12 +56,14 @@ class Container:
 
 
 @pytest.fixture(scope="module")
-def container(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("image")
-    try:
-        yield Container(folder)
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
+def storage(tmp_path_factory):
+    yield (folder := tmp_path_factory.mktemp("image"))
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+@pytest.fixture(scope="module")
+def container(storage):
+    return Container(storage)
 
 
 def test_it_is_not_root_and_cannot_write(container):
@@ -76,7 +78,8 @@ def test_it_refuses_to_start_open(container):
     assert "--api-key" in done.stderr
 
 
-def test_it_has_the_extra(container):
+def test_it_can_be_built_with_the_ray_extra(storage):
+    container = Container(storage, "--build-arg=EXTRAS=ray")
     assert "version" in output(*container.command("ray", "--version"))
     done = subprocess.run(container.command("opserve", "cluster", "stop", "--ray=none"), capture_output=True, text=True)
     assert "HOST:PORT" in done.stderr
