@@ -26,21 +26,24 @@ def peak_extra_bytes(pid: int, action: Callable[[], object]) -> int:
     return _status_bytes(pid, "VmHWM") - idle
 
 
+def _parent_and_ticks(stat: Path) -> tuple[str, int]:
+    fields = stat.read_text().rpartition(")")[2].split()
+    return fields[1], sum(map(int, fields[11:13]))
+
+
 def _cpu_ticks(pid: int) -> int:
     """Return the CPU time of a process and of its children, among them the one that compiles."""
-    ticks = 0
+    total = 0
     for stat in Path("/proc").glob("[0-9]*/stat"):
         with suppress(OSError):
-            fields = stat.read_text().rpartition(")")[2].split()
-            ticks += sum(map(int, fields[11:13])) * (str(pid) in (stat.parent.name, fields[1]))
-    return ticks
+            parent, ticks = _parent_and_ticks(stat)
+            total += ticks * (str(pid) in (stat.parent.name, parent))
+    return total
 
 
 def cpu_seconds(pid: int) -> float:
     """Return the CPU time of the process alone, since a child that ends would take its share away."""
-    return sum(map(int, Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13])) / os.sysconf(
-        "SC_CLK_TCK"
-    )
+    return _parent_and_ticks(Path(f"/proc/{pid}/stat"))[1] / os.sysconf("SC_CLK_TCK")
 
 
 def wait_until_idle(pid: int) -> None:

@@ -1,4 +1,5 @@
 """What the server needs for keyed tables, and to let several searches share a pass."""
 
+from opserve_kernels._layout import flat_ids, ids_from_offsets
 from opserve_kernels._native.key_index import KeyIndex
 from opserve_kernels._native.nearest import Search, search_together

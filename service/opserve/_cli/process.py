@@ -9,7 +9,6 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, nullcontext
 from functools import partial
 
-from opserve._cluster.front import ClusterTables
 from opserve._dataplane.plane import DataPlane
 from opserve._http.server import HttpServer
 from opserve._observe.logs import start_logging
@@ -62,7 +61,9 @@ def run_server(settings: Settings) -> None:
     if settings.cluster is None:
         plane = DataPlane(settings)
     else:
-        from opserve._ray.membership import Membership  # Ray is optional.
+        # Ray is optional, and one server starts sooner without these.
+        from opserve._cluster.front import ClusterTables
+        from opserve._ray.membership import Membership
 
         membership = Membership(settings.cluster)
         plane, shards = DataPlane(settings, partial(ClusterTables, membership.shards)), membership.following()

@@ -7,14 +7,16 @@ from typing import Any
 
 from opserve._cluster.fan_out import side_by_side
 from opserve._cluster.link import Head, Link, Links, Message
-from opserve._cluster.parts import path_of
+from opserve._cluster.parts import path_of, version_read
 from opserve._cluster.shard import Shard
 from opserve._core.context import RequestContext
-from opserve._core.messages import Download
+from opserve._core.messages import Download, Reply
 from opserve._errors import NotFoundError
+from opserve._store.resident import allocate
+from opserve._store.store import Store
 from opserve_client._wire.json_data import parse_object
 from opserve_client._wire.messages import descriptions
-from opserve_kernels._api import TensorSpec
+from opserve_kernels._api import UINT8, TensorSpec, check_fits
 
 _BUFFERED_BYTES = 1 << 20  # Each connection may have read about this far ahead.
 
@@ -50,7 +52,7 @@ async def open_download(table: str, shards: Sequence[Shard], context: RequestCon
             link,
             {each.name: TensorSpec(each.dtype, each.shape) for each in descriptions(reply, "outputs")},
         )
-        version += int(reply["parameters"]["versions"].rpartition(":")[2])
+        version += version_read(reply)
     layouts = [[(name, dtype, shape[1:]) for name, (dtype, shape) in specs.items()] for _, specs in sources.values()]
     if any(layout != layouts[0] for layout in layouts):
         raise NotFoundError("the table was dropped as the download began")
@@ -58,3 +60,17 @@ async def open_download(table: str, shards: Sequence[Shard], context: RequestCon
     whole = {name: TensorSpec(dtype, (rows, *shape)) for name, dtype, shape in layouts[0]}
     next_piece = partial(anext, _pieces(sources, list(whole)), None)
     return Download(table, {"versions": f"{table}:{version}"}, whole, next_piece)
+
+
+async def in_memory(download: Download, store: Store, context: RequestContext) -> Reply:
+    """Read a whole download. No piece of it spans two tensors."""
+    outputs = {}
+    for name, spec in download.specs.items():
+        check_fits(spec, store.available_bytes(context.account))
+        context.account.charge(spec.nbytes)
+        outputs[name] = allocate(spec)
+    for tensor in outputs.values():
+        memory, at = tensor.reshape(-1).view(UINT8).data, 0
+        while at < len(memory) and (piece := await download.next_piece()):
+            memory[at : (at := at + len(piece))] = piece
+    return Reply(download.name, "1", outputs, download.parameters)

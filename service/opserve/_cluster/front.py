@@ -8,10 +8,9 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
-import numpy as np
 from prometheus_client import Metric
 
-from opserve._cluster.download import open_download
+from opserve._cluster.download import in_memory, open_download
 from opserve._cluster.fan_out import Change, ask
 from opserve._cluster.link import Message
 from opserve._cluster.parts import key_header, path_of
@@ -28,15 +27,19 @@ from opserve._core.writes import versions_read
 from opserve._errors import ConflictError, NotFoundError
 from opserve._formats.table_schema import Schema, read_schema, schema_document
 from opserve._names import TABLE_PREFIX
-from opserve._store.store import Store
+from opserve._store.store import Store, no_table_error, reused_key_error
 from opserve._store.transaction import WriteIntent
 from opserve._tables.tables import Description, Invocation, Tables, Work
 from opserve._tables.writing import checked_write
-from opserve_kernels._api import Array, InvalidArgumentError, UnsupportedError, check_fits, show
+from opserve_kernels._api import Array, InvalidArgumentError, UnsupportedError
 
 T = TypeVar("T")
 _MAX_KNOWN = 4096
 _log = logging.getLogger("opserve")
+
+
+def _schema_in(described: Description) -> dict[str, Any]:
+    return {member: described[member] for member in ("columns", "key_datatype")}
 
 
 def _summed(parts: Sequence[Description]) -> Description:
@@ -54,7 +57,7 @@ def _naming_the_key(intent: WriteIntent) -> Iterator[None]:
     try:
         yield
     except ConflictError:
-        raise ConflictError(f"the Idempotency-Key {show(intent.key)} was used for another request") from None
+        raise reused_key_error(intent.key) from None
 
 
 class ClusterTables(Tables):
@@ -69,7 +72,7 @@ class ClusterTables(Tables):
             _log.warning("the tables in --data are kept, but not served while --ray is given: %s", hidden)
 
     def _note(self, name: str, described: Description) -> ShardedTable:
-        schema = read_schema({member: described[member] for member in ("columns", "key_datatype")})
+        schema = read_schema(_schema_in(described))
         if name not in self._known or [*self._known[name].schema.items()] != [*schema.items()]:
             self._known[name] = ShardedTable(name, schema, self._shards)
             if len(self._known) > _MAX_KNOWN:
@@ -107,14 +110,13 @@ class ClusterTables(Tables):
 
     async def create(self, name: str, schema: Schema, context: RequestContext) -> Description:
         def putting(document: Mapping[str, Any]) -> Message:
-            members = {member: document[member] for member in ("columns", "key_datatype")}
-            return Message("PUT", path_of(name), [json.dumps(members, separators=(",", ":")).encode()])
+            return Message("PUT", path_of(name), [json.dumps(document, separators=(",", ":")).encode()])
 
         (first, *others), change = self._shards, Change(context)
         await change.prepare(self._shards)
         answers = await change.send({first: putting(schema_document(schema))})
         # The table may be there with its columns in another order, which the others must then have too.
-        answers |= await change.send(dict.fromkeys(others, putting(answers[first].read()[0])))
+        answers |= await change.send(dict.fromkeys(others, putting(_schema_in(answers[first].read()[0]))))
         return self._described(name, answers)
 
     async def describe(self, name: str, context: RequestContext) -> Description:
@@ -138,7 +140,7 @@ class ClusterTables(Tables):
             answers = await change.send(dict.fromkeys(others, message), harmless=(NotFoundError,))
             answers |= await change.send({first: message}, harmless=(NotFoundError,))
         if not answers:
-            raise NotFoundError(f"there is no table {name.removeprefix(TABLE_PREFIX)!r}")
+            raise no_table_error(name)
         context.is_committed = True
         return Reply(
             name, "1", {}, {"version": sum(each.read()[0]["parameters"]["version"] for each in answers.values())}
@@ -149,16 +151,7 @@ class ClusterTables(Tables):
 
     async def copy_rows(self, name: str, context: RequestContext) -> Reply:
         with ExitStack() as stack:
-            download, outputs = await self.open_rows(name, context, stack), {}
-            for output, spec in download.specs.items():
-                check_fits(spec, self.store.available_bytes(context.account))
-                context.account.charge(spec.nbytes)
-                outputs[output] = np.empty(spec.shape, spec.dtype)
-            for tensor in outputs.values():
-                memory, at = tensor.reshape(-1).view(np.uint8).data, 0
-                while at < len(memory) and (piece := await download.next_piece()):
-                    memory[at : (at := at + len(piece))] = piece
-        return Reply(name, "1", outputs, download.parameters)
+            return await in_memory(await self.open_rows(name, context, stack), self.store, context)
 
     async def in_transaction(
         self,

@@ -81,7 +81,7 @@ class Link:
 
 class Links:
     def __init__(self, address: Address) -> None:
-        self.address = address
+        self._address = address
         self._lines = f"host: shard\r\nauthorization: Bearer {address.key}\r\n{EPOCH_HEADER}: {address.epoch}\r\n"
         self._idle: list[Link] = []
         self._open: set[Link] = set()
@@ -98,7 +98,7 @@ class Links:
                 return link
             self.discard(link)
         async with asyncio.timeout(_CONNECT_SECONDS):
-            reader, writer = await asyncio.open_connection(*self.address[:2], limit=_READ_BYTES)
+            reader, writer = await asyncio.open_connection(self._address.host, self._address.port, limit=_READ_BYTES)
         self._open.add(link := Link(reader, writer))
         if self._is_closed or not link.is_open:
             self.discard(link)

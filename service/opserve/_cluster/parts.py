@@ -41,6 +41,11 @@ def path_of(stored_name: str) -> str:
     return f"/v2/tables/{stored_name.removeprefix(TABLE_PREFIX)}"
 
 
+def version_read(reply: Mapping[str, Any]) -> int:
+    """Return the version of the one table that a shard's reply came from."""
+    return int(reply["parameters"]["versions"].rpartition(":")[2])
+
+
 def key_header(key: str, purpose: str = "write") -> dict[str, object]:
     """Return the header for a caller's Idempotency-Key, which may hold anything, and so is hashed."""
     return {"idempotency-key": hashlib.sha256(f"{purpose} {key}".encode(errors="surrogatepass")).hexdigest()[:32]}
@@ -112,6 +117,6 @@ class ShardTables(LocalTables):
         budget = self.store.budget
         return {
             "rows": sum(table.state[1] for table in self.store.tables.values()),
-            "memory_used_bytes": budget.resident_bytes + budget.request_bytes,
+            "memory_used_bytes": budget.used_bytes,
             "memory_budget_bytes": budget.limit,
         }

@@ -10,6 +10,7 @@ import numpy as np
 from opserve._cluster.fan_out import ask
 from opserve._cluster.hashing import split
 from opserve._cluster.link import Message
+from opserve._cluster.parts import version_read
 from opserve._cluster.shard import Shard
 from opserve._cluster.sharded_table import ShardedTable
 from opserve._core.context import RequestContext
@@ -31,6 +32,7 @@ from opserve_kernels._api import (
     empty,
     may_scan,
 )
+from opserve_kernels._api.tables import flat_ids, ids_from_offsets
 
 Outputs: TypeAlias = dict[str, Array]
 _SORT_COST = 1024  # Sorting an item takes as long as a pass over this many bytes.
@@ -87,9 +89,7 @@ def _bag_of_each(keys: Array, offsets: Array | None) -> Array:
     """Return the row of the flattened result that each key of the flattened `keys` goes into."""
     if offsets is None:
         return np.arange(len(keys)).repeat(keys.shape[1])
-    inner, sizes = math.prod(keys.shape[1:]), np.diff(offsets.astype(INT64), append=len(keys))
-    bags: Array = (np.arange(len(offsets)).repeat(sizes)[:, None] * inner + np.arange(inner)).reshape(-1)
-    return bags
+    return flat_ids(ids_from_offsets(offsets.astype(INT64), len(keys)), keys)
 
 
 def _means(sums: Array, counts: Array) -> Array:
@@ -117,7 +117,7 @@ def _bag(
     any_row, rows = np.zeros((1, *shape), dtype), np.zeros(keys.shape, INT64)
     bound = checked_bag(any_row, rows, tensors, max_bytes, mode=mode, output_dtype=bag_type(dtype))
     out, weights, flat = bound.plan.out, bound.tensors.get("weights"), keys.reshape(-1)
-    bags = _bag_of_each(keys, bound.tensors.get("offsets")) if out.nbytes else rows.reshape(-1)[:0]
+    bags = _bag_of_each(keys, bound.tensors.get("offsets")) if keys.size and out.nbytes else np.empty(0, INT64)
     by_bag = bags.argsort(kind="stable")
     # A sum of 64-bit integers may wrap where their mean does not, so for that each row comes alone.
     is_by_row = mode == "mean" and dtype in INTEGERS and dtype.itemsize == 8
@@ -187,6 +187,6 @@ async def read(
     parts = []
     for shard, answer in zip(messages, await ask(messages, context), strict=True):
         reply, outputs = answer.read()
-        table.note_read(shard, reply)
+        table.note_version(shard, version_read(reply))
         parts.append(outputs)
     return await context.compute(partial(merge, parts))

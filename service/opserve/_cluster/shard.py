@@ -6,7 +6,7 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from opserve._cluster.link import Address, Head, Link, Links, Message
 from opserve._core.context import RequestContext
@@ -18,12 +18,18 @@ from opserve_client._wire.tensors import aligned_buffer
 from opserve_kernels._api import Array, InvalidArgumentError, OpError, TooLargeError, UnsupportedError
 
 T = TypeVar("T")
+Receive: TypeAlias = Callable[[Links, Link, Head], Awaitable[T]]
 READY, STARTING, RESTARTING, FAILED, STOPPED = "ready", "starting", "restarting", "failed", "stopped"
 _PATIENCE_SECONDS = 3  # A request waits this long for a missing shard, so that a few retries outlast a restart.
 _HOPE_SECONDS = 60  # Nothing waits for a shard that has been missing for longer.
 _RETRY_SECONDS = 0.1
 _CALLERS_ERRORS = {each.code: each for each in (InvalidArgumentError, UnsupportedError, NotFoundError, ConflictError)}
 _SHARDS_ERRORS = {each.code: each for each in (TooLargeError, StorageFullError, OverloadedError)}
+
+
+def in_shards_terms(message: str) -> str:
+    """Make a server's message name the flag that sets a shard's budget."""
+    return message.replace("--max-memory-bytes", "--shard-memory-bytes")
 
 
 class Status(NamedTuple):
@@ -82,7 +88,7 @@ class Shard:
         refusal = parse_object(body)
         if kind := _CALLERS_ERRORS.get(refusal["code"]):
             return kind(refusal["error"])
-        cause = refusal["error"].replace("--max-memory-bytes", "--shard-memory-bytes")
+        cause = in_shards_terms(refusal["error"])
         return _SHARDS_ERRORS.get(refusal["code"], OverloadedError)(f"shard {self.number}: {cause}")
 
     async def _wait_for_news(self, since: float, cause: object) -> None:
@@ -101,41 +107,45 @@ class Shard:
         self,
         message: Message,
         context: RequestContext,
-        receive: Callable[[Links, Link, Head], Awaitable[T]],
+        receive: Receive[T],
         unsure: set[int] | None = None,
     ) -> T:
         """Send a message until it has a reply, which is safe since every write has a key. `receive` gets the link.
 
         From the sending on, `unsure` has this shard's number, unless the shard has refused the one copy that it got.
         """
-        since, cause, copies, unsure = None, None, 0, set() if unsure is None else unsure
+        since, cause, unsure = None, None, set() if unsure is None else unsure
         while True:
             if links := self._links:
                 try:
-                    link = await links.take()
-                    copies += 1
-                    unsure.add(self.number)
-                    try:
-                        head = await link.send(parts := [links.head_of(message, context.record.id), *message.parts])
-                        self._missing_since = None
-                        self.traffic.sent += sum(map(len, parts))
-                        self.traffic.received += head.length
-                        if head.status == 200:
-                            return await receive(links, link, head)
-                        refusal = self._refusal(await link.fill(memoryview(bytearray(head.length))))
-                    except BaseException:
-                        links.discard(link)
-                        raise
-                    links.give_back(link)
-                    if copies == 1 and head.status != 500:
-                        unsure.remove(self.number)
-                    raise refusal
+                    return await self._send_once(links, message, context, receive, unsure)
                 except OSError as error:
                     self.traffic.failures += 1
                     if links is self._links:
                         self._missing_since = self._missing_since or time.monotonic()
                     cause = str(error) or "no answer"
             await self._wait_for_news(since := since or time.monotonic(), cause)
+
+    async def _send_once(
+        self, links: Links, message: Message, context: RequestContext, receive: Receive[T], unsure: set[int]
+    ) -> T:
+        link, is_first_copy = await links.take(), self.number not in unsure
+        unsure.add(self.number)
+        try:
+            head = await link.send(parts := [links.head_of(message, context.record.id), *message.parts])
+            self._missing_since = None
+            self.traffic.sent += sum(map(len, parts))
+            self.traffic.received += head.length
+            if head.status == 200:
+                return await receive(links, link, head)
+            refusal = self._refusal(await link.fill(memoryview(bytearray(head.length))))
+        except BaseException:
+            links.discard(link)
+            raise
+        links.give_back(link)
+        if is_first_copy and head.status != 500:
+            unsure.remove(self.number)
+        raise refusal
 
     async def ask(self, message: Message, context: RequestContext, unsure: set[int] | None = None) -> Answer:
         async def receive(links: Links, link: Link, head: Head) -> Answer:

@@ -23,9 +23,6 @@ class ShardedTable:
     def note_version(self, shard: Shard, version: int) -> None:
         self._versions[shard.number] = max(self._versions[shard.number], version)
 
-    def note_read(self, shard: Shard, reply: Mapping[str, Any]) -> None:
-        self.note_version(shard, int(reply["parameters"]["versions"].rpartition(":")[2]))
-
     def message(
         self, verb: str, arguments: Mapping[str, Any], write: WriteIntent | None = None, purpose: str = "write"
     ) -> Message:

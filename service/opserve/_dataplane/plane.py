@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Mapping
-from functools import cache, partial
+from functools import partial
 from typing import Protocol, TypeVar
 
 from threadpoolctl import threadpool_limits
@@ -42,7 +42,6 @@ from opserve_kernels._api.compiling import CompilerProcess, compile_with
 
 T = TypeVar("T")
 _log = logging.getLogger("opserve")
-_compiler = cache(CompilerProcess)  # A shard tries again and again to open a folder that is in use.
 
 
 class Call(Protocol):
@@ -84,7 +83,7 @@ async def exchange(
 class DataPlane:
     def __init__(self, settings: Settings, make_tables: Callable[[Store], Tables] = LocalTables) -> None:
         tune_malloc()
-        compile_with(_compiler().submit)
+        compile_with(CompilerProcess().submit)
         set_thread_count(settings.threads)
         threadpool_limits(spinning_thread_count())  # NumPy's matmul would otherwise use every core of the host.
         try:
@@ -102,7 +101,7 @@ class DataPlane:
         self.metrics = Metrics(
             self.endpoints.repository.statistics,
             memory_budget_bytes=lambda: store.budget.limit,
-            memory_used_bytes=lambda: store.budget.resident_bytes + store.budget.request_bytes,
+            memory_used_bytes=lambda: store.budget.used_bytes,
             memory_request_bytes=lambda: store.budget.request_bytes,
             device_resident_bytes=lambda: store.device_copies.nbytes,
             device_copied_bytes_total=lambda: store.device_copies.copied_bytes,

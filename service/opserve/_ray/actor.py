@@ -8,6 +8,7 @@ import secrets
 import threading
 import time
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 import ray
@@ -15,9 +16,9 @@ import uvloop
 
 from opserve._cluster.link import Address
 from opserve._cluster.parts import ShardTables
-from opserve._cluster.shard import FAILED, READY, STARTING, Status
+from opserve._cluster.shard import FAILED, READY, STARTING, Status, in_shards_terms
 from opserve._dataplane.plane import DataPlane
-from opserve._disk.layout import FolderInUseError
+from opserve._disk.layout import FolderInUseError, claim
 from opserve._errors import StartupError
 from opserve._http.server import HttpServer
 from opserve._observe.logs import start_logging
@@ -102,18 +103,19 @@ class ShardActor:
                 lay_out(cluster)
             self._report = self._report._replace(folder_id=check_layout(cluster, number))
             self._announce(STARTING)
+            self._wait_for_lock(shard_folder(cluster, number))
             settings = _server_settings(cluster, number)
-            uvloop.run(self._serve(self._open(settings), HttpServer(settings)))
+            uvloop.run(self._serve(DataPlane(settings, ShardTables), HttpServer(settings)))
         except Exception as error:
             _log.error("shard %d failed: %s", number, error, exc_info=not isinstance(error, StartupError | OSError))
-            self._announce(FAILED, str(error).replace("--max-memory-bytes", "--shard-memory-bytes"))
+            self._announce(FAILED, in_shards_terms(str(error)))
         time.sleep(_RETRY_SECONDS)
         os._exit(1)
 
-    def _open(self, settings: Settings) -> DataPlane:
+    def _wait_for_lock(self, folder: Path) -> None:
         while True:
             try:
-                return DataPlane(settings, ShardTables)
+                return claim(folder).close()
             except FolderInUseError as error:  # Ray has given the shard's old self up for dead, but it lives.
                 self._announce(STARTING, str(error))
                 time.sleep(_LOCK_SECONDS)

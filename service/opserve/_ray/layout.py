@@ -5,7 +5,7 @@ import secrets
 from pathlib import Path
 
 from opserve._cluster.hashing import HASH
-from opserve._disk.layout import damaged, replace_durably
+from opserve._disk.layout import FORMAT, damaged, replace_durably
 from opserve._disk.snapshots import sync_folder
 from opserve._errors import StartupError
 from opserve._settings import ClusterSettings
@@ -27,7 +27,7 @@ def lay_out(settings: ClusterSettings) -> None:
     root = settings.data
     if (root / _RECORD).exists():
         return
-    if (root / "FORMAT").exists():
+    if (root / FORMAT).exists():
         raise StartupError(f"{root} is one server's --data. Move its tables with `opserve get` and `opserve put`")
     if any(root.glob("shard-*/*")):
         raise damaged(root / _RECORD, "there are shards, but nothing says how the keys are spread over them")

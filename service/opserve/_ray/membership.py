@@ -153,7 +153,8 @@ class Membership:
         actor = self._start(first)
         while self._is_new and not self._has_seen_folder():
             if time.monotonic() > deadline:
-                deadline = self._warn_of_waiting([first]) + _START_SECONDS
+                self._warn_of_waiting([first])
+                deadline = time.monotonic() + _START_SECONDS
             await asyncio.sleep(_RETRY_SECONDS)
         if self._is_new and first.status.state == FAILED:
             ray.kill(actor)
@@ -167,14 +168,13 @@ class Membership:
             await asyncio.sleep(_RETRY_SECONDS)
         self._check_settings()
 
-    def _warn_of_waiting(self, shards: list[Shard]) -> float:
+    def _warn_of_waiting(self, shards: list[Shard]) -> None:
         _log.warning(
             "still waiting for shard %s; each needs a node on which Ray has %d CPUs and %d bytes of memory free",
             ", ".join(str(shard.number) for shard in shards),
             self._settings.threads,
             self._settings.memory_bytes,
         )
-        return time.monotonic()
 
     def _check_settings(self) -> None:
         if not self._reports and (failed := [shard for shard in self.shards if shard.status.state == FAILED]):

@@ -22,6 +22,10 @@ class Budget:
         self._reusable = 0
         self.take(0, 0)
 
+    @property
+    def used_bytes(self) -> int:
+        return self.resident_bytes + self.request_bytes
+
     def take(self, resident_bytes: int, request_bytes: int) -> bool:
         """Take or give back some bytes. If they are not free, change nothing and return False."""
         with self._guard:

@@ -26,6 +26,14 @@ from opserve_client._wire.tensors import Buffer, to_bytes
 from opserve_kernels._api import Array, TensorSpec, TooLargeError, show
 
 
+def no_table_error(stored_name: str) -> NotFoundError:
+    return NotFoundError(f"there is no table {stored_name.removeprefix(TABLE_PREFIX)!r}")
+
+
+def reused_key_error(key: str | None) -> ConflictError:
+    return ConflictError(f"the Idempotency-Key {show(key)} was used for another request")
+
+
 class Store:
     def __init__(self, settings: Settings, scheduler: Scheduler) -> None:
         self.device_copies = DeviceCopies(settings.max_device_bytes)
@@ -81,7 +89,7 @@ class Store:
     def find_table(self, stored_name: str) -> Table:
         """Look a table up. Without its lock, only its schema and its state may be read."""
         if (table := self.tables.get(stored_name)) is None:
-            raise NotFoundError(f"there is no table {stored_name.removeprefix(TABLE_PREFIX)!r}")
+            raise no_table_error(stored_name)
         return table
 
     def all(self) -> dict[str, Resident]:
@@ -119,7 +127,7 @@ class Store:
         if self.folder and key in self.recent_keys:
             record = await context.on_worker(partial(self.folder.find_record, key))
         if record is not None and record.fingerprint != fingerprint:
-            raise ConflictError(f"the Idempotency-Key {show(key)} was used for another request")
+            raise reused_key_error(key)
         return record and record.reply
 
     def _mode(self, name: str, write: WriteIntent | None, is_small: bool) -> Mode:

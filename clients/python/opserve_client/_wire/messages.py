@@ -1,6 +1,7 @@
 """Reads and writes whole messages: a JSON object that describes tensors, followed by their bytes."""
 
 import json
+import math
 from collections.abc import Container, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ from opserve_client._wire.tensors import (
 
 HEADER_LENGTH = "inference-header-content-length"
 MAX_TENSORS = 4096
+_BINARY_ENDING = b'"parameters":{"binary_data_size":%d}}'
 _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
 _encode_with_nan = json.JSONEncoder(separators=(",", ":")).encode
 
@@ -127,6 +129,24 @@ def read_message(body: memoryview, header_length: int | None, member: str) -> tu
     return header, read_tensors(descriptions(header, member), body, len(text))
 
 
+def _opening(members: Mapping[str, Any], member: str, allow_nan: bool = False) -> bytes:
+    unclosed = (_encode_with_nan if allow_nan else _encode)(members)[:-1]
+    return f'{unclosed}{"," if members else ""}"{member}":['.encode()
+
+
+def _entry(name: str, dtype: DType, shape: tuple[int, ...]) -> bytes:
+    return f'{{"name":{_encode(name)},"datatype":"{NAMES[dtype]}","shape":{list(shape)},'.encode()
+
+
+def write_head(members: Mapping[str, Any], member: str, specs: Mapping[str, tuple[DType, tuple[int, ...]]]) -> bytes:
+    """Return the JSON of a message whose binary tensors, none of them BYTES, the caller sends after it."""
+    entries = (
+        _entry(name, dtype, shape) + _BINARY_ENDING % (math.prod(shape) * dtype.itemsize)
+        for name, (dtype, shape) in specs.items()
+    )
+    return _opening(members, member) + b",".join(entries) + b"]}"
+
+
 def write_message(
     members: Mapping[str, Any],
     member: str,
@@ -136,15 +156,12 @@ def write_message(
     allow_nan: bool = False,
 ) -> EncodedMessage:
     """Encode a message with canonical `tensors` under `member`. Those named in `binary` follow the JSON, uncopied."""
-    opening = (_encode_with_nan if allow_nan else _encode)(members)[:-1]
-    text = [f'{opening}{"," if members else ""}"{member}":['.encode()]
-    payloads = []
+    text, payloads = [_opening(members, member, allow_nan)], []
     for position, (name, tensor) in enumerate(tensors.items()):
-        entry = f'{{"name":{_encode(name)},"datatype":"{NAMES[tensor.dtype]}","shape":{list(tensor.shape)},'
-        text.append((b"," if position else b"") + entry.encode())
+        text.append((b"," if position else b"") + _entry(name, tensor.dtype, tensor.shape))
         if name in binary:
             payloads.append(to_bytes(tensor))
-            text.append(b'"parameters":{"binary_data_size":%d}}' % len(payloads[-1]))
+            text.append(_BINARY_ENDING % len(payloads[-1]))
         else:
             text += [b'"data":', *to_json(tensor), b"}"]
     header = b"".join([*text, b"]}"])

@@ -1,13 +1,13 @@
 """Writes a reply in the form that its request chose."""
 
-import json
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from opserve._core.messages import Download, Reply
 from opserve._formats.npy import write_header, write_npy, write_npz
 from opserve._http.bodies.decode import Preferences
-from opserve_client._wire.messages import HEADER_LENGTH, write_message
-from opserve_client._wire.tensors import NAMES, Buffer
+from opserve_client._wire.messages import HEADER_LENGTH, write_head, write_message
+from opserve_client._wire.tensors import Buffer
 from opserve_kernels._api import TEXT_COST, TooLargeError, charge_memory, may_scan
 
 JSON = "application/json"
@@ -46,8 +46,12 @@ def check_json_fits(values: int, max_bytes: int) -> None:
         )
 
 
+def _as_headers(parameters: Mapping[str, object]) -> dict[str, str]:
+    return {f"opserve-{name}": str(value) for name, value in parameters.items()}
+
+
 def encode(preferences: Preferences, accept: str, max_bytes: int, reply: Reply) -> Encoded:
-    headers = {f"opserve-{name}": str(value) for name, value in reply.parameters.items()}
+    headers = _as_headers(reply.parameters)
     form = accepted_form(accept)
     if reply.outputs and (form == NPY or (form is None and preferences.npy)):
         if len(reply.outputs) == 1:
@@ -79,18 +83,9 @@ def encode(preferences: Preferences, accept: str, max_bytes: int, reply: Reply) 
 def download_head(download: Download, accept: str) -> Encoded:
     """Return a binary reply up to where its tensors' bytes begin."""
     name, parameters, specs, _ = download
-    headers = {f"opserve-{each}": str(value) for each, value in parameters.items()}
+    headers = _as_headers(parameters)
     if accepted_form(accept) == NPY:
         [spec] = specs.values()
         return Encoded([write_header(*spec)], headers | {"content-type": NPY})
-    outputs = [
-        {
-            "name": each,
-            "datatype": NAMES[spec.dtype],
-            "shape": spec.shape,
-            "parameters": {"binary_data_size": spec.nbytes},
-        }
-        for each, spec in specs.items()
-    ]
-    head = json.dumps({"model_name": name, "model_version": "1", "parameters": parameters, "outputs": outputs}).encode()
+    head = write_head({"model_name": name, "model_version": "1", "parameters": parameters}, "outputs", specs)
     return Encoded([head], headers | {"content-type": "application/octet-stream", HEADER_LENGTH: str(len(head))})
