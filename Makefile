@@ -28,16 +28,16 @@ test-real-models: $(MODELS_VENV)/.libraries
 
 # The check makes these fail without a GPU, rather than skip. PyTorch pins NVIDIA's libraries, so it has its own venv.
 install_cuda = $(PYTHON) -m venv $(1) && $(1)/bin/python tools/install_cuda.py dev demo \
-	&& $(1)/bin/opserve check --backend ort-cuda is_empty
+	&& $(1)/bin/opserve check --backend cuda is_empty && $(1)/bin/opserve check --backend ort-cuda is_empty
 
 test-cuda:
 	$(call install_cuda,.venv-cuda)
-	.venv-cuda/bin/pytest -m cuda tests/cuda $(ARGS)
+	.venv-cuda/bin/pytest -m cuda $(ARGS)
 
 bench-cuda:
 	$(call install_cuda,.venv-bench-cuda)
 	.venv-bench-cuda/bin/pip install --quiet --constraint constraints.txt -r benchmarks/requirements-cuda.txt
-	.venv-bench-cuda/bin/python -m benchmarks.cuda
+	.venv-bench-cuda/bin/python -m benchmarks.cuda $(ARGS)
 
 fuzz: $(VENV)/.dev
 	$(BIN)/python -m tests.fuzzing.run $(or $(ARGS),100000)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from google.protobuf import descriptor_pb2, text_format
 
+from opserve_kernels._backends import BACKENDS
 from opserve_kernels._catalogue import FAMILIES, OPS, VARIANTS
 from opserve_kernels._catalogue.declaration import Op, OpVariant, ScalarRule
 from opserve_kernels._catalogue.parameters import Parameter
@@ -162,12 +163,17 @@ def datatypes(allowed: frozenset[DType]) -> str:
     return f"all but {listed}" if missing and listed else listed or "all"
 
 
+def _where_it_runs(op: Op) -> str:
+    names = [f"`{backend.name}`" for backend in BACKENDS.values() if op.name in backend.kernels]
+    return "" if len(names) == len(BACKENDS) else f" It runs on {' and '.join(names)} only."
+
+
 def row(op: Op) -> str:
     names = ", ".join(f"`{variant.name}`" for variant in VARIANTS.values() if variant.op is op)
     arguments = ", ".join(f"{'optional ' * tensor.optional}`{tensor.name}`" for tensor in op.tensors)
     if op.parameters:
         arguments += "; " + ", ".join(f"`{parameter.name}`" for parameter in op.parameters)
-    doc = op.doc + " It runs on `native` only." * op.native_only
+    doc = op.doc + _where_it_runs(op)
     return f"| {names} | {arguments.removeprefix('; ')} | {datatypes(op.datatypes)} | {doc} |\n"
 
 

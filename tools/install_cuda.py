@@ -1,7 +1,7 @@
 """Installs opserve for CUDA into this Python: python tools/install_cuda.py [EXTRA...]
 
 ONNX Runtime's CPU and GPU wheels own the same folder, and no extra can take a dependency away. So this removes both,
-installs opserve's other dependencies and the GPU wheel, and then opserve itself without dependencies.
+installs opserve's other dependencies, its extra `cuda` and the GPU wheel, and then opserve itself without dependencies.
 """
 
 import subprocess
@@ -14,7 +14,9 @@ ROOT = Path(__file__).resolve().parent.parent
 
 def requirements(extras: list[str]) -> list[str]:
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    listed = [*project["dependencies"], *(each for extra in extras for each in project["optional-dependencies"][extra])]
+    listed = list(project["dependencies"])
+    for extra in ("cuda", *extras):
+        listed += project["optional-dependencies"][extra]
     return [
         each.replace("onnxruntime", "onnxruntime-gpu[cuda,cudnn]") for each in listed if not each.startswith("opserve")
     ]

@@ -1,57 +1,96 @@
-"""The back ends by name. Each is imported on first use."""
+"""The back ends. Each imports its kernels, and opens its device, on first use."""
 
 import importlib
-from collections.abc import Callable, Mapping
-from functools import cache
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from types import ModuleType
+from typing import Any
 
 from opserve_kernels._blocking import may_block
+from opserve_kernels._catalogue.declaration import Op
+from opserve_kernels._datatypes import EVERY, NAMES, ORDERED, DType
+from opserve_kernels._device import Device
 from opserve_kernels._errors import InvalidArgumentError, UnsupportedError, show
 from opserve_kernels._forking import no_fork
-
-if TYPE_CHECKING:
-    from opserve_kernels._ort.device import Device
-
-NATIVE, ORT_CPU, ORT_CUDA = "native", "ort-cpu", "ort-cuda"
-_ORT_KERNELS = "opserve_kernels._ort.kernels"
-BACKENDS = {NATIVE: "opserve_kernels._native.kernels", ORT_CPU: _ORT_KERNELS, ORT_CUDA: _ORT_KERNELS}
-
-_cuda: "Device | str | None" = None  # A string says why there is no device.
+from opserve_kernels._search import Search
 
 
-def cuda_device() -> "Device":
-    """Return the GPU, or raise an `UnsupportedError` that says what to install."""
-    global _cuda
-    if _cuda is None:
-        may_block()
-        with no_fork:
-            try:
-                _cuda = _cuda or importlib.import_module("opserve_kernels._ort.cuda").open_device()
-            except UnsupportedError as error:
-                _cuda = str(error)
-    if isinstance(_cuda, str):
-        raise UnsupportedError(_cuda)
-    return _cuda
+def _imported(module: str) -> ModuleType:
+    may_block()
+    with no_fork:
+        return importlib.import_module(f"opserve_kernels.{module}")
+
+
+@dataclass(eq=False)
+class Backend:
+    """A set of kernels, and the device that they run on. Callers go by its attributes, never by its name."""
+
+    name: str
+    kernels_module: str  # This has `KERNELS`, and `search_together` if `nearest` is among them.
+    datatypes: frozenset[DType]
+    device_module: str | None = None  # This has `open_device`. Without it, the kernels run on the host.
+    may_refuse_late: bool = False  # Only an attempt shows whether it can run an op.
+    adds_in_order: bool = True  # Updates of one position are added as a plain loop would add them.
+    serves_tables: bool = False
+    # As a default, it takes only ops whose data is resident or on its device. If it is named, it takes all or refuses.
+    follows_the_data: bool = False
+    opened: Device | str | None = None  # A string says why there is no device.
+
+    @cached_property
+    def kernels(self) -> Mapping[str, Callable[..., Any]]:
+        """Return its kernels by op name."""
+        kernels: Mapping[str, Callable[..., Any]] = _imported(self.kernels_module).KERNELS
+        return kernels
+
+    @cached_property
+    def search_together(self) -> Callable[[Sequence[Search]], None]:
+        """Return the kernel of `nearest` that takes several searches of one kind."""
+        kernel: Callable[[Sequence[Search]], None] = _imported(self.kernels_module).search_together
+        return kernel
+
+    @property
+    def device(self) -> Device | None:
+        """Return its device, or raise an `UnsupportedError` that says what to install."""
+        if self.opened is None and self.device_module is not None:
+            may_block()
+            with no_fork:
+                try:
+                    self.opened = self.opened or _imported(self.device_module).open_device()
+                except UnsupportedError as error:
+                    self.opened = str(error)
+        if isinstance(self.opened, str):
+            raise UnsupportedError(self.opened)
+        return self.opened
+
+    def refusal(self, op: Op, dtypes: Iterable[DType]) -> str | None:
+        """Return why it cannot run an op on tensors of these datatypes, or None if it has a kernel for that."""
+        if op.name not in self.kernels:
+            return f"{self.name} has no kernel for {op.name}; use the native back end"
+        for dtype in dtypes:
+            if dtype not in self.datatypes:
+                return f"{self.name} has no kernel for {op.name} of {NAMES[dtype]}; use the native back end"
+        return None
+
+
+NATIVE = Backend("native", "_native.kernels", frozenset(NAMES), serves_tables=True)
+ORT_CPU = Backend("ort-cpu", "_ort.kernels", EVERY, may_refuse_late=True)
+ORT_CUDA = Backend("ort-cuda", "_ort.kernels", EVERY, "_ort.cuda", may_refuse_late=True, adds_in_order=False)
+CUDA = Backend(
+    "cuda", "_cuda.kernels", ORDERED, "_cuda.opening", adds_in_order=False, serves_tables=True, follows_the_data=True
+)
+BACKENDS = {backend.name: backend for backend in (NATIVE, ORT_CPU, ORT_CUDA, CUDA)}
+
+
+def backend_named(name: object) -> Backend:
+    """Return a back end, if this machine has it."""
+    if not isinstance(name, str) or (backend := BACKENDS.get(name.strip().lower())) is None:
+        raise InvalidArgumentError(f"backend must be one of {', '.join(BACKENDS)}, not {show(name)}")
+    _ = backend.device
+    return backend
 
 
 def device_failure() -> str | None:
     """Return why this process can never use its GPU again, or None if nothing is wrong."""
-    return None if _cuda is None or isinstance(_cuda, str) else _cuda.failure
-
-
-def backend_named(name: object) -> str:
-    """Return the usual spelling of a back end, if this machine has it."""
-    if not isinstance(name, str) or (backend := name.strip().lower()) not in BACKENDS:
-        raise InvalidArgumentError(f"backend must be one of {', '.join(BACKENDS)}, not {show(name)}")
-    if backend == ORT_CUDA:
-        cuda_device()
-    return backend
-
-
-@cache
-def kernels_of(backend: str) -> Mapping[str, Callable[..., Any]]:
-    """Return a back end's kernels by op name."""
-    may_block()
-    with no_fork:
-        kernels: Mapping[str, Callable[..., Any]] = importlib.import_module(BACKENDS[backend]).KERNELS
-    return kernels
+    failures = (backend.opened.failure for backend in BACKENDS.values() if isinstance(backend.opened, Device))
+    return next(filter(None, failures), None)

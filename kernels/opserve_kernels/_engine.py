@@ -1,20 +1,22 @@
 """The one way from an op's arguments to its kernel: `bind`, then `check_values`, then `run`."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from opserve_kernels._arguments import check_names, read_parameters, read_tensors
-from opserve_kernels._backends import NATIVE, ORT_CUDA, cuda_device, kernels_of
+from opserve_kernels._backends import Backend
 from opserve_kernels._blocking import may_scan
 from opserve_kernels._catalogue.declaration import UNKNOWN, Op, OpVariant, Plan, TensorOrSpec, TensorSpec
 from opserve_kernels._catalogue.parameters import MAX_RANK
-from opserve_kernels._datatypes import BYTES, INDICES, NAMES, Array, DType, Shape
+from opserve_kernels._datatypes import INDICES, NAMES, Array, DType, Shape
+from opserve_kernels._device import Device
 from opserve_kernels._errors import InvalidArgumentError, TooLargeError, UnsupportedError
 from opserve_kernels._memory import empty
-from opserve_kernels._native.bounds import check_bounds, usual_indices
-from opserve_kernels._placement import Allocation, DeviceTensor, on_device, on_host
+from opserve_kernels._placement import DeviceTensor, device_of, on_host
+from opserve_kernels._search import Search
+from opserve_kernels._value_checks import PendingCheck, as_usual_indices, start_check
 
 
 class BoundOp(NamedTuple):
@@ -23,19 +25,29 @@ class BoundOp(NamedTuple):
     op: Op
     tensors: dict[str, Array]
     plan: Plan
+    pending: tuple[PendingCheck, ...] = ()  # These must be settled before anyone relies on the op's results.
 
     @property
-    def is_native_only(self) -> bool:
-        return self.op.native_only or self.plan.out.dtype == BYTES
+    def outputs(self) -> tuple[TensorSpec, ...]:
+        return (self.plan.out, *self.plan.extra_outputs)
+
+    def refusal_by(self, backend: Backend) -> str | None:
+        """Return why a back end cannot run this, or None if it has a kernel."""
+        return backend.refusal(self.op, [self.plan.out.dtype, *[each.dtype for each in self.tensors.values()]])
 
     def with_tensors(self, tensors: dict[str, Array]) -> "BoundOp":
         """Return the same plan on tensors of the same datatypes and shapes."""
-        return BoundOp(self.op, tensors, self.plan)
+        return BoundOp(self.op, tensors, self.plan, self.pending)
+
+    def settle(self) -> None:
+        for check in self.pending:
+            check.settle()
 
     def on_host(self) -> "BoundOp":
         if DeviceTensor not in map(type, self.tensors.values()):
             return self
-        return self.with_tensors({name: on_host(tensor) for name, tensor in self.tensors.items()})
+        self.settle()  # The host's kernels would follow a bad index.
+        return BoundOp(self.op, {name: on_host(tensor) for name, tensor in self.tensors.items()}, self.plan)
 
 
 def _infer_shapes(variant: OpVariant, tensors: Mapping[str, TensorOrSpec], parameters: Mapping[str, Any]) -> Plan:
@@ -64,12 +76,12 @@ def bind(variant: OpVariant, arguments: Mapping[str, Any]) -> BoundOp:
     signature = tuple([(name, tensor.dtype, tensor.shape) for name, tensor in tensors.items()])
     zeros = "".join([str(value) for value in parameters.values() if type(value) is float and not value])
     plan = _plan_for(variant, signature, zeros, **parameters)
-    # Where values decide the result's shape, the indices are tried first, so that data can stay on its device.
+    # Where values decide the result's shape, the indices are tried first, since they are smaller than the data.
     for names in (op.index_names, op.tensor_names):
         if UNKNOWN not in plan.out.shape:
             break
-        values = {name: on_host(tensors[name]) for name in names if name in tensors}
-        may_scan(sum(each.nbytes for each in values.values()))
+        values = {name: tensors[name] for name in names if name in tensors}
+        may_scan(sum(each.nbytes for each in values.values() if not device_of(each)))
         specs = {name: TensorSpec(dtype, shape) for name, dtype, shape in signature}
         plan = _infer_shapes(variant, specs | values, parameters)
     return BoundOp(op, tensors, plan)
@@ -98,37 +110,93 @@ def check_results_fit(plan: Plan, max_bytes: int) -> None:
 
 def check_values(bound: BoundOp, max_bytes: int) -> BoundOp:
     """Check that the results fit, and every value that has a rule. Return the op as its kernels need it."""
-    op, tensors, plan = bound
+    op, tensors, plan, pending = bound
     check_results_fit(plan, max_bytes)
     for name in op.index_names:
         if name in tensors and tensors[name].dtype not in INDICES:
-            bound = bound.with_tensors(tensors := tensors | {name: usual_indices(name, on_host(tensors[name]))})
-    for bounds in plan.bounds:
-        check_bounds(on_host(tensors[bounds.tensor]), bounds)
-    if plan.check_values is not None:
-        plan.check_values(bound.on_host().tensors)
-    return bound
+            indices, checks = as_usual_indices(name, tensors[name])
+            tensors = tensors | {name: indices}
+            pending += checks
+    for rule in plan.bounds:
+        try:
+            pending += start_check(tensors[rule.tensor], rule)
+        except InvalidArgumentError:
+            BoundOp(op, tensors, plan, pending).settle()  # The first broken rule is the one to report.
+            raise
+    return BoundOp(op, tensors, plan, pending)
 
 
-def run(bound: BoundOp, backend: str, out: Array | None = None, *, keep_on_device: bool = False) -> dict[str, Array]:
-    """Return the op's outputs by name. They lie in new memory of the host, unless a lone one is to go in `out`."""
-    op, tensors, plan = bound
-    specs, needs_kernel = (plan.out, *plan.extra_outputs), plan.constant is None and 0 not in plan.out.shape
-    if backend != NATIVE and bound.is_native_only:
-        raise UnsupportedError(f"{op.name}{'' if op.native_only else ' of BYTES'} runs only on the native back end")
+def _operands(bound: BoundOp, device: Device | None) -> dict[str, Array]:
+    """Return the op's tensors in the form that the kernels of a device, or of the host, take."""
+    if device is None:
+        return bound.on_host().tensors
+    if any(device_of(tensor) not in (None, device) for tensor in bound.tensors.values()):
+        bound = bound.on_host()
+    return {name: device.operand(tensor) for name, tensor in bound.tensors.items()}
+
+
+def _new_outputs(bound: BoundOp, device: Device | None) -> list[Any]:
+    return [device.empty(dtype, shape) if device else empty(shape, dtype) for dtype, shape in bound.outputs]
+
+
+def _run_on_device(bound: BoundOp, backend: Backend, device: Device) -> list[Array]:
+    def work() -> list[Array]:
+        outputs = _new_outputs(bound, device)
+        backend.kernels[bound.op.name](*outputs, **_operands(bound, device), **bound.plan.settings)
+        return outputs
+
+    return device.attempt(work)
+
+
+def run(
+    bound: BoundOp, backend: Backend, out: Array | None = None, *, keep_on_device: bool = False
+) -> dict[str, Array]:
+    """Return the op's outputs by name. They lie in new memory of the host, unless a lone one is to go in `out`.
+
+    With `keep_on_device`, they may lie on the device, and it is left to the caller to settle the pending checks.
+    """
+    op, tensors, plan, _ = bound
+    if refusal := bound.refusal_by(backend):
+        bound.settle()
+        raise UnsupportedError(refusal)
+    needs_kernel = plan.constant is None and 0 not in plan.out.shape
     if UNKNOWN in plan.out.shape:
-        outputs = kernels_of(backend)[op.name](**bound.on_host().tensors, **plan.settings)
-    elif backend == ORT_CUDA and needs_kernel:
-        outputs = [on_device(dtype, shape, Allocation(cuda_device())) for dtype, shape in specs]
-        kernels_of(backend)[op.name](*outputs, **tensors, **plan.settings)
-        if not keep_on_device:
-            outputs = [on_host(outputs[0], out), *map(on_host, outputs[1:])]
+        outputs = backend.kernels[op.name](**_operands(bound, None), **plan.settings)
+    elif needs_kernel and (device := backend.device):
+        outputs = _run_on_device(bound, backend, device)
     else:
-        outputs = [empty(shape, dtype) for dtype, shape in specs] if out is None else [out]
+        outputs = _new_outputs(bound, None) if out is None else [out]
         if out is None or out is not tensors.get(op.mutates or ""):  # An update in place touches only its rows.
             may_scan(outputs[0].nbytes)
         if needs_kernel:
-            kernels_of(backend)[op.name](*outputs, **bound.on_host().tensors, **plan.settings)
+            backend.kernels[op.name](*outputs, **_operands(bound, None), **plan.settings)
         elif plan.constant is not None:
             outputs[0].fill(plan.constant)
+    if backend.device_module and not keep_on_device:
+        bound.settle()
+        outputs = [on_host(outputs[0], out), *map(on_host, outputs[1:])]
     return dict(zip(op.outputs, outputs, strict=True))
+
+
+def _search_into(outputs: Sequence[Any], tensors: Mapping[str, Any], plan: Plan) -> Search:
+    scores, indices = outputs
+    return Search(scores, indices, **tensors, **plan.settings)
+
+
+def as_search(bound: BoundOp) -> Search:
+    """Describe a call of `nearest`. Its outputs have datatypes and shapes, but no memory yet."""
+    return _search_into(bound.outputs, bound.tensors, bound.plan)
+
+
+def run_searches(searches: Sequence[BoundOp], backend: Backend) -> list[dict[str, Array]]:
+    """Run calls of `nearest` that are of one kind in one pass. The outputs stay on the back end's device."""
+    device = backend.device
+
+    def work() -> list[dict[str, Array]]:
+        calls = [_search_into(_new_outputs(each, device), _operands(each, device), each.plan) for each in searches]
+        backend.search_together(calls)
+        if device:
+            device.wait()  # The searches that arrive meanwhile then make up the next pass.
+        return [{"scores": call.scores, "indices": call.indices} for call in calls]
+
+    return device.attempt(work) if device else work()

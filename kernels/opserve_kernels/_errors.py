@@ -39,6 +39,22 @@ class DeviceFailedError(OpError):
     code = "overloaded"
 
 
+_OUT_OF_MEMORY = (
+    "failed to allocate",
+    "bad_alloc",
+    "out of memory",
+    "alloc_failed",
+    "allocation_failed",
+    "allocation failed",
+    "smaller than requested bytes",
+)
+
+
+def ran_out_of_memory(error: Exception) -> bool:
+    """Return whether an error of ONNX Runtime or of one of NVIDIA's libraries means that memory ran out."""
+    return isinstance(error, MemoryError) or any(words in str(error).lower() for words in _OUT_OF_MEMORY)
+
+
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = 140
 

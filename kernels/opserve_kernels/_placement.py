@@ -1,15 +1,17 @@
 """Tensors in a device's memory. They stand in for arrays between the steps that run on the device."""
 
 import math
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NoReturn, Self, cast
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NoReturn, cast
+
+import numpy as np
 
 from opserve_kernels._blocking import may_block
 from opserve_kernels._datatypes import Array, DType, Shape
 from opserve_kernels._memory import empty
 
 if TYPE_CHECKING:
-    from opserve_kernels._ort.device import Device
+    from opserve_kernels._device import Device
 
 
 @dataclass(eq=False, slots=True)
@@ -17,25 +19,25 @@ class Allocation:
     """The memory that a device tensor and its views share."""
 
     device: "Device"
-    value: Any = None  # This is ONNX Runtime's tensor. A result has none until its graph has run.
+    owner: Any = None  # The memory lives as long as this does. A graph's result has none until the graph has run.
+    address: int = 0
     host: Array | None = None  # This caches the same bytes on the host, once they have been needed there.
 
 
-@dataclass(frozen=True, eq=False)
 class DeviceTensor:
-    """A contiguous, non-empty tensor on a device. Kernels can reshape and view it, but cannot read its values."""
+    """A contiguous tensor on a device. It can be reshaped and viewed, but the host cannot read its values."""
 
-    dtype: DType
-    shape: Shape
-    allocation: Allocation
+    __slots__ = ("allocation", "dtype", "shape", "size")
+
+    def __init__(self, dtype: DType, shape: Shape, allocation: Allocation) -> None:
+        self.dtype = dtype
+        self.shape = shape
+        self.size = math.prod(shape)
+        self.allocation = allocation
 
     @property
     def ndim(self) -> int:
         return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
 
     @property
     def itemsize(self) -> int:
@@ -48,36 +50,45 @@ class DeviceTensor:
     def __len__(self) -> int:
         return self.shape[0]
 
-    def reshape(self, *sizes: Any) -> Self:
+    def reshape(self, *sizes: Any) -> "DeviceTensor":
         shape = sizes[0] if isinstance(sizes[0], tuple) else sizes
         rest = self.size // max(abs(math.prod(shape)), 1)
-        reshaped = replace(self, shape=tuple(rest if size < 0 else size for size in shape))
+        reshaped = DeviceTensor(self.dtype, tuple([rest if size < 0 else size for size in shape]), self.allocation)
         assert reshaped.size == self.size
         return reshaped
 
-    def ravel(self) -> Self:
-        return self.reshape(-1)
+    def ravel(self) -> "DeviceTensor":
+        return DeviceTensor(self.dtype, (self.size,), self.allocation)
 
-    def view(self, dtype: DType) -> Self:
-        last = (size * self.itemsize // dtype.itemsize for size in self.shape[-1:])
-        viewed = replace(self, dtype=dtype, shape=(*self.shape[:-1], *last))
+    def view(self, dtype: DType) -> "DeviceTensor":
+        last = [size * self.itemsize // dtype.itemsize for size in self.shape[-1:]]
+        viewed = DeviceTensor(dtype, (*self.shape[:-1], *last), self.allocation)
         assert viewed.nbytes == self.nbytes
         return viewed
 
     def _needs_values(self, *arguments: Any, **options: Any) -> NoReturn:
         raise TypeError(f"the values of a {type(self).__name__} cannot be read here")
 
-    __array__ = __bool__ = __eq__ = __getattr__ = __getitem__ = __setitem__ = _needs_values
+    __array__ = __bool__ = __eq__ = __getitem__ = __setitem__ = _needs_values
 
 
 def on_device(dtype: DType, shape: Shape, allocation: Allocation) -> Array:
     return cast(Array, DeviceTensor(dtype, shape, allocation))
 
 
+def device_of(tensor: object) -> "Device | None":
+    """Return the device that a tensor lies on, or None for anything else."""
+    return tensor.allocation.device if type(tensor) is DeviceTensor else None
+
+
+def address_of(tensor: Array | DeviceTensor) -> int:
+    return tensor.allocation.address if isinstance(tensor, DeviceTensor) else int(tensor.ctypes.data)
+
+
 def empty_beside(tensor: Any, shape: Shape) -> Array:
     """Return a tensor for a kernel to fill, of the same type as `tensor` and in the same memory."""
-    if type(tensor) is DeviceTensor:
-        return on_device(tensor.dtype, shape, Allocation(tensor.allocation.device))
+    if device := device_of(tensor):
+        return cast(Array, device.empty(tensor.dtype, shape))
     return empty(shape, tensor.dtype)
 
 
@@ -88,7 +99,21 @@ def on_host(tensor: Any, out: Array | None = None) -> Array:
     allocation = tensor.allocation
     if allocation.host is None:
         may_block()
-        allocation.device.download(tensor, host := empty(tensor.shape, tensor.dtype) if out is None else out)
+        host = empty(tensor.shape, tensor.dtype) if out is None else out
+        allocation.device.download(tensor, host)
         allocation.host = host
-    assert allocation.host.shape == tensor.shape, "only kernels make views, and they read no values"
-    return allocation.host
+    if (allocation.host.dtype, allocation.host.shape) == (tensor.dtype, tensor.shape):
+        return allocation.host
+    return allocation.host.reshape(-1).view(tensor.dtype).reshape(tensor.shape)
+
+
+def count_nonzero(tensor: Any) -> int:
+    """Count a tensor's nonzero elements where it lies."""
+    device = device_of(tensor)
+    return device.count_nonzero(tensor) if device else int(np.count_nonzero(tensor))
+
+
+def largest(tensor: Any) -> int:
+    """Find the largest of some integers where they lie."""
+    device = device_of(tensor)
+    return device.largest(tensor) if device else int(np.max(tensor))

@@ -1,39 +1,30 @@
-"""Models, pipelines and resident tensors on `ort-cuda`."""
+"""Where a server on `cuda` runs its ops and pipelines, and when it waits for the GPU."""
 
 import re
-from concurrent.futures import ThreadPoolExecutor
 
-import ml_dtypes
 import numpy as np
 import pytest
 
-from benchmarks.process import wait_until_idle
-from tests.support import models
-from tests.support.server import json_tensor, model_step, step
+from tests.support.server import step
 
-TABLE = np.random.default_rng(0).integers(-9, 9, (500, 8)).astype(np.float32)
-WEIGHTS = np.random.default_rng(1).integers(-9, 9, (8, 30)).astype(np.float32)
+RNG = np.random.default_rng(0)
+TABLE = RNG.integers(-9, 9, (700, 8)).astype(np.float32)
 IDS = np.arange(40) * 7
-LOOKUP = [
-    step("rows", "gather", x="@table", indices="$ids"),
-    model_step("net", "linear", x="$rows"),
-    model_step("flip", "any_rank", x="$net"),
-    step("best", "argmin", x="$flip", axis=1),
-]
+ROWS = step("rows", "gather", x="@table", indices="$ids")
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    models.fill_folder(folder := tmp_path_factory.mktemp("models"))
-    models.linear(folder / "linear.onnx", WEIGHTS)
-    models.save(folder / "distinct.onnx", "distinct (float[n] x) => (float[m] y) { a = Neg(x) y = Unique(a) }")
-    np.save(folder / "table.npy", TABLE)
-    return folder
+def cuda(card_server):
+    with card_server() as server:
+        server.put("table", TABLE)
+        yield server
 
 
 @pytest.fixture(scope="module")
-def cuda(device_server, folder):
-    with device_server("--backend", "ort-cuda", "--models", folder) as server:
+def watched(watched_server):
+    with watched_server() as server:
+        server.put("table", TABLE)
+        assert server.op("sum", x="@table").status == 200
         yield server
 
 
@@ -42,112 +33,146 @@ def ran_on(reply):
     return reply.headers["Opserve-Backend"]
 
 
-def test_models(cuda):
-    reply = cuda.infer("linear", x="@table")
-    np.testing.assert_array_equal(reply.outputs["y"], TABLE @ WEIGHTS)
-    assert ran_on(reply) == "ort-cuda"
-    assert cuda.infer("linear", x=TABLE[:0]).outputs["y"].shape == (0, 30)
-    assert cuda.infer("scalar", x=np.array(2, np.float32)).outputs["y"] == -2
-    assert cuda.infer("two", a=TABLE[0], b=TABLE[1]).outputs["less"].tolist() == (TABLE[0] < TABLE[1]).tolist()
-    assert cuda.infer("brain", x=TABLE[0].astype(ml_dtypes.bfloat16), i=np.array([3])).outputs["y"] == TABLE[0, 3]
-    text = cuda.post("/v2/models/text/infer", {"inputs": [json_tensor("a", ["ab"], "BYTES")]})
-    assert text.json["outputs"][0]["data"] == ["abab"]
-    assert cuda.infer("two", a=TABLE[0], b=TABLE[0, :3]).is_invalid("the model failed")
-
-
-def test_metadata_counts_the_nodes_on_the_cpu(cuda, device_kind):
-    assert cuda.get("/v2/models/linear").json["parameters"] == {"backend": "ort-cuda", "nodes": 1, "cpu_nodes": 0}
-    placement = cuda.get("/v2/models/distinct").json["parameters"]
-    assert (placement["nodes"], placement["cpu_nodes"]) == (2, device_kind == "gpu")  # CUDA has no Unique.
-
-
-def test_pipelines_at_once(cuda):
-    def look_up(shift):
-        reply = cuda.pipeline(LOOKUP, {"out": "$best"}, ids=IDS + shift)
-        np.testing.assert_array_equal(reply.out, (TABLE[IDS + shift] @ WEIGHTS).argmax(axis=1))
-        assert ran_on(reply) == "ort-cuda"
-
-    with ThreadPoolExecutor(8) as callers:
-        list(callers.map(look_up, range(64)))
-
-
-def test_values_from_the_device_as_indices_parameters_and_writes(cuda, name):
-    assert cuda.put(name, np.zeros((30, 8), np.float32)).status == 200
-    steps = [
-        *LOOKUP,
-        step("picked", "gather", x="@table", indices="$best"),
-        step("bags", "segment_sum", data="$picked", segment_ids="$best"),
-        step("k", "min", x="$ids"),
-        step("top", "top_k", x="$bags", k="$k"),
-        step("where", "nonzero", x="$top.values"),
-        step("column", "unsqueeze", x="$best", axis=1),
-        step("write", "scatter_nd_add_", x=f"@{name}", index="$column", updates="$rows"),
-    ]
-    reply = cuda.pipeline(steps, {"bags": "$bags", "where": "$where"}, ids=IDS + 2)
-    best = (TABLE[IDS + 2] @ WEIGHTS).argmax(axis=1)
-    bags, written = np.zeros((best.max() + 1, 8)), np.zeros((30, 8))
-    np.add.at(bags, best, TABLE[best])
-    np.add.at(written, best, TABLE[IDS + 2])
-    np.testing.assert_array_equal(reply.outputs["bags"], bags)
-    np.testing.assert_array_equal(reply.outputs["where"], np.argwhere(-np.sort(-bags)[:, :2]))
-    np.testing.assert_array_equal(cuda.fetch(name), written)
-    assert ran_on(reply) == "ort-cuda,native"
-    beyond = [step("far", "add", x="$ids", y=500), step("rows", "gather", x="@table", indices="$far")]
-    assert cuda.pipeline(beyond, {"out": "$rows"}, ids=IDS).is_invalid("indices[0] is 500")
-
-
-def test_what_it_cannot_compute_runs_on_native_unless_it_was_named(cuda, name):
-    assert ran_on(cuda.op("prod", x=IDS)) == "native"
-    assert cuda.op("prod", x=IDS, backend="ort-cuda").is_error(400, "unsupported", "CUDA")
-    assert ran_on(cuda.op("add", x="@table", y=1, out=f"@{name}")) == "ort-cuda"
+def test_an_op_runs_where_its_data_is(cuda, name):
+    assert ran_on(cuda.op("sum", x=TABLE)) == "native"
+    assert ran_on(cuda.op("sum", x="@table", backend="native")) == "native"
+    for reply in (cuda.op("sum", x="@table", dims=0), cuda.op("sum", x=TABLE, dims=0, backend="cuda")):
+        assert (ran_on(reply), reply.out.tolist()) == ("cuda", TABLE.sum(0).tolist())
+    assert ran_on(cuda.op("add", x="@table", y=1, out=f"@{name}")) == "cuda"
     np.testing.assert_array_equal(cuda.fetch(name), TABLE + 1)
 
 
-def test_a_resident_tensor_is_copied_once_for_each_version_within_the_limit(device_server, folder):
-    def copied_and_held():
-        found = server.metrics()
-        return found["device_copied_bytes_total",] / TABLE.nbytes, found["device_resident_bytes",] / TABLE.nbytes
-
-    def total(name):
-        reply = server.op("sum", x=f"@{name}", backend="ort-cuda")
-        return reply.out - TABLE.sum()
-
-    with device_server("--max-device-bytes", int(2.5 * TABLE.nbytes), "--models", folder) as server:
-        for name in "abc":
-            server.put(name, TABLE)
-        assert ([total("a"), total("a"), total("b")], copied_and_held()) == ([0, 0, 0], (2, 2))
-        assert server.op("scatter_nd_add_", x="@a", index=np.array([[0, 0]]), updates=np.float32([5])).status == 200
-        assert ([total("a"), total("a")], copied_and_held()) == ([5, 5], (3, 2))
-        assert ([total("c"), total("a")], copied_and_held()) == ([0, 5], (4, 2))  # b gave way.
-        server.delete("a")
-        server.put("a", TABLE + 1)
-        assert (copied_and_held(), total("a")) == ((4, 1), TABLE.size)
-        server.put("large", np.tile(TABLE, 3))
-        assert server.op("sum", x="@large", backend="ort-cuda").is_error(400, "unsupported", "--max-device-bytes")
-        assert server.infer("linear", x=TABLE, backend="ort-cuda").is_error(400, "unsupported", "--backend ort-cuda")
+def test_what_it_lacks_runs_on_native_unless_it_was_named(cuda):
+    complex_row = np.ones(8, np.complex64)
+    for op, arguments in (("unique", {}), ("equal", {"y": complex_row})):
+        assert ran_on(cuda.op(op, x="@table", **arguments)) == "native"
+        assert cuda.op(op, x="@table", backend="cuda", **arguments).is_error(400, "unsupported", "cuda has no kernel")
 
 
-def test_only_results_indices_and_fallbacks_touch_the_host(stand_in_server, folder):
-    def downloads(steps):
-        seen = len(server.log)
-        assert server.pipeline(steps, {"out": f"${steps[-1]['name']}"}, ids=IDS).status == 200
-        return [int(size) for size in re.findall(r"downloaded (\d+)", server.log[seen:])]
-
-    with stand_in_server("--backend", "ort-cuda", "--models", folder) as server:
-        wait_until_idle(server.process.pid)  # The warm-up downloads too.
-        assert downloads(LOOKUP) == [40 * 8]
-        assert downloads(
-            [*LOOKUP, step("again", "gather", x="$net", indices="$best"), step("all", "max", x="$again")]
-        ) == [40 * 8, 4]
-        assert downloads([*LOOKUP[:2], step("fallback", "prod", x="$net")]) == [40 * 30 * 4]
+def test_a_request_that_names_cuda_never_runs_elsewhere(cuda, name):
+    version = cuda.put(name, TABLE).version
+    update = {"x": f"@{name}", "index": np.array([[0]]), "updates": TABLE[1:2]}
+    assert cuda.op("scatter_nd_update_", **update, backend="cuda").is_error(400, "unsupported", "on the host")
+    steps = [step("write", "scatter_nd_update_", x=f"@{name}", index=[[0]], updates="$row")]
+    assert cuda.pipeline(steps, None, {"backend": "cuda"}, row=TABLE[1:2]).is_error(400, "unsupported", "on the host")
+    assert cuda.op("scatter_nd_update_", **update).version == version + 1
+    assert ran_on(cuda.op("greater_than_", x=f"@{name}", y=0, backend="cuda")) == "cuda"
+    np.testing.assert_array_equal(cuda.fetch(name), TABLE[[1, *range(1, 700)]] > 0)
 
 
-def test_running_out_of_device_memory_fails_one_request(device_server, device_kind):
-    size = 77_777 if device_kind == "stand-in" else 2**31 - 1
+def test_a_tensor_over_the_limit_is_left_to_native(card_server):
+    with card_server("--max-device-bytes", TABLE.nbytes - 1) as server:
+        server.put("table", TABLE)
+        assert ran_on(server.op("sum", x="@table")) == "native"
+        assert server.op("sum", x="@table", backend="cuda").is_error(400, "unsupported", "--max-device-bytes")
+        server.put("bad", np.array([0, 700]))
+        assert server.op("gather", x="@table", indices="@bad").is_invalid("indices[1] is 700")
+
+
+def test_values_on_the_card_as_indices_parameters_and_writes(cuda, name):
+    cuda.put(name, np.zeros((8, 8), np.float32))
     steps = [
-        step(f"s{n}", "full", shape=[size], value=n, datatype="UINT8" if size < 10**6 else "INT64") for n in range(40)
+        ROWS,
+        step("best", "argmax", x="$rows", axis=1),
+        step("bags", "segment_sum", data="$rows", segment_ids="$best"),
+        step("k", "min", x="$ids"),
+        step("top", "top_k", x="$bags", k="$k"),
+        step("where", "nonzero", x="$top.values"),
+        step("distinct", "unique", x="$best"),
+        step("column", "unsqueeze", x="$best", axis=1),
+        step("write", "scatter_nd_add_", x=f"@{name}", index="$column", updates="$rows"),
     ]
-    with device_server("--backend", "ort-cuda", "--max-memory-bytes", 2**42) as server:
-        reply = server.pipeline(steps, {each["name"]: f"${each['name']}" for each in steps})
-        assert reply.is_error(413, "too_large", "CUDA ran out of memory")
-        assert server.op("sum", x=TABLE, backend="ort-cuda").out == TABLE.sum()
+    reply = cuda.pipeline(steps, {"where": "$where", "distinct": "$distinct.values"}, ids=IDS + 2)
+    best, bags = TABLE[IDS + 2].argmax(axis=1), np.zeros((8, 8))
+    np.add.at(bags, best, TABLE[IDS + 2])
+    np.testing.assert_array_equal(reply.outputs["where"], np.argwhere(-np.sort(-bags)[: best.max() + 1, :2]))
+    np.testing.assert_array_equal(reply.outputs["distinct"], np.unique(best))
+    np.testing.assert_array_equal(cuda.fetch(name), bags)
+    assert ran_on(reply) == "cuda,native"
+
+
+@pytest.mark.parametrize(
+    "later",
+    [
+        [],
+        [step("later", "unique", x="$picked")],
+        [step("later", "gather", x="$picked", indices="$far", backend="native")],
+        [step("later", "reshape", x="$picked", shape="$far")],
+        [step("later", "segment_sum", data="$picked", segment_ids="$ids", num_segments=300)],
+        [step("later", "add", x="$picked", y=1, out="@never")],
+    ],
+    ids=["alone", "host", "native-follows-it", "fails-too", "fused", "write"],
+)
+def test_a_bad_index_on_the_card_fails_its_own_step_and_changes_nothing(cuda, later):
+    steps = [
+        ROWS,
+        step("best", "argmax", x="$rows", axis=1),
+        step("far", "multiply", x="$best", y=2**40),
+        step("picked", "gather", x="@table", indices="$far"),
+        *later,
+    ]
+    on_native = cuda.pipeline(steps, {"out": "$best"}, {"backend": "native"}, ids=IDS)
+    assert on_native.is_invalid("picked", "outside [-700, 700)")
+    assert cuda.pipeline(steps, {"out": "$best"}, ids=IDS).is_invalid(on_native.json["error"])
+    assert cuda.get("/v2/tensors/never").status == 404
+
+
+@pytest.mark.parametrize("largest", [True, False])
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_fused_steps_give_what_native_gives(cuda, name, dtype, largest):
+    cuda.put(name, TABLE.astype(dtype))
+    steps = [
+        step("rows", "gather", x=f"@{name}", indices="$ids"),
+        step("by_rows", "matmul", x="$rows", y=f"@{name}", transpose_y=True),
+        step("a", "top_k", x="$by_rows", k=3, largest=largest),
+        step("columns", "transpose", x="$rows"),
+        step("by_columns", "matmul", x=f"@{name}", y="$columns"),
+        step("b", "top_k", x="$by_columns", k=3, axis=0, largest=largest),
+        step("negative", "subtract", x="$a.indices", y=700),
+        step("picked", "gather", x=f"@{name}", indices="$negative"),
+        step("bags", "segment_sum", data="$picked", segment_ids="$ids"),
+    ]
+    outputs = {"a": "$a.values", "b": "$b.values", "at": "$b.indices", "bags": "$bags"}
+    reply = cuda.pipeline(steps, outputs, ids=IDS)
+    plain = cuda.pipeline(steps, outputs, {"backend": "native", "opserve_fuse": False}, ids=IDS)
+    assert ran_on(reply) == "cuda"
+    for output, expected in plain.outputs.items():
+        np.testing.assert_array_equal(reply.outputs[output], expected, strict=True)
+
+
+def events_of(server, steps):
+    """Return what a pipeline makes the GPU do, with each run of launches as one word."""
+    seen = len(server.log)
+    assert server.pipeline(steps, {"out": f"${steps[-1]['name']}"}, ids=IDS).status == 200
+    events = " ".join(re.sub(r"launch.*", "launch", each) for each in re.findall(r"gpu (.*)", server.log[seen:]))
+    return re.sub(r"launch( launch)*", "launch", events)
+
+
+def test_a_pipeline_waits_for_the_card_only_at_its_end_or_for_a_shape(watched):
+    steps = [
+        ROWS,
+        step("best", "argmax", x="$rows", axis=1),
+        step("again", "gather", x="@table", indices="$best"),
+        step("whole", "cast", x="$again", datatype="INT32"),
+        step("sums", "segment_sum", data="$whole", segment_ids="$best", num_segments=8),
+    ]
+    assert events_of(watched, steps) == "launch read 4 read 4 read 4 read 256"  # Three flags come before the result.
+    unknown_length = [ROWS, step("where", "nonzero", x="$rows"), step("last", "max", x="$where")]
+    assert events_of(watched, unknown_length) == "launch read 8 launch read 8"
+
+
+def test_running_out_of_memory_fails_one_request_and_a_broken_card_ends_the_server(watched_server, tmp_path):
+    def health():
+        return [server.get(f"/v2/health/{kind}").status for kind in ("live", "ready")]
+
+    with watched_server(env={"SWITCHES": str(tmp_path)}) as server:
+        server.put("table", TABLE)
+        (tmp_path / "pool-is-full").touch()
+        assert server.op("sum", x="@table").is_error(413, "too_large", "CUDA ran out of memory")
+        (tmp_path / "pool-is-full").unlink()
+        assert (server.op("sum", x="@table").out, health()) == (TABLE.sum(), [200, 200])
+        (tmp_path / "broken").touch()
+        assert server.op("sum", x="@table").is_error(503, "overloaded", "illegal memory access")
+        assert health() == [503, 503]
+        assert server.op("scatter_nd_add_", x="@table", index=np.array([[0, 0]]), updates=np.float32([5])).status == 200
+        assert server.op("sum", x="@table", backend="native").out == TABLE.sum() + 5

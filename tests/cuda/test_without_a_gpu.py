@@ -1,11 +1,13 @@
-"""Nothing pretends: without a usable provider, whatever names `ort-cuda` is refused."""
+"""Nothing pretends: without a GPU, whatever names one of its back ends is refused."""
 
 import os
+import sys
 
 import numpy as np
 import pytest
 
 from opserve_kernels import UnsupportedError
+from opserve_kernels._cuda import opening
 from opserve_kernels._ort import cuda
 from opserve_kernels._ort.graph import Graph, Value
 from opserve_kernels._ort.runtime import Provider, onnxruntime, open_session
@@ -16,18 +18,20 @@ from tools.install_cuda import requirements
 NO_GPU = {"CUDA_VISIBLE_DEVICES": "-1"}
 
 
-@pytest.mark.parametrize("command", [["serve", "--port", 0], ["check"]])
-def test_the_commands_exit_with_a_plain_message(command):
-    done = run_cli(*command, "--backend", "ort-cuda", env=os.environ | NO_GPU)
+@pytest.mark.parametrize("backend", ["cuda", "ort-cuda"])
+@pytest.mark.parametrize("command", [["serve", "--port", 0], ["check"], ["check", "unique", "is_empty"]])
+def test_the_commands_exit_with_a_plain_message(command, backend):
+    done = run_cli(*command, "--backend", backend, env=os.environ | NO_GPU)
     assert (done.returncode, done.stdout) == (1, "")
     [message] = done.stderr.splitlines()
     assert "cannot use CUDA" in message
     assert "install" in message or "nvidia-smi" in message
 
 
-def test_requests_are_refused(tmp_path):
+@pytest.mark.parametrize("backend", ["Cuda", "ORT-CUDA"])
+def test_requests_are_refused(tmp_path, backend):
     models.scale(tmp_path / "double.onnx", 2)
-    x, named = np.ones(3, np.float32), {"backend": "ORT-CUDA"}
+    x, named = np.ones(3, np.float32), {"backend": backend}
     with Server("--models", tmp_path, env=NO_GPU) as server:
         version = server.put("t", x).version
         for reply in (
@@ -56,6 +60,12 @@ def test_a_wrong_install_is_named(installed, providers, words, monkeypatch):
         cuda.open_device()
 
 
+def test_a_missing_cupy_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    with pytest.raises(UnsupportedError, match=r"CuPy is not installed.*install_cuda\.py"):
+        opening.open_device()
+
+
 @pytest.mark.filterwarnings("ignore:Specified provider")
 def test_a_provider_that_is_missing_is_an_error_and_not_a_warning():
     model = Graph().serialise({"x": np.dtype("f4")}, Value("x", np.dtype("f4")))
@@ -63,8 +73,9 @@ def test_a_provider_that_is_missing_is_an_error_and_not_a_warning():
         open_session(model, 1, Provider("OpenVINOExecutionProvider", "cpu"))
 
 
-def test_the_install_leaves_the_cpu_wheel_out():
+def test_the_install_has_cupy_and_leaves_the_cpu_wheel_out():
     listed = requirements(["dev", "demo"])
     assert [each.partition(">")[0] for each in listed if "onnxruntime" in each or "opserve" in each] == [
         "onnxruntime-gpu[cuda,cudnn]"
     ]
+    assert any(each.startswith("cupy") for each in requirements([]))

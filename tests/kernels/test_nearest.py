@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -94,10 +95,26 @@ def test_zeros_nans_and_masks():
     assert call("nearest", x=x, queries=[1, 0], mask=x[:, 0] < 1.5, k=4)["indices"].tolist() == [4, 1, 2]
 
 
+@pytest.mark.parametrize("backend", ["native", "emulated", pytest.param("gpu", marks=pytest.mark.cuda)], indirect=True)
+def test_fp64_rows_keep_their_digits_and_their_range(backend):
+    search = partial(call, "nearest", backend=backend, k=2)
+    twins = 1e8 + np.arange(3000.0)[::-1, None] * [1e-3, 0]  # As FP32, they are all one vector.
+    found = search(x=twins, queries=[1e8, 1e8], metric="l2")
+    assert found["indices"].tolist() == [2999, 2998]
+    np.testing.assert_allclose(found["scores"], [0, 1e-6], rtol=1e-4)
+    for scale in (1e-300, 1e-60, 1e60, 1e300):
+        rows = np.tile([-1.0, 0.0], (3000, 1))
+        rows[[1700, 2900]] = [3 * scale, 4 * scale], [scale, 0]
+        for query in ([1, 0], [scale, 0], [1 / scale, 0]):
+            found = search(x=rows, queries=query, metric="cosine")
+            assert (found["indices"].tolist(), found["scores"].tolist()) == ([2900, 1700], [1, np.float32(0.6)])
+        assert search(x=rows, queries=[0, 1 / scale], k=1)["scores"].tolist() == [4]
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        ({"x": np.ones((3, 2))}, "FP64"),
+        ({"x": np.ones((3, 2), np.int32)}, "INT32"),
         ({"x": np.ones(2, np.float32)}, "rows, width"),
         ({"queries": np.ones(2, np.int8)}, "floats or FP32"),
         ({"queries": np.ones((1, 1, 2))}, "count, 2"),

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from opserve_kernels import InvalidArgumentError, call
-from opserve_kernels._backends import kernels_of
+from opserve_kernels._backends import BACKENDS
 from opserve_kernels._catalogue import OPS, VARIANTS
 from opserve_kernels._check import CASE_MAKERS
 from opserve_kernels._check.runner import SMALL_AND_VECTOR_SIZES, THREADED_BYTES, cases, datatypes_of, difference, judge
@@ -17,6 +17,8 @@ from opserve_kernels._machine import set_thread_count
 COMMON = (FP32, INT64, BYTES)
 MOVES_VALUES = {"gather", "gather_nd", "is_empty", "scatter_nd_update", "full", "reshape", "transpose", "unsqueeze"}
 MOVES_VALUES |= {"squeeze", "slice", "shape_of", "take_along_axis"}
+NATIVE_ONLY = {"searchsorted", "unique", "decode_image", "resize", "nms"}
+NOT_IN_GRAPHS = NATIVE_ONLY | {"isin", "nearest"}
 MATRIX = [
     pytest.param(op, dtype, id=f"{op.name}-{NAMES[dtype]}", marks=() if dtype in COMMON else pytest.mark.thorough)
     for op in OPS.values()
@@ -24,20 +26,22 @@ MATRIX = [
 ]
 
 
-def is_native_only(op, dtype):
-    return op.native_only or dtype == BYTES or (dtype in COMPLEX and op.name not in MOVES_VALUES)
+def is_refused_by_ort(op, dtype):
+    return op.name in NOT_IN_GRAPHS or dtype == BYTES or (dtype in COMPLEX and op.name not in MOVES_VALUES)
 
 
+@pytest.mark.parametrize("backend", ["native", "ort-cpu"])  # Those of the GPU have tests of their own.
 @pytest.mark.parametrize(("op", "dtype"), MATRIX)
 def test_op_matches_its_reference(op, dtype, backend):
     sizes = (*SMALL_AND_VECTOR_SIZES * 2, THREADED_BYTES // dtype.itemsize)
     verdict = judge(partial(call, op.name, backend=backend), cases(op, dtype, sizes))
-    lacks_kernels = backend == "ort-cpu" and is_native_only(op, dtype)
+    lacks_kernels = backend == "ort-cpu" and is_refused_by_ort(op, dtype)
     assert verdict.outcome == ("unsupported" if lacks_kernels else "pass"), verdict.detail
 
 
-def test_every_op_has_kernels_and_cases(backend):
-    assert set(kernels_of(backend)) == {name for name, op in OPS.items() if backend == "native" or not op.native_only}
+def test_every_op_has_kernels_and_cases():
+    lacking = {name: OPS.keys() ^ backend.kernels.keys() for name, backend in BACKENDS.items()}
+    assert lacking == {"native": set(), "ort-cpu": NOT_IN_GRAPHS, "ort-cuda": NOT_IN_GRAPHS, "cuda": NATIVE_ONLY}
     assert set(CASE_MAKERS) == set(OPS)
 
 

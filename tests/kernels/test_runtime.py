@@ -131,12 +131,13 @@ print((opserve_kernels.call("equal", x=x, y=x.astype(np.float32)) == ~np.isnan(x
 
 def test_a_responsive_thread_never_compiles():
     code = """
+from opserve_kernels._backends import NATIVE
 from opserve_kernels._catalogue import find_op
 from opserve_kernels._blocking import RESPONSIVE, WouldBlockError, run_within
 from opserve_kernels._engine import bind, check_values, run
 import numpy as np
 def call(op, **arguments):
-    return run(check_values(bind(find_op(op), arguments), 1 << 30), "native")["out"]
+    return run(check_values(bind(find_op(op), arguments), 1 << 30), NATIVE)["out"]
 def attempt(size):
     try:
         return run_within(RESPONSIVE, lambda: call("sum", x=np.ones(size, np.int8)))

@@ -6,16 +6,22 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from opserve_kernels import _backends, call
+from opserve_kernels import call
+from opserve_kernels._backends import ORT_CUDA
+from tests.support.gpus import open_cuda
 from tests.support.stand_in import StandIn
 
 
-@pytest.fixture(scope="module", params=["native", "ort-cpu", "ort-cuda"])
+@pytest.fixture(
+    scope="module", params=["native", "ort-cpu", "ort-cuda", "emulated", pytest.param("gpu", marks=pytest.mark.cuda)]
+)
 def run(request):
     with pytest.MonkeyPatch.context() as patch:
         if request.param == "ort-cuda":
-            patch.setattr(_backends, "_cuda", StandIn())
-        yield partial(call, backend=request.param)
+            patch.setattr(ORT_CUDA, "opened", StandIn())
+        yield partial(
+            call, backend=open_cuda(request.param, patch) if request.param in ("emulated", "gpu") else request.param
+        )
 
 
 def bits(values):

@@ -18,6 +18,7 @@ from opserve._store.budget import Budget, Lease
 from opserve._store.idempotency import IdempotencyRecord, IdempotencyRecords
 from opserve_client import Client, OverloadedError
 from opserve_kernels import OpError, _memory
+from opserve_kernels._backends import NATIVE
 from opserve_kernels._catalogue import OPS, find_op
 from opserve_kernels._check.runner import cases
 from opserve_kernels._datatypes import FP16, FP32, INT64, NAMES
@@ -179,7 +180,7 @@ def uncounted_bytes(work, monkeypatch):
 def test_a_kernel_declares_its_temporaries(op, dtype, monkeypatch):
     def work():
         with suppress(OpError):
-            run(check_values(bind(find_op(op.name), arguments), 1 << 40), "native")
+            run(check_values(bind(find_op(op.name), arguments), 1 << 40), NATIVE)
 
     monkeypatch.setattr(_memory, "_pool", _memory._Pool())
     _memory.set_pool_limit(0)

@@ -41,6 +41,8 @@ def test_the_walk_through_gives_a_working_op(tmp_path):
 
     assert "native: 15 pass, 0 unsupported, 0 wrong" in run(*OPSERVE, "check", "count_nonzero")
     assert "13 pass, 2 unsupported, 0 wrong" in run(*OPSERVE, "check", "count_nonzero", "--backend", "ort-cpu")
+    emulated = sys.executable, "-m", "tools.emulated_cuda"
+    assert "13 pass, 2 unsupported, 0 wrong" in run(*emulated, "check", "count_nonzero", "--backend", "cuda")
     run(sys.executable, "-m", "tools.generate")
     for check in (["ruff", "check"], ["ruff", "format", "--check"], ["mypy"]):
         run(sys.executable, "-m", *check, "kernels")

@@ -3,9 +3,7 @@ import subprocess
 import sys
 
 import pytest
-from huggingface_hub import hf_hub_download
 
-from examples import minilm
 from tools.generate import ROOT
 
 
@@ -15,16 +13,8 @@ def output_of(example):
     return done.stdout
 
 
-@pytest.fixture
-def _minilm():
-    try:
-        hf_hub_download(minilm.REPOSITORY, "onnx/model.onnx")
-    except Exception as error:
-        pytest.skip(f"{minilm.REPOSITORY} cannot be downloaded: {type(error).__name__}")
-
-
 @pytest.mark.download
-@pytest.mark.usefixtures("_minilm")
+@pytest.mark.usefixtures("minilm_is_at_hand")
 @pytest.mark.thorough
 def test_nearest_sentence():
     output = output_of("nearest_sentence")
@@ -37,7 +27,7 @@ def test_nearest_sentence():
 
 
 @pytest.mark.download
-@pytest.mark.usefixtures("_minilm")
+@pytest.mark.usefixtures("minilm_is_at_hand")
 @pytest.mark.thorough
 def test_semantic_search():
     before, after = output_of("semantic_search").split("After deleting")

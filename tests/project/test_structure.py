@@ -45,7 +45,10 @@ def test_what_is_imported_is_declared(project, folders):
     extras = (each for name, each in declaration.get("optional-dependencies", {}).items() if name != "dev")
     dependencies = [*declaration["dependencies"], *(each for extra in extras for each in extra)]
     names = (Requirement(each).name.replace("-", "_") for each in dependencies)
-    declared = {{"grpcio": "grpc", "pillow": "PIL", "protobuf": "google"}.get(name, name) for name in names}
+    declared = {
+        {"cupy_cuda13x": "cupy", "grpcio": "grpc", "pillow": "PIL", "protobuf": "google"}.get(name, name)
+        for name in names
+    }
     imported = {name for folder in folders for name in imports(folder) if not name.startswith("opserve")}
     assert imported - sys.stdlib_module_names <= declared
 

@@ -7,7 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 from opserve._cli import main
-from opserve_kernels._backends import kernels_of
+from opserve_kernels._backends import ORT_CPU
 from tests.support.server import OPSERVE, Server, run_cli
 
 
@@ -39,7 +39,7 @@ def test_call(server, tmp_path):
 def test_check_reports_each_outcome(monkeypatch):
     done = invoke("check", "--backend", "ort-cpu", "segment_sum")
     assert (done.exit_code, done.output.splitlines()[-1]) == (0, "ort-cpu: 12 pass, 2 unsupported, 0 wrong")
-    monkeypatch.setitem(kernels_of("ort-cpu"), "is_empty", lambda out, x: out.fill(True))
+    monkeypatch.setitem(ORT_CPU.kernels, "is_empty", lambda out, x: out.fill(True))
     done = invoke("check", "--backend", "ort-cpu", "is_empty")
     assert (done.exit_code, "wrong on FP32" in done.output) == (1, True)
 

@@ -1,4 +1,4 @@
-"""A stand-in for the GPU: the CPU provider, behind the same `Device`, on the graphs that CUDA gets.
+"""A stand-in for the GPU: the CPU provider, behind the same `OrtDevice`, on the graphs that CUDA gets.
 
 It refuses the nodes that CUDA lacks or gets wrong, and repeats CUDA's known fault with infinities.
 """
@@ -7,9 +7,9 @@ import os
 
 import numpy as np
 
-from opserve_kernels import _backends
+from opserve_kernels._backends import ORT_CUDA
 from opserve_kernels._ort.cuda_graph import CudaGraph
-from opserve_kernels._ort.device import Device
+from opserve_kernels._ort.device import OrtDevice
 from opserve_kernels._ort.graph import Graph
 from opserve_kernels._ort.runtime import CPU
 
@@ -52,7 +52,7 @@ def _illegal_access():
     raise RuntimeError("CUDA failure 700: an illegal memory access was encountered")
 
 
-class StandIn(Device):
+class StandIn(OrtDevice):
     """It notes each download's size, and has no room for a result of 77,777 bytes. One of `FATAL_BYTES` breaks it."""
 
     def __init__(self):
@@ -77,5 +77,5 @@ class StandIn(Device):
 if __name__ == "__main__":
     from opserve._cli import main
 
-    _backends._cuda = StandIn()
+    ORT_CUDA.opened = StandIn()
     main()

@@ -17,13 +17,13 @@ import os, sys, time
 from opserve._cli import main
 from opserve._core import searches
 
-def search_together(asked, real=searches.search_together):
+def run_searches(asked, backend, real=searches.run_searches):
     print("pass for", len(asked), file=sys.stderr, flush=True)
     while os.path.exists(os.environ["HOLD"]):
         time.sleep(0.005)
-    return real(asked)
+    return real(asked, backend)
 
-searches.search_together = search_together
+searches.run_searches = run_searches
 main()
 """
 RNG = np.random.default_rng(0)
@@ -74,12 +74,13 @@ def test_waiting_searches_share_a_pass_and_each_gets_its_own_answer(tmp_path):
             first = callers.submit(ways[0], *asked[0])
             wait_until(lambda passes=passes: server.log.count("pass for") > passes)
             rest = [callers.submit(ways[arguments[0] % len(ways)], *arguments) for arguments in asked]
-            server.wait_for("requests_queued", len(asked))
+            waiting = sum(mask is None or bool(mask.any()) for mask in masks)  # If no row passes, no pass is needed.
+            server.wait_for("requests_queued", waiting)
             hold.unlink()
             assert [each.result() for each in (first, *rest)] == [
                 best(QUERIES[at], k, mask) for at, k, mask in (asked[0], *asked)
             ]
-            assert re.findall(r"pass for (\d+)", server.log)[passes:] == ["1", str(len(asked))]
+            assert re.findall(r"pass for (\d+)", server.log)[passes:] == ["1", str(waiting)]
 
 
 def fused_and_not(server, x, y, transpose_y, **settings):

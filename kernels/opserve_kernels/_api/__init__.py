@@ -5,7 +5,7 @@ tensors, or lets the server bound the time and the memory that a thread spends.
 """
 
 from opserve_kernels._arguments import check_given, with_declared_names
-from opserve_kernels._backends import BACKENDS, NATIVE, ORT_CPU, ORT_CUDA, backend_named, cuda_device, device_failure
+from opserve_kernels._backends import BACKENDS, NATIVE, ORT_CPU, ORT_CUDA, Backend, backend_named, device_failure
 from opserve_kernels._blocking import RESPONSIVE, TEXT_COST, Allowance, WouldBlockError, may_block, may_scan, run_within
 from opserve_kernels._call import call
 from opserve_kernels._catalogue import FAMILIES, OPS, VARIANTS, find_op
@@ -45,6 +45,7 @@ from opserve_kernels._datatypes import (
     Shape,
     names_of,
 )
+from opserve_kernels._device import Device, ProgrammableDevice
 from opserve_kernels._engine import BoundOp, bind, check_fits, check_results_fit, check_values, run
 from opserve_kernels._errors import (
     DatatypeError,
@@ -57,5 +58,6 @@ from opserve_kernels._errors import (
 )
 from opserve_kernels._machine import set_thread_count, spinning_thread_count, usable_cores, usable_memory
 from opserve_kernels._memory import DEFAULT_LIMIT, charge_memory, empty, meter, set_pool_limit
-from opserve_kernels._placement import on_host
+from opserve_kernels._placement import device_of, on_host
 from opserve_kernels._row_updates import RowWrite, preview
+from opserve_kernels._value_checks import PendingCheck, check_indices

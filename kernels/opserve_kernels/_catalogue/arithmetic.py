@@ -1,13 +1,19 @@
 """Arithmetic glue ops, which prepare a model's output for a core op."""
 
-from collections.abc import Callable, Mapping
 from functools import partial
 
-import numpy as np
-
-from opserve_kernels._blocking import may_scan
 from opserve_kernels._catalogue.axes import broadcast, mixed_type, normal_axis, result_type
-from opserve_kernels._catalogue.declaration import Op, Plan, ScalarRule, Tensor, TensorOrSpec, TensorSpec
+from opserve_kernels._catalogue.declaration import (
+    Nonzero,
+    NotNegative,
+    Op,
+    Plan,
+    ScalarRule,
+    Tensor,
+    TensorOrSpec,
+    TensorSpec,
+    ValueRule,
+)
 from opserve_kernels._catalogue.parameters import BOOLEAN, INTEGER, Parameter
 from opserve_kernels._datatypes import (
     BOOL,
@@ -16,10 +22,8 @@ from opserve_kernels._datatypes import (
     INTEGERS,
     NAMES,
     ORDERED,
-    Array,
     DType,
     component,
-    unsigned_like,
 )
 from opserve_kernels._errors import DatatypeError, InvalidArgumentError
 from opserve_kernels._layout import around
@@ -31,24 +35,10 @@ def _float_type(name: str, x: TensorOrSpec, y: TensorOrSpec) -> DType:
     return dtype
 
 
-def _refuse_y(
-    find: Callable[[Array], np.intp], is_wrong: Callable[[int], bool], why: str, tensors: Mapping[str, Array]
-) -> None:
-    if (y := tensors["y"]).size:
-        may_scan(4 * y.nbytes)
-        if is_wrong(y[at := np.unravel_index(find(y), y.shape)]):
-            raise InvalidArgumentError(f"y{list(map(int, at))} is {y[at]}, and {why}; cast x or y to a float first")
-
-
-def _first_zero(y: Array) -> np.intp:
-    return y.view(unsigned_like(y.dtype)).argmin()
-
-
-_NONZERO = partial(_refuse_y, _first_zero, lambda value: value == 0, "an integer cannot be divided by zero")
-_INTEGER_CHECKS = {
-    "remainder": _NONZERO,
-    "floor_divide": _NONZERO,
-    "pow": partial(_refuse_y, np.argmin, lambda value: value < 0, "an integer has no negative power"),
+_INTEGER_RULES: dict[str, ValueRule] = {
+    "remainder": Nonzero("y"),
+    "floor_divide": Nonzero("y"),
+    "pow": NotNegative("y"),
 }
 
 
@@ -56,10 +46,10 @@ def _arithmetic_rule(name: str, x: TensorOrSpec, y: TensorOrSpec) -> Plan:
     dtype = _float_type(name, x, y) if name == "divide" else result_type(x, y)
     if name == "subtract" and dtype == BOOL:
         raise DatatypeError("subtract does not take two BOOL tensors; cast them, or use logical_xor")
-    if name in _INTEGER_CHECKS and dtype == BOOL:
+    if name in _INTEGER_RULES and dtype == BOOL:
         raise DatatypeError(f"{name} does not take two BOOL tensors; cast them first")
-    check = _INTEGER_CHECKS.get(name) if dtype in INTEGERS else None
-    return Plan(TensorSpec(dtype, broadcast(x.shape, y.shape)), check_values=check)
+    rules = (_INTEGER_RULES[name],) if name in _INTEGER_RULES and dtype in INTEGERS else ()
+    return Plan(TensorSpec(dtype, broadcast(x.shape, y.shape)), bounds=rules)
 
 
 def _clip_rule(x: TensorOrSpec, **limits: TensorOrSpec) -> Plan:

@@ -85,16 +85,30 @@ class Fits(NamedTuple):
     dtype: DType
 
 
+class Nonzero(NamedTuple):
+    """A rule for a tensor of integers that are divided by."""
+
+    tensor: str
+
+
+class NotNegative(NamedTuple):
+    """A rule for a tensor of integers that are exponents."""
+
+    tensor: str
+
+
+ValueRule: TypeAlias = Bounds | Offsets | Fits | Nonzero | NotNegative
+
+
 class Plan(NamedTuple):
     """What a shape rule returns for a valid call: the result's type and shape, and how to check and compute it."""
 
     out: TensorSpec
     settings: Mapping[str, Any] = {}  # The kernel gets these normalised parameters.
-    bounds: tuple[Bounds | Offsets | Fits, ...] = ()
+    bounds: tuple[ValueRule, ...] = ()
     constant: float | None = None  # If the op has no values to read, this fills the result and no kernel runs.
     # If the op works through a tensor larger than its result, that must fit in memory too, which limits the run time.
     intermediate: TensorSpec | None = None
-    check_values: Callable[[Mapping[str, Array]], None] | None = None  # This runs any other check on the values.
     extra_outputs: tuple[TensorSpec, ...] = ()  # These follow `out` in an op with several outputs.
 
 
@@ -125,7 +139,6 @@ class Op:
     outputs: tuple[str, ...] = field(default=("out",), kw_only=True)
     mutates: str | None = None  # Naming a tensor gives the op a variant, ending in "_", whose result replaces it.
     row_update: RowUpdate | None = None
-    native_only: bool = False
     false_friends: Mapping[str, str] = field(default_factory=dict)  # Each of these names is refused, with its advice.
 
     @property

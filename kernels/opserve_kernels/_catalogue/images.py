@@ -75,7 +75,6 @@ OPS = (
             _RESAMPLE,
         ),
         _decode_rule,
-        native_only=True,
         example={"x": [_RED_DOT], "size": [1, 2]},
     ),
     Op(
@@ -84,7 +83,6 @@ OPS = (
         (Tensor("x", ORDERED),),
         (_SIZE, _RESAMPLE),
         _resize_rule,
-        native_only=True,
         example={"x": [[[[0.0], [4.0]]]], "size": [1, 4]},
     ),
     Op(
@@ -97,7 +95,6 @@ OPS = (
             Parameter("max_boxes", INTEGER, None, "The most boxes to keep. Absent: all."),
         ),
         _nms_rule,
-        native_only=True,
         example={
             "boxes": [[0.0, 0.0, 4.0, 4.0], [0.0, 1.0, 4.0, 4.0], [5.0, 5.0, 6.0, 6.0]],
             "scores": [0.8, 0.9, 0.3],

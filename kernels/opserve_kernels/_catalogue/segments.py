@@ -9,6 +9,7 @@ from opserve_kernels._catalogue.parameters import INTEGER, Parameter, datatype_a
 from opserve_kernels._catalogue.reductions import require_exact_mean
 from opserve_kernels._datatypes import BOOL, COMPLEX, EVERY, FLOATS, INTEGERS, NAMES, ORDERED, DType, exact_common_type
 from opserve_kernels._errors import DatatypeError, InvalidArgumentError
+from opserve_kernels._placement import largest
 
 _ANY_ID = 2**63 - 1
 
@@ -46,7 +47,7 @@ def segment_rule(
         if isinstance(segment_ids, TensorSpec):
             num_segments = UNKNOWN
         else:
-            num_segments = max(int(np.max(segment_ids)) + 1, 0) if data.shape[0] else 0
+            num_segments = max(largest(segment_ids) + 1, 0) if data.shape[0] else 0
     if mode == "mean":
         require_exact_mean(data.dtype, data.shape[0])
     return Plan(

@@ -26,7 +26,6 @@ OPS = (
         _PAIR,
         (),
         lambda x, y: Plan(TensorSpec(BOOL, x.shape)),
-        native_only=True,
         example={"x": [1, 2, 3], "y": [3, 1]},
     ),
     Op(
@@ -35,7 +34,6 @@ OPS = (
         _PAIR,
         (Parameter("side", word_among("left", "right"), "left", "The side of its equals that a value goes to."),),
         _searchsorted_rule,
-        native_only=True,
         example={"x": [1.0, 3.0, 5.0], "y": [3.0, 6.0]},
     ),
     Op(
@@ -45,7 +43,6 @@ OPS = (
         (),
         _unique_rule,
         outputs=("values", "inverse", "counts"),
-        native_only=True,
         example={"x": [7, 3, 7]},
     ),
 )

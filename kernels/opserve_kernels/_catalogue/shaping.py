@@ -2,8 +2,6 @@
 
 import math
 
-import numpy as np
-
 from opserve_kernels._catalogue.arithmetic import operands
 from opserve_kernels._catalogue.axes import normal_axis, result_type
 from opserve_kernels._catalogue.declaration import UNKNOWN, Fits, Op, Plan, ScalarRule, Tensor, TensorOrSpec, TensorSpec
@@ -11,6 +9,7 @@ from opserve_kernels._catalogue.numbers import Number, number_as_tensor
 from opserve_kernels._catalogue.parameters import INTEGER, INTEGER_LIST, NUMBER, Parameter, datatype_among
 from opserve_kernels._datatypes import EVERY, INEXACT, INT64, INTEGERS, DType, Shape
 from opserve_kernels._errors import InvalidArgumentError
+from opserve_kernels._placement import count_nonzero
 
 
 def _concat_rule(x: TensorOrSpec, y: TensorOrSpec, axis: int) -> Plan:
@@ -93,7 +92,7 @@ def _pad_rule(x: TensorOrSpec, before: Shape | None, after: Shape | None, value:
 
 
 def _nonzero_rule(x: TensorOrSpec) -> Plan:
-    return Plan(TensorSpec(INT64, (UNKNOWN if isinstance(x, TensorSpec) else int(np.count_nonzero(x)), len(x.shape))))
+    return Plan(TensorSpec(INT64, (UNKNOWN if isinstance(x, TensorSpec) else count_nonzero(x), len(x.shape))))
 
 
 _X = (Tensor("x"),)

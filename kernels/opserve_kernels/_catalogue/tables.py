@@ -1,7 +1,5 @@
 """Ops for embedding tables."""
 
-import numpy as np
-
 from opserve_kernels._catalogue.axes import require_one_datatype
 from opserve_kernels._catalogue.declaration import (
     UNKNOWN,
@@ -19,12 +17,10 @@ from opserve_kernels._catalogue.indexing import INDEX, TABLE, scatter_onto_rule
 from opserve_kernels._catalogue.parameters import INTEGER, Parameter, word_among
 from opserve_kernels._catalogue.segments import OUTPUT_DTYPE, segment_rule, widened_type
 from opserve_kernels._datatypes import (
-    BF16,
     BOOL,
     COMPLEX,
     EVERY,
     FLOATS,
-    FP16,
     FP32,
     FP64,
     INT8,
@@ -35,6 +31,7 @@ from opserve_kernels._datatypes import (
     DType,
 )
 from opserve_kernels._errors import DatatypeError, InvalidArgumentError
+from opserve_kernels._placement import count_nonzero
 
 
 def _bag_count(bags: int, num_segments: int | None, source: str) -> int:
@@ -104,12 +101,12 @@ def _nearest_rule(
         raise InvalidArgumentError(f"mask must have shape [{rows}], one for each row, not {list(mask.shape)}")
     if k < 0:
         raise InvalidArgumentError(f"k must not be negative, but is {k}")
-    passing = UNKNOWN if isinstance(mask, TensorSpec) else rows if mask is None else int(np.count_nonzero(mask))
+    passing = UNKNOWN if isinstance(mask, TensorSpec) else rows if mask is None else count_nonzero(mask)
     shape = (*queries.shape[:-1], min(k, passing))
     return Plan(TensorSpec(FP32, shape), {"metric": metric}, extra_outputs=(TensorSpec(INT64, shape),))
 
 
-_SEARCHED = frozenset({FP32, FP16, BF16, INT8, UINT8})
+_SEARCHED = FLOATS | {INT8, UINT8}
 OPS = (
     Op(
         "embedding_bag",
@@ -145,7 +142,7 @@ OPS = (
         "The k rows of x that score best for each query, of those that the mask lets through, best first.",
         (
             Tensor("x", _SEARCHED, list_type=FP32),
-            Tensor("queries", FLOATS | _SEARCHED, list_type=FP64),
+            Tensor("queries", _SEARCHED, list_type=FP64),
             Tensor("mask", frozenset({BOOL}), optional=True),
         ),
         (
@@ -154,7 +151,6 @@ OPS = (
         ),
         _nearest_rule,
         outputs=("scores", "indices"),
-        native_only=True,
         example={"x": TABLE, "queries": [1.0, -1.0], "k": 2},
     ),
 )

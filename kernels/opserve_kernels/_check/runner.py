@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opserve_kernels._backends import NATIVE, ORT_CUDA
+from opserve_kernels._backends import NATIVE, Backend
 from opserve_kernels._catalogue.declaration import Op
 from opserve_kernels._check import CASE_MAKERS
 from opserve_kernels._check.case import Case, widened
@@ -26,12 +26,12 @@ def datatypes_of(op: Op) -> list[DType]:
     return [dtype for dtype in NAMES if dtype in op.datatypes]
 
 
-def cases(op: Op, dtype: DType, sizes: Sequence[int], seed: int = 0, backend: str = NATIVE) -> Iterator[Case]:
+def cases(op: Op, dtype: DType, sizes: Sequence[int], seed: int = 0, backend: Backend = NATIVE) -> Iterator[Case]:
     rng = np.random.default_rng([seed, zlib.crc32(f"{op.name} {NAMES[dtype]} {sizes}".encode())])
     for size in sizes:
         with np.errstate(all="ignore"):
             case = CASE_MAKERS[op.name](rng, dtype, size)
-        yield case._replace(tolerance=case.tolerance + case.reordering) if backend == ORT_CUDA else case
+        yield case if backend.adds_in_order else case._replace(tolerance=case.tolerance + case.reordering)
 
 
 def difference(got: Array, expected: Array, tolerance: Array | float = 0.0) -> str | None:

@@ -1,4 +1,4 @@
-"""Checks every index, and every float that becomes an integer, before a kernel of any back end uses it."""
+"""Checks on the host the values that have a rule, such as indices, and words the error for every back end."""
 
 from contextlib import suppress
 from functools import lru_cache
@@ -6,8 +6,8 @@ from functools import lru_cache
 import numpy as np
 
 from opserve_kernels._blocking import may_scan
-from opserve_kernels._catalogue.declaration import Bounds, Fits, Offsets
-from opserve_kernels._datatypes import INT64, NAMES, UINT64, Array, DType, Shape, working_type
+from opserve_kernels._catalogue.declaration import Bounds, Fits, Nonzero, NotNegative, Offsets, ValueRule
+from opserve_kernels._datatypes import INT64, NAMES, UINT64, Array, DType, Shape, unsigned_like, working_type
 from opserve_kernels._errors import InvalidArgumentError
 from opserve_kernels._memory import charge_memory
 from opserve_kernels._native.jit import INT, Loop, reads, specialised, stored
@@ -62,22 +62,41 @@ def _range_loop(dtype: DType) -> Loop:
     return Loop(find_unfit, (reads(dtype), reads(working_type(dtype))))
 
 
-def _check_fits(x: Array, rule: Fits) -> None:
-    real, ends = working_type(x.dtype), np.iinfo(rule.dtype)
+def limits_of(dtype: DType, rule: Fits) -> Array:
+    """Return the two floats that a value of `dtype` must lie strictly between."""
+    real, ends = working_type(dtype), np.iinfo(rule.dtype)
     lowest = real.type(ends.min)
-    limits = np.array([min(lowest - 1, np.nextafter(lowest, real.type(-np.inf))), ends.max + 1], real)
+    return np.array([min(lowest - 1, np.nextafter(lowest, real.type(-np.inf))), ends.max + 1], real)
+
+
+def _check_fits(x: Array, rule: Fits) -> None:
+    limits = limits_of(x.dtype, rule)
     if x.size > SMALL and x.flags.c_contiguous:
         with suppress(RuntimeError):
             parallel_for(_range_loop(x.dtype), x.size, x.nbytes, stored(x).ravel(), limits)
             return
     may_scan(32 * x.size)
     for first in range(0, x.size, _STRIP):
-        strip = x.flat[first : first + _STRIP].astype(real)
+        strip = x.flat[first : first + _STRIP].astype(limits.dtype)
         if not (fit := (strip > limits[0]) & (strip < limits[1])).all():
             at = np.unravel_index(first + fit.argmin(), x.shape)
             raise InvalidArgumentError(
                 f"{rule.tensor}{[*map(int, at)]} is {x[at]}, which does not fit {NAMES[rule.dtype]}"
             )
+
+
+def _check_integers(values: Array, rule: Nonzero | NotNegative) -> None:
+    if not values.size:
+        return
+    may_scan(4 * values.nbytes)
+    is_divisor = isinstance(rule, Nonzero)
+    ordered = values.view(unsigned_like(values.dtype)) if is_divisor else values
+    at = np.unravel_index(ordered.argmin(), values.shape)
+    if values[at] == 0 if is_divisor else values[at] < 0:
+        why = "an integer cannot be divided by zero" if is_divisor else "an integer has no negative power"
+        raise InvalidArgumentError(
+            f"{rule.tensor}{[*map(int, at)]} is {values[at]}, and {why}; cast x or y to a float first"
+        )
 
 
 def usual_indices(name: str, indices: Array) -> Array:
@@ -112,7 +131,10 @@ def _first_misplaced(offsets: Array, rule: Offsets) -> str:
     return f"{rule.tensor}[{at}] is {offsets[at]}, outside [{offsets[at - 1]}, {rule.length}]"
 
 
-def check_bounds(indices: Array, rule: Bounds | Offsets | Fits) -> None:
+def check_bounds(indices: Array, rule: ValueRule) -> None:
+    if isinstance(rule, Nonzero | NotNegative):
+        _check_integers(indices, rule)
+        return
     if isinstance(rule, Fits):
         _check_fits(indices.real, rule)
         return

@@ -14,6 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from opserve_kernels._code_files import cache_folders
 from opserve_kernels._native import disk_cache
 from opserve_kernels._native.cpus import Cpu, this_cpu
 from opserve_kernels._native.jit import Specialisation
@@ -27,7 +28,7 @@ class CompilerProcess:
 
     def __init__(self, cpu: Cpu | None = None, folder: Path | None = None) -> None:
         """Compile for `cpu` into `folder`, or by default for this machine into its cache."""
-        self._cpu, self._folders = cpu, [folder] if folder else disk_cache.cache_folders()
+        self._cpu, self._folders = cpu, [folder] if folder else cache_folders()
         self._requests: queue.SimpleQueue[tuple[Specialisation, Future[bytes | None]]] = queue.SimpleQueue()
         self._process: subprocess.Popen[bytes] | None = None
         self.unsaved = 0

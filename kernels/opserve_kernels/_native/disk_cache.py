@@ -4,11 +4,8 @@ Numba's own cache misses edits to other source files, and two processes that fil
 """
 
 import ast
-import contextlib
 import hashlib
-import os
 import sys
-import uuid
 from collections.abc import Iterable, Iterator
 from functools import cache
 from importlib.util import resolve_name
@@ -17,6 +14,7 @@ from pathlib import Path
 import numba
 import numpy as np
 
+from opserve_kernels._code_files import cache_folders, read_code, write_code
 from opserve_kernels._native.cpus import Cpu, portable_cpus_for, this_cpu
 
 _PACKAGE = Path(__file__).parents[1]
@@ -25,7 +23,6 @@ _SOURCES = {
     ".".join(path.relative_to(_PACKAGE.parent).with_suffix("").parts): path.read_bytes()
     for path in _PACKAGE.rglob("*.py")
 }
-_CHECKSUM_BYTES = 32
 PORTABLE_FOLDER = _PACKAGE / "_native/__pycache__/portable"
 
 
@@ -57,26 +54,12 @@ def build_digest(module: str) -> bytes:
     return hashlib.sha256(repr((sources, settings)).encode()).digest()
 
 
-def cache_folders() -> list[Path]:
-    """Return where this machine's loops may be kept. The first one that can be written is used."""
-    if chosen := os.environ.get("NUMBA_CACHE_DIR"):
-        return [Path(chosen, "opserve")]
-    users = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111  This needs no home.
-    return [_PACKAGE / "_native/__pycache__", Path(users, "opserve")]
-
-
 def _file_name(name: str, cpu: Cpu) -> str:
     return f"{name}.{hashlib.sha256(repr(tuple(cpu)).encode()).hexdigest()[:12]}.nbc"
 
 
 def load(name: str, cpu: Cpu, folders: Iterable[Path]) -> bytes | None:
-    """Return a loop's code for a CPU. A file that is cut short or damaged counts as missing."""
-    for folder in folders:
-        with contextlib.suppress(OSError):
-            data = (folder / _file_name(name, cpu)).read_bytes()
-            if hashlib.sha256(data[_CHECKSUM_BYTES:]).digest() == data[:_CHECKSUM_BYTES]:
-                return data[_CHECKSUM_BYTES:]
-    return None
+    return read_code(_file_name(name, cpu), folders)
 
 
 def load_best(name: str) -> bytes | None:
@@ -86,15 +69,4 @@ def load_best(name: str) -> bytes | None:
 
 
 def save(name: str, cpu: Cpu, folders: Iterable[Path], code: bytes) -> bool:
-    """Return whether some folder took the code. If none did, that costs the next start time, and fails no request."""
-    for folder in folders:
-        staged = folder / f"{name}.{uuid.uuid4().hex}"
-        with contextlib.suppress(OSError):
-            folder.mkdir(parents=True, exist_ok=True)
-            try:
-                staged.write_bytes(hashlib.sha256(code).digest() + code)
-                staged.replace(folder / _file_name(name, cpu))
-                return True
-            finally:
-                staged.unlink(missing_ok=True)
-    return False
+    return write_code(_file_name(name, cpu), folders, code)

@@ -15,6 +15,7 @@ from numba.core import serialize
 from numba.core.compiler import CompileResult
 
 from opserve_kernels._blocking import may_block, result_of
+from opserve_kernels._code_files import cache_folders
 from opserve_kernels._datatypes import BOOL, HALVES, INT16, UINT8, Array, DType
 from opserve_kernels._forking import no_fork
 from opserve_kernels._native import disk_cache
@@ -140,7 +141,7 @@ def _load_or_compile(wanted: Specialisation) -> Compiled:
     with no_fork:
         compiled, code = wanted.compile(found or b"")
     if not found:
-        disk_cache.save(wanted.name, this_cpu(), disk_cache.cache_folders(), code)
+        disk_cache.save(wanted.name, this_cpu(), cache_folders(), code)
     return compiled
 
 

@@ -10,13 +10,14 @@ from opserve_kernels._native.bags import embedding_bag
 from opserve_kernels._native.cumsum import cumsum
 from opserve_kernels._native.maps import map_binary, map_unary
 from opserve_kernels._native.matmul import matmul
-from opserve_kernels._native.nearest import nearest
+from opserve_kernels._native.nearest import search_together
 from opserve_kernels._native.nms import nms
 from opserve_kernels._native.reduce import reduce
 from opserve_kernels._native.search import search
 from opserve_kernels._native.segment import segment
 from opserve_kernels._native.softmax import along_axis, segment_softmax
 from opserve_kernels._native.top_k import top_k
+from opserve_kernels._search import search_alone
 
 
 def _binary(make_step: Callable[..., Any], operation: Callable[[Any, Any], Any]) -> Callable[..., None]:
@@ -51,7 +52,7 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "scatter_nd_add": scatter.scatter_nd_add,
     "embedding_bag": embedding_bag,
     "scatter_nd_update": scatter.scatter_nd_update,
-    "nearest": nearest,
+    "nearest": partial(search_alone, search_together),
     "full": filling.full,
     "top_k": top_k,
     "take_along_axis": gather.take_along_axis,

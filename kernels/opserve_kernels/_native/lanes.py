@@ -6,7 +6,7 @@ import numba
 from llvmlite import ir
 from numba.extending import models, register_model
 
-from opserve_kernels._datatypes import BF16, FP16, FP32, INT8, UINT8, DType
+from opserve_kernels._datatypes import BF16, FP16, FP32, FP64, INT8, UINT8, DType
 from opserve_kernels._native.intrinsics import call_llvm, define, has_fp16_conversion
 from opserve_kernels._native.jit import Compiled
 
@@ -52,11 +52,13 @@ def load_first(builder: Any, source: Any, elements: Any) -> Any:
 
 
 def as_floats(builder: Any, stored: Any, dtype: DType) -> Any:
-    """Widen a vector of stored FP32, FP16, BF16, INT8 or UINT8 elements to FP32."""
+    """Convert a vector of stored floats, INT8 or UINT8 elements to FP32."""
     count = stored.type.count
     floats, words = ir.VectorType(ir.FloatType(), count), ir.VectorType(_INT32, count)
     if dtype == FP32:
         return stored
+    if dtype == FP64:
+        return builder.fptrunc(stored, floats)
     if dtype in (INT8, UINT8):
         return (builder.sitofp if dtype == INT8 else builder.uitofp)(stored, floats)
     if dtype == BF16:

@@ -1,14 +1,13 @@
 """The `nearest` kernel. Several searches of the same rows can share its one pass over them."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from opserve_kernels._blocking import may_scan
-from opserve_kernels._datatypes import BOOL, FP32, FP64, INT8, INT16, INT32, INT64, INTEGERS, UINT64, Array, DType
-from opserve_kernels._errors import TooLargeError
+from opserve_kernels._datatypes import BOOL, FP64, INT8, INT16, INT32, INT64, UINT64, Array
 from opserve_kernels._layout import as_rows
 from opserve_kernels._machine import thread_count
 from opserve_kernels._memory import charge_memory, empty
@@ -17,8 +16,8 @@ from opserve_kernels._native.dot_tiles import BLOCK_ROWS, Tiling, pace_of, tilin
 from opserve_kernels._native.jit import stored
 from opserve_kernels._native.pool import parallel_for
 from opserve_kernels._native.score_bounds import COSINE, DOT, L2
+from opserve_kernels._search import Search, rows_to_read
 
-MAX_PRODUCTS = 1 << 46  # Nothing stops a kernel, and this many take some minutes. A row counts as at least 64.
 _METRICS = {"dot": DOT, "cosine": COSINE, "l2": L2}
 _PARTS_PER_THREAD = 8
 _MAX_HEAP_ENTRIES = 1 << 21
@@ -29,45 +28,15 @@ _INTEGER_UNIT = 32000  # A unit query is scaled to this length before it is roun
 _NO_LABELS, _NO_MASK = np.empty(0, INT64), np.empty(0, BOOL)
 
 
-class Search(NamedTuple):
-    """The arguments of `nearest`, checked, and what a keyed table or a fused `top_k` adds to them."""
-
-    x: Array
-    queries: Array
-    k: int
-    metric: str
-    mask: Array | None = None
-    labels: Array | None = None  # Each row has one, of 64 bits. They are returned, and break ties, in place of indices.
-    score_type: DType = FP32
-    nan_first: bool = False
-    gives_ranked: bool = False  # The scores come in `ranked_type`, not FP32, so that results can be merged exactly.
-
-    @property
-    def query_count(self) -> int:
-        return math.prod(self.queries.shape[:-1])
-
-    @property
-    def ranked_type(self) -> DType:
-        """Return the type in which scores are compared. Whole numbers stay exact, even where FP32 would tie."""
-        is_whole = self.queries.dtype in INTEGERS and self.x.dtype in INTEGERS and self.metric != "cosine"
-        return FP64 if is_whole else self.score_type
-
-    @property
-    def kind(self) -> Hashable:
-        """Return a value that is equal for searches which can share a pass."""
-        rows = self.x.__array_interface__["data"][0], self.x.shape, self.x.dtype, self.labels is None
-        return rows, self.metric, self.ranked_type, self.nan_first, self.gives_ranked, max(self.k, 16).bit_length() // 4
-
-    @property
-    def nbytes(self) -> int:
-        """Return about how much memory the search adds to a pass."""
-        heaps = 16 * _part_count(len(self.x), self.k) + 24
-        masks = 0 if self.mask is None else 2 * self.mask.size
-        return 40 * self.queries.size + self.query_count * min(self.k, len(self.x)) * heaps + masks
-
-
 def _part_count(rows: int, k: int) -> int:
     return max(min(thread_count() * _PARTS_PER_THREAD, rows // max(16 * k, 256)), 1)
+
+
+def pass_bytes(search: Search) -> int:
+    """Return about how much memory a search adds to a shared pass."""
+    heaps = 16 * _part_count(len(search.x), search.k) + 24
+    masks = 0 if search.mask is None else 2 * search.mask.size
+    return 40 * search.queries.size + search.query_count * search.k * heaps + masks
 
 
 def _error_of(tiling: Tiling, width: int) -> float:
@@ -75,6 +44,13 @@ def _error_of(tiling: Tiling, width: int) -> float:
     if tiling.query_type != INT16:  # Each of at least eight lanes adds up its share of the terms.
         return (width / 8 + 32) * 2.0**-22
     return (math.sqrt(width) / 2 + 1) / _INTEGER_UNIT
+
+
+def _bring_into_range(queries: Array) -> None:
+    """Scale the queries whose squares would overflow or vanish. That changes no cosine."""
+    squares = np.einsum("ij,ij->i", queries, queries)
+    queries[squares > loops.HUGE_SQUARES] /= loops.RESCALING
+    queries[squares < loops.TINY_SQUARES] *= loops.RESCALING
 
 
 def _prepare(queries: Array, metric: str, tiling: Tiling, error: float) -> tuple[Array, Array]:
@@ -129,6 +105,8 @@ def _scan(search: Search, masks: _Masks, queries: Array, scores: Array, labels: 
     x, k = search.x, scores.shape[1]
     tiling = tiling_for(x, queries)
     error, queries = _error_of(tiling, x.shape[1]), queries.astype(FP64, order="C")
+    if search.metric == "cosine":
+        _bring_into_range(queries)
     tiles, terms = _prepare(queries, search.metric, tiling, error)
     ranks = np.full((_part_count(len(x), k), len(queries), k), loops.NO_RANK)
     kept = np.zeros_like(ranks)
@@ -150,39 +128,35 @@ def _scan(search: Search, masks: _Masks, queries: Array, scores: Array, labels: 
 
 
 @np.errstate(all="ignore")
-def search_together(searches: Sequence[Search]) -> list[tuple[Array, Array]]:
-    """Run searches of one `kind`. Return the scores of each, and its indices or labels."""
-    first, (rows, width) = searches[0], searches[0].x.shape
-    if not width and all(search.mask is None for search in searches):  # All rows tie, and there may be any number.
-        first = first._replace(x=first.x[: (rows := min(rows, max(search.k for search in searches)))])
-    if rows * max(width, 64) * first.query_count > MAX_PRODUCTS:
-        raise TooLargeError(
-            f"{first.query_count} queries on {rows} rows take over {MAX_PRODUCTS} products; send fewer at a time"
-        )
+def search_together(searches: Sequence[Search]) -> None:
+    """Run searches of one kind."""
+    first = searches[0]._replace(x=searches[0].x[: rows_to_read(searches)])
+    rows, width = first.x.shape
     may_scan(rows * sum(search.mask is not None for search in searches))
-    counts = [min(each.k, rows if each.mask is None else int(np.count_nonzero(each.mask))) for each in searches]
+    k = max(search.k for search in searches)
     matrices = [as_rows(search.queries, search.queries.ndim - 1) for search in searches]
-    queries = matrices[0] if len(matrices) == 1 else _joined_queries(matrices)
-    score_type = first.ranked_type if first.gives_ranked else FP32
-    scores, labels = (empty((len(queries), max(counts)), dtype) for dtype in (score_type, INT64))
-    if scores.size:
-        masks, entries = _joined_masks(searches), max(counts) * _part_count(rows, max(counts))
-        most = max(min(loops.MAX_QUERIES, _MAX_HEAP_ENTRIES // entries, _MAX_QUERY_ELEMENTS // max(width, 1)), 1)
-        charge_memory(min(most, len(queries)) * (16 * entries + 32 * width))
-        for at in range(0, len(queries), most):
-            some = slice(at, at + most)
-            _scan(first, masks._replace(numbers=masks.numbers[some]), queries[some], scores[some], labels[some])
+    if len(searches) == 1:
+        queries, scores, labels = matrices[0], first.scores.reshape(-1, k), first.indices.reshape(-1, k).view(INT64)
+    else:
+        queries = _joined_queries(matrices)
+        scores, labels = (empty((len(queries), k), dtype) for dtype in (first.scores.dtype, INT64))
+    masks, entries = _joined_masks(searches), k * _part_count(rows, k)
+    most = max(min(loops.MAX_QUERIES, _MAX_HEAP_ENTRIES // entries, _MAX_QUERY_ELEMENTS // max(width, 1)), 1)
+    charge_memory(min(most, len(queries)) * (16 * entries + 32 * width))
+    for at in range(0, len(queries), most):
+        some = slice(at, at + most)
+        _scan(first, masks._replace(numbers=masks.numbers[some]), queries[some], scores[some], labels[some])
     if first.metric == "l2":
         np.abs(scores, out=scores)
-    labels, results, at = labels if first.labels is None else labels.view(first.labels.dtype), [], 0
-    for search, matrix, count in zip(searches, matrices, counts, strict=True):
-        own, shape = (slice(at, at + len(matrix)), slice(count)), (*search.queries.shape[:-1], count)
-        results.append(
-            (np.ascontiguousarray(scores[own]).reshape(shape), np.ascontiguousarray(labels[own]).reshape(shape))
-        )
-        at += len(matrix)
-    return results
+    if len(searches) > 1:
+        _hand_out(searches, scores, labels)
 
 
-def nearest(scores: Array, indices: Array, x: Array, queries: Array, metric: str, mask: Array | None = None) -> None:
-    [(scores[...], indices[...])] = search_together([Search(x, queries, scores.shape[-1], metric, mask)])
+def _hand_out(searches: Sequence[Search], scores: Array, labels: Array) -> None:
+    """Give each search its own part of the results of a shared pass."""
+    at = 0
+    for search in searches:
+        own = slice(at, at + search.query_count), slice(search.k)
+        search.scores.reshape(-1, search.k)[...] = scores[own]
+        search.indices.reshape(-1, search.k).view(INT64)[...] = labels[own]
+        at += search.query_count

@@ -19,11 +19,24 @@ MAX_QUERIES = 256
 MAX_LEAD = 128
 GAIN, NORM, LIMIT_SCALE, LIMIT_OFFSET = range(4)  # These are the columns of a query's `terms`.
 NO_RANK, LOWEST_RANK, TOP_RANK = -(2**63), 1 - 2**63, 2**63 - 1
+TINY_SQUARES, HUGE_SQUARES = 1e-280, 1e280  # Beyond these, a vector is scaled by `RESCALING` for its cosine.
+RESCALING = 2.0**600
 _CHUNK = 2048
+
+
+@inline_jit
+def _rescaled_sums(row: Array, query: Array, scale: float) -> Any:
+    total = square = 0.0
+    for i in range(row.size):
+        value = row[i] * scale
+        total += value * query[i]
+        square += value * value
+    return total, square
 
 
 def _exact_scorer(dtype: DType) -> Compiled:
     load = loader(dtype)
+    may_leave_range = dtype == FP64
 
     def score(metric: int, row: Array, query: Array, query_norm: float) -> Any:
         """Return a score in FP64, with a distance negated so that larger is always better."""
@@ -35,6 +48,8 @@ def _exact_scorer(dtype: DType) -> Compiled:
         for i in range(row.size):
             value = np.float64(load(row[i]))
             total, square = total + value * query[i], square + value * value
+        if may_leave_range and metric == COSINE and not TINY_SQUARES <= square <= HUGE_SQUARES:
+            total, square = _rescaled_sums(row, query, RESCALING if square < 1 else 1 / RESCALING)
         return total / (np.sqrt(square) * query_norm) if metric == COSINE and total != 0 else total
 
     return inline_jit(score, reassociate=True)

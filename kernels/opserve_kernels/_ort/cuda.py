@@ -1,7 +1,6 @@
 """Finds the CUDA device, or says what to install."""
 
 import contextlib
-import ctypes
 import io
 from importlib.metadata import distributions
 
@@ -9,12 +8,12 @@ import numpy as np
 
 from opserve_kernels._datatypes import FP32
 from opserve_kernels._errors import UnsupportedError
+from opserve_kernels._nvidia import INSTALL, gpu_bytes, gpu_problem
 from opserve_kernels._ort.cuda_graph import CudaGraph
-from opserve_kernels._ort.device import Device
+from opserve_kernels._ort.device import OrtDevice
 from opserve_kernels._ort.graph import Graph, Value
 from opserve_kernels._ort.runtime import FATAL_ONLY, Provider, onnxruntime
 from opserve_kernels._ort.sessions import run_graph
-from opserve_kernels._placement import Allocation, on_device
 
 _PROVIDER = Provider(
     "CUDAExecutionProvider",
@@ -23,7 +22,7 @@ _PROVIDER = Provider(
     {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"},
     {"session.use_env_allocators": "1"},
 )
-_INSTALL = "in opserve's source folder, run `python tools/install_cuda.py`, which installs onnxruntime-gpu[cuda,cudnn]"
+_INSTALL = f"{INSTALL}, which installs onnxruntime-gpu[cuda,cudnn]"
 _SAME_AS_REQUESTED = 1
 
 
@@ -33,18 +32,6 @@ def _unusable(why: str) -> UnsupportedError:
 
 def _is_installed(name: str) -> bool:
     return any(True for _ in distributions(name=name))
-
-
-def _total_bytes() -> int:
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        raise _unusable("there is no NVIDIA driver; install one for CUDA 13, and give a container the GPU") from None
-    device, total = ctypes.c_int(), ctypes.c_size_t()
-    status = driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(device), 0)
-    if status := status or driver.cuDeviceTotalMem_v2(ctypes.byref(total), device):
-        raise _unusable(f"the NVIDIA driver finds no GPU (error {status}); see nvidia-smi and CUDA_VISIBLE_DEVICES")
-    return total.value
 
 
 def _share_one_arena() -> None:
@@ -61,28 +48,29 @@ def _largest(g: Graph, x: Value) -> Value:
     return g("ReduceMax", x, g.constant([1]))
 
 
-def _check_cudnn(device: Device) -> None:
+def _check_cudnn(device: OrtDevice) -> None:
     """Check for cuDNN by running a node that needs it. ONNX Runtime starts without cuDNN, and fails only then."""
     try:
-        run_graph(on_device(FP32, (2, 1, 2), Allocation(device)), _largest, x=np.zeros((2, 2, 2), FP32))
+        run_graph(device.empty(FP32, (2, 1, 2)), _largest, x=np.zeros((2, 2, 2), FP32))
     except UnsupportedError as error:
         raise _unusable(f"it needs cuDNN 9; {_INSTALL}.\n{error}") from None
 
 
-def open_device() -> Device:
+def open_device() -> OrtDevice:
     if _is_installed("onnxruntime") and _is_installed("onnxruntime-gpu"):
         raise _unusable(
             f"onnxruntime and onnxruntime-gpu are both installed, and overwrite each other; {_INSTALL} alone"
         )
     if _PROVIDER.name not in onnxruntime.get_available_providers():
         raise _unusable(f"this ONNX Runtime is built for the CPU only; {_INSTALL}")
-    total_bytes = _total_bytes()
+    if problem := gpu_problem():
+        raise _unusable(problem)
     onnxruntime.set_default_logger_severity(FATAL_ONLY)
     try:
         with contextlib.redirect_stdout(io.StringIO()):  # This prints missing libraries; the next call raises for them.
             onnxruntime.preload_dlls()
         _share_one_arena()
-        device = Device("CUDA", _PROVIDER, CudaGraph, total_bytes)
+        device = OrtDevice("CUDA", _PROVIDER, CudaGraph, gpu_bytes())
         _check_cudnn(device)
     except UnsupportedError:
         raise

@@ -1,39 +1,35 @@
 """Runs graphs on a provider that has its own memory, and moves tensors in and out. Nothing here is specific to CUDA."""
 
-import logging
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
-from opserve_kernels._blocking import may_block
-from opserve_kernels._datatypes import Array, DType
-from opserve_kernels._errors import DeviceFailedError, InvalidArgumentError, OpError, TooLargeError, UnsupportedError
+from opserve_kernels._backends import ORT_CUDA
+from opserve_kernels._datatypes import Array, DType, Shape
+from opserve_kernels._device import Device
+from opserve_kernels._errors import InvalidArgumentError, UnsupportedError
 from opserve_kernels._memory import empty
 from opserve_kernels._ort.copier import Copier
 from opserve_kernels._ort.graph import OUTPUT, Graph
-from opserve_kernels._ort.runtime import Provider, input_memories, nodes_elsewhere, open_session, ran_out_of_memory
-from opserve_kernels._ort.sessions import Recipe, address_of, bind_input
-from opserve_kernels._placement import Allocation, DeviceTensor, on_device
+from opserve_kernels._ort.runtime import Provider, input_memories, nodes_elsewhere, open_session
+from opserve_kernels._ort.sessions import Recipe, bind_input
+from opserve_kernels._placement import Allocation, DeviceTensor, address_of, on_device
 
-T = TypeVar("T")
 MAX_ELEMENTS = 2**31 - 1  # Many kernels index with 32 bits.
 _SESSIONS = 128  # Each session holds some of the device's memory.
 _QUICK_COPY_BYTES = 1 << 20  # This much may be copied with the GIL held.
 
-_log = logging.getLogger("opserve")
 
-
-class Device:
+class OrtDevice(Device):
     def __init__(self, label: str, provider: Provider, graph: type[Graph], total_bytes: int) -> None:
-        self.label, self.provider, self.total_bytes = label, provider, total_bytes
-        self.failure: str | None = None
-        self._failing = threading.Lock()
+        self.provider = provider
         self._graph = graph
         self._session = lru_cache(maxsize=_SESSIONS)(self._open)
         self._copier = Copier(provider.with_options(graph.copy_options))
+        super().__init__(label, total_bytes)
 
     def _open(self, recipe: Recipe) -> tuple[Any, threading.Lock]:
         """Return a graph's session, and the lock that its runs take, since they share one set of library handles."""
@@ -45,49 +41,28 @@ class Device:
                 raise UnsupportedError(f"{self.label} has no {node.op_type} for this op's datatypes")
         return session, threading.Lock()
 
-    def attempt(self, work: Callable[[], T], otherwise: type[OpError], prefix: str) -> T:
-        """Run `work` on the device. Errors are raised as `otherwise`, unless the device failed or ran out of memory.
-
-        The arena keeps blocks that fit only earlier work, so they are freed and the work is retried if memory runs out.
-        """
-        may_block()
-        for _ in range(2):
-            self._raise_if_failed()
-            try:
-                return work()
-            except OpError:
-                raise
-            except Exception as error:
-                self._probe()
-                if not ran_out_of_memory(error):
-                    raise otherwise(f"{prefix}: {error}") from None
-                shortage = str(error)
-            self._copier.shrink_arena()  # Until here, the traceback held the failed work's tensors.
-        raise TooLargeError(f"{self.label} ran out of memory: {shortage}")
-
     def _probe(self) -> None:
-        """Check that the device still works. Error codes cannot tell: there are many, and libraries use their own."""
-        try:
-            self._copier.probe()
-        except Exception as error:
-            with self._failing:
-                if self.failure is None:
-                    self.failure = f"{self.label} has failed, and only a restart brings it back: {error}"
-                    _log.error("%s", self.failure)
-        self._raise_if_failed()
+        self._copier.probe()
 
-    def _raise_if_failed(self) -> None:
-        if self.failure is not None:
-            raise DeviceFailedError(self.failure) from None
+    def _free_unused(self) -> None:
+        self._copier.shrink_arena()
+
+    def _holding(self, value: Any, host: Array | None = None) -> Allocation:
+        return Allocation(self, value, value.data_ptr(), host)
+
+    def empty(self, dtype: DType, shape: Shape) -> DeviceTensor:
+        return DeviceTensor(dtype, shape, Allocation(self))  # The graph that fills it allocates its memory.
+
+    def operand(self, tensor: Any) -> Any:
+        return tensor  # A session copies its inputs to where its nodes read them.
 
     def upload(self, array: Array) -> Array:
-        """Copy a non-empty array to the device. The array must not change while the copy is in use."""
         value = self.attempt(
             lambda: self._copier.upload(array, self._copier.allocate(array.nbytes)),
             UnsupportedError,
             f"{self.label} cannot take the tensor",
         )
-        return on_device(array.dtype, array.shape, Allocation(self, value, array))
+        return on_device(array.dtype, array.shape, self._holding(value, array))
 
     def download(self, tensor: DeviceTensor, out: Array) -> None:
         prefix = f"{self.label} cannot return the tensor"
@@ -101,7 +76,7 @@ class Device:
         for name, tensor in large.items():
             is_here, is_read_here = isinstance(tensor, DeviceTensor), memories.get(name, here) == here
             if is_read_here and not is_here:
-                placed[name] = on_device(tensor.dtype, tensor.shape, Allocation(self, self._copier.upload(tensor)))
+                placed[name] = on_device(tensor.dtype, tensor.shape, self._holding(self._copier.upload(tensor)))
             elif is_here and not is_read_here:
                 placed[name] = empty(tensor.shape, tensor.dtype)
                 self._copier.download(tensor, placed[name])
@@ -129,25 +104,31 @@ class Device:
 
         [value] = self.attempt(run, UnsupportedError, f"{self.label} cannot run this op")
         assert value.tensor_size_in_bytes() == out.nbytes
-        out.allocation.value = value
+        out.allocation.owner = value
+        out.allocation.address = value.data_ptr()
 
     def _output(self, value: Any, dtype: DType, inputs: Iterable[Any]) -> Array:
         """Wrap a model's output in a tensor that keeps its memory alive, even if it is an input passed through."""
         if not all(shape := tuple(value.shape())):
             return np.empty(shape, dtype)
         source = next((each for each in inputs if each.size and address_of(each) == value.data_ptr()), None)
-        if source is not None:
-            value = source.allocation.value if isinstance(source, DeviceTensor) else self._copier.upload(source)
-        return on_device(dtype, shape, Allocation(self, value))
+        if isinstance(source, DeviceTensor):
+            return on_device(dtype, shape, Allocation(self, source.allocation.owner, source.allocation.address))
+        return on_device(dtype, shape, self._holding(value if source is None else self._copier.upload(source)))
 
     def run_model(
         self, session: Any, inputs: Mapping[str, Array], wanted: Mapping[str, DType], options: Any = None
     ) -> dict[str, Array]:
-        """Run a model, and return its outputs, which stay on the device."""
-
         def run() -> dict[str, Array]:
             placed = self._placed(session, inputs)
             values = zip(wanted.items(), self._run(session, placed, wanted, options), strict=True)
             return {name: self._output(value, dtype, placed.values()) for (name, dtype), value in values}
 
         return self.attempt(run, InvalidArgumentError, "the model failed on these inputs")
+
+
+def model_provider() -> Provider:
+    """Return the provider that runs models under either GPU back end, or raise if it is not usable."""
+    device = ORT_CUDA.device
+    assert isinstance(device, OrtDevice)
+    return device.provider

@@ -1,4 +1,4 @@
-"""The ONNX Runtime kernel of every op that is not `native_only`."""
+"""The ONNX Runtime kernel of every op that a graph can express."""
 
 from collections.abc import Callable
 from functools import partial

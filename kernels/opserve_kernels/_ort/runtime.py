@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
-from opserve_kernels._errors import OpError, TooLargeError
+from opserve_kernels._errors import OpError, TooLargeError, ran_out_of_memory
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # The Python switch comes too late for the first event.
 
@@ -18,20 +18,10 @@ __all__ = [
     "nodes_elsewhere",
     "onnxruntime",
     "open_session",
-    "ran_out_of_memory",
 ]
 
 T = TypeVar("T")
 FATAL_ONLY = 4  # Errors reach the caller as exceptions; logging them too would let any request fill the log.
-_OUT_OF_MEMORY = (
-    "failed to allocate",
-    "bad_alloc",
-    "out of memory",
-    "alloc_failed",
-    "allocation_failed",
-    "allocation failed",
-    "smaller than requested bytes",
-)
 
 
 class Provider(NamedTuple):
@@ -79,10 +69,6 @@ def input_memories(session: Any) -> dict[str, str]:
     """Return where the session reads each required input, in the words of `Provider.memory`."""
     places = zip(session.get_inputs(), session.get_input_memory_infos(), strict=True)
     return {node.name: memory.name.lower() for node, memory in places}
-
-
-def ran_out_of_memory(error: Exception) -> bool:
-    return isinstance(error, MemoryError) or any(words in str(error).lower() for words in _OUT_OF_MEMORY)
 
 
 def attempt_on_cpu(work: Callable[[], T], otherwise: type[OpError], prefix: str) -> T:

@@ -5,7 +5,7 @@ import os
 import weakref
 from collections.abc import Callable, Hashable
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from opserve_kernels._blocking import may_block, may_scan, may_spin
 from opserve_kernels._datatypes import COMPLEX, NAMES, Array, DType
@@ -14,7 +14,10 @@ from opserve_kernels._machine import spinning_thread_count
 from opserve_kernels._memory import charge_memory
 from opserve_kernels._ort.graph import OUTPUT, Graph, Value, onnx_type
 from opserve_kernels._ort.runtime import open_session
-from opserve_kernels._placement import DeviceTensor
+from opserve_kernels._placement import DeviceTensor, address_of
+
+if TYPE_CHECKING:
+    from opserve_kernels._ort.device import OrtDevice
 
 _THREADED_BYTES = 1 << 20
 
@@ -55,13 +58,13 @@ def _abandon_threaded_sessions() -> None:
 os.register_at_fork(after_in_child=_abandon_threaded_sessions)
 
 
-def address_of(tensor: Array | DeviceTensor) -> int:
-    return int(tensor.allocation.value.data_ptr() if isinstance(tensor, DeviceTensor) else tensor.ctypes.data)
+def _device_of(tensor: DeviceTensor) -> "OrtDevice":
+    return cast("OrtDevice", tensor.allocation.device)
 
 
 def bind_input(binding: Any, name: str, tensor: Array | DeviceTensor) -> None:
     """Bind an input where it lies. ONNX Runtime copies it if its first node runs elsewhere."""
-    memory = tensor.allocation.device.provider.memory if isinstance(tensor, DeviceTensor) else "cpu"
+    memory = _device_of(tensor).provider.memory if isinstance(tensor, DeviceTensor) else "cpu"
     binding.bind_input(name, memory, 0, onnx_type(tensor.dtype), tensor.shape, address_of(tensor))
 
 
@@ -85,7 +88,7 @@ def run_graph(
     may_block()
     recipe = Recipe(build, options, tuple((name, tensor.dtype) for name, tensor in inputs.items()), out.dtype)
     if isinstance(out, DeviceTensor):
-        out.allocation.device.run_graph(recipe, out, inputs, spans)
+        _device_of(out).run_graph(recipe, out, inputs, spans)
         return
     is_small = out.nbytes + sum(tensor.nbytes for tensor in inputs.values()) < _THREADED_BYTES
     session, width, read_in_full = (

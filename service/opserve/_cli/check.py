@@ -13,14 +13,14 @@ from opserve_kernels._api.checks import SMALL_AND_VECTOR_SIZES, THREADED_BYTES, 
 def _verdict(op: Op, dtype: DType, backend: str) -> Verdict:
     sizes = (*SMALL_AND_VECTOR_SIZES, THREADED_BYTES // dtype.itemsize)
     try:
-        return judge(partial(call, op.name, backend=backend), cases(op, dtype, sizes, backend=backend))
+        return judge(partial(call, op.name, backend=backend), cases(op, dtype, sizes, backend=backend_named(backend)))
     except Exception as error:
         return Verdict("wrong", f"{type(error).__name__}: {error}")
 
 
 @click.command()
 @click.argument("names", nargs=-1, metavar="[OP]...")
-@click.option("--backend", default=NATIVE, type=BACKEND, show_default=True)
+@click.option("--backend", default=NATIVE.name, type=BACKEND, show_default=True)
 def check(names: tuple[str, ...], backend: str) -> None:
     """Test every op, or those named, on a back end of this machine against a plain reference.
 

@@ -66,8 +66,8 @@ def _take_cluster(flags: dict[str, Any]) -> ClusterSettings | None:
 @_flag("grpc-port", "Serve gRPC too, on this port; 0 picks a free one.", callback=_grpc_port, metavar="INTEGER")
 @_flag(
     "backend",
-    "The back end for ops that name none. With ort-cuda, models run on the GPU too.",
-    default=NATIVE,
+    "The back end for ops that name none. With cuda or ort-cuda, models run on the GPU too.",
+    default=NATIVE.name,
     type=BACKEND,
 )
 @_flag("threads", "Threads for one op or model.", default=usable_cores, type=_POSITIVE, show_default="usable cores")

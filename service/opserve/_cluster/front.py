@@ -19,6 +19,7 @@ from opserve._cluster.reports import describe_shards, shard_metrics
 from opserve._cluster.shard import Answer, Shard
 from opserve._cluster.sharded_table import ShardedTable
 from opserve._cluster.writes import TableWrite, first_try, send_write, tensors_of
+from opserve._core.backends import BackendChoice
 from opserve._core.context import RequestContext
 from opserve._core.messages import Download, Reply, Request
 from opserve._core.tensors import deletion_intent
@@ -30,8 +31,9 @@ from opserve._names import TABLE_PREFIX
 from opserve._store.store import Store, no_table_error, reused_key_error
 from opserve._store.transaction import WriteIntent
 from opserve._tables.tables import Description, Invocation, Tables, Work
+from opserve._tables.verbs import Verb
 from opserve._tables.writing import checked_write
-from opserve_kernels._api import Array, InvalidArgumentError, UnsupportedError
+from opserve_kernels._api import NATIVE, Array, InvalidArgumentError, UnsupportedError
 
 T = TypeVar("T")
 _MAX_KNOWN = 4096
@@ -178,8 +180,13 @@ class ClusterTables(Tables):
         except NotFoundError:  # The step that writes will say so.
             return None
 
+    def backends_for(self, verb: Verb, backends: BackendChoice) -> BackendChoice:
+        backends.note_use(NATIVE)
+        return backends.on_the_host("a cluster's tables lie on its shards")
+
     async def read(self, invocation: Invocation, max_bytes: int, context: RequestContext) -> Mapping[str, Array]:
-        name, verb, arguments, transaction = invocation
+        name, verb, arguments, _ = invocation
+        transaction = invocation.transaction
 
         async def run(table: ShardedTable) -> Mapping[str, Array]:
             outputs = await read(verb, table, arguments, max_bytes, context)
@@ -196,7 +203,8 @@ class ClusterTables(Tables):
         context: RequestContext,
         version: Array | None = None,
     ) -> Reply:
-        name, verb, arguments, transaction = invocation
+        name, verb, arguments, _ = invocation
+        transaction = invocation.transaction
         if intent.key is None and verb.name == "add":
             raise InvalidArgumentError("on a cluster, add needs an Idempotency-Key header, so that a retry is safe")
         has_read_a_table = any(each.startswith(TABLE_PREFIX) for each in transaction.versions_read)

@@ -22,7 +22,7 @@ from opserve._tables.reading import read
 from opserve._tables.tables import Invocation
 from opserve._tables.verbs import Verb
 from opserve_client._wire.messages import HEADER_LENGTH, write_message
-from opserve_kernels._api import Array, TensorSpec
+from opserve_kernels._api import Array, Backend, TensorSpec
 
 KEPT = "opserve_kept"  # A write keeps this input as its reply's output. If it is empty, nothing is written.
 _SCHEMA, _FINGERPRINT = "opserve_schema", "opserve_fingerprint"
@@ -86,9 +86,8 @@ class _Part(LocalTables):
             raise NotFoundError(f"the table {name.removeprefix(TABLE_PREFIX)!r} has another schema now")
 
     async def read(self, invocation: Invocation, max_bytes: int, context: RequestContext) -> Mapping[str, Array]:
-        name, verb, arguments, transaction = invocation
-        self._check_schema(name)
-        return await read(verb, transaction.read_table(name), arguments, max_bytes, context, is_part=True)
+        self._check_schema(invocation.name)
+        return await read(invocation, max_bytes, context, is_part=True)
 
     async def write(
         self,
@@ -104,13 +103,15 @@ class _Part(LocalTables):
 
 
 class ShardTables(LocalTables):
-    async def run_verb(self, name: str, verb: Verb, request: Request, context: RequestContext) -> Reply:
+    async def run_verb(
+        self, backend: Backend, name: str, verb: Verb, request: Request, context: RequestContext
+    ) -> Reply:
         digest, kept = request.parameters.pop(_SCHEMA, ""), request.inputs.pop(KEPT, None)
         request.fingerprint = bytes.fromhex(request.parameters.pop(_FINGERPRINT, ""))
         if kept is not None and not kept.size:
             earlier = await self.store.earlier_reply(context, request.idempotency_key or "", request.fingerprint)
             return parse_reply(earlier) if earlier else Reply(name, "1", {}, {})
-        return await _Part(self.store, digest, kept).run_verb(name, verb, request, context)
+        return await _Part(self.store, digest, kept).run_verb(backend, name, verb, request, context)
 
     async def describe_cluster(self, context: RequestContext) -> dict[str, Any]:
         """Return this shard's share of what a front reports."""

@@ -1,30 +1,134 @@
-"""Chooses the back end that runs an op."""
+"""Chooses the back end that runs an op, and brings the op's resident tensors to its device."""
 
-from typing import NamedTuple
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, TypeAlias, TypeVar
 
+from opserve._core.context import RequestContext
+from opserve._core.searches import is_worth_sharing, run_in_shared_pass
 from opserve._store.transaction import Transaction
-from opserve_kernels._api import NATIVE, ORT_CPU, ORT_CUDA, Array, BoundOp, UnsupportedError, empty, run
+from opserve_kernels._api import (
+    NATIVE,
+    Array,
+    Backend,
+    BoundOp,
+    Op,
+    UnsupportedError,
+    bind,
+    check_values,
+    device_of,
+    empty,
+    find_op,
+    run,
+    usable_memory,
+)
+
+T = TypeVar("T")
+# Work that takes a turn in a queue gives this in place of its results, to be awaited on the event loop.
+Waiting: TypeAlias = Callable[[RequestContext], Awaitable[Mapping[str, Any]]]
 
 
-class BackendChoice(NamedTuple):
-    named: str | None
-    default: str
-    transaction: Transaction | None = None  # It knows which of an op's tensors have a copy on the device.
+@dataclass(slots=True)
+class BackendChoice:
+    """The back ends of one request. Only one that the caller has named may refuse an op; else `native` steps in."""
 
-    def run(
-        self, bound: BoundOp, out: Array | None = None, keep_on_device: bool = False
-    ) -> tuple[dict[str, Array], str]:
-        """Return the outputs, and the back end that gave them. Only a back end that the caller named may refuse."""
-        if bound.is_native_only:
-            return run(bound, self.named or NATIVE, out), NATIVE
-        if (backend := self.named or self.default) == ORT_CPU and out is None and not bound.plan.extra_outputs:
-            out = empty(bound.plan.out.shape, bound.plan.out.dtype)  # A fallback then charges no more.
+    named: Backend | None
+    default: Backend
+    transaction: Transaction | None = None  # It knows which of an op's tensors are resident.
+    used: dict[str, None] = field(default_factory=dict)  # These have run something, in this order.
+
+    @property
+    def names_used(self) -> str:
+        return ",".join(self.used)
+
+    def note_use(self, backend: Backend) -> None:
+        self.used[backend.name] = None
+
+    def naming(self, backend: Backend | None) -> "BackendChoice":
+        """Return the choice for a step that may name its own back end."""
+        return self if backend is None else BackendChoice(backend, self.default, self.transaction, self.used)
+
+    def on_the_host(self, why: str) -> "BackendChoice":
+        """Return the choice for work that only `native` does."""
+        if self.named and self.named.follows_the_data:
+            raise UnsupportedError(
+                f"{why}, so this cannot run on {self.named.name}; name no back end for it, or native"
+            )
+        return self.naming(NATIVE)
+
+    def for_row_write(self) -> "BackendChoice":
+        return self.on_the_host("rows are written on the host, which then sends them to the GPU")
+
+    def for_update_in_place(self, op: Op) -> "BackendChoice":
+        if self.named and self.named.follows_the_data and not op.row_update:
+            return self
+        return self.for_row_write()
+
+    def for_tables(self) -> "BackendChoice":
+        return self if (self.named or self.default).serves_tables else self.naming(NATIVE)
+
+    def _is_kept(self, tensor: Array) -> bool:
+        """Return whether a tensor is resident, or lies on a device."""
+        return bool(device_of(tensor) or (self.transaction and self.transaction.is_resident(tensor)))
+
+    def choose(self, bound: BoundOp) -> Backend:
+        backend = self.named or self.default
+        if self.named or backend is NATIVE:
+            return backend
+        if backend.follows_the_data and not any(map(self._is_kept, bound.tensors.values())):
+            return NATIVE  # Copying the tensors would take longer than the op.
+        return NATIVE if bound.refusal_by(backend) else backend
+
+    def _placed(self, bound: BoundOp, backend: Backend) -> BoundOp:
+        """Return the op with the device's copies in place of its resident tensors."""
+        device, transaction = backend.device, self.transaction
+        if device is None or transaction is None or bound.refusal_by(backend):
+            return bound
+        return bound.with_tensors({name: transaction.on_device(each, device) for name, each in bound.tensors.items()})
+
+    def check(self, bound: BoundOp, max_bytes: int) -> BoundOp:
+        """Check an op's values where it is to run."""
+        backend = self.choose(bound)
+        if backend.follows_the_data:
+            with suppress(UnsupportedError):  # Running the op will refuse it, or fall back.
+                bound = self._placed(bound, backend)
+        return check_values(bound, max_bytes)
+
+    def _falling_back(self, bound: BoundOp, work: Callable[[BoundOp, Backend], T]) -> T:
+        backend = self.choose(bound)
         try:
-            placed = bound
-            if backend == ORT_CUDA and (transaction := self.transaction):
-                placed = bound.with_tensors({name: transaction.on_device(each) for name, each in bound.tensors.items()})
-            return run(placed, backend, out, keep_on_device=keep_on_device), backend
+            result = work(self._placed(bound, backend), backend)
         except UnsupportedError:
             if self.named:
                 raise
-        return run(bound, NATIVE, out), NATIVE
+            backend = NATIVE
+            result = work(bound, backend)
+        self.note_use(backend)
+        return result
+
+    def run(self, bound: BoundOp, out: Array | None = None, keep_on_device: bool = False) -> dict[str, Array]:
+        """Run a checked op, and return its outputs."""
+        backend = self.named or self.default
+        if backend.may_refuse_late and not (backend.device or bound.plan.extra_outputs or bound.refusal_by(backend)):
+            # A fallback then charges no more memory.
+            out = empty(bound.plan.out.shape, bound.plan.out.dtype) if out is None else out
+        return self._falling_back(bound, partial(run, out=out, keep_on_device=keep_on_device))
+
+    def start(self, bound: BoundOp, keep_on_device: bool = False) -> dict[str, Array] | Waiting:
+        """Do as `run` does, unless the op can share its pass over resident rows with those of other requests."""
+        if not (is_worth_sharing(bound) and self._is_kept(bound.tensors["x"])) or bound.refusal_by(self.choose(bound)):
+            return self.run(bound, keep_on_device=keep_on_device)
+
+        def waiting(placed: BoundOp, backend: Backend) -> Waiting:
+            return partial(run_in_shared_pass, placed, backend, keep_on_device)
+
+        return self._falling_back(bound, waiting)
+
+    def call(self, op: str, **arguments: Any) -> Array:
+        """Run an op that is a part of other work. Its result may stay on a device."""
+        bound = self.check(bind(find_op(op), arguments), usable_memory())
+        out = self.run(bound, keep_on_device=True)["out"]
+        bound.settle()
+        return out

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from opserve._core.context import RequestContext
 from opserve._core.messages import Request
-from opserve_kernels._api import BOOLEAN, FLOAT, INTEGER, InvalidArgumentError, Parameter, backend_named, show
+from opserve_kernels._api import BOOLEAN, FLOAT, INTEGER, Backend, InvalidArgumentError, Parameter, backend_named, show
 
 # The protocol reserves these, and Triton's prefix.
 _IGNORED = frozenset({"sequence_id", "sequence_start", "sequence_end", "priority", "headers", "binary_data_output"})
@@ -16,7 +16,7 @@ _FUSE = Parameter("opserve_fuse", BOOLEAN, True, "")
 
 
 class Controls(NamedTuple):
-    backend: str | None = None
+    backend: Backend | None = None
     out: str | None = None  # The result is to be stored as this resident tensor.
     if_version: int | None = None
     fuse: bool = True

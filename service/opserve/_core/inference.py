@@ -10,7 +10,7 @@ from opserve._core.writes import versions_read
 from opserve._models.runnable import RunnableModel
 from opserve._models.signature import tensor_from_raw
 from opserve._store.store import Store
-from opserve_kernels._api import ORT_CPU, ORT_CUDA, Array, InvalidArgumentError, UnsupportedError, on_host
+from opserve_kernels._api import ORT_CPU, Array, InvalidArgumentError, UnsupportedError
 
 
 def _check(model: RunnableModel, request: Request, context: RequestContext) -> tuple[dict[str, str], Sequence[str]]:
@@ -20,8 +20,11 @@ def _check(model: RunnableModel, request: Request, context: RequestContext) -> t
         raise InvalidArgumentError(
             "a model writes no resident tensor; an input named out or if_version goes under inputs"
         )
-    if controls.backend == ORT_CUDA and model.backend == ORT_CPU:
-        raise UnsupportedError("models run on CUDA only in a server that was started with --backend ort-cuda")
+    if controls.backend and controls.backend.device and model.backend is ORT_CPU:
+        raise UnsupportedError(
+            "this model runs on the CPU; ONNX files run on CUDA in a server that was started with"
+            " --backend cuda or --backend ort-cuda"
+        )
     if isinstance(parameters.get("pipeline"), dict):
         raise InvalidArgumentError("a pipeline is sent to /v2/pipeline, not to a model")
     request.assign_unnamed([port.name for port in model.inputs])
@@ -42,6 +45,4 @@ async def run_model(
     async with store.transaction(context, references.values()) as transaction:
         inputs = await context.compute(read) if references else request.inputs
         results = await model.infer(inputs, wanted, store.available_bytes(context.account), transaction, context)
-        if model.backend == ORT_CUDA:
-            results = await context.compute(lambda: {name: on_host(tensor) for name, tensor in results.items()})
-    return Reply(name, str(version), results, {"backend": model.backend, **versions_read(transaction)})
+    return Reply(name, str(version), results, {"backend": model.backend.name, **versions_read(transaction)})

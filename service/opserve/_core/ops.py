@@ -1,26 +1,22 @@
 """Runs one op for a request, on tensors that were sent or are resident."""
 
-from collections.abc import Mapping
 from functools import partial
 
 from opserve._core.backends import BackendChoice
 from opserve._core.context import RequestContext
 from opserve._core.controls import resident_arguments, split_controls
 from opserve._core.messages import Reply, Request
-from opserve._core.searches import NEAREST, run_nearest
 from opserve._core.turns import in_transaction
 from opserve._core.writes import versions_read, write_intent, write_result, written_name
 from opserve._names import OP_MODEL_PREFIX
 from opserve._store.store import Store
 from opserve._store.transaction import Transaction
 from opserve_kernels._api import (
-    NATIVE,
-    Array,
+    Backend,
     BoundOp,
     InvalidArgumentError,
     OpVariant,
     bind,
-    check_values,
     show,
     with_declared_names,
 )
@@ -29,7 +25,7 @@ from opserve_kernels._api import (
 class _OpCall:
     """A request for an op, checked as far as it can be without its resident tensors."""
 
-    def __init__(self, store: Store, backend: str, variant: OpVariant, request: Request, context: RequestContext):
+    def __init__(self, store: Store, backend: Backend, variant: OpVariant, request: Request, context: RequestContext):
         if request.raw is not None:
             raise InvalidArgumentError(
                 "an op needs its tensors' datatypes and shapes; send a .npy file, or a JSON header"
@@ -57,41 +53,41 @@ class _OpCall:
         self.reply = Reply(OP_MODEL_PREFIX + variant.name, "1", {}, {})
 
     def backends(self, transaction: Transaction | None) -> BackendChoice:
-        return BackendChoice(*self._backends, transaction)
+        backends = BackendChoice(*self._backends, transaction)
+        return backends if self.mutated is None else backends.for_update_in_place(self._variant.op)
 
-    def check(self, transaction: Transaction | None) -> BoundOp:
+    def check(self, backends: BackendChoice) -> BoundOp:
         arguments = self._arguments
-        if transaction is not None:
+        if transaction := backends.transaction:
             arguments = arguments | {name: transaction.read(each) for name, each in self.references.items()}
         bound = bind(self._variant, arguments)
         updates_rows = self.mutated is not None and bound.op.row_update  # Such a result takes no new memory.
-        return check_values(
-            bound, bound.plan.out.nbytes if updates_rows else self._store.available_bytes(self._account)
-        )
+        max_bytes = bound.plan.out.nbytes if updates_rows else self._store.available_bytes(self._account)
+        return backends.check(bound, max_bytes)
 
-    def run(self, transaction: Transaction | None = None) -> Reply:
-        return self.answer(*self.backends(transaction).run(self.check(transaction)))
-
-    def answer(self, outputs: Mapping[str, Array], backend: str) -> Reply:
-        self.reply.outputs, self.reply.parameters["backend"] = {name: outputs[name] for name in self._wanted}, backend
+    async def read(self, transaction: Transaction | None, context: RequestContext) -> Reply:
+        backends = self.backends(transaction)
+        started = await context.compute(lambda: backends.start(self.check(backends)))
+        outputs = await started(context) if callable(started) else started
+        self.reply.outputs = {name: outputs[name] for name in self._wanted}
+        self.reply.parameters["backend"] = backends.names_used
         return self.reply
 
 
-async def run_op(store: Store, backend: str, variant: OpVariant, request: Request, context: RequestContext) -> Reply:
+async def run_op(
+    store: Store, backend: Backend, variant: OpVariant, request: Request, context: RequestContext
+) -> Reply:
     call = await context.compute(partial(_OpCall, store, backend, variant, request, context))
     if not (call.references or call.write):
-        return await context.compute(call.run)
+        return await call.read(None, context)
 
     async def run(transaction: Transaction) -> Reply:
         if call.write is None:
-            if variant.op is NEAREST and call.backends(transaction).named in (None, NATIVE):
-                bound = await context.compute(partial(call.check, transaction))
-                reply = call.answer(await run_nearest(bound, transaction, context), NATIVE)
-            else:
-                reply = await context.compute(partial(call.run, transaction))
+            reply = await call.read(transaction, context)
             reply.parameters |= versions_read(transaction)
             return reply
-        bound, backends = await context.compute(partial(call.check, transaction)), call.backends(transaction)
+        backends = call.backends(transaction)
+        bound = await context.compute(partial(call.check, backends))
         return await write_result(store, context, transaction, bound, backends, call.mutated is not None, call.reply)
 
     return await in_transaction(store, context, call.references.values(), call.write, run)

@@ -5,9 +5,8 @@ from functools import partial
 
 from opserve._core.context import RequestContext
 from opserve._scheduler.queues import Job, Queue
-from opserve._store.transaction import Transaction
-from opserve_kernels._api import OPS, Allowance, Array, BoundOp, WouldBlockError, run_within
-from opserve_kernels._api.tables import Search, search_together
+from opserve_kernels._api import OPS, Allowance, Array, Backend, BoundOp, WouldBlockError, on_host, run_within
+from opserve_kernels._api.tables import as_search, pass_bytes, run_searches
 
 NEAREST = OPS["nearest"]
 _MIN_SHARED_BYTES = 1 << 21  # A pass over fewer takes less time than a turn in a queue.
@@ -15,48 +14,54 @@ _MAX_QUERIES_OF_ONE = 32  # A search with more is bound by arithmetic, and would
 _MAX_QUERIES = 128
 
 
-class _SearchJob(Job[tuple[Array, Array]]):
-    def __init__(self, search: Search) -> None:
-        super().__init__(partial(_search_alone, search))
-        self.search = search
+class _SearchJob(Job[dict[str, Array]]):
+    def __init__(self, bound: BoundOp, keep_on_device: bool) -> None:
+        super().__init__(dict)
+        self.bound = bound
+        self.query_count = as_search(bound).query_count
+        self._keep_on_device = keep_on_device
+
+    def accept(self, outputs: dict[str, Array]) -> dict[str, Array]:
+        return outputs if self._keep_on_device else {name: on_host(each) for name, each in outputs.items()}
 
 
 class _SearchQueue(Queue[_SearchJob]):
     """No search waits for company. Those that arrive during one pass make up the next."""
 
+    def __init__(self, backend: Backend, cores: int) -> None:
+        super().__init__(max_running=1, threads=0 if backend.device else cores)
+        self._backend = backend
+
     def take(self) -> Sequence[_SearchJob]:
         taken, queries = [], 0
-        while self.waiting and (queries := queries + self.waiting[0].search.query_count) <= _MAX_QUERIES:
+        while self.waiting and (queries := queries + self.waiting[0].query_count) <= _MAX_QUERIES:
             taken.append(self.waiting.popleft())
         return taken
 
     def run(self, jobs: Sequence[_SearchJob]) -> None:
-        results = run_within(Allowance(), partial(search_together, [job.search for job in jobs]))
-        for job, result in zip(jobs, results, strict=True):
-            job.outcome = [result]
+        results = run_within(Allowance(), partial(run_searches, [job.bound for job in jobs], self._backend))
+        for job, outputs in zip(jobs, results, strict=True):
+            job.settle(partial(job.accept, outputs))
 
 
-def _search_alone(search: Search) -> tuple[Array, Array]:
-    return search_together([search])[0]
+def is_worth_sharing(bound: BoundOp) -> bool:
+    if bound.op is not NEAREST or 0 in bound.plan.out.shape:
+        return False
+    search = as_search(bound)
+    return search.x.nbytes >= _MIN_SHARED_BYTES and search.query_count <= _MAX_QUERIES_OF_ONE
 
 
-async def run_search(search: Search, is_resident: bool, context: RequestContext) -> tuple[Array, Array]:
-    """Return the scores and the indices. The request must hold the lock of resident rows."""
-    if not is_resident or search.x.nbytes < _MIN_SHARED_BYTES or search.query_count > _MAX_QUERIES_OF_ONE:
-        return await context.compute(partial(_search_alone, search))
+async def run_in_shared_pass(
+    bound: BoundOp, backend: Backend, keep_on_device: bool, context: RequestContext
+) -> dict[str, Array]:
+    """Run a checked `nearest`. The request must hold the lock of its rows."""
+    search = as_search(bound)
     context.check_may_be_slow()
-    context.account.charge(search.nbytes)
-    queue = context.scheduler.queue_of(search.kind, partial(_SearchQueue, 1, context.scheduler.cores))
+    context.account.charge(pass_bytes(search))
+    new_queue = partial(_SearchQueue, backend, context.scheduler.cores)
+    queue = context.scheduler.queue_of((backend, search.kind), new_queue)
     while True:
         try:
-            return await context.run_job(queue, _SearchJob(search))
+            return await context.run_job(queue, _SearchJob(bound, keep_on_device))
         except WouldBlockError as needs:
             await context.wait_for_compiler(needs.ready)
-
-
-async def run_nearest(bound: BoundOp, transaction: Transaction, context: RequestContext) -> dict[str, Array]:
-    """Run a checked `nearest` whose tensors are on the host."""
-    (x, queries), mask = (bound.tensors[name] for name in ("x", "queries")), bound.tensors.get("mask")
-    search = Search(x, queries, bound.plan.out.shape[-1], bound.plan.settings["metric"], mask)
-    results = await run_search(search, id(x) in transaction.tensors_read, context)
-    return dict(zip(NEAREST.outputs, results, strict=True))

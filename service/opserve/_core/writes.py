@@ -105,9 +105,12 @@ async def write_result(
 ) -> Reply:
     """Run a checked op as the request's write, and complete `reply`."""
 
-    def completed(backend: str) -> bytes:
-        ran = ",".join(dict.fromkeys([*filter(None, reply.parameters.get("backend", "").split(",")), backend]))
-        reply.parameters |= {"backend": ran, **versions_read(transaction), **written(transaction, result)}
+    def completed() -> bytes:
+        reply.parameters |= {
+            "backend": backends.names_used,
+            **versions_read(transaction),
+            **written(transaction, result),
+        }
         return serialise_reply(reply, transaction)
 
     if (result := bound.plan.out).dtype == BYTES:
@@ -115,18 +118,18 @@ async def write_result(
     if in_place and bound.op.row_update:
         update = RowWrite(await context.compute(bound.on_host))
         if transaction.can_update_rows(update):
-            await transaction.update_rows(update, partial(completed, NATIVE))
+            backends.note_use(NATIVE)
+            await transaction.update_rows(update, completed)
             return reply
-    backends = BackendChoice(None, NATIVE) if in_place else backends
     if UNKNOWN in result.shape:  # The kernel finds the size, and gives its result memory of its own.
-        outputs, backend = await context.compute(partial(backends.run, bound))
+        outputs = await context.compute(partial(backends.run, bound))
         result = result._replace(shape=outputs["out"].shape)
         context.account.reserve(result.nbytes, "the result")
     else:
         context.account.reserve(result.nbytes, "the result")
-        outputs, backend = await context.compute(partial(backends.run, bound, allocate(result)))
+        outputs = await context.compute(partial(backends.run, bound, allocate(result)))
     async with store.stage_tensor(context, outputs["out"]) as snapshot:
-        await transaction.replace(outputs["out"], snapshot, partial(completed, backend))
+        await transaction.replace(outputs["out"], snapshot, completed)
     return reply
 
 

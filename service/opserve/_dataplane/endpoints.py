@@ -28,7 +28,7 @@ from opserve._settings import Settings
 from opserve._tables.signatures import ports_of
 from opserve._tables.tables import HasSchema, Tables
 from opserve._tables.verbs import Verb, find_verb
-from opserve_kernels._api import OpVariant, UnsupportedError, find_op, show
+from opserve_kernels._api import OpVariant, UnsupportedError, backend_named, find_op, show
 
 Handler: TypeAlias = Callable[[Request, RequestContext], Awaitable[Reply]]
 _EXTENSIONS = [
@@ -65,7 +65,8 @@ def _verb_behind(model: str, version: str | None) -> tuple[str, Verb] | None:
 class Endpoints:
     def __init__(self, settings: Settings, tables: Tables) -> None:
         self.tables, self.store = tables, tables.store
-        self._backend, self.repository = settings.backend, Repository(settings, tables.store)
+        self._backend = backend_named(settings.backend)
+        self.repository = Repository(settings, tables.store)
         self._op_statistics: defaultdict[str, Statistics] = defaultdict(Statistics)
         self._verb_statistics: WeakKeyDictionary[HasSchema, dict[str, Statistics]] = WeakKeyDictionary()
         self.server_metadata = {
@@ -137,7 +138,7 @@ class Endpoints:
         context.record.kind, context.record.name = "table", verb.name
         if verb.writes:
             context.check_may_write()
-        return partial(self.tables.run_verb, stored_name, verb)
+        return partial(self.tables.run_verb, self._backend, stored_name, verb)
 
     def _statistics_of(self, table: HasSchema, model: str) -> Statistics:
         return self._verb_statistics.setdefault(table, defaultdict(Statistics))[model]

@@ -87,7 +87,7 @@ class DataPlane:
         set_thread_count(settings.threads)
         threadpool_limits(spinning_thread_count())  # NumPy's matmul would otherwise use every core of the host.
         try:
-            backend_named(settings.backend)
+            backend = backend_named(settings.backend)
         except UnsupportedError as error:
             raise StartupError(str(error)) from None
         self.settings, self.is_stopping, self._in_flight = settings, False, 0
@@ -96,7 +96,7 @@ class DataPlane:
         self.epoch = store.folder.epoch if store.folder else None
         self.endpoints = Endpoints(settings, make_tables(store))
         self._authenticator, self._request_log = Authenticator(settings), RequestLog(settings)
-        self._warmup, self._loaded = Warmup(settings.backend), asyncio.Event()
+        self._warmup, self._loaded = Warmup(backend), asyncio.Event()
         self._polling: asyncio.Task[None] | None = None
         self.metrics = Metrics(
             self.endpoints.repository.statistics,

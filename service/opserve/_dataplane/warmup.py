@@ -8,6 +8,7 @@ from opserve._core.backends import BackendChoice
 from opserve_kernels._api import (
     OPS,
     Allowance,
+    Backend,
     Op,
     WouldBlockError,
     bind,
@@ -21,7 +22,7 @@ _log = logging.getLogger("opserve")
 
 
 class Warmup:
-    def __init__(self, backend: str) -> None:
+    def __init__(self, backend: Backend) -> None:
         self.failed = False
         self._backend = backend
         self._stopping = threading.Event()
@@ -55,5 +56,7 @@ class Warmup:
         return True
 
     def _run_example(self, op: Op) -> None:
-        bound = bind(find_op(op.name), op.example_in_fp32())
-        BackendChoice(None, self._backend).run(check_values(bound, usable_memory()))
+        bound = check_values(bind(find_op(op.name), op.example_in_fp32()), usable_memory())
+        BackendChoice(None, self._backend).run(bound)
+        if self._backend.follows_the_data and not bound.refusal_by(self._backend):  # It left that one to `native`.
+            BackendChoice(self._backend, self._backend).run(bound)

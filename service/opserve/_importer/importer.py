@@ -94,7 +94,7 @@ def _build(source: Source, stage: Path, name: str, choices: Choices, say: Callab
     say(f"Fetching {onnx_name}")
     may_merge = _copy_model(source, onnx_name, at("model"))
     say("Checking that it loads")
-    model = OnnxModel(at("model") / "model.onnx", False, Configuration())
+    model = OnnxModel(at("model") / "model.onnx", None, Configuration())
     if any(size != -1 for port in model.inputs for size in port.shown_shape[: 2 if tokenizer else 1]):
         raise CannotImportError(f"{onnx_name} takes a fixed batch or length; export it with dynamic axes")
     recipe, parts = Recipe(name, model.inputs, model.outputs), dict[str, RunnableModel]({f"{name}.model": model})

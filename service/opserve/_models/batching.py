@@ -8,7 +8,7 @@ import numpy as np
 from opserve._models.settings import ModelSettings
 from opserve._models.signature import Port
 from opserve_client._wire.tensors import BYTES, NAMES
-from opserve_kernels._api import Array, OpError, call, show, suggest
+from opserve_kernels._api import Array, OpError, ProgrammableDevice, Shape, call, device_of, on_host, show, suggest
 
 _MAX_COMPARED_BYTES = 1024
 # A batch's padding may be this share of its real positions, and so many more. A run of its own has a cost too.
@@ -56,6 +56,25 @@ def _pad_value(port: Port, value: Any) -> Any:
     raise ValueError(f"pad gives {show(value)} for {port.name!r}, which is no {NAMES[port.dtype]} value")
 
 
+def _stacked(parts: Sequence[Array], shape: Shape, padding: Any) -> Array:
+    """Join tensors along axis 0, on a device if one of them lies there. With `padding`, axis 1 may differ."""
+    for device in map(device_of, parts):
+        if isinstance(device, ProgrammableDevice):
+            return device.stack(parts, shape, padding)
+    if padding is None:
+        return np.concatenate(parts)
+    merged, at = np.full(shape, padding, parts[0].dtype), 0
+    for part in parts:
+        merged[at : at + len(part), : part.shape[1]] = part
+        at += len(part)
+    return merged
+
+
+def _part_of(tensor: Array, slices: tuple[slice, ...]) -> Array:
+    device = device_of(tensor)
+    return device.cut(tensor, slices) if isinstance(device, ProgrammableDevice) else on_host(tensor)[slices]
+
+
 class BatchRules:
     def __init__(self, settings: ModelSettings, inputs: Sequence[Port], outputs: Sequence[Port]) -> None:
         """Raise a ValueError if the settings do not fit the model, or would let padding reach a caller."""
@@ -88,7 +107,7 @@ class BatchRules:
         stacked, lengths = {}, set()
         for name, tensor in sorted(inputs.items()):
             port, is_resident = self._inputs[name], id(tensor) in residents
-            if not isinstance(tensor, np.ndarray):  # It lies on a device.
+            if (device := device_of(tensor)) and not isinstance(device, ProgrammableDevice):
                 return None
             if tensor.ndim and _is_variable(port, 0) and (not is_resident or _axis(port, 0) in self._row_symbols):
                 stacked[name], is_padded = tensor, name in self._pad and tensor.ndim > 1
@@ -96,7 +115,7 @@ class BatchRules:
                 lengths |= {tensor.shape[1]} if is_padded else set()
             elif is_resident:
                 key.append((name, id(tensor)))
-            elif tensor.nbytes <= _MAX_COMPARED_BYTES:
+            elif tensor.nbytes <= _MAX_COMPARED_BYTES and not device:
                 key.append((name, tensor.shape, tuple(tensor.flat) if tensor.dtype == BYTES else tensor.tobytes()))
             else:
                 return None
@@ -123,17 +142,15 @@ class BatchRules:
         rows, lengths = sum(item.rows for item in items), {item.length for item in items}
         merged = {}
         for name, first in items[0].stacked.items():
+            parts = [item.stacked[name] for item in items]
             if len(lengths) == 1 or name not in self._pad or first.ndim < 2:
-                merged[name] = np.concatenate([item.stacked[name] for item in items])
-                continue
-            merged[name], at = np.full((rows, max(lengths), *first.shape[2:]), self._pad[name], first.dtype), 0
-            for item in items:
-                merged[name][at : at + item.rows, : item.length] = item.stacked[name]
-                at += item.rows
+                merged[name] = _stacked(parts, (rows, *first.shape[1:]), None)
+            else:
+                merged[name] = _stacked(parts, (rows, max(lengths), *first.shape[2:]), self._pad[name])
         return merged
 
     def split(self, items: Sequence[Item], outputs: Mapping[str, Array]) -> list[dict[str, Array]]:
-        """Return views of each item's own part of the outputs."""
+        """Return each item's own part of the outputs. Those on the host are views."""
         rows, lengths = sum(item.rows for item in items), {item.length for item in items}
         trimmed = {name: self._trimmed_axes[name] if len(lengths) > 1 else [] for name in outputs}
         for name, tensor in outputs.items():
@@ -147,8 +164,8 @@ class BatchRules:
             own, cut, whole = slice(at, at + item.rows), slice(item.length), slice(None)
             parts.append(
                 {
-                    name: tensor[own, *(cut if axis in trimmed[name] else whole for axis in range(1, tensor.ndim))]
-                    for name, tensor in outputs.items()
+                    name: _part_of(x, (own, *(cut if axis in trimmed[name] else whole for axis in range(1, x.ndim))))
+                    for name, x in outputs.items()
                 }
             )
             at += item.rows

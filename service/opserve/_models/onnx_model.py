@@ -5,13 +5,14 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Se
 from contextlib import suppress
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from opserve._models.batching import BatchRules
 from opserve._models.configuration import Configuration
 from opserve._models.declared_shapes import DeclaredShapes
+from opserve._models.index_guards import IndexGuards
 from opserve._models.queue import ModelJob, ModelQueue
 from opserve._models.runnable import RunnableModel
 from opserve._models.signature import Port, check_inputs
@@ -27,6 +28,7 @@ from opserve_kernels._api import (
     ORT_CUDA,
     UNKNOWN,
     Array,
+    Device,
     DType,
     InvalidArgumentError,
     OpError,
@@ -35,7 +37,7 @@ from opserve_kernels._api import (
     TensorSpec,
     UnsupportedError,
     check_fits,
-    cuda_device,
+    device_of,
     may_block,
     on_host,
     spinning_thread_count,
@@ -45,6 +47,7 @@ from opserve_kernels._api.ort import (
     Provider,
     attempt_on_cpu,
     cpu_with_shared_arena,
+    model_provider,
     nodes_elsewhere,
     onnxruntime,
     open_session,
@@ -82,20 +85,32 @@ def _identity_of(path: Path) -> tuple[int, ...]:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def _open(path: Path, provider: Provider, threads: int) -> tuple[Any, Container[str]]:
-    """Return a session, and the names of the values for which its shape [] means any rank."""
+class _Opened(NamedTuple):
+    session: Any
+    any_rank: Container[str]  # For the values with these names, the session's shape [] means any rank.
+    guards: IndexGuards
+
+
+def _is_ort_file(path: Path) -> bool:
+    """Return whether a model is in ONNX Runtime's own format, which the onnx package cannot read."""
+    return path.suffix.lower() == ".ort"
+
+
+def _open(path: Path, provider: Provider, threads: int, needs_guards: bool) -> _Opened:
     session = open_session(str(path), threads, provider)  # By its path, it finds external weights.
     nodes = [*session.get_inputs(), *session.get_outputs()]
-    if path.suffix.lower() == ".ort" or all(node.shape for node in nodes):  # The onnx package cannot read .ort.
-        return session, {node.name for node in nodes}
-    from opserve._models import onnx_graph
+    if _is_ort_file(path) or (all(node.shape for node in nodes) and not needs_guards):
+        return _Opened(session, {node.name for node in nodes}, IndexGuards())
+    from opserve._models import onnx_gathers, onnx_graph
 
     model = onnx_graph.read_graph(path)
-    if onnx_graph.replace_zip_maps(model):
+    guards = onnx_gathers.add_index_guards(model) if needs_guards else IndexGuards()
+    if onnx_graph.replace_zip_maps(model) or guards.computed:
+        del session  # The GPU need not hold the weights twice.
         settings = {**provider.session_settings, _WEIGHTS_FOLDER: str(path.parent)}
         provider = provider._replace(session_settings=settings)
         session = open_session(model.SerializeToString(), threads, provider)
-    return session, onnx_graph.names_of_unknown_rank(model)
+    return _Opened(session, onnx_graph.names_of_unknown_rank(model), guards)
 
 
 def _feed(name: str, tensor: Array) -> Any:
@@ -117,10 +132,10 @@ def _fetched(value: Any) -> Any:
     return result
 
 
-def _on_device_if_it_fits(tensor: Array, transaction: Transaction | None) -> Array:
+def _on_device_if_it_fits(tensor: Array, device: Device, transaction: Transaction | None) -> Array:
     """Leave a resident tensor that is too large on the host, since a model has no other back end to go to."""
     try:
-        return transaction.on_device(tensor) if transaction else tensor
+        return transaction.on_device(tensor, device) if transaction else tensor
     except UnsupportedError:
         return tensor
 
@@ -128,26 +143,29 @@ def _on_device_if_it_fits(tensor: Array, transaction: Transaction | None) -> Arr
 class OnnxModel(RunnableModel):
     platform = "onnxruntime_onnx"
 
-    def __init__(self, path: Path, on_cuda: bool, configuration: Configuration) -> None:
+    def __init__(self, path: Path, device: Device | None, configuration: Configuration) -> None:
+        """With a `device`, the model runs on CUDA, and takes and gives that device's tensors."""
+        self._device = None if _is_ort_file(path) else device  # Its indices could not be checked.
+        on_cuda = self._device is not None
         self.backend = ORT_CUDA if on_cuda else ORT_CPU
-        self._device = cuda_device() if on_cuda else None
-        provider = self._device.provider if self._device else cpu_with_shared_arena()
+        provider = model_provider() if on_cuda else cpu_with_shared_arena()
         self.configuration, self.labels = configuration, configuration.read_labels()
         settings, cores = configuration.settings, spinning_thread_count()
         threads = min(settings.threads or cores, usable_cores())
         self._path, self._identity = path, _identity_of(path)
         self._attempt = self._device.attempt if self._device else attempt_on_cpu
-        session, any_rank = self._attempt(
-            partial(_open, path, provider, threads), InvalidArgumentError, "it does not open"
+        session, any_rank, self._guards = self._attempt(
+            partial(_open, path, provider, threads, on_cuda), InvalidArgumentError, "it does not open"
         )
         self._session = session
         if on_cuda:
             elsewhere, nodes = nodes_elsewhere(session, provider)
-            self.placement = {"backend": self.backend, "nodes": nodes, "cpu_nodes": len(elsewhere)}
+            self.placement = {"backend": self.backend.name, "nodes": nodes, "cpu_nodes": len(elsewhere)}
         required = [node for node in session.get_inputs() if not _is_optional(node)]
         optional = [*filter(_is_optional, session.get_inputs()), *session.get_overridable_initializers()]
         self.inputs, self.optional_inputs = _ports(required, any_rank), _ports(optional, any_rank, optional=True)
-        self.outputs = _ports([node for node in session.get_outputs() if not _is_optional(node)], any_rank)
+        given = [node for node in session.get_outputs() if node.name not in self._guards.outputs]
+        self.outputs = _ports([node for node in given if not _is_optional(node)], any_rank)
         others = _not_tensors(session.get_outputs())
         if unusable := _not_tensors(required) or (not self.outputs and others):
             raise ValueError(f"only tensors of the protocol's datatypes are served, but {unusable}")
@@ -158,6 +176,8 @@ class OnnxModel(RunnableModel):
         rules = BatchRules(settings, [*self.inputs, *self.optional_inputs], self.outputs)
         self.declared = DeclaredShapes(configuration, self.inputs, self.outputs)
         self.warnings = [*filter(None, [left_out]), *configuration.warnings, *self.declared.warnings, *self._warm_up()]
+        if device and not on_cuda:
+            self.warnings.append("it runs on the CPU, since CUDA checks no indices, and an .ort file hides them")
         self.warnings += self._batching_warnings(rules) if settings.merges else ()
         # Two runs at once would halve the batches, so a model that merges gets no more than its threads leave room for.
         at_once = settings.max_concurrency or (max(cores // threads, 1) if settings.merges else cores)
@@ -196,13 +216,14 @@ class OnnxModel(RunnableModel):
         max_bytes: int,
         transaction: Transaction,
         context: WorkContext,
+        keep_on_device: bool = False,
     ) -> dict[str, Array]:
-        """Check a request, and run it in its turn. The inputs may lie on a device, and so may the outputs."""
         inputs, goes_by_config = self.declared.to_model(inputs)
         check_inputs([*self.inputs, *self.optional_inputs], inputs)
         foreseen = await context.compute(partial(self._foresee, inputs, wanted, max_bytes))
         foreseen *= not self._stays_on_device(inputs, wanted)
-        outputs = await context.run_job(self.queue, ModelJob(self, inputs, wanted, foreseen, transaction, context))
+        job = ModelJob(self, inputs, wanted, foreseen, transaction, context, keep_on_device)
+        outputs = await context.run_job(self.queue, job)
         return self.declared.from_model(outputs) if goes_by_config else outputs
 
     def _stays_on_device(self, inputs: Mapping[str, Array], wanted: Sequence[str]) -> bool:
@@ -214,11 +235,18 @@ class OnnxModel(RunnableModel):
     def run(
         self, inputs: Mapping[str, Array], wanted: Sequence[str], transaction: Transaction | None, options: Any
     ) -> dict[str, Array]:
+        if self._device:  # A value from the other GPU back end goes by way of the host.
+            inputs = {name: x if device_of(x) is self._device else on_host(x) for name, x in inputs.items()}
+        self._guards.check_inputs(inputs)
         if self._device and self._stays_on_device(inputs, wanted):
             dtypes = {port.name: port.dtype for port in self.outputs}
-            placed = {name: _on_device_if_it_fits(tensor, transaction) for name, tensor in inputs.items()}
-            return self._device.run_model(self._session, placed, {name: dtypes[name] for name in wanted}, options)
-        return self._run_on_arrays({name: on_host(tensor) for name, tensor in inputs.items()}, wanted, options)
+            fetched = {name: dtypes[name] for name in wanted} | self._guards.outputs
+            placed = {name: _on_device_if_it_fits(each, self._device, transaction) for name, each in inputs.items()}
+            outputs = self._device.run_model(self._session, placed, fetched, options)
+        else:
+            arrays = {name: on_host(tensor) for name, tensor in inputs.items()}
+            outputs = self._run_on_arrays(arrays, [*wanted, *self._guards.outputs], options)
+        return self._guards.checked(outputs) if self._guards.computed else outputs
 
     def _foresee(self, inputs: Mapping[str, Array], wanted: Sequence[str], max_bytes: int) -> int:
         """Return the bytes to plan for the outputs. Only a size that the graph itself confirms refuses a request."""

@@ -16,7 +16,7 @@ from opserve._observe.statistics import Statistics
 from opserve._scheduler.context import WorkContext
 from opserve._scheduler.queues import Job, Queue
 from opserve._store.transaction import Transaction
-from opserve_kernels._api import Array, charge_memory, on_host
+from opserve_kernels._api import Array, charge_memory, device_of, on_host
 from opserve_kernels._api.ort import onnxruntime, shrink_arena
 
 if TYPE_CHECKING:
@@ -37,8 +37,10 @@ class ModelJob(Job[dict[str, Array]]):
         foreseen: int,
         transaction: Transaction,
         context: WorkContext,
+        keep_on_device: bool,
     ) -> None:
         super().__init__(dict)
+        self.keep_on_device = keep_on_device
         self.model, self.inputs, self.wanted, self.foreseen = model, inputs, wanted, foreseen
         self.transaction, self.context = transaction, context
         rules = model.queue.rules
@@ -60,7 +62,11 @@ class ModelJob(Job[dict[str, Array]]):
         """Count the outputs as the request's. Views are copied, or a slow reader would keep a whole batch alive."""
         own = {name: outputs[name] for name in self.wanted}
         self.charge(max(sum(each.nbytes for each in own.values() if isinstance(each, np.ndarray)) - self.foreseen, 0))
-        return {name: each.copy() for name, each in own.items()} if are_views else own
+        if are_views:
+            own = {name: each if device_of(each) else each.copy() for name, each in own.items()}
+        if self.keep_on_device or not any(map(device_of, own.values())):
+            return own
+        return self.context.attempt(lambda: {name: on_host(each) for name, each in own.items()})
 
 
 class ModelQueue(Queue[ModelJob]):
@@ -107,7 +113,9 @@ class ModelQueue(Queue[ModelJob]):
         items, wanted = _items(jobs), list({name: None for job in jobs for name in job.wanted})
         try:
             outputs = self._execute(jobs, {**jobs[0].inputs, **self.rules.merge(items)}, wanted)
-            parts = self.rules.split(items, {name: on_host(tensor) for name, tensor in outputs.items()})
+            if not any(job.keep_on_device for job in jobs):  # One download then serves them all.
+                outputs = {name: on_host(tensor) for name, tensor in outputs.items()}
+            parts = self.rules.split(items, outputs)
         except Exception:  # Run alone, each caller gets only its own error.
             return False
         for job, part in zip(jobs, parts, strict=True):

@@ -9,12 +9,12 @@ from opserve._models.signature import Port, expected_outputs
 from opserve._observe.statistics import Statistics
 from opserve._scheduler.context import WorkContext
 from opserve._store.transaction import Transaction
-from opserve_kernels._api import Array, TensorOrSpec, TensorSpec
+from opserve_kernels._api import Array, Backend, TensorOrSpec, TensorSpec
 
 
 class RunnableModel(ABC):
     platform: str
-    backend: str
+    backend: Backend
     inputs: Sequence[Port]
     optional_inputs: Sequence[Port]
     outputs: Sequence[Port]
@@ -38,8 +38,9 @@ class RunnableModel(ABC):
         max_bytes: int,
         transaction: Transaction,
         context: WorkContext,
+        keep_on_device: bool = False,
     ) -> dict[str, Array]:
-        """Check a request, and run it in its turn."""
+        """Check a request, and run it in its turn. The inputs may lie on a device, and so may outputs that are kept."""
 
     def declared_outputs(self, inputs: Mapping[str, TensorOrSpec | None]) -> dict[str, TensorSpec]:
         """Return what the model declares of its outputs for checked inputs. Exporters often get that wrong."""

@@ -108,6 +108,7 @@ class TokenizerModel(RunnableModel):
         max_bytes: int,
         transaction: Transaction,
         context: WorkContext,
+        keep_on_device: bool = False,
     ) -> dict[str, Array]:
         check_inputs([*self.inputs, *self.optional_inputs], inputs)
         outputs, rows, started = None, len(inputs["text"]), time.monotonic()

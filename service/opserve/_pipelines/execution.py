@@ -20,7 +20,7 @@ from opserve._pipelines.steps import ModelStep, OpStep
 from opserve._pipelines.table_step import TableStep
 from opserve._store.transaction import Transaction, WriteIntent
 from opserve._tables.tables import Tables
-from opserve_kernels._api import INT64, InvalidArgumentError, OpError, show
+from opserve_kernels._api import INT64, Backend, InvalidArgumentError, OpError, show
 
 
 class PipelineCall(NamedTuple):
@@ -28,7 +28,7 @@ class PipelineCall(NamedTuple):
 
     program: Program
     references: dict[str, str]
-    backend: str | None
+    backend: Backend | None
     write: WriteIntent | None
     reply: Reply
 
@@ -82,14 +82,14 @@ def check_saved(
 
 
 async def run_pipeline(
-    tables: Tables, default_backend: str, call: PipelineCall, request: Request, context: RequestContext
+    tables: Tables, default_backend: Backend, call: PipelineCall, request: Request, context: RequestContext
 ) -> Reply:
     (program, references, backend, write, reply), store = call, tables.store
 
     async def begin_reply(run: Run) -> None:
         """Fill in what is known before the write, and make sure that it can be sent."""
         reply.outputs = await context.compute(run.outputs)
-        reply.parameters["backend"] = ",".join(run.state.backends_used)
+        reply.parameters["backend"] = run.state.backends.names_used
         if reply.outputs and request.check_encodable:
             await context.compute(partial(request.check_encodable, reply))
 
@@ -102,11 +102,11 @@ async def run_pipeline(
 
     async def run_program(begun: Run | None, transaction: Transaction) -> Reply:
         run = begun or await begin(transaction)
-        run.state.backends = run.state.backends._replace(transaction=transaction)
+        run.state.backends.transaction = transaction
         await run.run_steps(len(program.steps) - (write is not None))
         if program.write is None:
             reply.outputs = await context.compute(run.outputs)
-            reply.parameters = {"backend": ",".join(run.state.backends_used), **versions_read(transaction)}
+            reply.parameters = {"backend": run.state.backends.names_used, **versions_read(transaction)}
             return reply
         step = program.steps[-1]
         try:

@@ -5,27 +5,31 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import fields
 from functools import partial
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
+from opserve._core.backends import BackendChoice, Waiting
 from opserve._core.context import RequestContext
-from opserve._core.searches import NEAREST, run_search
+from opserve._core.searches import NEAREST
 from opserve._pipelines.linking import Program
-from opserve._pipelines.steps import OpStep, RunState, Waiting
+from opserve._pipelines.steps import OpStep, RunState
 from opserve_kernels._api import (
+    FLOATS,
     FP64,
     INT64,
-    NATIVE,
     OPS,
     Array,
     BoundOp,
+    ProgrammableDevice,
+    bind,
     charge_memory,
     check_results_fit,
+    device_of,
+    find_op,
     may_scan,
     on_host,
 )
-from opserve_kernels._api.tables import Search
 
 _SEGMENT_FOLDS = ("segment_sum", "segment_mean", "segment_min", "segment_max")
 _MIN_ROWS_PER_HIT = 64  # With fewer, picking from all the scores is faster than a search.
@@ -45,6 +49,19 @@ class _DeferredGather(OpStep):
         return self.compute(bound, state)
 
 
+def _from_the_start(indices: Array, rows: int, backends: BackendChoice) -> Array:
+    """Return a gather's indices with none that counts from the end."""
+    device = device_of(indices)
+    if isinstance(device, ProgrammableDevice):  # Finding out whether any does would mean a wait.
+        return backends.call("remainder", x=device.as_int64(indices), y=max(rows, 1))
+    indices = on_host(indices)
+    may_scan(4 * indices.nbytes)
+    if indices.min() >= 0:
+        return indices
+    charge_memory(25 * indices.size)
+    return np.where(indices < 0, indices.astype(INT64) + rows, indices)
+
+
 class _SegmentsOfGather(OpStep):
     """A segment op that runs as `embedding_bag` when its data is a deferred gather."""
 
@@ -53,14 +70,11 @@ class _SegmentsOfGather(OpStep):
         if not isinstance(gather, BoundOp):
             return super().check(values, state)
         segments = super().check({**values, "data": gather.plan.out}, state)
-        x, indices = gather.tensors["x"], on_host(gather.tensors["indices"])
-        may_scan(4 * indices.nbytes)
-        if indices.min() < 0:  # A gather counts these from the end.
-            charge_memory(25 * indices.size)
-            indices = np.where(indices < 0, indices.astype(INT64) + len(x), indices)
+        x = gather.tensors["x"]
+        indices = _from_the_start(gather.tensors["indices"], len(x), self.backends(state))
         tensors = {"x": x, "indices": indices, "segment_ids": segments.tensors["segment_ids"]}
-        settings = {"mode": self.variant.op.name.removeprefix("segment_")}
-        return BoundOp(OPS["embedding_bag"], tensors, segments.plan._replace(settings=settings))
+        plan = segments.plan._replace(settings={"mode": self.variant.op.name.removeprefix("segment_")})
+        return BoundOp(OPS["embedding_bag"], tensors, plan, gather.pending + segments.pending)
 
 
 class _DeferredMatmul(OpStep):
@@ -70,56 +84,78 @@ class _DeferredMatmul(OpStep):
         return {"out": self.check(values, state)}
 
 
-def _rows_and_queries(product: BoundOp, layout: tuple[int, int, int]) -> tuple[Array, Array, bool] | None:
-    """Return a product's operands as a search sees them, and whether its queries' axis comes after the rows'."""
+class _Operands(NamedTuple):
+    """A product's operands as a search sees them."""
+
+    rows: Array
+    queries: Array
+    has_query_columns: bool = False  # Each query is a column of its operand.
+    is_swapped: bool = False  # In the product, the queries' axis comes after the rows'.
+
+
+def _rows_and_queries(product: BoundOp, layout: tuple[int, int, int]) -> _Operands | None:
     (x, y), (outer, length, inner) = (product.tensors[name] for name in "xy"), layout
     is_transposed = product.plan.settings["transpose_y"]
     if y.ndim == 2 and is_transposed and (length, inner) == (len(y), 1):
-        return y, x, False
+        return _Operands(y, x)
     if x.ndim == 2 and y.ndim <= 2 and (outer, length) == (1, len(x)):
-        return x, y if is_transposed else y.T, True
+        return _Operands(x, y, has_query_columns=y.ndim == 2 and not is_transposed, is_swapped=y.ndim == 2)
     return None
+
+
+def _search_for(top: BoundOp, operands: _Operands, k: int, backends: BackendChoice) -> BoundOp:
+    """Return the `nearest` that ranks rows as a `top_k` ranks their products."""
+    queries, largest = operands.queries, top.plan.settings["largest"]
+    if operands.has_query_columns:
+        queries = backends.call("transpose", x=queries)
+    if queries.ndim > 2:
+        queries = queries.reshape(math.prod(queries.shape[:-1]), queries.shape[-1])
+    if not largest or queries.dtype not in FLOATS:
+        queries = backends.call("cast", x=queries, datatype=FP64)
+    if not largest:
+        queries = backends.call("multiply", x=queries, y=-1)
+    search = bind(find_op(NEAREST.name), {"x": operands.rows, "queries": queries, "k": k})
+    settings = {**search.plan.settings, "score_type": top.plan.out.dtype, "nan_first": largest}
+    return search._replace(plan=search.plan._replace(settings=settings))
+
+
+def _as_top_k(top: BoundOp, is_swapped: bool, backends: BackendChoice, hits: Mapping[str, Array]) -> dict[str, Array]:
+    values = hits["scores"]
+    if not top.plan.settings["largest"]:
+        values = backends.call("subtract", x=0, y=values)
+    if values.dtype != top.plan.out.dtype:
+        values = backends.call("cast", x=values, datatype=top.plan.out.dtype)
+    results = {"values": values, "indices": hits["indices"]}
+    if is_swapped:
+        results = {name: backends.call("transpose", x=each) for name, each in results.items()}
+    return {name: each.reshape(top.plan.out.shape) for name, each in results.items()}
 
 
 class _TopOfMatmul(OpStep):
     """A `top_k` that runs as a search where it picks among the rows of a deferred product's operand."""
 
-    def _search(self, product: BoundOp, top: BoundOp, state: RunState) -> tuple[Search, bool] | None:
-        backends, layout, dtype = self.backends(state), top.plan.settings["layout"], top.plan.out.dtype
-        outer, length, inner = layout
-        k = math.prod(top.plan.out.shape) // max(outer * inner, 1)
-        if (backends.named or backends.default) != NATIVE or dtype == FP64 or not 0 < k <= length // _MIN_ROWS_PER_HIT:
-            return None
-        found = _rows_and_queries(product.on_host(), layout)
-        if found is None or found[0].dtype not in NEAREST.datatypes:
-            return None
-        (rows, queries, is_swapped), largest = found, top.plan.settings["largest"]
-        may_scan(16 * queries.size)
-        charge_memory(16 * queries.size)
-        queries = queries.astype(FP64) * (1 if largest else -1)
-        return Search(rows, queries, k, "dot", score_type=dtype, nan_first=largest), is_swapped
-
     def run(self, values: Mapping[str, Any], state: RunState) -> Mapping[str, Any] | Waiting:
-        product = values["x"]
+        product, backends = values["x"], self.backends(state)
         top = self.check({**values, "x": product.plan.out}, state)
-        if (found := self._search(product, top, state)) is None:
+        outer, length, inner = layout = top.plan.settings["layout"]
+        k = math.prod(top.plan.out.shape) // max(outer * inner, 1)
+        operands = _rows_and_queries(product, layout)
+        if (
+            operands is None
+            or operands.rows.dtype not in NEAREST.datatypes
+            or top.plan.out.dtype == FP64  # A search gives its scores as FP32.
+            or not 0 < k <= length // _MIN_ROWS_PER_HIT
+            or NEAREST.name not in backends.choose(product).kernels
+        ):
             check_results_fit(product.plan, state.available_bytes)
             return self.compute(top.with_tensors({"x": self.compute(product, state)["out"]}), state)
-        (search, is_swapped), (dtype, shape) = found, top.plan.out
-        state.backends_used[NATIVE] = None
-
-        def as_top_k(scores: Array, indices: Array) -> Mapping[str, Any]:
-            may_scan(64 * scores.size)
-            charge_memory(16 * scores.size)
-            results = {"values": (scores if search.nan_first else 0 - scores).astype(dtype), "indices": indices}
-            return {
-                name: np.ascontiguousarray(each.T if is_swapped else each).reshape(shape)
-                for name, each in results.items()
-            }
+        finish = partial(_as_top_k, top, operands.is_swapped, backends)
+        started = backends.start(_search_for(top, operands, k, backends), keep_on_device=True)
+        if not callable(started):
+            return finish(started)
 
         async def results(context: RequestContext) -> Mapping[str, Any]:
-            best = await run_search(search, id(search.x) in state.transaction.tensors_read, context)
-            return await context.compute(partial(as_top_k, *best))
+            return await context.compute(partial(finish, await started(context)))
 
         return results
 

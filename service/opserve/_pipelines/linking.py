@@ -6,20 +6,18 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from opserve._core.controls import expected_version, out_name, resident_name
-from opserve._core.searches import NEAREST
 from opserve._core.writes import written_name
 from opserve._models.runnable import RunnableModel
 from opserve._models.signature import check_inputs
 from opserve._names import OP_MODEL_PREFIX, check_tensor_name, stored_table_name, table_and_verb
 from opserve._pipelines.definition import MAX_STEPS, Definition, StepDefinition
 from opserve._pipelines.saved import SavedPipeline
-from opserve._pipelines.steps import ModelStep, NearestStep, OpStep, SignatureStep, Step
+from opserve._pipelines.steps import ModelStep, OpStep, SignatureStep, Step
 from opserve._pipelines.table_step import VERSION, TableStep
 from opserve._tables.calls import check_controls
 from opserve._tables.filters import references_in
 from opserve._tables.verbs import COLUMN_PREFIX, find_verb, with_flat_columns
 from opserve_kernels._api import (
-    NATIVE,
     InvalidArgumentError,
     OpError,
     TooLargeError,
@@ -199,12 +197,11 @@ class _Linker:
                 literals[name] = None
         check_given(variant.op, literals, operands)
         results = self._new_slots(variant.op.outputs)
-        linked = (NearestStep if variant.op is NEAREST else OpStep)(
+        linked = OpStep(
             label, operands, results, variant, literals, None if backend is None else backend_named(backend)
         )
-        if self.program.write and self.program.write.in_place:
-            linked.backend = NATIVE
-        linked.allocates = not (self.program.write and self.program.write.in_place and variant.op.row_update)
+        linked.is_in_place = bool(self.program.write and self.program.write.in_place)
+        linked.allocates = not (linked.is_in_place and variant.op.row_update)
         self.program.steps.append(linked)
         return results
 
@@ -212,7 +209,8 @@ class _Linker:
         verb, name = find_verb(op), stored_table_name(table)
         literals, operands = with_flat_columns(verb, step.args), {}
         backend, if_version = literals.pop("backend", None), expected_version(literals.pop("if_version", None))
-        check_controls(None if backend is None else backend_named(backend), literals.pop("out", None))
+        backend = None if backend is None else backend_named(backend)
+        check_controls(backend, literals.pop("out", None))
         if verb.writes:
             self.program.write = FinalWrite(name, True, if_version, is_table=True)
         elif if_version is not None:
@@ -226,7 +224,7 @@ class _Linker:
         if verb.gives_columns:
             scope.giving_columns.add(step.name)
         results = self._new_slots(verb.outputs or [VERSION])
-        self.program.steps.append(TableStep(label, operands, results, name, verb, literals))
+        self.program.steps.append(TableStep(label, operands, results, name, verb, literals, backend))
         return results
 
 

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from opserve._core.backends import BackendChoice
+from opserve._core.backends import BackendChoice, Waiting
 from opserve._core.context import RequestContext
 from opserve._pipelines.linking import Program, in_step
 from opserve._pipelines.planning import plan
-from opserve._pipelines.steps import OpStep, RunState, Step, Waiting
+from opserve._pipelines.steps import OpStep, RunState, Step
 from opserve._pipelines.table_step import VERSION, TableStep
 from opserve._store.transaction import Transaction
 from opserve._tables.tables import Invocation, Tables
@@ -88,11 +88,28 @@ class Run:
                     self._finish(self._program.steps[self._done], await waiting(self._context))
                     del waiting
         except OpError as error:
+            await self._settle_checks()  # The step may have failed on what a bad value led to.
             raise in_step(self._program.steps[self._done].label, error) from None
+        await self._settle_checks()
+
+    async def _settle_checks(self) -> None:
+        """Wait for the checks that steps have left to a device, and raise the error of the first that has one."""
+
+        def settle() -> None:
+            for label, check in self.state.pending:
+                try:
+                    check.settle()
+                except OpError as error:
+                    raise in_step(label, error) from None
+            self.state.pending.clear()
+
+        if self.state.pending:
+            await self._context.compute(settle)
 
     def check_write(self, step: OpStep) -> BoundOp:
         """Check the last step. If its result is an output, compute a copy for the reply: the stored one may change."""
         bound = step.check(self._operands(step), self.state)
+        bound.settle()
         if step.results["out"] in self._program.outputs.values():
             check_fits(bound.plan.out, self.state.available_bytes)
             self._keep(step, step.compute(bound, self.state))

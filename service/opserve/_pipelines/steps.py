@@ -1,37 +1,33 @@
 """The kinds of step. A linked program serves many requests at once, so no run changes a step."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeAlias
 
-from opserve._core.backends import BackendChoice
-from opserve._core.context import RequestContext
-from opserve._core.searches import run_nearest
+from opserve._core.backends import BackendChoice, Waiting
 from opserve._formats.table_schema import Schema
 from opserve._models.runnable import RunnableModel
 from opserve._models.signature import Port, check_inputs
 from opserve._store.transaction import Transaction
 from opserve._tables.tables import Tables
 from opserve_kernels._api import (
-    NATIVE,
     UNKNOWN,
+    Backend,
     BoundOp,
     OpVariant,
+    PendingCheck,
     TensorOrSpec,
     TensorSpec,
     bind,
     check_given,
     check_results_fit,
-    check_values,
     on_host,
 )
 
 # Before the run, a value is at hand, or its shape is known in whole or in part, or nothing is.
 Known: TypeAlias = TensorOrSpec | None
-# A step that takes a turn in a queue returns this in place of its results, to be awaited on the event loop.
-Waiting: TypeAlias = Callable[[RequestContext], Awaitable[Mapping[str, Any]]]
 
 
 def has_shape(value: Known) -> bool:
@@ -56,7 +52,7 @@ class RunState:
     tables: Tables
     available_bytes: int  # The next result may take this much.
     planned: dict[int, BoundOp]
-    backends_used: dict[str, None] = field(default_factory=dict)
+    pending: list[tuple[str, PendingCheck]] = field(default_factory=list)  # Each has the label of its step.
 
     @property
     def transaction(self) -> Transaction:
@@ -84,8 +80,9 @@ class Step(ABC):
 class OpStep(Step):
     variant: OpVariant
     literals: dict[str, Any]
-    backend: str | None
+    backend: Backend | None
     allocates: bool = True  # This is false if its result takes no new memory.
+    is_in_place: bool = False  # It updates a resident tensor.
 
     def plan(self, known: Mapping[str, Known], planning: Planning) -> Mapping[str, TensorSpec]:
         op = self.variant.op
@@ -106,12 +103,11 @@ class OpStep(Step):
         return dict(zip(op.outputs, (bound.plan.out, *bound.plan.extra_outputs), strict=True))
 
     def backends(self, state: RunState) -> BackendChoice:
-        return state.backends._replace(named=self.backend) if self.backend else state.backends
+        backends = state.backends.naming(self.backend)
+        return backends.for_update_in_place(self.variant.op) if self.is_in_place else backends
 
     def compute(self, bound: BoundOp, state: RunState) -> Mapping[str, Any]:
-        outputs, backend = self.backends(state).run(bound, keep_on_device=True)
-        state.backends_used[backend] = None
-        return outputs
+        return self.backends(state).run(bound, keep_on_device=True)
 
     def check(self, values: Mapping[str, Any], state: RunState) -> BoundOp:
         """Bind the op to its values, and check them. The plan holds unless a model belied its declared shapes."""
@@ -122,21 +118,12 @@ class OpStep(Step):
             tensor_names = self.variant.op.tensor_names
             arguments = {name: each if name in tensor_names else on_host(each) for name, each in values.items()}
             bound = bind(self.variant, self.literals | arguments)
-        return check_values(bound, state.available_bytes if self.allocates else bound.plan.out.nbytes)
+        bound = self.backends(state).check(bound, state.available_bytes if self.allocates else bound.plan.out.nbytes)
+        state.pending += [(self.label, check) for check in bound.pending]
+        return bound
 
     def run(self, values: Mapping[str, Any], state: RunState) -> Mapping[str, Any] | Waiting:
-        return self.compute(self.check(values, state), state)
-
-
-class NearestStep(OpStep):
-    """A `nearest`, which may share its pass with those of other requests."""
-
-    def run(self, values: Mapping[str, Any], state: RunState) -> Mapping[str, Any] | Waiting:
-        bound = self.check(values, state)
-        if self.backends(state).named not in (None, NATIVE):
-            return self.compute(bound, state)
-        state.backends_used[NATIVE] = None
-        return partial(run_nearest, bound.on_host(), state.transaction)
+        return self.backends(state).start(self.check(values, state), keep_on_device=True)
 
 
 @dataclass(slots=True)
@@ -166,5 +153,6 @@ class ModelStep(Step):
         return self.model.declared.from_model(outputs) if goes_by_config else outputs
 
     def run(self, values: Mapping[str, Any], state: RunState) -> Waiting:
-        state.backends_used[self.model.backend] = None
-        return partial(self.model.infer, values, self.wanted, state.available_bytes, state.transaction)
+        state.backends.note_use(self.model.backend)
+        infer = partial(self.model.infer, keep_on_device=True)
+        return partial(infer, values, self.wanted, state.available_bytes, state.transaction)

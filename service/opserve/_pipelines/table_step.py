@@ -4,13 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from opserve._core.backends import Waiting
 from opserve._core.context import RequestContext
 from opserve._core.messages import choose_outputs
-from opserve._pipelines.steps import Known, Planning, RunState, Step, Waiting
+from opserve._pipelines.steps import Known, Planning, RunState, Step
 from opserve._tables.signatures import ports_of
 from opserve._tables.tables import Invocation
 from opserve._tables.verbs import Verb
-from opserve_kernels._api import INT64, NATIVE, TensorSpec, on_host
+from opserve_kernels._api import INT64, Backend, TensorSpec, on_host
 
 VERSION = "version"  # This is the one result of a step that writes.
 
@@ -22,6 +23,7 @@ class TableStep(Step):
     table: str
     verb: Verb
     literals: dict[str, Any]
+    backend: Backend | None
 
     def plan(self, known: Mapping[str, Known], planning: Planning) -> Mapping[str, TensorSpec]:
         if self.verb.writes:
@@ -36,9 +38,11 @@ class TableStep(Step):
         }
 
     def invocation(self, values: Mapping[str, Any], state: RunState) -> Invocation:
-        state.backends_used[NATIVE] = None
-        arguments = self.literals | {name: on_host(value) for name, value in values.items()}
-        return Invocation(self.table, self.verb, arguments, state.transaction)
+        backends = state.tables.backends_for(self.verb, state.backends.naming(self.backend))
+        # Keys are looked up, and filters are read, on the host. Only a search can take its queries where they lie.
+        stays = "queries" if (backends.named or backends.default).device else None
+        arguments = self.literals | {name: each if name == stays else on_host(each) for name, each in values.items()}
+        return Invocation(self.table, self.verb, arguments, backends)
 
     def run(self, values: Mapping[str, Any], state: RunState) -> Waiting:
         invocation = self.invocation(values, state)

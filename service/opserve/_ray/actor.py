@@ -44,7 +44,7 @@ def _server_settings(cluster: ClusterSettings, number: int) -> Settings:
         host=ray.util.get_node_ip_address(),
         port=0,
         grpc_port=None,
-        backend=NATIVE,
+        backend=NATIVE.name,
         threads=cluster.threads,
         models=None,
         model_name=None,

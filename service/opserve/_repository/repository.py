@@ -21,7 +21,7 @@ from opserve._repository.skipped import find_skipped, pointer_hint
 from opserve._repository.table_files import TableFiles, with_shards
 from opserve._settings import Settings
 from opserve._store.store import Store
-from opserve_kernels._api import ORT_CUDA, InvalidArgumentError, OpError, show, suggest
+from opserve_kernels._api import Device, InvalidArgumentError, OpError, backend_named, show, suggest
 
 Model: TypeAlias = RunnableModel | SavedPipeline
 _log = logging.getLogger("opserve")
@@ -51,23 +51,23 @@ class Scan(NamedTuple):
         return [path for path, table in self.tables.items() if table == name]
 
 
-def _open(path: Path, on_cuda: bool, configuration: Configuration) -> Model:
+def _open(path: Path, device: Device | None, configuration: Configuration) -> Model:
     if is_tokenizer(path):
         return TokenizerModel(path)
     if is_pipeline(path):
         return SavedPipeline(path, configuration)
     from opserve._models.onnx_model import OnnxModel  # A server without models starts without ONNX Runtime.
 
-    return OnnxModel(path, on_cuda, configuration)
+    return OnnxModel(path, device, configuration)
 
 
-def _load_versions(name: str, source: Source, on_cuda: bool) -> _Entry:
+def _load_versions(name: str, source: Source, device: Device | None) -> _Entry:
     models, failures = {}, {}
     if source.problem:
         _log.warning("model %r is not served: %r", name, source.problem)
     for version, path in sorted(source.files.items()):
         try:
-            started, models[version] = time.monotonic(), _open(path, on_cuda, source.configuration)
+            started, models[version] = time.monotonic(), _open(path, device, source.configuration)
             _log.info("loaded version %d of model %r in %.2f s", version, name, time.monotonic() - started)
         except Exception as error:
             failures[version] = f"{path.name}: {pointer_hint(path) or error}"
@@ -133,7 +133,7 @@ class Repository:
             _log.warning("the server is not ready until its models load")
 
     def _load(self, name: str, source: Source) -> _Entry:
-        return _load_versions(name, source, self._settings.backend == ORT_CUDA)
+        return _load_versions(name, source, backend_named(self._settings.backend).device)
 
     def scan(self) -> Scan:
         if self._root is None:

@@ -8,14 +8,12 @@ from functools import partial
 from typing import Self, TypeAlias
 
 from opserve._disk.catalogue import IdempotencyRecord
-from opserve._disk.changes import Change, RowsChange, TensorRows
+from opserve._disk.changes import Change
 from opserve._disk.folder import DataFolder
 from opserve._scheduler.queues import Job, Queue
 from opserve._scheduler.scheduler import Scheduler
-from opserve._store.budget import MemoryAccount
-from opserve._store.resident import Resident
-from opserve._store.table import KeyedWrite, Table
-from opserve_kernels._api import Allowance, RowWrite, preview, run_within
+from opserve._store.row_writes import RowsWrite
+from opserve_kernels._api import Allowance, run_within
 
 _MAX_WRITES = 100  # One SQL statement takes a row for each, and old versions of SQLite bind at most 999 values.
 _MAX_BYTES = 1 << 23
@@ -49,37 +47,14 @@ class WholeCommit(Commit):
 
 
 class RowsCommit(Commit):
-    """An update of some rows of a tensor."""
+    """A write to some rows of a tensor or a table."""
 
-    def __init__(self, name: str, resident: Resident, update: RowWrite, record_for: RecordFor) -> None:
-        super().__init__(name, record_for, update.nbytes, update.table.shape)
-        self._resident, self._update = resident, update
-
-    def prepare(self, writes: Sequence[Self]) -> tuple[Change, Callable[[], object]]:
-        resident, rows = self._resident, TensorRows(*preview([write._update for write in writes]))
-        change = RowsChange(self.name, resident.version + len(writes), len(writes), rows, resident.array.nbytes)
-
-        def apply() -> None:
-            resident.set_rows(*rows)
-            resident.version = change.version
-
-        return change, apply
-
-
-class KeysCommit(Commit):
-    """A write to some keys of a table. If the table must grow, the first write's account asks for the memory."""
-
-    def __init__(
-        self, name: str, table: Table, write: KeyedWrite, account: MemoryAccount, record_for: RecordFor
-    ) -> None:
+    def __init__(self, name: str, write: RowsWrite, record_for: RecordFor) -> None:
         super().__init__(name, record_for, write.nbytes, write.kind)
-        self._table, self._write, self._account = table, write, account
+        self._write = write
 
     def prepare(self, writes: Sequence[Self]) -> tuple[Change, Callable[[], object]]:
-        table, version = self._table, self._table.version + len(writes)
-        prepared = table.prepare([write._write for write in writes], self._account)
-        change = RowsChange(self.name, version, len(writes), prepared.change, prepared.table_bytes)
-        return change, partial(table.apply, prepared, version)
+        return self._write.prepare(self.name, [commit._write for commit in writes])
 
 
 class CommitQueue(Queue[Commit]):

@@ -7,9 +7,10 @@ from typing import Self
 import numpy as np
 
 from opserve._store.budget import Budget, Lease
+from opserve._store.device_copy import DeviceCopy
 from opserve._store.mapped_file import MappedFile
 from opserve_client._wire.tensors import aligned_buffer
-from opserve_kernels._api import UINT8, Array, RowWrite, TensorSpec, may_block
+from opserve_kernels._api import UINT8, Array, Device, RowWrite, TensorSpec, may_block
 
 _BLOCK = 256  # Old contents are kept in blocks of this many bytes, whatever the rows of a write are.
 PIECE_BYTES = 1 << 22
@@ -34,28 +35,34 @@ class Resident:
         self.key: str | None = None  # It is set where the name does not spell the key in its safetensors file.
         self.retired = False
         self.readers: list[SnapshotReader] = []
+        self.copies: dict[Device, DeviceCopy] = {}
         self._lease = lease
         self._guard = threading.Lock()
 
     def retire(self) -> None:
         """Note that the name no longer leads here. The memory stays counted until the last reader closes."""
         self.retired = True
+        self.copies.clear()
         self.forget(None)
 
     def update_rows(self, update: RowWrite) -> None:
-        if self.readers:
-            self._preserve(update.rows(), update.table)
+        if self.readers or self.copies:
+            self._before_change(update.rows(), update.table)
         update.apply()
 
     def set_rows(self, rows: Array, values: Array) -> None:
-        self._preserve(rows, values)
+        self._before_change(rows, values)
         if values.size:
             self.array.reshape(-1, values.shape[1])[rows] = values
 
-    def _preserve(self, rows: Array, matrix: Array) -> None:
+    def _before_change(self, rows: Array, matrix: Array) -> None:
+        """Tell the readers and the copies on devices. Every write of rows, to a tensor or a column, comes by here."""
         for reader in self.readers:
             may_block()  # The reader may be copying a piece, under its lock.
             reader.preserve(rows, matrix.shape[1] * matrix.itemsize)
+        for device, copy in self.copies.copy().items():
+            if not copy.note(rows, matrix.shape[1]):
+                self.copies.pop(device, None)
 
     def watch(self, reader: "SnapshotReader") -> None:
         with self._guard:

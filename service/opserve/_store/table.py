@@ -69,9 +69,9 @@ class Table:
     def nbytes(self) -> int:
         return self.row_count * row_bytes(self.schema)
 
-    def nonempty(self, name: str) -> Array:
-        """Return a column with at least one row, so that the index -1 of an absent key is within bounds."""
-        return self._memory[name][: max(self.row_count, 1)]
+    def spare_row(self, name: str) -> Array:
+        """Return one row of a column's memory, which even an empty table has."""
+        return self._memory[name][:1]
 
     def retire(self) -> None:
         self._leases[""].release()

@@ -15,11 +15,12 @@ from opserve._formats.table_schema import Schema
 from opserve._names import TABLE_PREFIX
 from opserve._scheduler.context import NeedsFullTurnError, WorkContext
 from opserve._store.budget import MemoryAccount
-from opserve._store.commits import Commit, KeysCommit, RowsCommit, WholeCommit
+from opserve._store.commits import RowsCommit, WholeCommit
 from opserve._store.idempotency import RECORD_SECONDS
 from opserve._store.resident import Resident, SnapshotReader
+from opserve._store.row_writes import RowsWrite, TableWrite, TensorWrite
 from opserve._store.table import KeyedWrite, Table, TableReader
-from opserve_kernels._api import Array, RowWrite, TensorSpec, WouldBlockError, may_block
+from opserve_kernels._api import Array, Device, RowWrite, TensorSpec, WouldBlockError, may_block
 
 if TYPE_CHECKING:
     from opserve._store.store import Store
@@ -84,16 +85,26 @@ class Transaction:
         self.versions_read[name] = table.version
         return table
 
+    def read_column(self, table: Table, name: str) -> Array:
+        """Return a column of a table that this transaction has read."""
+        column = table.columns[name]
+        self.tensors_read[id(column.array)] = column
+        return column.array
+
     def check_files(self) -> None:
         """Refuse to go on if a table file changed while it was being read."""
         for resident in self.tensors_read.values():
             if resident.file is not None:
                 resident.file.check_unchanged()
 
-    def on_device(self, tensor: Array) -> Array:
-        """Return the device's copy of a tensor that this transaction has read. Any other tensor stays as it is."""
+    def is_resident(self, tensor: Array) -> bool:
+        """Return whether this transaction has read the tensor from the store."""
+        return id(tensor) in self.tensors_read
+
+    def on_device(self, tensor: Array, device: Device) -> Array:
+        """Return a device's copy of a tensor that this transaction has read. Any other tensor stays as it is."""
         resident = self.tensors_read.get(id(tensor))
-        return tensor if resident is None else self._store.device_copies.of(resident)
+        return tensor if resident is None else self._store.device_copies.of(resident, device)
 
     def open_reader(self, tensor: Array) -> SnapshotReader:
         """Return a reader, which outlives this transaction, of a tensor that it has read."""
@@ -152,36 +163,29 @@ class Transaction:
             raise NeedsFullTurnError
         return fits_log or self._store.folder is None
 
-    async def update_rows(self, update: RowWrite, complete: CompleteReply) -> None:
-        """Change rows of the tensor in place, at a cost that follows the update and not the tensor."""
+    async def _write_rows(self, rows_of: Callable[[WriteIntent], RowsWrite], complete: CompleteReply) -> None:
+        """Change rows of a tensor or a table, at a cost that follows the write and not what is stored."""
         store, context = self._store, self._context
         with self._committing(complete) as write:
-            resident = store.tensors[write.name]
+            rows = rows_of(write)
+            if store.folder or write.is_table:  # Otherwise the rows change in place.
+                write.account.charge(rows.nbytes)
             if store.folder is None:
-                await context.compute(partial(resident.update_rows, update))
-                resident.version = self.next_version
-                return
-            write.account.charge(update.nbytes)
-            await self._commit_rows(partial(RowsCommit, write.name, resident, update, partial(self._record, complete)))
+                return await context.compute(partial(rows.apply_now, self.next_version))
+            while True:
+                try:
+                    commit = RowsCommit(write.name, rows, partial(self._record, complete))
+                    return await context.run_job(store.commits, commit)
+                except WouldBlockError as needs:
+                    await context.wait_for_compiler(needs.ready)
 
-    async def _commit_rows(self, new_commit: Callable[[], Commit]) -> None:
-        while True:
-            try:
-                return await self._context.run_job(self._store.commits, new_commit())
-            except WouldBlockError as needs:
-                await self._context.wait_for_compiler(needs.ready)
+    async def update_rows(self, update: RowWrite, complete: CompleteReply) -> None:
+        await self._write_rows(lambda write: TensorWrite(self._store.tensors[write.name], update), complete)
 
     async def write_keys(self, keyed: KeyedWrite, complete: CompleteReply) -> None:
-        """Change rows of the table, at a cost that follows the write and not the table."""
         if self._is_shared and keyed.nbytes > _SHARED_UPDATE_BYTES:
             raise NeedsFullTurnError
-        with self._committing(complete) as write:
-            table, account, record_for = self._store.tables[write.name], write.account, partial(self._record, complete)
-            account.charge(keyed.nbytes)
-            if self._store.folder is None:
-                await self._context.compute(lambda: table.apply(table.prepare([keyed], account), self.next_version))
-            else:
-                await self._commit_rows(partial(KeysCommit, write.name, table, keyed, account, record_for))
+        await self._write_rows(lambda write: TableWrite(self._store.tables[write.name], keyed, write.account), complete)
 
     async def create_table(self, schema: Schema) -> Table:
         store, spec = self._store, {name: TensorSpec(dtype, (0, *shape)) for name, (dtype, shape) in schema.items()}

@@ -9,12 +9,12 @@ from opserve._core.writes import write_intent
 from opserve._store.transaction import Transaction
 from opserve._tables.filters import references_in
 from opserve._tables.verbs import Verb, with_flat_columns
-from opserve_kernels._api import NATIVE, InvalidArgumentError, UnsupportedError
+from opserve_kernels._api import Backend, InvalidArgumentError, UnsupportedError
 
 
-def check_controls(backend: str | None, out: object) -> None:
-    if backend not in (None, NATIVE):
-        raise UnsupportedError("a table's verbs run only on the native back end")
+def check_controls(backend: Backend | None, out: object) -> None:
+    if backend and not backend.serves_tables:
+        raise UnsupportedError(f"a table's verbs do not run on {backend.name}; use the native back end")
     if out is not None:
         raise InvalidArgumentError("a table's verb takes no out; in a pipeline, a later step can store its result")
 
@@ -25,6 +25,7 @@ class VerbCall:
             raise InvalidArgumentError("a verb needs its tensors' datatypes and shapes; send a JSON header")
         controls, parameters = split_controls(request, context)
         check_controls(controls.backend, controls.out)
+        self.backend = controls.backend
         request.assign_unnamed(verb.tensors)
         parameters = with_flat_columns(verb, parameters)
         self.references = resident_arguments(request, parameters, filter(verb.is_tensor, parameters))

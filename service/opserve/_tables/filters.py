@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opserve._formats.table_schema import KEY
-from opserve._store.table import Table
 from opserve._tables.columns import check_column
+from opserve._tables.source import Source
 from opserve_kernels._api import (
     BOOL,
     BYTES,
@@ -21,7 +21,6 @@ from opserve_kernels._api import (
     Kind,
     Parameter,
     TooLargeError,
-    call,
     charge_memory,
     may_scan,
     show,
@@ -113,22 +112,21 @@ def _members(numbers: Sequence[float], dtype: DType) -> Array:
     return np.array([int(number) for number in numbers if low <= number <= high and number == int(number)], dtype)
 
 
-def _is_in(table: Table, name: str, members: Array) -> Array:
-    column = table.columns[name].array
+def _is_in(source: Source, name: str, members: Array) -> Array:
+    column = source.column(name)
     if name != KEY or members.dtype != column.dtype:
-        mask: Array = call("isin", x=column, y=members)
-        return mask
-    rows = table.index.find(members)
+        return source.backends.call("isin", x=column, y=members)
+    rows = source.table.index.find(members)
     charge_memory(column.size + rows.nbytes)
     mask = np.zeros(column.shape, BOOL)
     mask[rows[rows >= 0]] = True
     return mask
 
 
-def _holds(table: Table, condition: Condition, tensors: Mapping[str, Any]) -> Array:
+def _holds(source: Source, condition: Condition, tensors: Mapping[str, Any]) -> Array:
     name, operator, value = condition
-    check_column(name, list(table.schema))
-    if (spec := table.schema[name]).shape:
+    check_column(name, list(source.table.schema))
+    if (spec := source.table.schema[name]).shape:
         raise InvalidArgumentError(f"a column must have shape [], but {name!r} has {list(spec.shape)}")
     if condition.reference and not isinstance(value := tensors.get(condition.reference), np.ndarray):
         raise InvalidArgumentError(f"{show(condition.reference)} is no input of the request")
@@ -136,19 +134,18 @@ def _holds(table: Table, condition: Condition, tensors: Mapping[str, Any]) -> Ar
         if condition.reference and value.size != 1:
             raise InvalidArgumentError(f"{operator!r} needs one value, but {condition.value} has {value.size}")
         limit = value.reshape(()) if condition.reference else value
-        mask: Array = call(_COMPARISONS[operator], x=table.columns[name].array, y=limit)
-        return mask
-    mask = _is_in(table, name, value if condition.reference else _members(value, spec.dtype))
-    return mask if operator == "in" else np.logical_not(mask, out=mask)
+        return source.backends.call(_COMPARISONS[operator], x=source.column(name), y=limit)
+    mask = _is_in(source, name, value if condition.reference else _members(value, spec.dtype))
+    return mask if operator == "in" else source.backends.call("logical_not", x=mask)
 
 
-def passing_rows(table: Table, conditions: Sequence[Condition], tensors: Mapping[str, Any]) -> Array | None:
-    """Return a mask of the rows that pass, or None if there is no condition."""
+def passing_rows(source: Source, conditions: Sequence[Condition], tensors: Mapping[str, Any]) -> Array | None:
+    """Return a mask of the rows that pass, or None if there is no condition. It may lie on a device."""
     mask = None
     for number, condition in enumerate(conditions):
         try:
-            holds = _holds(table, condition, tensors)
+            holds = _holds(source, condition, tensors)
         except InvalidArgumentError as error:
             raise InvalidArgumentError(f"filter[{number}]: {error}") from None
-        mask = holds if mask is None else np.logical_and(mask, holds, out=mask)
+        mask = holds if mask is None else source.backends.call("logical_and", x=mask, y=holds)
     return mask

@@ -95,8 +95,7 @@ class LocalTables(Tables):
         return await in_transaction(self.store, context, [*tensors, *tables], write, work, may_be_small)
 
     async def read(self, invocation: Invocation, max_bytes: int, context: RequestContext) -> Mapping[str, Array]:
-        name, verb, arguments, transaction = invocation
-        return await read(verb, transaction.read_table(name), arguments, max_bytes, context)
+        return await read(invocation, max_bytes, context)
 
     async def write(
         self,
@@ -106,7 +105,8 @@ class LocalTables(Tables):
         context: RequestContext,
         version: Array | None = None,
     ) -> Reply:
-        name, verb, arguments, transaction = invocation
+        name, verb, arguments, _ = invocation
+        transaction = invocation.transaction
 
         def completed() -> bytes:
             if version is not None:

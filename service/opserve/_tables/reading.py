@@ -1,18 +1,19 @@
 """The verbs that read. Each turns keys into rows, or rows into keys, around an op that goes by position."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
 
+from opserve._core.backends import BackendChoice, Waiting
 from opserve._core.context import RequestContext
-from opserve._core.searches import NEAREST, run_search
+from opserve._core.searches import NEAREST
 from opserve._errors import NotFoundError
 from opserve._formats.table_schema import KEY, Schema
-from opserve._store.table import Table
 from opserve._tables.columns import as_keys, check_column, chosen_column, fitted, value_columns
 from opserve._tables.filters import passing_rows
+from opserve._tables.source import Source
+from opserve._tables.tables import Invocation
 from opserve._tables.verbs import COLUMN_PREFIX, Verb
 from opserve_kernels._api import (
     BF16,
@@ -24,24 +25,21 @@ from opserve_kernels._api import (
     INT64,
     INTEGERS,
     NAMES,
-    NATIVE,
     UINT64,
     Array,
     BoundOp,
     DType,
     InvalidArgumentError,
+    TensorSpec,
     bind,
     check_values,
+    device_of,
     find_op,
     may_scan,
     names_of,
-    run,
+    on_host,
 )
-from opserve_kernels._api.tables import Search
-
-
-def _checked(op: str, max_bytes: int, **arguments: Any) -> BoundOp:
-    return check_values(bind(find_op(op), arguments), max_bytes)
+from opserve_kernels._api.tables import as_search
 
 
 def absence_error(keys: Array, found: Array, lenient: str) -> NotFoundError:
@@ -58,27 +56,29 @@ def wanted_columns(schema: Schema, names: Sequence[str] | None) -> Sequence[str]
     return value_columns(schema) if names is None else list(dict.fromkeys(names))
 
 
-def _gathered(table: Table, names: Sequence[str], rows: Array, max_bytes: int) -> dict[str, Array]:
-    columns = {}
-    for name in names:
-        columns[COLUMN_PREFIX + name] = values = run(
-            _checked("gather", max_bytes, x=table.nonempty(name), indices=rows), NATIVE
-        )["out"]
-        max_bytes -= values.nbytes
-    return columns
+def _zero_absent(values: Array, found: Array, backends: BackendChoice) -> Array:
+    if device_of(values):
+        spread = found.reshape(*found.shape, *[1] * (values.ndim - found.ndim))
+        return backends.call("where", condition=spread, x=values, y=0)
+    may_scan(values.nbytes)
+    values[~found] = 0
+    return values
 
 
 def _lookup(
-    table: Table, tensors: Mapping[str, Any], max_bytes: int, columns: Sequence[str] | None, missing: str
+    source: Source, tensors: Mapping[str, Any], max_bytes: int, columns: Sequence[str] | None, missing: str
 ) -> dict[str, Array]:
+    table, backends = source
     names = wanted_columns(table.schema, columns)
     rows = table.index.find(keys := as_keys(table.schema, tensors["keys"]))
     if not (has_all := (found := np.asarray(rows >= 0)).all()) and missing == "error":
         raise absence_error(keys, found, "zero")
-    outputs = _gathered(table, names, rows, max_bytes)
-    for values in () if has_all else outputs.values():
-        may_scan(values.nbytes)
-        values[rows < 0] = 0
+    outputs = {}
+    for name in names:
+        gather = check_values(bind(find_op("gather"), {"x": source.nonempty(name), "indices": rows}), max_bytes)
+        values = backends.run(gather, keep_on_device=True)["out"]
+        outputs[COLUMN_PREFIX + name] = values if has_all else _zero_absent(values, found, backends)
+        max_bytes -= values.nbytes
     return outputs | {"found": found}
 
 
@@ -105,66 +105,103 @@ def checked_bag(x: Array, rows: Array, tensors: Mapping[str, Any], max_bytes: in
     if not rows.ndim or (offsets is None and rows.ndim != 2):
         raise InvalidArgumentError("bag needs a list of keys and its offsets, or a matrix with a row for each bag")
     weights = None if weights is None else fitted("weights", weights, x.dtype)
-    return _checked("embedding_bag", max_bytes, x=x, indices=rows, offsets=offsets, weights=weights, **settings)
+    arguments = {"x": x, "indices": rows, "offsets": offsets, "weights": weights, **settings}
+    return check_values(bind(find_op("embedding_bag"), arguments), max_bytes)
 
 
 def _bag(
-    table: Table, tensors: Mapping[str, Any], max_bytes: int, is_part: bool, column: str | None, mode: str, missing: str
+    source: Source,
+    tensors: Mapping[str, Any],
+    max_bytes: int,
+    is_part: bool,
+    column: str | None,
+    mode: str,
+    missing: str,
 ) -> dict[str, Array]:
-    x = table.nonempty(bagged_column(table.schema, column, tensors.get("weights") is not None))
+    table, backends = source
+    x = source.nonempty(bagged_column(table.schema, column, tensors.get("weights") is not None))
     rows = table.index.find(keys := as_keys(table.schema, tensors["keys"]))
     has_all = rows.min(initial=0) >= 0
     dtype = FP32 if is_part and x.dtype in (FP16, BF16) else bag_type(x.dtype)
     bound = checked_bag(x, rows, tensors, max_bytes, mode=mode, padding_idx=None if has_all else -1, output_dtype=dtype)
     if not has_all and missing == "error":
         raise absence_error(keys, rows >= 0, "skip")
-    return run(bound, NATIVE) | ({"found": rows >= 0} if is_part else {})
+    return backends.run(bound, keep_on_device=True) | ({"found": rows >= 0} if is_part else {})
+
+
+def _is_searchable(spec: TensorSpec) -> bool:
+    return len(spec.shape) == 1 and spec.dtype in NEAREST.datatypes
 
 
 def searched_columns(schema: Schema) -> list[str]:
-    return [name for name, spec in schema.items() if len(spec.shape) == 1 and spec.dtype in NEAREST.datatypes]
+    """Return the columns that `search` may default to. One of FP64, such as coordinates, does only if all are."""
+    vectors = [name for name, spec in schema.items() if _is_searchable(spec)]
+    return [name for name in vectors if schema[name].dtype != FP64] or vectors
 
 
-def _search_of(table: Table, tensors: Mapping[str, Any], max_bytes: int, parameters: Mapping[str, Any]) -> Search:
-    fitting, needs = searched_columns(table.schema), f"of vectors of {', '.join(names_of(NEAREST.datatypes))}"
-    if (name := chosen_column(table.schema, parameters["column"], fitting, needs)) not in fitting:
+def _checked_search(
+    source: Source, tensors: Mapping[str, Any], max_bytes: int, parameters: Mapping[str, Any]
+) -> BoundOp:
+    """Return the `nearest` of a search. It gives keys in place of indices."""
+    schema = source.table.schema
+    needs = f"of vectors of {', '.join(names_of(NEAREST.datatypes))}"
+    name = chosen_column(schema, parameters["column"], searched_columns(schema), needs)
+    if not _is_searchable(schema[name]):
         raise InvalidArgumentError(f"search needs a column {needs}, and {name!r} is not")
-    wanted_columns(table.schema, parameters["columns"])
-    x, queries, k, metric = table.columns[name].array, tensors["queries"], parameters["k"], parameters["metric"]
-    if isinstance(queries, np.ndarray) and queries.dtype in INTEGERS and queries.dtype != x.dtype:
-        queries = fitted("queries", queries, FP64)
-    queries = _checked("nearest", max_bytes, x=x, queries=queries, k=k, metric=metric).tensors["queries"]
-    return Search(x, queries, k, metric, passing_rows(table, parameters["filter"], tensors), table.columns[KEY].array)
+    wanted_columns(schema, parameters["columns"])
+    x, queries = source.column(name), tensors["queries"]
+    if getattr(queries, "dtype", None) in INTEGERS - {x.dtype}:
+        queries = fitted("queries", on_host(queries), FP64)
+    mask = passing_rows(source, parameters["filter"], tensors)
+    arguments = {"x": x, "queries": queries, "mask": mask, "k": parameters["k"], "metric": parameters["metric"]}
+    bound = check_values(bind(find_op(NEAREST.name), arguments), max_bytes)
+    keys = source.column(KEY)
+    plan = bound.plan._replace(extra_outputs=(TensorSpec(keys.dtype, bound.plan.out.shape),))
+    return BoundOp(NEAREST, bound.tensors | {"labels": keys}, plan)
+
+
+def _with_ranked_scores(search: BoundOp) -> BoundOp:
+    """Return a search that gives its scores as they were ranked, so that several results can be merged exactly."""
+    scores = search.plan.out._replace(dtype=as_search(search).ranked_type)
+    return search._replace(plan=search.plan._replace(out=scores))
+
+
+async def _search(
+    source: Source, arguments: Mapping[str, Any], max_bytes: int, is_part: bool, verb: Verb, context: RequestContext
+) -> dict[str, Array]:
+    def start() -> tuple[Mapping[str, Array] | Waiting, Sequence[str]]:
+        parameters = verb.read_parameters(arguments)
+        search = _checked_search(source, arguments, max_bytes, parameters)
+        search = _with_ranked_scores(search) if is_part else search
+        return source.backends.start(search, keep_on_device=True), parameters["columns"]
+
+    started, columns = await context.compute(start)
+    hits = await started(context) if callable(started) else started
+    outputs = {"keys": hits["indices"], "scores": hits["scores"]}
+    if columns:
+        outputs |= await context.compute(
+            lambda: _lookup(source, {"keys": on_host(hits["indices"])}, max_bytes, columns, "error")
+        )
+        del outputs["found"]
+    return outputs
 
 
 async def read(
-    verb: Verb,
-    table: Table,
-    arguments: Mapping[str, Any],
-    max_bytes: int,
-    context: RequestContext,
-    is_part: bool = False,
+    invocation: Invocation, max_bytes: int, context: RequestContext, is_part: bool = False
 ) -> dict[str, Array]:
-    """Run a verb on a table whose lock the request holds.
+    """Run a verb on a table whose lock the request holds. The outputs may lie on a device.
 
     A part of an answer has what a front needs to merge it: unrounded sums and scores, and a bag's `found`.
     """
+    name, verb, arguments, backends = invocation
+    source = Source(invocation.transaction.read_table(name), backends)
+    if verb.name == "search":
+        return await _search(source, arguments, max_bytes, is_part, verb, context)
 
-    def begin() -> tuple[dict[str, Array] | Search, Sequence[str]]:
+    def run() -> dict[str, Array]:
         parameters = verb.read_parameters(arguments)
-        if verb.name == "search":
-            search = _search_of(table, arguments, max_bytes, parameters)
-            return search._replace(gives_ranked=is_part), parameters["columns"]
         if verb.name == "bag":
-            return _bag(table, arguments, max_bytes, is_part, **parameters), ()
-        return _lookup(table, arguments, max_bytes, **parameters), ()
+            return _bag(source, arguments, max_bytes, is_part, **parameters)
+        return _lookup(source, arguments, max_bytes, **parameters)
 
-    begun, columns = await context.compute(begin)
-    if not isinstance(begun, Search):
-        return begun
-    scores, keys = await run_search(begun, True, context)
-    if not columns:
-        return {"keys": keys, "scores": scores}
-    looked_up = await context.compute(partial(_lookup, table, {"keys": keys}, max_bytes, columns, "error"))
-    del looked_up["found"]
-    return {"keys": keys, "scores": scores, **looked_up}
+    return await context.compute(run)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from prometheus_client import Metric
 
+from opserve._core.backends import BackendChoice
 from opserve._core.context import RequestContext
 from opserve._core.messages import Download, Reply, Request
 from opserve._core.writes import versions_read
@@ -17,7 +18,7 @@ from opserve._store.store import Store
 from opserve._store.transaction import Transaction, WriteIntent
 from opserve._tables.calls import VerbCall
 from opserve._tables.verbs import Verb
-from opserve_kernels._api import NATIVE, Array
+from opserve_kernels._api import NATIVE, Array, Backend, device_of, on_host
 
 Description: TypeAlias = dict[str, Any]  # It has a table's name, its schema, its rows and its version.
 Work: TypeAlias = Callable[[Transaction], Awaitable[Reply]]
@@ -35,7 +36,12 @@ class Invocation(NamedTuple):
     name: str
     verb: Verb
     arguments: Mapping[str, Any]
-    transaction: Transaction
+    backends: BackendChoice
+
+    @property
+    def transaction(self) -> Transaction:
+        assert self.backends.transaction is not None
+        return self.backends.transaction
 
 
 class Tables(ABC):
@@ -84,7 +90,8 @@ class Tables(ABC):
         """Run a request's work under the locks that it needs of this server. `tables` has a name for each verb."""
 
     @abstractmethod
-    async def read(self, invocation: Invocation, max_bytes: int, context: RequestContext) -> Mapping[str, Array]: ...
+    async def read(self, invocation: Invocation, max_bytes: int, context: RequestContext) -> Mapping[str, Array]:
+        """Run a verb that reads. Its outputs may lie on a device."""
 
     @abstractmethod
     async def write(
@@ -103,20 +110,31 @@ class Tables(ABC):
     async def metrics(self, context: RequestContext) -> Iterable[Metric]:
         return ()
 
-    async def run_verb(self, name: str, verb: Verb, request: Request, context: RequestContext) -> Reply:
+    def backends_for(self, verb: Verb, backends: BackendChoice) -> BackendChoice:
+        """Return where a verb runs, for a request or a step with this choice."""
+        if not verb.writes:
+            return backends.for_tables()
+        backends.note_use(NATIVE)
+        return backends.for_row_write()
+
+    async def run_verb(
+        self, backend: Backend, name: str, verb: Verb, request: Request, context: RequestContext
+    ) -> Reply:
         call = await context.compute(partial(VerbCall, name, verb, request, context))
-        reply = Reply(f"{name}.{verb.name}", "1", {}, {"backend": NATIVE})
+        reply = Reply(f"{name}.{verb.name}", "1", {}, {"backend": NATIVE.name})
 
         async def run(transaction: Transaction) -> Reply:
-            invocation = Invocation(
-                name, verb, await context.compute(partial(call.arguments, transaction)), transaction
-            )
+            backends = self.backends_for(verb, BackendChoice(call.backend, backend, transaction))
+            invocation = Invocation(name, verb, await context.compute(partial(call.arguments, transaction)), backends)
             if call.write:
                 request.chosen_outputs(())
                 return await self.write(invocation, call.write, reply, context)
             outputs = await self.read(invocation, self.store.available_bytes(context.account), context)
-            reply.outputs = {each: outputs[each] for each in request.chosen_outputs(list(outputs))}
-            reply.parameters |= versions_read(transaction)
+            wanted = {each: outputs[each] for each in request.chosen_outputs(list(outputs))}
+            if any(map(device_of, wanted.values())):
+                wanted = await context.compute(lambda: {output: on_host(each) for output, each in wanted.items()})
+            reply.outputs = wanted
+            reply.parameters |= {"backend": backends.names_used or NATIVE.name, **versions_read(transaction)}
             return reply
 
         is_small = not verb.writes or sum(tensor.nbytes for tensor in request.inputs.values()) <= _SMALL_WRITE_BYTES

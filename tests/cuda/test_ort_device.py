@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from benchmarks.process import wait_until_idle
-from opserve_kernels import InvalidArgumentError, OpError, TooLargeError, UnsupportedError, _backends, call
+from opserve_kernels import InvalidArgumentError, OpError, TooLargeError, UnsupportedError, call
+from opserve_kernels._backends import ORT_CUDA
 from opserve_kernels._ort import cuda
 from opserve_kernels._ort import device as device_module
 from opserve_kernels._ort.cuda_graph import CudaGraph
@@ -23,7 +24,7 @@ PASSES_THROUGH = "through (float[n] x) => (float[n] x, float[n] y) { y = Neg(x) 
 @pytest.fixture
 def fresh(monkeypatch):
     """A stand-in that a test may break."""
-    monkeypatch.setattr(_backends, "_cuda", device := StandIn())
+    monkeypatch.setattr(ORT_CUDA, "opened", device := StandIn())
     return device
 
 
@@ -155,10 +156,11 @@ def test_only_graphs_that_reduce_get_cudnn():
 
 def test_a_device_without_cudnn_does_not_open(monkeypatch):
     monkeypatch.setattr(cuda, "_PROVIDER", CPU)
-    monkeypatch.setattr(cuda, "_total_bytes", lambda: 1 << 30)
+    monkeypatch.setattr(cuda, "gpu_bytes", lambda: 1 << 30)
+    monkeypatch.setattr(cuda, "gpu_problem", lambda: None)
     monkeypatch.setattr(cuda, "_share_one_arena", lambda: None)
     monkeypatch.setattr(onnxruntime, "set_default_logger_severity", lambda level: None)
     assert cuda.open_device().failure is None
-    monkeypatch.setattr(device_module.Device, "_run", raising("a library is missing"))
+    monkeypatch.setattr(device_module.OrtDevice, "_run", raising("a library is missing"))
     with pytest.raises(UnsupportedError, match="needs cuDNN"):
         cuda.open_device()

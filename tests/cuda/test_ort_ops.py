@@ -13,9 +13,9 @@ from opserve_kernels._engine import bind, check_values, run
 from opserve_kernels._ort import device as device_module
 from opserve_kernels._ort.cuda_graph import CudaGraph
 from opserve_kernels._ort.runtime import CPU
-from tests.kernels.test_properties import MATRIX, is_native_only
+from tests.kernels.test_properties import MATRIX, is_refused_by_ort
 
-on_cuda = partial(call, backend=ORT_CUDA)
+on_cuda = partial(call, backend="ort-cuda")
 
 
 @pytest.mark.parametrize(("op", "dtype"), MATRIX)
@@ -26,7 +26,7 @@ def test_op_matches_its_reference(op, dtype, device):
         outputs = run(bound._replace(tensors=tensors), ORT_CUDA)
         return outputs.get("out", outputs)
 
-    refused = op.name in ("prod", "top_k", "cumsum", "pad") or is_native_only(op, dtype)
+    refused = op.name in ("prod", "top_k", "cumsum", "pad") or is_refused_by_ort(op, dtype)
     for seed, run_op in enumerate((partial(on_cuda, op.name), from_device_memory)):
         verdict = judge(run_op, cases(op, dtype, SMALL_AND_VECTOR_SIZES, seed, ORT_CUDA))
         assert verdict.outcome == ("unsupported" if refused else "pass"), verdict.detail
@@ -57,7 +57,7 @@ def test_only_arithmetic_on_shapes_may_be_left_to_the_cpu(monkeypatch):
             return [node for node in real(session, CPU._replace(name="none"))[0] if node.op_type == op_type], 0
 
         monkeypatch.setattr(device_module, "nodes_elsewhere", nodes_elsewhere)
-        monkeypatch.setattr("opserve_kernels._backends._cuda", device_module.Device("CUDA", CPU, CudaGraph, 1))
+        monkeypatch.setattr(ORT_CUDA, "opened", device_module.OrtDevice("CUDA", CPU, CudaGraph, 1))
 
     real = device_module.nodes_elsewhere
     leaves("Gather")  # which picks the count from the shape

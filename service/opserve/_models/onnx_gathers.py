@@ -1,0 +1,109 @@
+"""Finds the nodes of a model's graph that gather by indices which depend on its inputs."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import onnx
+from onnx import TensorProto, helper, inliner
+
+from opserve._models.index_guards import ComputedGuard, IndexGuards, InputGuard
+
+_AXIS_ATTRIBUTES = {"Gather": "axis", "GatherElements": "axis", "GatherBlockQuantized": "gather_axis"}
+# This node looks up words, segments and positions. These are the places of its indices and tables among its inputs.
+_EMBEDDING_INPUTS = {0: 2, 1: 4, 8: 3}
+_KEEP_VALUES = frozenset({"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Cast"})
+_INDEX_TYPES = (TensorProto.INT32, TensorProto.INT64)
+
+
+class _Gather(NamedTuple):
+    node: onnx.NodeProto
+    table: str
+    indices: str
+    axis: int = 0
+    wraps: bool = True
+
+
+def _attribute(node: onnx.NodeProto, name: str) -> onnx.AttributeProto:
+    return next((each for each in node.attribute if each.name == name), onnx.AttributeProto())
+
+
+def _gathers_of(node: onnx.NodeProto) -> Iterator[_Gather]:
+    if node.op_type in _AXIS_ATTRIBUTES:
+        yield _Gather(node, node.input[0], node.input[1], _attribute(node, _AXIS_ATTRIBUTES[node.op_type]).i)
+    elif node.op_type in ("EmbedLayerNormalization", "QEmbedLayerNormalization"):
+        for indices, table in _EMBEDDING_INPUTS.items():
+            is_position = indices == max(_EMBEDDING_INPUTS)
+            if indices < len(node.input) and node.input[indices] and not (is_position and node.op_type[0] == "Q"):
+                yield _Gather(node, node.input[table], node.input[indices], wraps=False)
+
+
+def _graphs_in(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    """Yield a graph, and the branches and bodies within it."""
+    yield graph
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from _graphs_in(attribute.g)
+
+
+def _constant_names(graph: onnx.GraphProto) -> set[str]:
+    """Return the values that no input can change. A graph lists its nodes in the order in which they can run."""
+    names = {"", *(tensor.name for tensor in graph.initializer)} - {value.name for value in graph.input}
+    for node in graph.node:
+        if names.issuperset(node.input) and not any(attribute.HasField("g") for attribute in node.attribute):
+            names.update(node.output)
+    return names
+
+
+def _fixed_shapes(graph: onnx.GraphProto) -> dict[str, list[int]]:
+    shapes = {tensor.name: list(tensor.dims) for each in _graphs_in(graph) for tensor in each.initializer}
+    for node in (node for each in _graphs_in(graph) for node in each.node):
+        if node.op_type == "Constant":
+            shapes[node.output[0]] = list(_attribute(node, "value").t.dims)
+        elif node.op_type in ("Identity", "Cast", "DequantizeLinear") and node.input[0] in shapes:
+            shapes[node.output[0]] = shapes[node.input[0]]
+    for value in graph.input:  # A caller may replace such a weight, with any shape that its type allows.
+        sizes = value.type.tensor_type.shape.dim
+        if not (sizes and all(size.HasField("dim_value") for size in sizes)):
+            shapes.pop(value.name, None)
+    return shapes
+
+
+def _origin(name: str, makers: Mapping[str, onnx.NodeProto]) -> str:
+    """Return the value whose elements this one has, through nodes that only rearrange them."""
+    while name in makers and makers[name].op_type in _KEEP_VALUES:
+        if makers[name].op_type == "Cast" and _attribute(makers[name], "to").i not in _INDEX_TYPES:
+            break
+        name = makers[name].input[0]
+    return name
+
+
+def _exposed(graph: onnx.GraphProto, gather: _Gather, number: int) -> ComputedGuard:
+    indices, shape = (f"opserve.guard.{number}.{part}" for part in ("indices", "shape"))
+    graph.node.append(helper.make_node("Cast", [gather.indices], [indices], to=TensorProto.INT64))
+    graph.node.append(helper.make_node("Shape", [gather.table], [shape]))
+    graph.output.extend(helper.make_tensor_value_info(name, TensorProto.INT64, None) for name in (indices, shape))
+    return ComputedGuard(
+        f"{gather.node.op_type} {gather.node.name or gather.node.output[0]!r}", indices, shape, gather.axis
+    )
+
+
+def add_index_guards(model: onnx.ModelProto) -> IndexGuards:
+    """Return how to check a model's indices. If some are computed, the model gets the outputs that this needs."""
+    if model.functions:
+        model.CopyFrom(inliner.inline_local_functions(model))
+    graph = model.graph
+    constants = _constant_names(graph)
+    shapes = _fixed_shapes(graph)
+    makers = {name: node for each in _graphs_in(graph) for node in each.node for name in node.output}
+    index_inputs = {value.name for value in graph.input if value.type.tensor_type.elem_type in _INDEX_TYPES}
+    inputs: list[InputGuard] = []
+    computed: list[_Gather] = []
+    for depth, each in enumerate(_graphs_in(graph)):
+        for gather in (gather for node in each.node for gather in _gathers_of(node)):
+            origin = _origin(gather.indices, makers)
+            if origin in index_inputs and shapes.get(gather.table):
+                inputs.append(InputGuard(origin, shapes[gather.table][gather.axis], gather.wraps))
+            elif not depth and gather.indices not in constants:  # A branch or a body cannot give extra outputs.
+                computed.append(gather)
+    return IndexGuards(list(dict.fromkeys(inputs)), [_exposed(graph, each, at) for at, each in enumerate(computed)])
