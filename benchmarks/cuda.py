@@ -1,77 +1,199 @@
-"""`ort-cuda` beside PyTorch on the same card, and a pipeline beside fetching a model's output: make bench-cuda"""
+"""The `cuda` back end beside PyTorch on the same GPU: make bench-cuda
 
+With --emulated, it runs at a tiny size with no GPU. That shows that the benchmark works, and its figures mean nothing.
+"""
+
+import argparse
+import statistics
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from benchmarks.kernel_cases import FAMILIES, SIZES, Case
+from benchmarks.kernel_cases import FAMILIES, Case
 from benchmarks.kernels import agrees, as_array
 from benchmarks.peers import with_numpy, with_torch
 from benchmarks.timing import median_seconds
 from examples.class_map import save_model
 from examples.local_server import local_server
 from opserve_client import Client
-from opserve_kernels import UnsupportedError
-from opserve_kernels._backends import ORT_CUDA, cuda_device
+from opserve_kernels._backends import backend_named
 from opserve_kernels._catalogue import find_op
-from opserve_kernels._datatypes import HALVES
+from opserve_kernels._cuda.device import CudaDevice
+from opserve_kernels._datatypes import FP16, HALVES, UINT8, Array
 from opserve_kernels._engine import bind, check_values, run
 from opserve_kernels._placement import on_host
+from tools.emulated_cuda.driver import install
+
+_WIDTH = 384
+_K = 10
+# Each op of these families reads its inputs once, from front to back, and writes its result once.
+_ONE_PASS = ("sums", "extremes", "truths", "searches", "comparisons", "logic", "closeness", "glue")
 
 
-def _finished(run: Callable[[], Any]) -> Any:
-    result = run()
-    torch.cuda.synchronize()
+class Setting(NamedTuple):
+    torch_device: str
+    server_module: str
+    case_bytes: int
+    searched_rows: int
+    written_bytes: tuple[int, int]
+    image_side: int
+
+
+ON_A_GPU = Setting("cuda", "opserve", 256 << 20, 2_000_000, (30 * 10**6, 3 * 10**9), 512)
+EMULATED = Setting("cpu", "tools.emulated_cuda", 16 << 10, 2000, (30 * 10**3, 3 * 10**6), 16)
+
+
+def _card() -> CudaDevice:
+    device = backend_named("cuda").device
+    assert isinstance(device, CudaDevice)
+    return device
+
+
+def _ours(op: str, arguments: Mapping[str, Any]) -> Callable[[], dict[str, Array]]:
+    """Return a call as a server makes it on resident tensors, with its checks. Its results stay on the GPU."""
+    backend, card, variant = backend_named("cuda"), _card(), find_op(op)
+    resident = {name: card.upload(each) if isinstance(each, np.ndarray) else each for name, each in arguments.items()}
+
+    def call() -> dict[str, Array]:
+        bound = check_values(bind(variant, resident), card.total_bytes)
+        outputs = run(bound, backend, keep_on_device=True)
+        bound.settle()
+        card.wait()
+        return outputs
+
+    return call
+
+
+def _finished(call: Callable[[], Any]) -> Any:
+    result = call()
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
     return result
 
 
-def beside_pytorch(case: Case) -> str:
-    """Inputs and results lie on the card for both. opserve's time includes its checks, as for resident tensors."""
-    variant, device = find_op(case.op), cuda_device()
-    copies = {name: device.upload(each) for name, each in case.arguments.items() if isinstance(each, np.ndarray)}
+def bandwidth(nbytes: int) -> float:
+    """Return the bytes that the driver's own copy reads and writes in a second."""
+    card = _card()
+    source, target = (card.filled(UINT8, (nbytes,), 0) for _ in range(2))
 
-    def ours() -> Any:
-        bound = check_values(bind(variant, case.arguments), device.total_bytes)
-        return run(bound.with_tensors(bound.tensors | copies), "ort-cuda", keep_on_device=True)["out"]
+    def copy() -> None:
+        card.copy(target, source)
+        card.wait()
 
-    expected, rough = as_array(with_numpy.calls(case.op, case.arguments)[0]()), case.arguments["x"].dtype in HALVES
-    try:
-        if not agrees(on_host(ours()), expected, rough):
-            raise SystemExit(f"{case.op} {case.label}: opserve's answer is not NumPy's")
-    except UnsupportedError:
-        return "unsupported"
-    calls = with_torch.calls(case.op, case.arguments, "cuda")
-    peers = {str(n): partial(_finished, run) for n, run in enumerate(calls) if agrees(run(), expected, rough)}
+    return 2 * nbytes / median_seconds({"copy": copy})["copy"]
+
+
+class Result(NamedTuple):
+    ours: float
+    theirs: float
+    moved_bytes: int
+
+
+def measure(case: Case, setting: Setting) -> Result:
+    ours = _ours(case.op, case.arguments)
+    tensors = [each for each in case.arguments.values() if isinstance(each, np.ndarray)]
+    expected = as_array(with_numpy.calls(case.op, case.arguments)[0]())
+    rough = any(tensor.dtype in HALVES for tensor in tensors)
+    outputs = list(ours().values())
+    if not agrees(on_host(outputs[0]), expected, rough):
+        raise SystemExit(f"{case.op} {case.label}: opserve's answer is not NumPy's")
+    calls = with_torch.calls(case.op, case.arguments, setting.torch_device)
+    peers = {str(n): partial(_finished, call) for n, call in enumerate(calls) if agrees(call(), expected, rough)}
     seconds = median_seconds({"opserve": ours, **peers})
     theirs = min((seconds[name] for name in peers), default=np.nan)
-    return f"{theirs / seconds['opserve']:.2f}x  opserve={seconds['opserve'] * 1e6:.0f} torch={theirs * 1e6:.0f}"
+    return Result(seconds["opserve"], theirs, sum(tensor.nbytes for tensor in (*tensors, *outputs)))
 
 
-def pipeline_beside_fetching() -> float:
-    image = np.random.default_rng(0).random((4, 3, 512, 512), np.float32)
+def kernels(setting: Setting) -> None:
+    peak = bandwidth(setting.case_bytes)
+    print(f"A copy moves {peak / 1e9:.0f} GB/s. Times are in microseconds.")
+    ratios, shares = [], []
+    for family, cases_of in FAMILIES.items():
+        for case in cases_of(setting.case_bytes):
+            name = f"{case.op} {case.label}"
+            if case.op.endswith("_"):
+                print(f"{name:<44} left out: a write of rows is made on the host")
+                continue
+            ours, theirs, moved_bytes = measure(case, setting)
+            line = f"{name:<44} {theirs / ours:5.2f}x  opserve={ours * 1e6:.0f} torch={theirs * 1e6:.0f}"
+            if not np.isnan(theirs):
+                ratios.append(theirs / ours)
+            if family in _ONE_PASS:
+                shares.append(moved_bytes / ours / peak)
+                line += f"  {shares[-1]:.0%} of the bandwidth"
+            print(line, flush=True)
+    print(
+        f"Geometric mean of {len(ratios)} cases: {statistics.geometric_mean(ratios):.2f}x PyTorch; the target is 1.3x"
+    )
+    print(f"Slowest case: {min(ratios):.2f}x, and {sum(ratio < 0.8 for ratio in ratios)} are under the target of 0.8x")
+    print(f"One-pass cases that reach 80% of the bandwidth: {sum(share >= 0.8 for share in shares)} of {len(shares)}")
+
+
+def searches(setting: Setting) -> None:
+    rng = np.random.default_rng(0)
+    rows = rng.standard_normal((setting.searched_rows, _WIDTH), np.float32).astype(FP16)
+    their_rows = torch.from_numpy(rows).to(setting.torch_device)
+    for count, target in ((1, 1.3), (32, 1.0)):
+        queries = rng.standard_normal((count, _WIDTH), np.float32).astype(FP16)
+        their_queries = torch.from_numpy(queries).to(setting.torch_device)
+        ours = _ours("nearest", {"x": rows, "queries": queries, "k": _K})
+        theirs = partial(_finished, lambda queries=their_queries: (queries @ their_rows.T).topk(_K))
+        # PyTorch rounds its scores to FP16, so it may order near ties differently.
+        np.testing.assert_allclose(on_host(ours()["scores"]), theirs().values.float().cpu().numpy(), rtol=4e-3)
+        seconds = median_seconds({"opserve": ours, "torch": theirs})
+        ratio = seconds["torch"] / seconds["opserve"]
+        print(f"Best {_K} of {len(rows)} x {_WIDTH} for {count}: {ratio:.2f}x PyTorch; the target is {target}x")
+
+
+def _write_then_read(client: Client, name: str, nbytes: int) -> Callable[[], None]:
+    rng = np.random.default_rng(0)
+    rows = nbytes // (4 * _WIDTH)
+    table = client.full([rows, _WIDTH], 0, datatype="FP32", out=f"@{name}")
+
+    def call() -> None:
+        row, values = rng.integers(rows, size=1), rng.random((1, _WIDTH), np.float32)
+        client.scatter_nd_update_(table, row[None], values)
+        if not np.array_equal(client.gather(table, row, backend="cuda"), values):
+            raise SystemExit("a read did not see the write before it")
+
+    call()  # The first read copies the whole tensor to the GPU.
+    return call
+
+
+def through_a_server(setting: Setting) -> None:
+    image = np.random.default_rng(0).random((4, 3, setting.image_side, setting.image_side), np.float32)
     with tempfile.TemporaryDirectory() as folder:
         save_model(Path(folder, "segmenter.onnx"))
-        with local_server("--backend", ORT_CUDA, "--models", folder) as server, Client(server.url) as client:
+        flags = "--backend", "cuda", "--models", folder
+        with local_server(*flags, module=setting.server_module) as server, Client(server.url) as client:
+            small, large = setting.written_bytes
             runs: dict[str, Callable[[], Any]] = {
+                "small": _write_then_read(client, "small", small),
+                "large": _write_then_read(client, "large", large),
                 "pipeline": lambda: client.lazy_infer("segmenter", {"image": image})["logits"].argmax(axis=1).numpy(),
                 "fetching": lambda: client.infer("segmenter", {"image": image})["logits"],
             }
             np.testing.assert_array_equal(runs["pipeline"](), runs["fetching"]().argmax(axis=1))
             seconds = median_seconds(runs, 1)
-    return seconds["fetching"] / seconds["pipeline"]
+    ratio = seconds["large"] / seconds["small"]
+    print(f"A one-row write and a read take {ratio:.2f}x as long at {large} bytes as at {small}; the target is 1x")
+    print(f"A model and argmax in one pipeline: {seconds['fetching'] / seconds['pipeline']:.2f}x fetching its output")
 
 
 def main() -> None:
-    print(f"{torch.cuda.get_device_name()}, 64 MB. Times are in microseconds; the target is 0.8x.")
-    for family in ("sums", "extremes", "searches", "gathers"):
-        for case in FAMILIES[family](SIZES["64MB"]):
-            print(f"{case.op + ' ' + case.label:<36} {beside_pytorch(case)}", flush=True)
-    print(f"A model and argmax in one pipeline is {pipeline_beside_fetching():.2f}x as fast as fetching its output")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--emulated", action="store_true")
+    is_emulated = parser.parse_args().emulated
+    if is_emulated:
+        install()
+    print("An emulated GPU: these figures mean nothing." if is_emulated else torch.cuda.get_device_name())
+    for part in (kernels, searches, through_a_server):
+        part(EMULATED if is_emulated else ON_A_GPU)
 
 
 if __name__ == "__main__":

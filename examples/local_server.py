@@ -23,10 +23,10 @@ def free_port() -> int:
 
 
 @contextmanager
-def local_server(*flags: str | Path) -> Iterator[LocalServer]:
+def local_server(*flags: str | Path, module: str = "opserve") -> Iterator[LocalServer]:
     port = free_port()
     url = f"http://127.0.0.1:{port}"
-    with subprocess.Popen([sys.executable, "-m", "opserve", "serve", "--port", str(port), *flags]) as process:
+    with subprocess.Popen([sys.executable, "-m", module, "serve", "--port", str(port), *flags]) as process:
         try:
             with Client(url) as client:
                 while not client.is_ready():

@@ -23,13 +23,17 @@ def _segment_calls(mode: str, data: Any, ids: Any, count: int) -> list[Callable[
     shape, spread = (count, *data.shape[1:]), ids.view(-1, *[1] * (data.dim() - 1)).expand_as(data)
     if mode == "sum":
         found = [
-            lambda: torch.zeros(shape).index_add_(0, ids, data),
-            lambda: torch.zeros(shape).scatter_add_(0, spread, data),
+            lambda: data.new_zeros(shape).index_add_(0, ids, data),
+            lambda: data.new_zeros(shape).scatter_add_(0, spread, data),
         ]
     else:
-        found = [lambda: torch.full(shape, -torch.inf).scatter_reduce_(0, spread, data, "amax")]
+        found = [lambda: data.new_full(shape, -torch.inf).scatter_reduce_(0, spread, data, "amax")]
     if (ids[1:] >= ids[:-1]).all():
-        found.append(lambda: torch.segment_reduce(data, mode, offsets=torch.searchsorted(ids, torch.arange(count + 1))))
+        found.append(
+            lambda: torch.segment_reduce(
+                data, mode, offsets=torch.searchsorted(ids, torch.arange(count + 1, device=ids.device))
+            )
+        )
     return found
 
 
