@@ -45,7 +45,8 @@ inline Division divide(i64 number, i64 divisor) {
 }
 
 // A type that moves this many bytes in one instruction.
-template <int BYTES> using Unit = If<BYTES == 1, u8, If<BYTES == 2, u16, If<BYTES == 4, u32, If<BYTES == 8, u64, uint4>>>>;
+template <int BYTES>
+using Unit = If<BYTES == 1, u8, If<BYTES == 2, u16, If<BYTES == 4, u32, If<BYTES == 8, u64, uint4>>>>;
 
 // N neighbouring elements. In memory they must be aligned to their joint size, or to PACK_BYTES if that is less.
 template <class T, int N> struct Pack {
@@ -149,7 +150,9 @@ template <int TENSORS, int AXES> struct Layout {
       bool is_last = axis + 1 == rank;
       Division split = is_last ? Division{0, position} : divide(position, axes[axis].size);
 #pragma unroll
-      for (int tensor = 0; tensor < TENSORS; tensor++) result.of[tensor] += split.remainder * axes[axis].strides[tensor];
+      for (int tensor = 0; tensor < TENSORS; tensor++) {
+        result.of[tensor] += split.remainder * axes[axis].strides[tensor];
+      }
       if (is_last) break;
       position = split.quotient;
     }

@@ -21,7 +21,8 @@ template <class Rule, class T> struct Check {
       i64 pack = first + i / N * BLOCK * N;
       if (pack + N <= count) holds &= rule.holds(number(packs[i / N].at[i % N]), pack + i % N, x);
     }
-    if (i64 last = count - 1 - thread_number(); thread_number() < count % N) holds &= rule.holds(number(x[last]), last, x);
+    i64 last = count - 1 - thread_number();
+    if (thread_number() < count % N) holds &= rule.holds(number(x[last]), last, x);
     if (!holds && !*is_broken) *is_broken = 1;
   }
 };

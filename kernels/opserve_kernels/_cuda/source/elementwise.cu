@@ -85,7 +85,9 @@ struct Multiply { template <class V> static V of(V a, V b) { return V(Wrapping<V
 struct Divide { template <class V> static V of(V a, V b) { return a / b; } };
 struct Maximum { template <class V> static V of(V a, V b) { return extreme<true>(a, b); } };
 struct Minimum { template <class V> static V of(V a, V b) { return extreme<false>(a, b); } };
-struct Clip { template <class V> static V of(V x, V low, V high) { return extreme<false>(extreme<true>(x, low), high); } };
+struct Clip {
+  template <class V> static V of(V x, V low, V high) { return extreme<false>(extreme<true>(x, low), high); }
+};
 
 // Division that rounds down, as Python's does. An integer divisor of 0 gives 0, and its check fails the request later.
 template <class V> struct Floored {

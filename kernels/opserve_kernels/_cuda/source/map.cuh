@@ -37,7 +37,8 @@ struct Map : Step {
   template <int M> Operands<M> fetch(i64 position) const {
     auto at = layout.offsets(position);
     const i64* strides = layout.axes[0].strides;
-    return {at.of[0], read<M>(x, at.of[1], strides[1]), read<M>(y, at.of[2], strides[2]), read<M>(z, at.of[3], strides[3])};
+    return {at.of[0], read<M>(x, at.of[1], strides[1]), read<M>(y, at.of[2], strides[2]),
+            read<M>(z, at.of[3], strides[3])};
   }
 
   auto apply(X a, Y b, Z c) const {
@@ -55,7 +56,9 @@ struct Map : Step {
     } else {
       Pack<Out, M> results;
 #pragma unroll
-      for (int i = 0; i < M; i++) results.at[i] = stored<Out>(apply(operands.x.at[i], operands.y.at[i], operands.z.at[i]));
+      for (int i = 0; i < M; i++) {
+        results.at[i] = stored<Out>(apply(operands.x.at[i], operands.y.at[i], operands.z.at[i]));
+      }
       store(out + operands.out_offset, results);
     }
   }

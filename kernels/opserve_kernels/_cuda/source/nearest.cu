@@ -28,7 +28,8 @@ inline void multiply_tiles(float (&c)[4], const float (&a)[4], const float (&b)[
 #elif !defined(EMULATED)
 inline void multiply_tiles(float (&c)[4], const float (&a)[4], const float (&b)[2]) {
   asm volatile(
-      "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
       : "r"(bit_cast<u32>(a[0])), "r"(bit_cast<u32>(a[1])), "r"(bit_cast<u32>(a[2])), "r"(bit_cast<u32>(a[3])),
         "r"(bit_cast<u32>(b[0])), "r"(bit_cast<u32>(b[1])));
@@ -122,13 +123,16 @@ template <class T, int N, int TILES> struct BoundChunks {
       for (int tile = 0; tile < TILES; tile++) {
         i64 query = first_query + tile * TILE_QUERIES + g;
         Pack<float, N> asked = {};
-        if (column < problem.width && query < problem.query_count) asked = load<N>(directions + query * problem.width + column);
+        if (column < problem.width && query < problem.query_count) {
+          asked = load<N>(directions + query * problem.width + column);
+        }
 #pragma unroll
         for (int i = 0; i < N; i += 2) {
           const float b[2] = {asked.at[i], N > 1 ? asked.at[(i + 1) % N] : 0};
 #pragma unroll
           for (int half = 0; half < 2; half++) {
-            const float a[4] = {values[2 * half][i], values[2 * half + 1][i], values[2 * half][i + 1], values[2 * half + 1][i + 1]};
+            const float a[4] = {values[2 * half][i], values[2 * half + 1][i],
+                                values[2 * half][i + 1], values[2 * half + 1][i + 1]};
             multiply_tiles(dots[tile][half], a, b);
           }
         }
@@ -180,7 +184,8 @@ template <class T, int N, int TILES> struct BoundChunks {
 #pragma unroll
       for (int row = 0; row < OWN_ROWS; row++) {
         if (!(rows >> (lane / 4 + 8 * row) & 1)) continue;
-        Estimate found = estimate(dots[each / 2][row / 2][row % 2 * 2 + each % 2], squares[row], row_norms[row], query_norm);
+        float dot = dots[each / 2][row / 2][row % 2 * 2 + each % 2];
+        Estimate found = estimate(dot, squares[row], row_norms[row], query_norm);
         bool is_trusted = squares[row] < HUGE_SQUARES && query_norm > 1e-15f && query_norm < 1e15f;
         lower = is_trusted ? fmax(lower, found.value - found.margin) : lower;
         upper = is_trusted ? fmax(upper, found.value + found.margin) : infinity();
@@ -217,7 +222,8 @@ template <class T, int N, int SLOTS> struct BestRows {
     // Keys are compared, since a lower score may round to a tie.
     const Scoring& scoring = problem.scoring;
     double norm = problem.norms[query];
-    return scoring.key(bound_on_score(upper, scoring.metric, norm, 1)) >= scoring.key(bound_on_score(lower, scoring.metric, norm, -1));
+    return scoring.key(bound_on_score(upper, scoring.metric, norm, 1)) >=
+           scoring.key(bound_on_score(lower, scoring.metric, norm, -1));
   }
 
   void run() const {

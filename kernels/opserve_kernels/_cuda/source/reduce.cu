@@ -110,7 +110,9 @@ template <class F, int N> struct ReduceColumns {
 #pragma unroll 1
     for (; row < length; row += parts) fold_rows<1>(folds, totals, top, row);
 #pragma unroll
-    for (int column = 0; column < N; column++) destination.put(folds[column], thread_number() * N + column, totals[column]);
+    for (int column = 0; column < N; column++) {
+      destination.put(folds[column], thread_number() * N + column, totals[column]);
+    }
   }
 };
 
@@ -127,7 +129,9 @@ template <class F, int AXES> struct JoinParts {
     if (member.item < outputs) {
       const typename F::Total* own = totals + kept.offsets(member.item).of[0];
 #pragma unroll 4
-      for (i64 part = member.lane; part < parts; part += lanes) total = F::join(total, own[reduced.offsets(part).of[0]]);
+      for (i64 part = member.lane; part < parts; part += lanes) {
+        total = F::join(total, own[reduced.offsets(part).of[0]]);
+      }
     }
     total = join_group<F>(total, lanes);
     if (member.item >= outputs || member.lane) return;

@@ -192,7 +192,8 @@ template <class T, int N> struct AddRuns : Folder<Sum<T, T>, N> {
     if (first && keys[first - 1] == row) return;
     i64 reach = 1;
     while (first + reach < count && keys[first + reach] == row) reach *= 2;
-    i64 end = first_where(first + reach / 2 + 1, smaller(first + reach, count), [&](i64 at) { return keys[at] != row; });
+    auto is_past = [&](i64 at) { return keys[at] != row; };
+    i64 end = first_where(first + reach / 2 + 1, smaller(first + reach, count), is_past);
 
     T* target = out + row * this->rows.width + pack * N;
     auto results = bit_cast<Pack<T, N>>(*(Unit<sizeof(T) * N>*)target);

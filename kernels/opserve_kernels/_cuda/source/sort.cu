@@ -71,7 +71,9 @@ template <class Key, class Position> struct MoveByDigit {
     Key own_keys[ROUNDS];
     int ranks[ROUNDS];
 #pragma unroll
-    for (int round = 0; round < ROUNDS; round++) own_keys[round] = first + round * WARP < count ? keys[first + round * WARP] : 0;
+    for (int round = 0; round < ROUNDS; round++) {
+      own_keys[round] = first + round * WARP < count ? keys[first + round * WARP] : 0;
+    }
 #pragma unroll
     for (int round = 0; round < ROUNDS; round++) {
       bool exists = first + round * WARP < count;
