@@ -30,8 +30,9 @@ template <class T, class Out> struct Sum : Fold<T, Out, LocalSum<T, Out>, TotalS
 
 template <class T, class Out> struct Mean : Sum<T, Out> {
   Out finish(TotalSum<T> total, i64 count) const {
-    using V = If<is_float<Out>, double, typename Sum<T, Out>::Signed>;
-    return stored<Out>(V(total) / V(count));
+    using Signed = typename Sum<T, Out>::Signed;
+    using V = If<is_float<Out>, double, Signed>;
+    return stored<Out>(V(Signed(total)) / V(count));
   }
 };
 
