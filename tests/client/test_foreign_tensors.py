@@ -77,8 +77,8 @@ def test_other_writable_tensors_are_overwritten(client):
 def test_a_tensor_that_cannot_be_overwritten_says_so(client):
     memory = np.int32([1, 2])
     for x in (has_array(memory.copy), has_array(lambda: np.broadcast_to(memory, 2))):
-        with pytest.warns(match="cannot overwrite this HasArray"):
-            assert client.bitwise_or_(x, 4).tolist() == [5, 6]
+        with pytest.raises(InvalidArgumentError, match="cannot overwrite this HasArray"):
+            client.bitwise_or_(x, 4)
         with pytest.raises(InvalidArgumentError, match="out must be"):
             client.add(memory, 1, out=x)
     assert memory.tolist() == [1, 2]

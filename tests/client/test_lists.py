@@ -50,7 +50,7 @@ def test_large_integers_as_other_arguments(client, name, done):
         same(client.add(x, [BIG, 7]), np.uint64([BIG, 7]))
     assert client.equal(np.uint64([BIG - 1, 7]), [BIG, 7]).tolist() == [False, True]
     same(client.add(np.zeros(2), [BIG, -1]), np.float64([BIG, -1]))
-    with pytest.raises(InvalidArgumentError, match="UINT64"):
+    with pytest.raises(InvalidArgumentError, match=f"{BIG}, which does not fit FP32"):
         client.infer("double", {"x": [BIG, 7]})
     with pytest.raises(InvalidArgumentError, match=f"UINT64|{BIG}"):
         client.gather([1, 2], [BIG, 0])

@@ -1,4 +1,4 @@
-"""Warnings: the server's, and those for spellings that mean something else on a handle than in PyTorch."""
+"""The server's warnings, and the errors for spellings that would mean something else on a handle than in PyTorch."""
 
 import asyncio
 import operator
@@ -21,10 +21,9 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 def test_an_augmented_operator_writes_nothing(client, server, name, done, word, op):
     x = np.array([[6, 3], [1, 2]], np.int32 if "bitwise" in op else np.float32)
     w, apply, wanted = client.put(name, x), getattr(operator, f"i{word}"), getattr(operator, f"__{word}__")(x, x.T)
-    with pytest.warns(match=rf"w\.{op}\(y, out=w\)") as caught:
-        result = apply(w, x.T)
-    assert [warning.filename for warning in caught] == [__file__]
-    assert done(result.numpy()).tolist() == done(apply(w * 1, x.T).numpy()).tolist() == wanted.tolist()
+    with pytest.raises(TypeError, match=rf"w\.{op}\(y, out=w\)"):
+        apply(w, x.T)
+    assert done(apply(w * 1, x.T).numpy()).tolist() == wanted.tolist()
     assert server.fetch(name).tolist() == x.tolist()
     done(getattr(w, op)(x.T, out=w))
     assert server.fetch(name).tolist() == wanted.tolist()
@@ -33,10 +32,9 @@ def test_an_augmented_operator_writes_nothing(client, server, name, done, word, 
 def test_where_with_the_condition_second(client, name, done):
     t = client.put(name, np.float32([-1, 0, 2]))
     for first, mask in ((t, t > 0), (t * 2, ~(t <= 0) & True), (t, np.array([False, False, True]))):
-        with pytest.warns(match=r"mask\.where\(t, other\)") as caught:
-            result = first.where(mask, 0)
-        assert [warning.filename for warning in caught] == [__file__]
-        assert done(result.numpy()).tolist() == [0, 0, 1]
+        with pytest.raises(TypeError, match=r"mask\.where\(t, other\)"):
+            first.where(mask, 0)
+        assert done(first.astype(bool).where(mask, 0).numpy()).tolist() == [0, 0, 1]
 
 
 def test_where_with_the_condition_first(client, name, done):

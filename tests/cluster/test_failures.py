@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import pickle
 import signal
 import threading
 import time
@@ -169,6 +170,24 @@ def test_a_full_shard_makes_a_write_incomplete_unless_no_other_took_a_part(pair,
     with Client(front.url, retries=1) as client, pytest.raises(IncompleteError, match="--shard-memory-bytes"):
         client.table(name).upsert(crowd + other)
     assert front.get(table.path).json["rows"] == 1
+
+
+def test_an_incomplete_add_is_finished_from_its_error(pair, name):
+    _, front = pair
+    filler = Remote(front, f"{name}_filler", {"v": {"datatype": "UINT8", "shape": [1 << 20]}})
+    table = Remote(front, name, {"n": {"datatype": "INT64"}, "v": {"datatype": "UINT8", "shape": [1 << 21]}})
+    crowd = keys_of(1, 2, 20)
+    while filler.verb("upsert", keys=np.array([crowd.pop()])).status == 200:
+        pass
+    keys = keys_of(0, 2, 1) + keys_of(1, 2, 2)
+    with Client(front.url, retries=0) as client:
+        with pytest.raises(IncompleteError) as raised:
+            client.table(name).add(keys, {"n": 1})
+        assert pickle.loads(pickle.dumps(raised.value)).idempotency_key == raised.value.idempotency_key is not None
+        client.table(filler.name).drop()
+        client.finish(raised.value)
+    assert table.verb("lookup", keys=np.array(keys), columns="n").outputs["columns.n"].tolist() == [1, 1, 1]
+    assert front.send("DELETE", table.path).status == 200
 
 
 @pytest.mark.parametrize("verb", ["upsert", "lookup"])

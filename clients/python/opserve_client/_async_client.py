@@ -70,7 +70,7 @@ class AsyncClient(
         except DeadlineError:
             raise
         except TimeoutError:  # The call may have timed out while it waited for a thread.
-            raise DeadlineError(f"no reply within {context.timeout} s") from None
+            raise call.left_unfinished(DeadlineError(f"no reply within {context.timeout} s")) from None
         finally:
             context.cancel()
 
@@ -152,6 +152,10 @@ class AsyncClient(
     async def unload_model(self, model: str, *, timeout: float | None = None) -> None:
         """See `Client.unload_model`."""
         warn(*await self._run(_calls.manage_model(model, "unload"), timeout))
+
+    async def finish(self, error: OpserveError, *, timeout: float | None = None) -> Any:
+        """See `Client.finish`."""
+        return await self._run(_calls.unfinished(error), timeout)
 
     async def is_ready(self, model: str | None = None, *, timeout: float | None = None) -> bool:
         """See `Client.is_ready`."""

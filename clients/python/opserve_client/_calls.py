@@ -9,7 +9,14 @@ from urllib.parse import quote
 
 import numpy as np
 
-from opserve_client._errors import InvalidArgumentError, TransportError, error_from_reply
+from opserve_client._errors import (
+    DeadlineError,
+    IncompleteError,
+    InvalidArgumentError,
+    OpserveError,
+    TransportError,
+    error_from_reply,
+)
 from opserve_client._handle_methods import OUTPUTS
 from opserve_client._operands import model_arguments, op_arguments, resolve_aliases
 from opserve_client._options import Options
@@ -18,8 +25,7 @@ from opserve_client._pipelines import PipelineWriter
 from opserve_client._reference import Node, Reference, is_tensor, model_node
 from opserve_client._targets import fill, is_fillable
 from opserve_client._transport import CallContext, Request, Response, Transport
-from opserve_client._values import TensorLike, as_parameter, as_tensor
-from opserve_client._warnings import warn
+from opserve_client._values import TensorLike, Untyped, as_parameter, as_tensor
 from opserve_client._wire.json_data import parse_object
 from opserve_client._wire.messages import HEADER_LENGTH, parameters_of, read_message, write_message
 from opserve_client._wire.tensors import NAMES, Array
@@ -34,11 +40,22 @@ class Call(Generic[T]):
     read: Callable[[Response], T]
     arguments: Iterable[Any] = ()  # Any handles among these must belong to the server that gets the request.
 
+    def left_unfinished(self, error: OpserveError) -> OpserveError:
+        """Give an error what `finish` needs, if this is a write, which may have been made in whole or in part."""
+        if key := self.request.headers.get("idempotency-key"):
+            error.idempotency_key = key
+            error._unfinished = self
+        return error
+
     def run(self, transport: Transport, context: CallContext) -> T:
         check_same_server(transport, self.arguments, context)
-        response = transport.send(self.request, context)
-        if response.status != 200:
-            raise error_from_reply(response.status, bytes(response.body))
+        try:
+            response = transport.send(self.request, context)
+            if response.status != 200:
+                raise error_from_reply(response.status, bytes(response.body))
+        except (DeadlineError, IncompleteError, TransportError) as error:
+            self.left_unfinished(error)
+            raise
         try:
             return self.read(response)
         except InvalidArgumentError:
@@ -52,12 +69,20 @@ def inference(
 ) -> Request:
     members["parameters"] = {name: as_parameter(name, value) for name, value in parameters.items() if value is not None}
     members["parameters"]["binary_data_output"] = True
+    if untyped := [name for name, tensor in inputs.items() if isinstance(tensor, Untyped)]:
+        members["parameters"]["opserve_untyped"] = untyped
     # A list in a pipeline step may hold an infinity. That is not standard JSON, but the server accepts it.
     parts, header_length = write_message(members, "inputs", inputs, binary=inputs, allow_nan=True)
     headers = {} if header_length is None else {HEADER_LENGTH: str(header_length)}
     if writes:
         headers["idempotency-key"] = os.urandom(16).hex()
     return Request("POST", path, parts, headers)
+
+
+def unfinished(error: OpserveError) -> Call[Any]:
+    if not isinstance(error._unfinished, Call):
+        raise InvalidArgumentError("this error is not that of an unfinished write in this process")
+    return error._unfinished
 
 
 def outputs_of(response: Response) -> dict[str, Array]:
@@ -156,9 +181,12 @@ def _overwrites_local(op: str, x: Any) -> bool:
         x, Reference | list | tuple | range | np.generic | int | float | complex | None
     ):
         return False
-    if not (fillable := is_fillable("x", x)):
-        warn(f"{op} cannot overwrite this {type(x).__name__}, which shares no writable memory; use what it returns")
-    return fillable
+    if not is_fillable("x", x):
+        raise InvalidArgumentError(
+            f"{op} cannot overwrite this {type(x).__name__}, which shares no writable memory;"
+            f" call {op.removesuffix('_')}, and use what it returns"
+        )
+    return True
 
 
 def run_op(

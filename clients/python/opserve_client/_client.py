@@ -124,6 +124,10 @@ class Client(OpMethods[Array, dict[str, Array]], LazyMethods[Handle]):
         """Stop serving a model. Requests in progress still finish."""
         warn(*self._run(_calls.manage_model(model, "unload"), timeout))
 
+    def finish(self, error: OpserveError, *, timeout: float | None = None) -> Any:
+        """Send the write that raised `error` again, so that it is made exactly once, and return its result."""
+        return self._run(_calls.unfinished(error), timeout)
+
     def is_ready(self, model: str | None = None, *, timeout: float | None = None) -> bool:
         """Return whether the server, or one of its models, answers and is ready."""
         try:

@@ -1,11 +1,10 @@
-"""Warns about `t.where(condition, other)`, which means something else in PyTorch and pandas."""
+"""Refuses `t.where(condition, other)`, which means something else in PyTorch and pandas."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from opserve_client._handle_methods import PREDICATES
 from opserve_client._reference import Node, is_tensor
-from opserve_client._warnings import warn
 from opserve_client._wire.tensors import DATATYPES
 
 _KEEP_BOOL: tuple[str, ...] = (
@@ -34,7 +33,8 @@ def is_bool(value: Any) -> bool:
 
 def check_where(arguments: Mapping[str, Any]) -> None:
     if is_bool(arguments.get("x")) and not is_bool(arguments["condition"]):
-        warn(
+        raise TypeError(
             "t.where(mask, other) takes t as the condition, and picks from mask;"
-            " to keep t where mask holds, write mask.where(t, other) or client.where(mask, t, other)"
+            " to keep t where mask holds, write mask.where(t, other) or client.where(mask, t, other);"
+            " if t is meant as the condition, write t.astype(bool).where(x, y)"
         )

@@ -1,17 +1,27 @@
 """The errors that the SDK raises."""
 
 import json
+from typing import Any
 
 
 class OpserveError(Exception):
-    """A call failed. `status` is the HTTP status, or None if there was no reply. `code` names the kind of error."""
+    """A call failed. `status` is the HTTP status, or None if there was no reply. `code` names the kind of error.
+
+    If a write may have been made, in whole or in part, the error has its `idempotency_key`. Pass it to `finish`.
+    """
 
     code = "internal"
+    idempotency_key: str | None = None
+    _unfinished: object = None
 
     def __init__(self, message: str, status: int | None = None, code: str | None = None) -> None:
         super().__init__(message)
         self.status = status
         self.code = code or self.code
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Leave the unfinished write out of a pickle, since it holds functions and views of the caller's arrays."""
+        return type(self), self.args, vars(self) | {"_unfinished": None}
 
 
 class InvalidArgumentError(OpserveError, ValueError):

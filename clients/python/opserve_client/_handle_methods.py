@@ -711,13 +711,18 @@ class HandleMethods(ABC):
         resample: str = "bilinear",
         **options: Unpack[Options],
     ) -> Self:
-        """JPEG, PNG or WebP files, or `data:` URLs of them, as upright RGB pixels: UINT8 [n, height, width, 3]."""
+        """Image files, or `data:` URLs of them, as upright RGB pixels: UINT8 [n, height, width, 3]."""
         result: Self = self._op(
             "decode_image",
             {"x": self},
             {"size": size, "fit": fit, "shortest_edge": shortest_edge, "resample": resample},
             options,
         )
+        return result
+
+    def image_size(self, **options: Unpack[Options]) -> Self:
+        """The height and width of each image file, once it is upright: INT64 [n, 2]."""
+        result: Self = self._op("image_size", {"x": self}, {}, options)
         return result
 
     def resize(

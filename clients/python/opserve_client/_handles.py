@@ -15,7 +15,6 @@ from opserve_client._options import Options
 from opserve_client._owners import first_owner
 from opserve_client._reference import Node, Placeholder, Reference, model_node
 from opserve_client._values import TensorLike, as_datatype, as_tensor
-from opserve_client._warnings import warn
 from opserve_client._wire.tensors import Array
 
 if TYPE_CHECKING:
@@ -36,8 +35,8 @@ def _operator(op: str, reflected: bool = False) -> Callable[[H, TensorLike], H]:
 def _augmented(op: str, symbol: str) -> Callable[[H, TensorLike], H]:
     def apply(self: H, other: TensorLike) -> H:
         if self._is_resident:
-            warn(
-                f"w {symbol}= y only builds an expression, and does not write @{self.name}; to write it,"
+            raise TypeError(
+                f"w {symbol}= y would not write @{self.name}; to write it,"
                 f" call w.{op}(y, out=w), and to build an expression, write w = w {symbol} y"
             )
         return _operator(op)(self, other)

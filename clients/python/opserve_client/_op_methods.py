@@ -52,7 +52,6 @@ REQUIRED = {
     "slice": ["starts", "ends"],
     "full": ["shape", "value"],
     "arange": ["stop"],
-    "decode_image": ["size"],
     "resize": ["size"],
     "nms": ["boxes", "scores"],
 }
@@ -858,13 +857,18 @@ class OpMethods(ABC, Generic[Result, Results]):
         resample: str = "bilinear",
         **options: Unpack[Options],
     ) -> Result:
-        """JPEG, PNG or WebP files, or `data:` URLs of them, as upright RGB pixels: UINT8 [n, height, width, 3]."""
+        """Image files, or `data:` URLs of them, as upright RGB pixels: UINT8 [n, height, width, 3]."""
         result: Result = self._op(
             "decode_image",
             {"x": x},
             {"size": size, "fit": fit, "shortest_edge": shortest_edge, "resample": resample},
             options,
         )
+        return result
+
+    def image_size(self, x: TensorLike = None, **options: Unpack[Options]) -> Result:
+        """The height and width of each image file, once it is upright: INT64 [n, 2]."""
+        result: Result = self._op("image_size", {"x": x}, {}, options)
         return result
 
     def resize(

@@ -17,7 +17,7 @@ from opserve_client._op_methods import (
 )
 from opserve_client._options import Options
 from opserve_client._reference import is_tensor
-from opserve_client._values import as_dtype, as_indices, as_parameter, as_tensor, is_bare_number
+from opserve_client._values import as_dtype, as_indices, as_model_input, as_parameter, as_tensor, is_bare_number
 from opserve_client._wire.tensors import BYTES, DATATYPES, Array, DType
 
 _ALIASES = {"input": ["x"], "other": ["y"], **SPELLINGS}
@@ -129,4 +129,4 @@ def op_arguments(
 
 
 def model_arguments(inputs: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value if is_tensor(value) else as_tensor(name, value) for name, value in inputs.items()}
+    return {name: value if is_tensor(value) else as_model_input(name, value) for name, value in inputs.items()}

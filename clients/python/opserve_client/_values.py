@@ -6,12 +6,17 @@ from typing import Any, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
+from opserve_client._columnar import from_column, is_columnar
 from opserve_client._errors import InvalidArgumentError
 from opserve_client._torch import from_torch, is_torch
 from opserve_client._wire.json_data import json_number
 from opserve_client._wire.tensors import BYTES, DATATYPES, NAMES, Array, DType, canonical, show
 
 TensorLike: TypeAlias = npt.ArrayLike | Any  # Objects that support DLPack have no common type.
+
+
+class Untyped(np.ndarray[Any, Any]):
+    """Numbers that were given as a plain list. The server converts them to the datatype of the model's input."""
 
 
 def is_bare_number(value: object) -> bool:
@@ -26,9 +31,13 @@ def _without_torch(value: Any) -> Any:
 
 def as_array(name: str, value: Any) -> Array:
     """Convert `value` to a NumPy array, sharing its memory if possible."""
+    if type(value) is np.ndarray:
+        return value
     try:
         if is_torch(value):
             return from_torch(value)
+        if is_columnar(value):
+            return from_column(value)
         if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
             return np.from_dlpack(value)
         try:
@@ -67,6 +76,14 @@ def as_tensor(name: str, value: Any) -> Array:
         return canonical(array)
     except (TypeError, ValueError) as error:
         raise InvalidArgumentError(f"{name} is not a tensor: {error}") from None
+
+
+def as_model_input(name: str, value: Any) -> Array:
+    tensor, first = as_tensor(name, value), value
+    while isinstance(first, list | tuple | range) and first:
+        first = first[0]
+    is_plain = is_bare_number(first) or isinstance(first, list | tuple | range)
+    return tensor.view(Untyped) if is_plain else tensor
 
 
 def as_indices(name: str, values: Any) -> Array:
