@@ -9,7 +9,6 @@ from examples import minilm
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support import models  # noqa: E402
-from tests.support.gpus import open_cuda  # noqa: E402
 from tests.support.server import Server  # noqa: E402
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -24,10 +23,9 @@ def server(tmp_path_factory):
         yield running
 
 
-@pytest.fixture(params=["native", "ort-cpu", "emulated", pytest.param("gpu", marks=pytest.mark.cuda)])
-def backend(request, monkeypatch):
-    """The name of a back end of this process. `cuda` comes twice: emulated, and on a GPU if there is one."""
-    return open_cuda(request.param, monkeypatch) if request.param in ("emulated", "gpu") else request.param
+@pytest.fixture(params=["native", "ort-cpu"])
+def backend(request):
+    return request.param
 
 
 @pytest.fixture

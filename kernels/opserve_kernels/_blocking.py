@@ -31,7 +31,18 @@ class _State(threading.local):
     scanned = 0
 
 
+class _Caller(threading.local):
+    check_present: Callable[[], None] | None = None  # A server sets this, to raise an error once its caller has left.
+
+
 _state = _State()
+caller = _Caller()
+
+
+def check_wanted() -> None:
+    """Call between the parts of work that can take seconds, so that it ends when nobody waits for it any more."""
+    if caller.check_present is not None:
+        caller.check_present()
 
 
 def run_within(allowance: Allowance, work: Callable[[], T]) -> T:

@@ -13,7 +13,7 @@ from opserve_kernels._catalogue.parameters import MAX_RANK
 from opserve_kernels._datatypes import INDICES, NAMES, Array, DType, Shape
 from opserve_kernels._device import Device
 from opserve_kernels._errors import InvalidArgumentError, TooLargeError, UnsupportedError
-from opserve_kernels._memory import empty
+from opserve_kernels._memory import empty, unmapped
 from opserve_kernels._placement import DeviceTensor, device_of, on_host
 from opserve_kernels._search import Search
 from opserve_kernels._value_checks import PendingCheck, as_usual_indices, start_check
@@ -113,10 +113,14 @@ def check_values(bound: BoundOp, max_bytes: int) -> BoundOp:
     op, tensors, plan, pending = bound
     check_results_fit(plan, max_bytes)
     for name in op.index_names:
-        if name in tensors and tensors[name].dtype not in INDICES:
-            indices, checks = as_usual_indices(name, tensors[name])
-            tensors = tensors | {name: indices}
+        if name not in tensors:
+            continue
+        indices = unmapped(tensors[name])
+        if indices.dtype not in INDICES:
+            indices, checks = as_usual_indices(name, indices)
             pending += checks
+        if indices is not tensors[name]:
+            tensors = tensors | {name: indices}
     for rule in plan.bounds:
         try:
             pending += start_check(tensors[rule.tensor], rule)

@@ -1,12 +1,15 @@
 """Memory for results and scratch. Large blocks are reused: fresh pages can cost more than filling them."""
 
+import ctypes
 import math
+import mmap
 import sys
 import threading
 from collections.abc import Callable
 
 import numpy as np
 
+from opserve_kernels._blocking import may_scan
 from opserve_kernels._datatypes import UINT8, Array, DType, Shape
 
 _POOLED_BYTES = 1 << 18  # Below this, malloc reuses memory by itself.
@@ -59,6 +62,30 @@ def empty(shape: Shape, dtype: DType) -> Array:
     """Return an array as `np.empty` does, and charge its memory."""
     charge_memory(nbytes := math.prod(shape) * dtype.itemsize)
     return np.empty(shape, dtype) if nbytes < _POOLED_BYTES or dtype.hasobject else _pool.lend(shape, dtype, nbytes)
+
+
+def unmapped(tensor: Array) -> Array:
+    """Return a tensor that only this process can change. One that lies in a mapped file is copied.
+
+    A kernel trusts indices once they are checked, so a file that changed afterwards could lead it out of bounds.
+    """
+    owner: object = tensor
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    if not isinstance(owner, mmap.mmap):
+        return tensor
+    may_scan(2 * tensor.nbytes)
+    copy = empty(tensor.shape, tensor.dtype)
+    copy[...] = tensor
+    return copy
+
+
+def release_pages(unused: Array) -> None:
+    """Give the system back the whole pages of a contiguous array. Its values are undefined afterwards."""
+    start = -(-unused.ctypes.data // mmap.PAGESIZE) * mmap.PAGESIZE
+    end = (unused.ctypes.data + unused.nbytes) // mmap.PAGESIZE * mmap.PAGESIZE
+    if start < end:
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
 
 
 def set_pool_limit(nbytes: int) -> None:

@@ -17,7 +17,7 @@ from opserve_kernels._machine import set_thread_count
 COMMON = (FP32, INT64, BYTES)
 MOVES_VALUES = {"gather", "gather_nd", "is_empty", "scatter_nd_update", "full", "reshape", "transpose", "unsqueeze"}
 MOVES_VALUES |= {"squeeze", "slice", "shape_of", "take_along_axis"}
-NATIVE_ONLY = {"searchsorted", "unique", "decode_image", "resize", "nms"}
+NATIVE_ONLY = {"searchsorted", "unique", "decode_image", "image_size", "resize", "nms"}
 NOT_IN_GRAPHS = NATIVE_ONLY | {"isin", "nearest"}
 MATRIX = [
     pytest.param(op, dtype, id=f"{op.name}-{NAMES[dtype]}", marks=() if dtype in COMMON else pytest.mark.thorough)

@@ -6,7 +6,16 @@ tensors, or lets the server bound the time and the memory that a thread spends.
 
 from opserve_kernels._arguments import check_given, with_declared_names
 from opserve_kernels._backends import BACKENDS, NATIVE, ORT_CPU, ORT_CUDA, Backend, backend_named, device_failure
-from opserve_kernels._blocking import RESPONSIVE, TEXT_COST, Allowance, WouldBlockError, may_block, may_scan, run_within
+from opserve_kernels._blocking import (
+    RESPONSIVE,
+    TEXT_COST,
+    Allowance,
+    WouldBlockError,
+    caller,
+    may_block,
+    may_scan,
+    run_within,
+)
 from opserve_kernels._call import call
 from opserve_kernels._catalogue import FAMILIES, OPS, VARIANTS, find_op
 from opserve_kernels._catalogue.declaration import UNKNOWN, Op, OpVariant, TensorOrSpec, TensorSpec
@@ -57,7 +66,7 @@ from opserve_kernels._errors import (
     suggest,
 )
 from opserve_kernels._machine import set_thread_count, spinning_thread_count, usable_cores, usable_memory
-from opserve_kernels._memory import DEFAULT_LIMIT, charge_memory, empty, meter, set_pool_limit
+from opserve_kernels._memory import DEFAULT_LIMIT, charge_memory, empty, meter, release_pages, set_pool_limit, unmapped
 from opserve_kernels._placement import device_of, on_host
 from opserve_kernels._row_updates import RowWrite, preview
 from opserve_kernels._value_checks import PendingCheck, check_indices

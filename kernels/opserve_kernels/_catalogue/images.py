@@ -22,16 +22,29 @@ def _height_and_width(size: Shape) -> Shape:
     return size[0], size[-1]
 
 
-def _decode_rule(x: TensorOrSpec, size: Shape, fit: str, shortest_edge: int | None, resample: str) -> Plan:
+def _file_count(x: TensorOrSpec) -> int:
     if len(x.shape) > 1:
         raise InvalidArgumentError(f"x must be a list of files, not of shape {list(x.shape)}")
+    return x.shape[0] if x.shape else 1
+
+
+def _image_size_rule(x: TensorOrSpec) -> Plan:
+    return Plan(TensorSpec(INT64, (_file_count(x), 2)))
+
+
+def _decode_rule(x: TensorOrSpec, size: Shape | None, fit: str, shortest_edge: int | None, resample: str) -> Plan:
+    count = _file_count(x)
+    settings = {"fit": fit, "shortest_edge": shortest_edge, "resample": resample}
+    if size is None:
+        if fit != "stretch" or shortest_edge is not None:
+            raise InvalidArgumentError("fit and shortest_edge need a size")
+        return Plan(TensorSpec(UINT8, (count, UNKNOWN, UNKNOWN, 3)), settings)
     size = _height_and_width(size)
     if shortest_edge is not None and fit != "crop":
         raise InvalidArgumentError(f"shortest_edge needs fit crop, not {fit}")
     if shortest_edge is not None and shortest_edge < min(size):
         raise InvalidArgumentError(f"shortest_edge is {shortest_edge}, too short for a crop of {list(size)}")
-    settings = {"fit": fit, "shortest_edge": shortest_edge, "resample": resample}
-    return Plan(TensorSpec(UINT8, (*(x.shape or (1,)), *size, 3)), settings)
+    return Plan(TensorSpec(UINT8, (count, *size, 3)), settings)
 
 
 def _resize_rule(x: TensorOrSpec, size: Shape, resample: str) -> Plan:
@@ -66,16 +79,24 @@ _RED_DOT = "data:image/webp;base64,UklGRhwAAABXRUJQVlA4TA8AAAAvAAAAAAcQ/Y/+ByKi/
 OPS = (
     Op(
         "decode_image",
-        "JPEG, PNG or WebP files, or `data:` URLs of them, as upright RGB pixels: UINT8 [n, height, width, 3].",
+        "Image files, or `data:` URLs of them, as upright RGB pixels: UINT8 [n, height, width, 3].",
         (Tensor("x", frozenset({BYTES})),),
         (
-            _SIZE,
+            Parameter("size", INTEGER_LIST, None, "The height and width, or one number for both. Absent: the file's."),
             Parameter("fit", word_among("stretch", "crop", "pad"), "stretch", "How another aspect ratio is fitted."),
             Parameter("shortest_edge", INTEGER, None, "The short side before a crop. Absent: enough to cover `size`."),
             _RESAMPLE,
         ),
         _decode_rule,
         example={"x": [_RED_DOT], "size": [1, 2]},
+    ),
+    Op(
+        "image_size",
+        "The height and width of each image file, once it is upright: INT64 [n, 2].",
+        (Tensor("x", frozenset({BYTES})),),
+        (),
+        _image_size_rule,
+        example={"x": [_RED_DOT]},
     ),
     Op(
         "resize",

@@ -59,6 +59,15 @@ def _decode_image(rng: Rng, dtype: DType, size: int) -> Case:
     return Case(arguments, None) if is_cut_off else Case(arguments, *_resized(pixels, height, width, resample))
 
 
+def _image_size(rng: Rng, dtype: DType, size: int) -> Case:
+    sizes = rng.integers(1, 40, size=(rng.integers(4), 2))
+    files = []
+    for height, width in sizes.tolist():
+        Image.new("RGB", (width, height)).save(file := io.BytesIO(), pick(rng, "JPEG", "PNG", "GIF", "TIFF"))
+        files.append(file.getvalue())
+    return Case({"x": np.array(files, BYTES)}, sizes)
+
+
 def _overlap(a: list[float], b: list[float]) -> float:
     shared = max(min(a[2], b[2]) - max(a[0], b[0]), 0) * max(min(a[3], b[3]) - max(a[1], b[1]), 0)
     return shared and shared / ((a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1]) - shared)
@@ -81,4 +90,4 @@ def _nms(rng: Rng, dtype: DType, size: int) -> Case:
     return Case(tensors | limits, np.array(kept[:most], INT64))
 
 
-CASES: dict[str, CaseMaker] = {"decode_image": _decode_image, "resize": _resize, "nms": _nms}
+CASES: dict[str, CaseMaker] = {"decode_image": _decode_image, "image_size": _image_size, "resize": _resize, "nms": _nms}

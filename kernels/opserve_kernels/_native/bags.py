@@ -1,10 +1,12 @@
 """The `embedding_bag` kernel, a segment op that reads its rows directly from the table."""
 
+import math
 from functools import partial
 
 import numpy as np
 
 from opserve_kernels._datatypes import INT64, Array
+from opserve_kernels._errors import TooLargeError
 from opserve_kernels._layout import Bags, flat_ids, ids_from_offsets
 from opserve_kernels._memory import charge_memory, empty
 from opserve_kernels._native.arithmetic import cast
@@ -13,6 +15,8 @@ from opserve_kernels._native.folds import needs_wide_mean, wide_mean
 from opserve_kernels._native.gather import gather
 from opserve_kernels._native.grouping import Groups, with_groups
 from opserve_kernels._native.segment import real_rows, reduce_groups
+
+MAX_VALUES_READ = 1 << 36  # Indices may repeat, so memory does not bound the work. This many take some seconds.
 
 
 def _in_order_of(bags: Groups, values: Array) -> Array:
@@ -39,6 +43,9 @@ def _reduce_bags(mode: str, out: Array, table: Array, indices: Array, weights: A
 
 
 def embedding_bag(out: Array, x: Array, mode: str, padding_idx: int | None = None, **bags: Array) -> None:
+    count, width = bags["indices"].size, math.prod(x.shape[1:])
+    if count * width > MAX_VALUES_READ:
+        raise TooLargeError(f"{count} indices times rows of {width} values is over the limit of {MAX_VALUES_READ}")
     indices, segment_ids, offsets, weights = Bags(**bags).without_padding(padding_idx)
     if not indices.size:
         clear(out)

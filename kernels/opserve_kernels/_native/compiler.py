@@ -20,14 +20,19 @@ from opserve_kernels._native.cpus import Cpu, this_cpu
 from opserve_kernels._native.jit import Specialisation
 
 _IDLE_SECONDS = 30  # After this long the process ends, and gives its memory back.
-_NICENESS = 5
+_LOWEST_PRIORITY = 19
 
 
 class CompilerProcess:
     """It starts when it is needed, and also ends when its parent does."""
 
-    def __init__(self, cpu: Cpu | None = None, folder: Path | None = None) -> None:
-        """Compile for `cpu` into `folder`, or by default for this machine into its cache."""
+    def __init__(self, cpu: Cpu | None = None, folder: Path | None = None, is_nice: bool = False) -> None:
+        """Compile for `cpu` into `folder`, or by default for this machine into its cache.
+
+        One that `is_nice` takes only the processor time that nothing else wants.
+        """
+        self._niceness = _LOWEST_PRIORITY if is_nice else 0
+        self._is_compiling = False
         self._cpu, self._folders = cpu, [folder] if folder else cache_folders()
         self._requests: queue.SimpleQueue[tuple[Specialisation, Future[bytes | None]]] = queue.SimpleQueue()
         self._process: subprocess.Popen[bytes] | None = None
@@ -41,13 +46,21 @@ class CompilerProcess:
         self._requests.put((wanted, future))
         return future
 
+    @property
+    def backlog(self) -> int:
+        return self._requests.qsize() + self._is_compiling
+
     def _serve(self) -> None:
         while True:
             try:
                 wanted, future = self._requests.get(timeout=_IDLE_SECONDS if self._process else None)
-                future.set_result(self._cached_or_compiled(wanted))
             except queue.Empty:
                 self._stop()
+                continue
+            self._is_compiling = True
+            code = self._cached_or_compiled(wanted)
+            self._is_compiling = False
+            future.set_result(code)
 
     def _cached_or_compiled(self, wanted: Specialisation) -> bytes | None:
         cpu = self._cpu or this_cpu()
@@ -77,7 +90,11 @@ class CompilerProcess:
         if self._cpu is not None:
             environment |= {"NUMBA_CPU_NAME": self._cpu.name, "NUMBA_CPU_FEATURES": self._cpu.features}
         pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-        return subprocess.Popen([sys.executable, "-P", "-m", __name__], env=environment, **pipes)
+        process = subprocess.Popen([sys.executable, "-P", "-m", __name__], env=environment, **pipes)
+        if self._niceness:  # This is set from here, so that it holds for the process's imports too.
+            with suppress(OSError):
+                os.setpriority(os.PRIO_PROCESS, process.pid, self._niceness)
+        return process
 
     def _stop(self) -> None:
         process, self._process = self._process, None
@@ -87,7 +104,6 @@ class CompilerProcess:
 
 
 def _compile_for_parent() -> None:
-    os.nice(_NICENESS)
     replies, sys.stdout = sys.stdout.buffer, sys.stderr
     while True:  # An EOFError ends this, when the parent has gone.
         wanted: Specialisation = pickle.load(sys.stdin.buffer)

@@ -1,52 +1,23 @@
 """Decodes and resizes images, with Pillow."""
 
-import base64
-import io
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image
 
-from opserve_kernels._blocking import may_block, may_scan
-from opserve_kernels._catalogue.images import MAX_PIXELS, check_pixels
+from opserve_kernels._blocking import check_wanted, may_scan
+from opserve_kernels._catalogue.images import check_pixels
 from opserve_kernels._datatypes import FP32, INT32, UINT8, Array
-from opserve_kernels._errors import InvalidArgumentError, OpError, TooLargeError
-from opserve_kernels._memory import charge_memory
-
-_FORMATS = ("JPEG", "PNG", "WEBP")
-_PIXEL_COST = 256  # Decoding and resizing a pixel takes about as long as a pass over this many bytes.
-_CALL_COST = 1 << 19
-_BYTES_PER_PIXEL = 16  # Pillow holds a pixel in four bytes, and decoding, turning and converting may each copy it.
-
-
-@contextmanager
-def _blaming(at: int) -> Iterator[None]:
-    try:
-        yield
-    except (OpError, MemoryError):
-        raise
-    except UnidentifiedImageError:
-        raise InvalidArgumentError(f"x[{at}] is not a JPEG, PNG or WebP file, or its header is damaged") from None
-    except Image.DecompressionBombError:
-        raise TooLargeError(f"x[{at}] has more pixels than the limit of {MAX_PIXELS}") from None
-    except Exception as error:  # Pillow's parsers raise errors of many types.
-        raise InvalidArgumentError(f"x[{at}] is a damaged image: {error}") from None
-
-
-def _opened(file: bytes) -> Image.Image:
-    """Read the header alone."""
-    if file.startswith(b"data:"):
-        file = base64.b64decode(file.partition(b",")[2])
-    return Image.open(io.BytesIO(file), formats=_FORMATS)
-
-
-def _upright_rgb(image: Image.Image) -> Image.Image:
-    ImageOps.exif_transpose(image, in_place=True)
-    if image.mode.startswith("I"):  # `convert` would clip 16-bit grey.
-        image = Image.fromarray((np.asarray(image) >> 8).astype(UINT8))
-    image.info.pop("transparency", None)
-    return image if image.mode == "RGB" else image.convert("RGB")
+from opserve_kernels._errors import InvalidArgumentError
+from opserve_kernels._memory import charge_memory, empty
+from opserve_kernels._native.image_files import (
+    CALL_COST,
+    PIXEL_COST,
+    ImageFile,
+    check_pixels_in_all,
+    read_headers,
+    working_bytes,
+)
 
 
 def _scaled_size(width: int, height: int, box: tuple[int, int], fit: str, edge: int | None) -> tuple[int, int]:
@@ -61,29 +32,56 @@ def _scaled_size(width: int, height: int, box: tuple[int, int], fit: str, edge: 
     return (box[0], round(height * box[0] / width) or 1) if is_wider else (round(width * box[1] / height) or 1, box[1])
 
 
-def decode_image(out: Array, x: Array, fit: str, shortest_edge: int | None, resample: str) -> None:
-    box, most_bytes, cost = (out.shape[2], out.shape[1]), 0, 0
-    may_block()
-    may_scan(sum(16 * len(file) + _CALL_COST for file in x.flat))
-    for at, file in enumerate(x.flat):
-        with _blaming(at):
-            width, height = _opened(file).size
-        check_pixels(f"x[{at}]", height, width)
+def _at_their_own_size(files: Sequence[ImageFile]) -> Array:
+    may_scan(PIXEL_COST * sum(file.pixels for file in files))
+    charge_memory(max((file.working_bytes for file in files), default=0))
+    out = empty((0, 0, 0, 3), UINT8)
+    for at, file in enumerate(files):
+        image = file.upright_rgb()
+        if at == 0:
+            out = empty((len(files), image.height, image.width, 3), UINT8)
+        if (image.height, image.width) != out.shape[1:3]:
+            raise InvalidArgumentError(
+                f"{file.name} is {image.height} x {image.width}, but x[0] is {out.shape[1]} x {out.shape[2]};"
+                " give a size, or send them apart"
+            )
+        out[at] = image
+    return out
+
+
+def _plan_scaling(files: Sequence[ImageFile], box: tuple[int, int], fit: str, shortest_edge: int | None) -> None:
+    """Check and count what scaling the files will take, before any is decoded."""
+    most_bytes = all_pixels = 0
+    for file in files:
+        width, height = file.width, file.height
         sizes = [_scaled_size(*each, box, fit, shortest_edge) for each in ((width, height), (height, width))]
         wide, high = max(sizes, key=lambda size: size[0] * size[1])  # The file may say that it is to be turned.
-        check_pixels(f"x[{at}], scaled for its crop,", high, wide)
+        check_pixels(f"{file.name}, scaled for its crop,", high, wide)
         # Pillow scales the width first, which makes an image of the new width and the old height.
-        pixels = width * height + wide * high + max(sizes[0][0] * height, sizes[1][0] * width) // 4
-        most_bytes, cost = max(most_bytes, _BYTES_PER_PIXEL * pixels + len(file)), cost + _PIXEL_COST * pixels
-    may_scan(cost)
+        scaled_pixels = wide * high + max(sizes[0][0] * height, sizes[1][0] * width) // 4
+        most_bytes = max(most_bytes, file.working_bytes + working_bytes(scaled_pixels, wide, high))
+        all_pixels += max(file.pixels, scaled_pixels)
+    check_pixels_in_all(all_pixels)
+    may_scan(PIXEL_COST * all_pixels)
     charge_memory(most_bytes)
-    for at, file in enumerate(x.flat):
-        with _blaming(at):
-            image = _upright_rgb(_opened(file))
+
+
+def decode_image(
+    out: Array | None = None, *, x: Array, fit: str, shortest_edge: int | None, resample: str
+) -> list[Array]:
+    """There is no `out` if the files are to decide the size."""
+    files = read_headers(x)
+    if out is None:
+        return [_at_their_own_size(files)]
+    box = out.shape[2], out.shape[1]
+    _plan_scaling(files, box, fit, shortest_edge)
+    for at, file in enumerate(files):
+        image = file.upright_rgb()
         image = image.resize(_scaled_size(*image.size, box, fit, shortest_edge), Image.Resampling[resample.upper()])
         spare = (have - want for have, want in zip(image.size, box, strict=True))
         left, top = (round(each / 2) if fit == "pad" else each // 2 for each in spare)
         out[at] = image.crop((left, top, left + box[0], top + box[1]))  # What lies outside the image is black.
+    return [out]
 
 
 def _nearest(old: int, new: int) -> Array:
@@ -95,12 +93,13 @@ def _nearest(old: int, new: int) -> Array:
 def resize(out: Array, x: Array, resample: str) -> None:
     (count, height, width, channels), (new_height, new_width) = x.shape, out.shape[1:3]
     pixels = height * width + (height + new_height) * new_width
-    may_scan(count * channels * (_PIXEL_COST * pixels + _CALL_COST))
+    may_scan(count * channels * (PIXEL_COST * pixels + CALL_COST))
     if resample == "nearest":
         charge_memory(out.nbytes + 16 * (height + width + new_height + new_width))
         out[...] = x[:, _nearest(height, new_height)[:, None], _nearest(width, new_width)]
         return
-    charge_memory(_BYTES_PER_PIXEL * pixels)
+    charge_memory(working_bytes(pixels, height, width, new_height, new_width))
     for at, channel in np.ndindex(count, channels):
+        check_wanted()
         plane = Image.fromarray(np.ascontiguousarray(x[at, ..., channel], UINT8 if x.dtype == UINT8 else FP32))
         out[at, ..., channel] = np.asarray(plane.resize((new_width, new_height), Image.Resampling[resample.upper()]))

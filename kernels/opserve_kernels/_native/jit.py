@@ -3,6 +3,7 @@
 import hashlib
 import inspect
 import pickle
+import threading
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from functools import cache, partial, wraps
@@ -114,9 +115,16 @@ class Specialisation(NamedTuple):
 
 
 Compiler: TypeAlias = Callable[[Specialisation], Future[bytes | None]]
+
+
+class _ThisThread(threading.local):
+    compiler: Compiler | None = None
+
+
 _compiler: Compiler | None = None
+_this_thread = _ThisThread()
 _is_rebuilding = False
-_requested: dict[str, Future[bytes | None]] = {}
+_requested: dict[tuple[str, Compiler], Future[bytes | None]] = {}
 
 
 def compile_with(compiler: Compiler, rebuild: bool = False) -> None:
@@ -125,14 +133,22 @@ def compile_with(compiler: Compiler, rebuild: bool = False) -> None:
     _compiler, _is_rebuilding = compiler, rebuild
 
 
+def compile_this_threads_loops_with(compiler: Compiler) -> None:
+    """Give this thread a compiler of its own. No other thread then waits for what only this one has asked for."""
+    _this_thread.compiler = compiler
+
+
 def _code_from_elsewhere(wanted: Specialisation) -> bytes | None:
-    name = wanted.name
-    if (future := _requested.get(name)) is None:
-        if (code := None if _is_rebuilding else disk_cache.load_best(name)) or _compiler is None:
+    compiler = _this_thread.compiler or _compiler
+    if compiler is None:
+        return disk_cache.load_best(wanted.name)
+    key = wanted.name, compiler
+    if (future := _requested.get(key)) is None:
+        if not _is_rebuilding and (code := disk_cache.load_best(wanted.name)):
             return code
-        future = _requested.setdefault(name, _compiler(wanted))
+        future = _requested.setdefault(key, compiler(wanted))
     code = result_of(future)
-    _requested.pop(name, None)
+    _requested.pop(key, None)
     return code
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from opserve_kernels._native import arithmetic, elementwise, filling, gather, images, moving, scatter, sets
+from opserve_kernels._native import arithmetic, elementwise, filling, gather, image_files, images, moving, scatter, sets
 from opserve_kernels._native.bags import embedding_bag
 from opserve_kernels._native.cumsum import cumsum
 from opserve_kernels._native.maps import map_binary, map_unary
@@ -78,6 +78,7 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "searchsorted": sets.searchsorted,
     "unique": sets.unique,
     "decode_image": images.decode_image,
+    "image_size": image_files.image_size,
     "resize": images.resize,
     "nms": nms,
 }

@@ -5,11 +5,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from opserve_kernels._blocking import may_scan, may_spin
+from opserve_kernels._blocking import check_wanted, may_scan, may_spin
 from opserve_kernels._datatypes import Array, DType, working_type
 from opserve_kernels._memory import charge_memory
 
 _MATMUL_BLOCK = 1 << 20
+# So many multiplications take under a second. Integers have no BLAS.
+_FLOAT_PRODUCTS_AT_ONCE, _INTEGER_PRODUCTS_AT_ONCE = 1 << 35, 1 << 27
 _THREADED_PRODUCTS = 1 << 18  # OpenBLAS uses its threads for a matrix product with more multiplications than this.
 
 
@@ -35,7 +37,20 @@ def _matmul_converted(out: Array, x: Array, y: Array, dtype: DType, is_first: bo
     for left in range(0, y.shape[-1], columns):
         block = y[..., left : left + columns].astype(dtype)
         for top in range(0, x.shape[-2], rows):
+            check_wanted()
             out[..., top : top + rows, left : left + columns] = x[..., top : top + rows, :].astype(dtype) @ block
+
+
+def _matmul_in_tiles(out: Array, x: Array, y: Array, most_products: int) -> None:
+    """Fill `out` a tile at a time, since one call of BLAS cannot be stopped. The tiles are as square as they can be."""
+    cells = max(most_products // (x.shape[-1] * math.prod(out.shape[:-2])), 1)
+    rows = min(max(math.isqrt(cells), cells // out.shape[-1]), out.shape[-2])
+    columns = cells // rows
+    for top in range(0, out.shape[-2], rows):
+        for left in range(0, out.shape[-1], columns):
+            check_wanted()
+            tile = out[..., top : top + rows, left : left + columns]
+            np.matmul(x[..., top : top + rows, :], y[..., left : left + columns], out=tile)
 
 
 @np.errstate(all="ignore")
@@ -46,11 +61,16 @@ def matmul(out: Array, x: Array, y: Array, transpose_y: bool) -> None:
     (may_spin if per_matrix > _THREADED_PRODUCTS else may_scan)(x.nbytes + y.nbytes + 32 * converted + products // 4)
     if transpose_y:
         y = y.swapaxes(-1, -2)
-    if x.dtype == y.dtype == dtype:
+    is_converted = not x.dtype == y.dtype == dtype
+    most_products = _FLOAT_PRODUCTS_AT_ONCE if dtype.kind in "fc" else _INTEGER_PRODUCTS_AT_ONCE
+    if not is_converted and products <= most_products:
         np.matmul(x, y, out=out)
         return
     x, y = x[None] if x.ndim == 1 else x, y[:, None] if y.ndim == 1 else y
     out = out.reshape(*np.broadcast_shapes(x.shape[:-2], y.shape[:-2]), x.shape[-2], y.shape[-1])
     x, y = (each[(None,) * (out.ndim - each.ndim)] for each in (x, y))
     for number, part in enumerate(_batch_slices(out, x, y)):
-        _matmul_converted(*part, dtype, is_first=number == 0)
+        if is_converted:
+            _matmul_converted(*part, dtype, is_first=number == 0)
+        else:
+            _matmul_in_tiles(*part, most_products)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opserve_kernels._blocking import may_scan
+from opserve_kernels._blocking import check_wanted, may_scan
 from opserve_kernels._datatypes import BOOL, FP64, INT8, INT16, INT32, INT64, UINT64, Array
 from opserve_kernels._layout import as_rows
 from opserve_kernels._machine import thread_count
@@ -144,6 +144,7 @@ def search_together(searches: Sequence[Search]) -> None:
     most = max(min(loops.MAX_QUERIES, _MAX_HEAP_ENTRIES // entries, _MAX_QUERY_ELEMENTS // max(width, 1)), 1)
     charge_memory(min(most, len(queries)) * (16 * entries + 32 * width))
     for at in range(0, len(queries), most):
+        check_wanted()
         some = slice(at, at + most)
         _scan(first, masks._replace(numbers=masks.numbers[some]), queries[some], scores[some], labels[some])
     if first.metric == "l2":

@@ -4,8 +4,8 @@ import numpy as np
 
 from opserve_kernels._blocking import may_scan
 from opserve_kernels._datatypes import NAMES, Array, DType, exact_common_type, working_type
-from opserve_kernels._errors import UnsupportedError
-from opserve_kernels._memory import charge_memory
+from opserve_kernels._errors import InvalidArgumentError, UnsupportedError
+from opserve_kernels._memory import charge_memory, unmapped
 
 _SORT_COST = 2048  # Sorting or finding an element takes about as long as a pass over this many bytes.
 _WIDEST = np.dtype(np.longdouble)
@@ -32,7 +32,7 @@ def isin(out: Array, x: Array, y: Array) -> None:
     dtype = _comparable(x, y)
     may_scan(_SORT_COST * (x.size + y.size))
     charge_memory((4 * dtype.itemsize + 24) * (x.size + y.size))
-    out[...] = np.isin(_as(dtype, x), _as(dtype, y))
+    out[...] = np.isin(_as(dtype, unmapped(x)), _as(dtype, unmapped(y)))
 
 
 @np.errstate(all="ignore")
@@ -54,4 +54,7 @@ def unique(x: Array) -> list[Array]:
 def nonzero(out: Array, x: Array) -> None:
     may_scan(128 * x.size)
     charge_memory(out.nbytes)
-    np.stack(x.nonzero(), axis=1, out=out)
+    coordinates = unmapped(x).nonzero()
+    if len(coordinates[0]) != len(out):  # They were counted earlier, and a mapped file may have changed since.
+        raise InvalidArgumentError("x changed while it was being read")
+    np.stack(coordinates, axis=1, out=out)

@@ -37,8 +37,18 @@ class Provider(NamedTuple):
 CPU = Provider("CPUExecutionProvider", "cpu")
 
 
-def open_session(model: bytes | str, threads: int, provider: Provider = CPU, *, generated: bool = False) -> Any:
-    """Open a session for a model's bytes or path. A `generated` graph runs as written, and keeps no memory."""
+def open_session(
+    model: bytes | str,
+    threads: int,
+    provider: Provider = CPU,
+    *,
+    generated: bool = False,
+    weight_files: Mapping[str, bytes] | None = None,
+) -> Any:
+    """Open a session for a model's bytes or path. A `generated` graph runs as written, and keeps no memory.
+
+    `weight_files` has the contents of the model's external files by name. The session copies what it needs of them.
+    """
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads  # Its own default ignores container limits.
     options.log_severity_level = FATAL_ONLY
@@ -47,6 +57,9 @@ def open_session(model: bytes | str, threads: int, provider: Provider = CPU, *, 
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     for name, value in provider.session_settings.items():
         options.add_session_config_entry(name, value)
+    if weight_files:
+        contents = list(weight_files.values())
+        options.add_external_initializers_from_files_in_memory(list(weight_files), contents, list(map(len, contents)))
     if generated:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.enable_cpu_mem_arena = False
