@@ -21,6 +21,15 @@ LOOKUPS = {
         then_branch = a () => (float[n, 4] p) { p = Gather(table, ids) },
         else_branch = b () => (float[m, 4] q) { q = Identity(table) }> }""",
 }
+# Each of these reads or writes the third row of `x`.
+OTHER_INDICES = {
+    "constant": "{ y = Gather(x, third) }",
+    "coordinates": "{ y = GatherND(x, ids) }",
+    "scattered": "{ row = ReduceMax(x, first) y = ScatterND(x, ids, row) }",
+    "hidden": """{ n = Size(ids) some = Cast<to=9>(n) y = If(some) <
+        then_branch = a () => (float[m, 4] p) { i = Abs(ids) p = GatherND(x, i) },
+        else_branch = b () => (float[m, 4] q) { q = Identity(x) }> }""",
+}
 
 
 @pytest.fixture(scope="module")
@@ -33,6 +42,9 @@ def folder(tmp_path_factory):
     for name, body in LOOKUPS.items():
         graph = f"g (int64[n] ids) => (float[m, 4] y) {body}"
         models.save(folder / f"{name}.onnx", graph, {"table": TABLE, "first": np.array([0])})
+    for name, body in OTHER_INDICES.items():
+        graph = f"g (float[n, 4] x, int64[k, 1] ids) => (float[m, w] y) {body}"
+        models.save(folder / f"{name}.onnx", graph, {"third": np.array([2]), "first": np.array([0])})
     models.scale_as_ort(folder / "opaque.ort", 2)
     np.save(folder / "table.npy", TABLE)
     np.save(folder / "numbers.npy", np.arange(20))
@@ -86,6 +98,14 @@ def test_an_id_outside_the_vocabulary_is_refused(cuda, model):
         assert cuda.infer(model, ids=np.array([0, bad])).is_invalid(f"[1] is {bad}, outside [-10, 10)")
     steps = [step("ids", "add", x="@numbers", y=0), model_step("net", model, ids="$ids")]
     assert cuda.pipeline(steps, {"out": "$net"}).is_invalid("net", "[10] is 10, outside [-10, 10)")
+
+
+@pytest.mark.parametrize("model", OTHER_INDICES)
+def test_no_other_kind_of_index_goes_unchecked(cuda, model):
+    reply = cuda.infer(model, x=TABLE[:3], ids=np.array([[2]]))
+    assert reply.outputs["y"][-1].tolist() == TABLE[2].tolist()
+    assert reply.headers["Opserve-Backend"] == ("ort-cpu" if model == "hidden" else "ort-cuda")
+    assert cuda.infer(model, x=TABLE[:2], ids=np.array([[2]])).is_invalid("the model failed")
 
 
 def test_a_model_whose_graph_cannot_be_read_runs_on_the_cpu(cuda):

@@ -49,7 +49,11 @@ def serve(tmp_path):
         main(
             ["import", str(source), "--models", str(tmp_path / "models"), "--name", "m", *flags], standalone_mode=False
         )
-        return Server("--models", tmp_path / "models")
+        server = Server("--models", tmp_path / "models")
+        if reasons := [row["reason"] for row in server.post("/v2/repository/index").json if row["reason"]]:
+            server.kill()
+            pytest.fail(f"A real export must be served, and its requests merged: {reasons}")
+        return server
 
     return start
 

@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 from skl2onnx import to_onnx
+from skl2onnx.common.data_types import StringTensorType
 from sklearn.ensemble import RandomForestClassifier
+from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -83,3 +85,19 @@ def test_a_declared_size_that_is_too_large_refuses_nothing(served):
     x = np.ones((1 << 20, 1), np.float32)
     assert served.infer("square", x=x).outputs["y"].shape == x.shape
     assert served.pipeline([model_step("m", "square", x="$x")], {"out": "$m"}, x=x).out.shape == x.shape
+
+
+def test_a_text_model_needs_no_english_locale(tmp_path):
+    texts = ["The cat sat", "Un CAFÉ noir", "the dog ran"]
+    vectoriser = TfidfVectorizer().fit(texts)
+    model = to_onnx(vectoriser, initial_types=[("text", StringTensorType([None]))])
+    (tmp_path / "tfidf.onnx").write_bytes(model.SerializeToString())
+    models.save(
+        tmp_path / "lower.onnx",
+        'g (string[n] x) => (string[n] y) { y = StringNormalizer<case_change_action="LOWER">(x) }',
+    )
+    with Server("--models", tmp_path) as server:
+        reply = server.post("/v2/models/tfidf/infer", {"inputs": [json_tensor("text", texts[::2], "BYTES")]})
+        np.testing.assert_allclose(reply.outputs["variable"], vectoriser.transform(texts[::2]).toarray(), 1e-6)
+        lowered = server.post("/v2/models/lower/infer", {"inputs": [json_tensor("x", ["CAFÉ Я"], "BYTES")]})
+        assert lowered.json["outputs"][0]["data"] == ["café я"]

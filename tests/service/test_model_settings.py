@@ -43,7 +43,7 @@ def reasons(server, name):
         ({"versions": {"newest": 1}}, "versions must be a list"),
         ({"versions": [2]}, "has only [1]"),
         ({"file": "../other.onnx"}, "within the model's folder"),
-        ({"file": "other.onnx"}, "has no file 'other.onnx'"),
+        ({"file": "other.onnx"}, "name the file 'other.onnx'"),
         ({"pad": {"z": 0}}, "pad names 'z'"),
         ({"pad": {"x": "zero"}}, "no FP32 value"),
         ({"pad": {"x": 0}, "trim": ["x"]}, "trim names 'x'"),

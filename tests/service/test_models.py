@@ -46,7 +46,7 @@ def test_metadata(server):
 
 def test_a_broken_model_is_reported(server):
     row = index(server)["broken", "1"]
-    assert (row["state"], "INVALID_PROTOBUF" in row["reason"]) == ("UNAVAILABLE", True)
+    assert (row["state"], "Error parsing message" in row["reason"]) == ("UNAVAILABLE", True)
     assert ("broken", "1") not in index(server, {"ready": True})
     assert server.infer("broken", x=X).is_error(404, "not_found", "INVALID_PROTOBUF")
 

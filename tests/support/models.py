@@ -43,7 +43,7 @@ def linear(path, weights, **options):
     )
 
 
-def counter(path):
+def counter(path, steps_size="n"):
     """Save a model that adds 1 to `x` as many times as the largest of `steps`, which for 2**60 is for ever."""
     graph = """counter (float[n] x, int64[n] steps) => (float[n] y) {
         count = ReduceMax<keepdims=0>(steps)
@@ -52,7 +52,7 @@ def counter(path):
             w = Add(v, one)
         }>(count, , x)
     }"""
-    save(path, graph, {"one": np.float32(1)})
+    save(path, graph.replace("int64[n]", f"int64[{steps_size}]"), {"one": np.float32(1)})
 
 
 def settings(model_path, **members):

@@ -11,7 +11,7 @@ import onnx
 from onnx import helper
 
 from opserve._cli import main
-from opserve._models import onnx_model
+from opserve._models import onnx_file
 from opserve_kernels._backends import CUDA
 from tools.emulated_cuda.driver import EmulatedDriver, install
 
@@ -83,12 +83,12 @@ def with_lenient_gathers(graph):
     graph.node.extend(nodes)
 
 
-def open_session(model, *arguments, real=onnx_model.open_session):
+def open_session(model, *arguments, real=onnx_file.open_session, **options):
     if isinstance(model, str) and model.endswith(".ort"):
-        return real(model, *arguments)
+        return real(model, *arguments, **options)
     model = onnx.load(model) if isinstance(model, str) else onnx.load_from_string(model)
     with_lenient_gathers(model.graph)
-    return real(model.SerializeToString(), *arguments)
+    return real(model.SerializeToString(), *arguments, **options)
 
 
 if __name__ == "__main__":
@@ -96,6 +96,6 @@ if __name__ == "__main__":
 
     install(WatchedDriver())
     CUDA.search_together = search_together
-    onnx_model.open_session = open_session
-    Warmup._run = lambda self: None  # Its launches would be logged among the test's.
+    onnx_file.open_session = open_session
+    Warmup._run_through = lambda self, rehearsal: None  # Its launches would be logged among the test's.
     main()

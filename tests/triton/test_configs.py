@@ -11,8 +11,9 @@ from google.protobuf import json_format, text_format
 from tritonclient.grpc import model_config_pb2
 from tritonclient.utils import InferenceServerException
 
+from opserve._formats.protocol import message_class
 from tests.support import models
-from tests.support.server import Server
+from tests.support.server import Server, json_tensor
 from tests.support.triton import Triton
 
 X = np.float32([1, 2])
@@ -28,13 +29,36 @@ SPELLINGS = {
     + PINNED.encode(),
 }
 UNKNOWN = """
-optimization { execution_accelerators { gpu_execution_accelerator: [{ name: "tensorrt"
+optimization { execution_accelerators { cpu_execution_accelerator [{ name: "x" }]
+  gpu_execution_accelerator: [{ name: "tensorrt"
   parameters { key: "precision_mode" value: "FP16" } }] } }
 instance_group [{ count: 1 kind: KIND_GPU gpus: [0, 1] }]
 dynamic_batching { preferred_batch_size: [4, 8] }
 parameters { key: "execution_mode" value: { string_value: "0" } }
-from_the_future: -1.5e3
+model_transaction_policy { decoupled: false }
 """
+REFUSED = {
+    "unclosed": (PINNED + "\ninstance_group {", "line 3"),
+    "unquoted": (PINNED + "\ninput [ { name: x } ]", "line 3"),
+    "future": (PINNED + "from_the_future: 1", "line 2"),
+    "repeated_policy": (PINNED + "version_policy { all {} }", "line 2"),
+    "absent": ("version_policy { specific { versions: [2, 9] } }", "[9]"),
+    "missing_file": ('default_model_filename: "net.onnx"', "'net.onnx'"),
+    "python_around_onnx": ('backend: "python"', "the back end 'python'"),
+    "python_runtime": ('runtime: "model.py"', "runtime"),
+    "stateful": ("sequence_batching { oldest { max_candidate_sequences: 2 } }", "sequence_batching"),
+    "ragged": ('input { name: "x" dims: -1 allow_ragged_batch: true }', "input.allow_ragged_batch"),
+    "counted": ('batch_input { kind: BATCH_ELEMENT_COUNT target_name: "n" source_input: "x" }', "batch_input"),
+    "by_card": ('cc_model_filenames { key: "7.5" value: "other.onnx" }', "cc_model_filenames"),
+    "decoupled": ("model_transaction_policy { decoupled: true }", "decoupled"),
+    "encrypted": ('model_repository_agents { agents { name: "decrypt" } }', "agents"),
+    "not_an_ensemble": ('platform: "ensemble"', "defines an ensemble"),
+    "other_input": ('input { name: "z" dims: -1 }', "the input 'z'"),
+    "other_type": ('output { name: "y" data_type: TYPE_FP16 dims: -1 }', "as FP16, but it is FP32"),
+    "other_shape": ('input { name: "x" dims: [2, 2] reshape { shape: 5 } }', "does not lead to"),
+    "no_labels": ('output { name: "y" dims: -1 label_filename: "absent.txt" }', "absent.txt"),
+    "bad_threads": ('parameters { key: "intra_op_thread_count" value { string_value: "many" } }', "threads"),
+}
 TENSORS = """
 max_batch_size: 4
 input { name: "x" data_type: TYPE_FP32 dims: 2 }
@@ -68,10 +92,8 @@ def repository(tmp_path_factory):
         **SPELLINGS,
         "empty": "",
         "latest": "version_policy { latest { num_versions: 2 } }",
-        "absent": "version_policy { specific { versions: [2, 9] } }",
+        **{name: config for name, (config, _) in REFUSED.items()},
         "unknown": "max_batch_size: 2" + UNKNOWN + PINNED,
-        "damaged": PINNED + "\ninput [ { name: x } ]",
-        "stateful": "sequence_batching { }",
         "overruled": PINNED + "instance_group { count: 5 }",
         "tuned": 'instance_group [{ count: 2 }, { count: 1 }] parameters { key: "intra_op_thread_count"'
         ' value { string_value: "1" } }',
@@ -88,6 +110,10 @@ def repository(tmp_path_factory):
         root / "warm", TENSORS + WARM_UP % ("zeros", 2, "zero_data: true") + WARM_UP % ("wide", 5, "random_data: true")
     )
     linear(root / "escaping", TENSORS.replace("labels.txt", "../batched/labels.txt"))
+    (root / "python_around_onnx" / "1" / "model.py").write_text("")
+    two = "two (float[n] x) => (float[n] y, float[n] inner) { inner = Abs(x) y = Neg(inner) }"
+    models.save(root / "one_of_two" / "1" / "model.onnx", two)
+    (root / "one_of_two" / "config.pbtxt").write_text('output { name: "y" data_type: TYPE_FP32 dims: -1 }')
     (root / "python" / "1").mkdir(parents=True)
     (root / "python" / "1" / "model.py").write_text("")
     (root / "python" / "config.pbtxt").write_text('backend: "python"')
@@ -119,8 +145,6 @@ def test_a_pinned_version_is_served_however_the_file_is_written(repository, name
 def test_the_other_version_policies(repository):
     assert served(repository, "empty") == ["1", "2", "3"]
     assert served(repository, "latest") == ["2", "3"]
-    assert served(repository, "absent") == ["2"]
-    assert "[9]" in reasons(repository, "absent")
 
 
 def test_the_default_model_filename(repository):
@@ -130,16 +154,35 @@ def test_the_default_model_filename(repository):
 def test_what_is_ignored_is_listed_in_one_warning(repository):
     assert served(repository, "unknown") == ["1", "2"]
     (warning,) = re.findall(r"model 'unknown': .*", repository.log)
-    ignored = "optimization, instance_group.kind, instance_group.gpus, dynamic_batching.preferred_batch_size"
+    ignored = "instance_group.gpus, instance_group.kind, dynamic_batching.preferred_batch_size, optimization"
     for text in (warning, reasons(repository, "unknown")):
-        assert f"{ignored}, from_the_future, the parameter execution_mode" in text
+        assert f"{ignored}, the parameter execution_mode" in text
 
 
-def test_a_file_that_does_not_parse_is_named_with_its_line(repository):
-    assert served(repository, "damaged") == ["1", "2", "3"]
-    assert "line 3" in reasons(repository, "damaged")
-    assert re.search("'damaged'.*line 3", repository.log)
+@pytest.mark.parametrize("name", REFUSED)
+def test_a_config_that_cannot_be_honoured_stops_its_model(repository, name):
+    words = REFUSED[name][1]
+    assert repository.infer(name, x=X).is_error(404, "not_found", words)
+    assert words in reasons(repository, name)
     assert repository.get("/v2/health/ready").status == 200
+
+
+def test_every_field_of_tritons_schema_is_known():
+    def fields(message):
+        for field in message.fields:
+            yield field.full_name, field.number, field.type, field.containing_oneof and field.containing_oneof.name
+            yield from ((value.name, value.number) for value in (field.enum_type.values if field.enum_type else ()))
+            yield from fields(field.message_type) if field.message_type else ()
+
+    ours = message_class("inference.ModelConfig").DESCRIPTOR
+    assert set(fields(ours)) == set(fields(model_config_pb2.ModelConfig.DESCRIPTOR))
+
+
+def test_only_the_listed_outputs_are_served(repository):
+    assert list(repository.infer("one_of_two", x=X).outputs) == ["y"]
+    assert [port["name"] for port in repository.get("/v2/models/one_of_two").json["outputs"]] == ["y"]
+    request = {"inputs": [json_tensor("x", [1])], "outputs": [{"name": "inner"}]}
+    assert repository.post("/v2/models/one_of_two/infer", request).is_invalid("no output 'inner'")
 
 
 def test_strict_readiness_counts_a_file_that_does_not_parse(tmp_path):
@@ -154,8 +197,6 @@ def test_strict_readiness_counts_a_file_that_does_not_parse(tmp_path):
 def test_what_is_not_offered_is_named(repository):
     assert repository.infer("python", x=X).is_error(404, "not_found", "the back end 'python'")
     assert "the back end 'python'" in reasons(repository, "python")
-    assert served(repository, "stateful") == ["1", "2", "3"]
-    assert "sequence_batching" in reasons(repository, "stateful")
 
 
 def test_opserve_json_wins_where_both_speak(client):
@@ -213,12 +254,11 @@ def test_a_model_without_batches_has_its_classes_in_one_row(client):
     assert classes.tolist() == [b"4.000000:1", b"3.000000:2", b"1.000000:0"]
 
 
-def test_a_label_file_outside_the_folder_is_not_read(repository, client):
-    assert "within the model's folder" in reasons(repository, "escaping")
-    assert client.run("escaping", {"x": X[None]}, ["y"], class_count=1).as_numpy("y").tolist() == [[b"4.000000:1"]]
+def test_a_label_file_outside_the_folder_is_not_read(repository):
+    assert repository.infer("escaping", x=X[None]).is_error(404, "not_found", "within the model's folder")
 
 
 def test_the_list_of_models(repository):
     names = repository.get("/v2/models").json["models"]
-    assert {"plain", "damaged"} <= {*names}
-    assert "python" not in names
+    assert "plain" in names
+    assert {"python", *REFUSED}.isdisjoint(names)

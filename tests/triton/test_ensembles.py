@@ -106,3 +106,20 @@ def test_one_that_cannot_run_is_not_ready_and_says_why(repository, name, words):
     (row,) = [row for row in repository.post("/v2/repository/index").json if row["name"] == name]
     assert (row["state"], words in row["reason"]) == ("UNAVAILABLE", True), row
     assert words in repository.infer(name, **{"in": X}).json["error"]
+
+
+def test_an_optional_input_that_is_left_out_takes_the_inner_models_default(tmp_path):
+    graph = "g (float[n] x, float[1] k) => (float[n] y) { y = Mul(x, k) }"
+    models.save(tmp_path / "scaled.onnx", graph, {"k": np.float32([3])})
+    config = ensemble(step("scaled", {"x": "in", "k": "factor"}, {"y": "out"})).replace(
+        'label_filename: "labels.txt"', ""
+    )
+    optional = 'input { name: "factor" data_type: TYPE_FP32 dims: 1 optional: true }'
+    for name, text in {"outer": config + optional, "reshaped": config + optional.replace("1", "1 reshape {}")}.items():
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "config.pbtxt").write_text(text)
+    with Server("--models", tmp_path) as server:
+        assert server.infer("outer", **{"in": X}).out.tolist() == [3, 15, 6]
+        assert server.infer("outer", **{"in": X}, factor=np.float32([2])).out.tolist() == [2, 10, 4]
+        assert server.infer("outer", factor=np.float32([2])).is_invalid("'in'")
+        assert server.infer("reshaped", **{"in": X}).is_error(404, "not_found", "reshape is not offered")

@@ -77,6 +77,7 @@ def test_a_damaged_update_leaves_the_old_model_served(polled):
 def test_an_ensemble_that_comes_before_its_model_loads_with_it(polled):
     server, root = polled
     (root / "early").mkdir()
+    (root / "early" / "labels.txt").write_text("first\n")
     (root / "early" / "config.pbtxt").write_text(ensemble(step("late", {"x": "in"}, {"y": "out"})))
     wait_until(lambda: "a change to 'early' is not served" in server.log)
     models.scale(root / "late.onnx", 5)

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
-from onnx.external_data_helper import ExternalDataInfo, uses_external_data
+from onnx.external_data_helper import ExternalDataInfo
 
 from opserve._errors import NotFoundError
 from opserve._importer import facts
@@ -17,6 +17,7 @@ from opserve._importer.source import CannotImportError, Source
 from opserve._models.configuration import Configuration
 from opserve._models.onnx_graph import read_graph
 from opserve._models.onnx_model import OnnxModel
+from opserve._models.onnx_weights import external_tensors
 from opserve._models.runnable import RunnableModel
 from opserve._models.settings import within_folder
 from opserve._models.signature import Port
@@ -48,19 +49,17 @@ def _write_json(path: Path, document: dict[str, Any]) -> None:
     path.write_text("{\n" + ",\n".join(f'  "{name}": {spelt(value)}' for name, value in document.items()) + "\n}\n")
 
 
-def _copy_model(source: Source, name: str, folder: Path) -> bool:
-    """Copy an ONNX file and its external weights. Return whether its rows are independent of each other."""
+def _copy_model(source: Source, name: str, folder: Path) -> None:
+    """Copy an ONNX file and its external weights."""
     folder.mkdir()
     path = Path(shutil.copyfile(source.file(name), folder / "model.onnx"))
     try:
-        graph = read_graph(path).graph
+        model = read_graph(path)
     except Exception as error:
         raise CannotImportError(f"{name} is not an ONNX file: {error}") from None
-    tensors = [*graph.initializer, *(attribute.t for node in graph.node for attribute in node.attribute)]
-    for location in {within_folder(ExternalDataInfo(each).location) for each in tensors if uses_external_data(each)}:
+    for location in {within_folder(ExternalDataInfo(tensor).location) for tensor, _ in external_tensors(model)}:
         (folder / location).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source.file(str(PurePosixPath(name).parent / location)), folder / location)
-    return not any(node.op_type.startswith("DynamicQuantize") for node in graph.node)
 
 
 def _batching(inputs: Sequence[Port], outputs: Sequence[Port], pad_id: int | None) -> dict[str, Any]:
@@ -92,7 +91,7 @@ def _build(source: Source, stage: Path, name: str, choices: Choices, say: Callab
     pooling = choices.pooling or (facts.pooling_of(source) if task == "embed" and not pools_itself else None)
     tokenizer = None if task == "classify-image" else facts.tokenizer_of(source, choices.max_length)
     say(f"Fetching {onnx_name}")
-    may_merge = _copy_model(source, onnx_name, at("model"))
+    _copy_model(source, onnx_name, at("model"))
     say("Checking that it loads")
     model = OnnxModel(at("model") / "model.onnx", None, Configuration())
     if any(size != -1 for port in model.inputs for size in port.shown_shape[: 2 if tokenizer else 1]):
@@ -113,10 +112,8 @@ def _build(source: Source, stage: Path, name: str, choices: Choices, say: Callab
         is_multi_label = source.json("config.json").get("problem_type") == "multi_label_classification"
         labels = recipe.classify(facts.labels_of(source), is_multi_label)
         at("labels.txt").write_text("".join(f"{label}\n" for label in labels), "utf-8")
-    if not may_merge:
-        say("Callers will not share batches, since this model's quantisation would mix their rows")
-    settings = _batching(model.inputs, model.outputs, tokenizer and tokenizer.padding["pad_id"]) if may_merge else {}
-    _write_json(at("model") / "opserve.json", settings or {"max_batch_size": 1})
+    settings = _batching(model.inputs, model.outputs, tokenizer and tokenizer.padding["pad_id"])
+    _write_json(at("model") / "opserve.json", settings)
     _write_json(at("pipeline.json"), recipe.document)
     _check_runs(name, at("pipeline.json"), parts)
     return task

@@ -49,7 +49,9 @@ class Recipe:
         for port in self._inputs:
             if port.name == "position_ids":
                 counted = self._op("counted", "cumsum", x="$tokenizer.attention_mask", axis=1)
-                args[port.name] = self._op("positions", "subtract", x=counted, y=1)
+                from_zero = self._op("from_zero", "subtract", x=counted, y=1)
+                # Padding gets the position 0, so that it can be told from text and left out of a run.
+                args[port.name] = self._op("positions", "multiply", x=from_zero, y="$tokenizer.attention_mask")
             elif port.name in ("input_ids", "attention_mask", "token_type_ids"):
                 args[port.name] = f"$tokenizer.{port.name}"
             else:

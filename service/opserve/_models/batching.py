@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from opserve._models.batch_axes import BatchAxes
 from opserve._models.settings import ModelSettings
 from opserve._models.signature import Port
 from opserve_client._wire.tensors import BYTES, NAMES
@@ -56,13 +57,13 @@ def _pad_value(port: Port, value: Any) -> Any:
     raise ValueError(f"pad gives {show(value)} for {port.name!r}, which is no {NAMES[port.dtype]} value")
 
 
-def _stacked(parts: Sequence[Array], shape: Shape, padding: Any) -> Array:
+def stack(parts: Sequence[Array], shape: Shape, padding: Any) -> Array:
     """Join tensors along axis 0, on a device if one of them lies there. With `padding`, axis 1 may differ."""
     for device in map(device_of, parts):
         if isinstance(device, ProgrammableDevice):
             return device.stack(parts, shape, padding)
     if padding is None:
-        return np.concatenate(parts)
+        return np.concatenate([on_host(part) for part in parts])
     merged, at = np.full(shape, padding, parts[0].dtype), 0
     for part in parts:
         merged[at : at + len(part), : part.shape[1]] = part
@@ -70,61 +71,75 @@ def _stacked(parts: Sequence[Array], shape: Shape, padding: Any) -> Array:
     return merged
 
 
-def _part_of(tensor: Array, slices: tuple[slice, ...]) -> Array:
+def part_of(tensor: Array, slices: tuple[slice, ...]) -> Array:
     device = device_of(tensor)
     return device.cut(tensor, slices) if isinstance(device, ProgrammableDevice) else on_host(tensor)[slices]
 
 
 class BatchRules:
-    def __init__(self, settings: ModelSettings, inputs: Sequence[Port], outputs: Sequence[Port]) -> None:
+    def __init__(
+        self, settings: ModelSettings, inputs: Sequence[Port], outputs: Sequence[Port], axes: BatchAxes
+    ) -> None:
         """Raise a ValueError if the settings do not fit the model, or would let padding reach a caller."""
         self.max_rows = settings.max_batch_size
-        self._inputs, self._outputs = ({port.name: port for port in ports} for ports in (inputs, outputs))
-        self._pad = {name: _pad_value(_port("pad", name, self._inputs), each) for name, each in settings.pad.items()}
-        self._row_symbols = {_axis(port, 0) for port in outputs} | {None}
-        self._unbatched: set[str] = set()  # These outputs have proved not to follow the batch.
-        symbols = {_axis(self._inputs[name], 1) for name in self._pad} - {None}
-        listed = {_port("trim", name, self._outputs).name for name in settings.trim or ()}
-        self._trimmed_axes: dict[str, list[int]] = {}
+        input_ports = {port.name: port for port in inputs}
+        output_ports = {port.name: port for port in outputs}
+        self.pad = {name: _pad_value(_port("pad", name, input_ports), each) for name, each in settings.pad.items()}
+        self._stacked_inputs = axes.inputs
+        self._batched_outputs = set(axes.outputs)  # One that proves not to follow the batch is taken out.
+        symbols = {_axis(input_ports[name], 1) for name in self.pad} - {None}
+        listed = {_port("trim", name, output_ports).name for name in settings.trim or ()}
+        self.trimmed_axes: dict[str, list[int]] = {}
         for port in outputs:
-            axes = [axis for axis, size in enumerate(port.shape or ()) if axis and size in symbols]
+            padded = [axis for axis, size in enumerate(port.shape or ()) if axis and size in symbols]
             if settings.trim is not None:
-                axes = [1] * (port.name in listed) + [axis for axis in axes if axis > 1]
-            elif self._pad and 1 not in axes and _is_variable(port, 1):
+                padded = [1] * (port.name in listed) + [axis for axis in padded if axis > 1]
+            elif self.pad and 1 not in padded and _is_variable(port, 1):
                 raise ValueError(
                     f"axis 1 of the output {port.name!r} is variable, but not under the padded axis's name;"
                     " say in trim which outputs to cut back, if only as an empty list"
                 )
-            self._trimmed_axes[port.name] = axes
+            self.trimmed_axes[port.name] = padded
 
-    @property
-    def has_a_batch_axis(self) -> bool:
-        return any(_is_variable(port, 0) for port in self._inputs.values())
+    def stacked_inputs(self, inputs: Mapping[str, Array], wanted: Iterable[str]) -> dict[str, Array]:
+        """Return the inputs that have a request's rows. There are none if its rows cannot be told apart."""
+        if not (self._batched_outputs.issuperset(wanted) and self._stacked_inputs <= inputs.keys()):
+            return {}
+        stacked = {name: inputs[name] for name in self._stacked_inputs}
+        for tensor in stacked.values():
+            device = device_of(tensor)
+            if device and not isinstance(device, ProgrammableDevice):
+                return {}
+        rows = {tensor.shape[:1] for tensor in stacked.values()}
+        return stacked if len(rows) == 1 and rows.isdisjoint([(), (0,)]) else {}
 
     def item(self, inputs: Mapping[str, Array], residents: Container[int], wanted: Iterable[str]) -> Item | None:
         """Place a checked request, or return None if it must run alone. `residents` holds the ids of some tensors."""
+        stacked = self.stacked_inputs(inputs, wanted)
+        if not stacked:
+            return None
         key: list[Hashable] = []
-        stacked, lengths = {}, set()
+        lengths = set()
         for name, tensor in sorted(inputs.items()):
-            port, is_resident = self._inputs[name], id(tensor) in residents
-            if (device := device_of(tensor)) and not isinstance(device, ProgrammableDevice):
-                return None
-            if tensor.ndim and _is_variable(port, 0) and (not is_resident or _axis(port, 0) in self._row_symbols):
-                stacked[name], is_padded = tensor, name in self._pad and tensor.ndim > 1
+            is_resident = id(tensor) in residents
+            if name in stacked:
+                is_padded = name in self.pad and tensor.ndim > 1
                 key.append((name, is_resident and id(tensor), tensor.ndim, tensor.shape[1 + is_padded :]))
                 lengths |= {tensor.shape[1]} if is_padded else set()
             elif is_resident:
                 key.append((name, id(tensor)))
-            elif tensor.nbytes <= _MAX_COMPARED_BYTES and not device:
+            elif tensor.nbytes <= _MAX_COMPARED_BYTES and not device_of(tensor):
                 key.append((name, tensor.shape, tuple(tensor.flat) if tensor.dtype == BYTES else tensor.tobytes()))
             else:
                 return None
-        rows = {len(tensor) for tensor in stacked.values()}
-        if len(rows) != 1 or 0 in rows | lengths or not self._unbatched.isdisjoint(wanted):
+        if 0 in lengths:
             return None
         if len(lengths) > 1:  # One length could not say how to cut the outputs back, so these are not padded.
             key, lengths = [*key, *(tensor.shape[1:] for tensor in stacked.values())], set()
-        return Item(tuple(key), rows.pop(), max(lengths, default=0), stacked)
+        return Item(tuple(key), len(next(iter(stacked.values()))), max(lengths, default=0), stacked)
+
+    def fits_one_run(self, rows: int, length: int, real_positions: int) -> bool:
+        return rows <= self.max_rows and rows * length <= real_positions * (1 + _PADDING_SHARE) + _FREE_PADDING
 
     def choose(self, alike: Sequence[Item]) -> list[int]:
         """Return the places of the items for one run. The first is always among them, so that none starves."""
@@ -133,7 +148,7 @@ class BatchRules:
         for at in sorted(range(1, len(alike)), key=lambda at: abs(alike[at].length - first.length)):
             item = alike[at]
             more_rows, longer, more_real = rows + item.rows, max(length, item.length), real + item.rows * item.length
-            if more_rows <= self.max_rows and more_rows * longer <= more_real * (1 + _PADDING_SHARE) + _FREE_PADDING:
+            if self.fits_one_run(more_rows, longer, more_real):
                 chosen.append(at)
                 rows, length, real = more_rows, longer, more_real
         return chosen
@@ -143,28 +158,31 @@ class BatchRules:
         merged = {}
         for name, first in items[0].stacked.items():
             parts = [item.stacked[name] for item in items]
-            if len(lengths) == 1 or name not in self._pad or first.ndim < 2:
-                merged[name] = _stacked(parts, (rows, *first.shape[1:]), None)
+            if len(lengths) == 1 or name not in self.pad or first.ndim < 2:
+                merged[name] = stack(parts, (rows, *first.shape[1:]), None)
             else:
-                merged[name] = _stacked(parts, (rows, max(lengths), *first.shape[2:]), self._pad[name])
+                merged[name] = stack(parts, (rows, max(lengths), *first.shape[2:]), self.pad[name])
         return merged
+
+    def check_outputs(self, outputs: Mapping[str, Array], rows: int, length: int | None) -> None:
+        """Raise a `NotBatchedError` unless a run's outputs have its rows, and its `length` if that matters."""
+        for name, tensor in outputs.items():
+            padded_axes = [] if length is None else self.trimmed_axes[name]
+            if tensor.shape[:1] != (rows,) or any(tensor.shape[at : at + 1] != (length,) for at in padded_axes):
+                self._batched_outputs.discard(name)
+                raise NotBatchedError
 
     def split(self, items: Sequence[Item], outputs: Mapping[str, Array]) -> list[dict[str, Array]]:
         """Return each item's own part of the outputs. Those on the host are views."""
         rows, lengths = sum(item.rows for item in items), {item.length for item in items}
-        trimmed = {name: self._trimmed_axes[name] if len(lengths) > 1 else [] for name in outputs}
-        for name, tensor in outputs.items():
-            if tensor.shape[:1] != (rows,) or any(tensor.shape[at : at + 1] != (max(lengths),) for at in trimmed[name]):
-                self._unbatched.add(name)
-                raise NotBatchedError
-            if _axis(self._outputs[name], 0) == rows:  # It may have this size whatever the batch.
-                raise NotBatchedError
+        trimmed = {name: self.trimmed_axes[name] if len(lengths) > 1 else [] for name in outputs}
+        self.check_outputs(outputs, rows, max(lengths) if len(lengths) > 1 else None)
         parts, at = [], 0
         for item in items:
             own, cut, whole = slice(at, at + item.rows), slice(item.length), slice(None)
             parts.append(
                 {
-                    name: _part_of(x, (own, *(cut if axis in trimmed[name] else whole for axis in range(1, x.ndim))))
+                    name: part_of(x, (own, *(cut if axis in trimmed[name] else whole for axis in range(1, x.ndim))))
                     for name, x in outputs.items()
                 }
             )

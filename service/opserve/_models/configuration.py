@@ -14,12 +14,15 @@ class Configuration(NamedTuple):
     folder: Path = Path()  # The files that it names are in this folder.
     triton: Any = None  # This is the `ModelConfig` message of a config.pbtxt that applies to the model.
     warnings: Sequence[str] = ()
-    is_damaged: bool = False  # Its config.pbtxt does not parse.
 
     @property
     def batch_axes(self) -> tuple[int, ...]:
         """Return the sizes that a config.pbtxt leaves out at the front of every shape."""
         return (-1,) if self.triton is not None and self.triton.max_batch_size > 0 else ()
+
+    @property
+    def is_ensemble(self) -> bool:
+        return self.triton is not None and self.triton.platform == "ensemble"
 
     def read_labels(self) -> Mapping[str, list[bytes]]:
         labels = {}

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from opserve._models.configuration import Configuration
 from opserve._models.signature import Port
+from opserve._models.warmup_samples import datatype_of
+from opserve_client._wire.tensors import NAMES
 from opserve_kernels._api import UNKNOWN, Shape, TensorSpec
 
 T = TypeVar("T")
@@ -36,28 +38,41 @@ def _fits(port: Port, shape: Shape) -> bool:
     return min(shape, default=0) >= UNKNOWN and port.accepts(TensorSpec(port.dtype, shape))
 
 
+def _port_for(entry: Any, kind: str, ports: Mapping[str, Port]) -> Port:
+    port = ports.get(entry.name)
+    if port is None:
+        raise ValueError(f"config.pbtxt has the {kind} {entry.name!r}, but the model has {', '.join(ports)}")
+    if entry.data_type and datatype_of(entry) != NAMES[port.dtype]:
+        raise ValueError(
+            f"config.pbtxt has the {kind} {entry.name!r} as {datatype_of(entry)}, but it is {NAMES[port.dtype]}"
+        )
+    return port
+
+
 class DeclaredShapes:
     def __init__(self, configuration: Configuration, inputs: Sequence[Port], outputs: Sequence[Port]) -> None:
+        """Raise a ValueError if the config does not fit the model. If it lists outputs, callers get only those."""
         self._batch_axes, config = configuration.batch_axes, configuration.triton
-        self.warnings: list[str] = []
-        self.inputs, self._to_model = self._read("input", config.input if config else (), inputs)
-        self.outputs, to_model = self._read("output", config.output if config else (), outputs)
+        inputs, self._to_model = self._read("input", config.input if config else (), inputs)
+        self.inputs = [port for port in inputs if not port.optional]
+        outputs, to_model = self._read("output", config.output if config else (), outputs)
+        listed = {entry.name for entry in config.output} if config else set()
+        self.outputs = [port for port in outputs if port.name in listed or not listed]
         self._from_model = {name: _Reshape(each.target, each.source) for name, each in to_model.items()}
 
     def _read(self, kind: str, entries: Iterable[Any], ports: Sequence[Port]) -> tuple[list[Port], dict[str, _Reshape]]:
         shown = {port.name: port for port in ports}
         reshapes: dict[str, _Reshape] = {}
         for entry in entries:
+            port = _port_for(entry, kind, shown)
             outer = (*self._batch_axes, *entry.dims)
             reshape = _Reshape(outer, (*self._batch_axes, *entry.reshape.shape) if entry.HasField("reshape") else outer)
-            if (port := shown.get(entry.name)) is None:
-                self.warnings.append(f"config.pbtxt has the {kind} {entry.name!r}, which the model does not")
-            elif _fits(port, reshape.target) and reshape.is_valid and min(outer, default=0) >= UNKNOWN:
+            if _fits(port, reshape.target) and reshape.is_valid and min(outer, default=0) >= UNKNOWN:
                 shown[port.name] = port._replace(shape=tuple(None if size == UNKNOWN else size for size in outer))
                 reshapes |= {port.name: reshape} if reshape.source != reshape.target else {}
-            elif entry.dims:
-                self.warnings.append(
-                    f"config.pbtxt's shape for the {kind} {entry.name!r} is ignored, since it does not lead to"
+            elif entry.dims or entry.HasField("reshape"):
+                raise ValueError(
+                    f"config.pbtxt's shape for the {kind} {entry.name!r}, {list(outer)}, does not lead to"
                     f" the model's {port.shown_shape}"
                 )
         return list(shown.values()), reshapes

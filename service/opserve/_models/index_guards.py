@@ -21,11 +21,22 @@ class ComputedGuard(NamedTuple):
     indices: str
     shape: str
     axis: int
+    takes_coordinates: bool  # The last axis of its indices holds one for each axis from `axis` on.
+
+    def check(self, outputs: Mapping[str, Array]) -> None:
+        indices, shape = outputs[self.indices], on_host(outputs[self.shape]).tolist()
+        if not self.takes_coordinates:
+            check_indices("indices", indices, shape[self.axis], True)
+            return
+        coordinates = on_host(indices)
+        for at in range(coordinates.shape[-1]):
+            check_indices("indices", coordinates[..., at].copy(), shape[self.axis + at], True)
 
 
 class IndexGuards(NamedTuple):
     inputs: Sequence[InputGuard] = ()
     computed: Sequence[ComputedGuard] = ()
+    unchecked: Sequence[str] = ()  # These nodes' indices can be checked neither before the run nor after it.
 
     @property
     def outputs(self) -> dict[str, DType]:
@@ -41,7 +52,7 @@ class IndexGuards(NamedTuple):
         """Check a run's extra outputs, and return the others."""
         for guard in self.computed:
             try:
-                check_indices("indices", outputs[guard.indices], int(on_host(outputs[guard.shape])[guard.axis]), True)
+                guard.check(outputs)
             except InvalidArgumentError as error:
                 raise InvalidArgumentError(f"the model failed on these inputs: in {guard.node}, {error}") from None
         extra = self.outputs

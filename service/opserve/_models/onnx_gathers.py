@@ -1,4 +1,4 @@
-"""Finds the nodes of a model's graph that gather by indices which depend on its inputs."""
+"""Finds the nodes of a model's graph that gather or scatter by indices which could be out of range."""
 
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
@@ -7,8 +7,13 @@ import onnx
 from onnx import TensorProto, helper, inliner
 
 from opserve._models.index_guards import ComputedGuard, IndexGuards, InputGuard
+from opserve._models.onnx_graph import graphs_in
 
-_AXIS_ATTRIBUTES = {"Gather": "axis", "GatherElements": "axis", "GatherBlockQuantized": "gather_axis"}
+_AXIS_ATTRIBUTES = {
+    **dict.fromkeys(["Gather", "GatherElements", "Scatter", "ScatterElements"], "axis"),
+    **dict.fromkeys(["GatherND", "ScatterND"], "batch_dims"),  # Their coordinates start at this axis.
+    "GatherBlockQuantized": "gather_axis",
+}
 # This node looks up words, segments and positions. These are the places of its indices and tables among its inputs.
 _EMBEDDING_INPUTS = {0: 2, 1: 4, 8: 3}
 _KEEP_VALUES = frozenset({"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Cast"})
@@ -21,6 +26,14 @@ class _Gather(NamedTuple):
     indices: str
     axis: int = 0
     wraps: bool = True
+
+    @property
+    def takes_coordinates(self) -> bool:
+        return bool(self.node.op_type.endswith("ND"))
+
+    @property
+    def label(self) -> str:
+        return f"{self.node.op_type} {self.node.name or self.node.output[0]!r}"
 
 
 def _attribute(node: onnx.NodeProto, name: str) -> onnx.AttributeProto:
@@ -37,27 +50,20 @@ def _gathers_of(node: onnx.NodeProto) -> Iterator[_Gather]:
                 yield _Gather(node, node.input[table], node.input[indices], wraps=False)
 
 
-def _graphs_in(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    """Yield a graph, and the branches and bodies within it."""
-    yield graph
-    for node in graph.node:
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from _graphs_in(attribute.g)
-
-
 def _constant_names(graph: onnx.GraphProto) -> set[str]:
     """Return the values that no input can change. A graph lists its nodes in the order in which they can run."""
-    names = {"", *(tensor.name for tensor in graph.initializer)} - {value.name for value in graph.input}
-    for node in graph.node:
+    graphs = list(graphs_in(graph))
+    names = {"", *(tensor.name for each in graphs for tensor in each.initializer)}
+    names -= {value.name for value in graph.input}
+    for node in (node for each in graphs for node in each.node):
         if names.issuperset(node.input) and not any(attribute.HasField("g") for attribute in node.attribute):
             names.update(node.output)
     return names
 
 
 def _fixed_shapes(graph: onnx.GraphProto) -> dict[str, list[int]]:
-    shapes = {tensor.name: list(tensor.dims) for each in _graphs_in(graph) for tensor in each.initializer}
-    for node in (node for each in _graphs_in(graph) for node in each.node):
+    shapes = {tensor.name: list(tensor.dims) for each in graphs_in(graph) for tensor in each.initializer}
+    for node in (node for each in graphs_in(graph) for node in each.node):
         if node.op_type == "Constant":
             shapes[node.output[0]] = list(_attribute(node, "value").t.dims)
         elif node.op_type in ("Identity", "Cast", "DequantizeLinear") and node.input[0] in shapes:
@@ -83,9 +89,7 @@ def _exposed(graph: onnx.GraphProto, gather: _Gather, number: int) -> ComputedGu
     graph.node.append(helper.make_node("Cast", [gather.indices], [indices], to=TensorProto.INT64))
     graph.node.append(helper.make_node("Shape", [gather.table], [shape]))
     graph.output.extend(helper.make_tensor_value_info(name, TensorProto.INT64, None) for name in (indices, shape))
-    return ComputedGuard(
-        f"{gather.node.op_type} {gather.node.name or gather.node.output[0]!r}", indices, shape, gather.axis
-    )
+    return ComputedGuard(gather.label, indices, shape, gather.axis, gather.takes_coordinates)
 
 
 def add_index_guards(model: onnx.ModelProto) -> IndexGuards:
@@ -95,15 +99,22 @@ def add_index_guards(model: onnx.ModelProto) -> IndexGuards:
     graph = model.graph
     constants = _constant_names(graph)
     shapes = _fixed_shapes(graph)
-    makers = {name: node for each in _graphs_in(graph) for node in each.node for name in node.output}
+    makers = {name: node for each in graphs_in(graph) for node in each.node for name in node.output}
     index_inputs = {value.name for value in graph.input if value.type.tensor_type.elem_type in _INDEX_TYPES}
     inputs: list[InputGuard] = []
     computed: list[_Gather] = []
-    for depth, each in enumerate(_graphs_in(graph)):
+    unchecked: list[str] = []
+    for depth, each in enumerate(graphs_in(graph)):
         for gather in (gather for node in each.node for gather in _gathers_of(node)):
             origin = _origin(gather.indices, makers)
-            if origin in index_inputs and shapes.get(gather.table):
+            is_a_shape = gather.table in makers and makers[gather.table].op_type == "Shape"
+            if gather.indices in constants and (is_a_shape or gather.table in shapes):
+                continue  # No input can put these out of range.
+            if origin in index_inputs and shapes.get(gather.table) and not gather.takes_coordinates:
                 inputs.append(InputGuard(origin, shapes[gather.table][gather.axis], gather.wraps))
-            elif not depth and gather.indices not in constants:  # A branch or a body cannot give extra outputs.
+            elif depth:  # A branch or a body cannot give extra outputs.
+                unchecked.append(gather.label)
+            else:
                 computed.append(gather)
-    return IndexGuards(list(dict.fromkeys(inputs)), [_exposed(graph, each, at) for at, each in enumerate(computed)])
+    exposed = [_exposed(graph, each, at) for at, each in enumerate(computed)]
+    return IndexGuards(list(dict.fromkeys(inputs)), exposed, unchecked)

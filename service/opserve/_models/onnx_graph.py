@@ -1,7 +1,8 @@
-"""Reads what ONNX Runtime does not tell from a model's own graph. Importing onnx is slow, and few models need it."""
+"""Reads what ONNX Runtime does not tell from a model's own graph. It also mends what would not be served."""
 
 import math
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import onnx
@@ -14,6 +15,15 @@ _SHAPE_CONSTANT_SIZE = 64  # Shape inference reads small constants, such as the 
 
 def read_graph(path: Path) -> onnx.ModelProto:
     return onnx.load(path, format="protobuf", load_external_data=False)
+
+
+def graphs_in(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    """Yield a graph, and the branches and bodies within it."""
+    yield graph
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from graphs_in(attribute.g)
 
 
 def names_of_unknown_rank(model: onnx.ModelProto) -> set[str]:
@@ -43,8 +53,28 @@ def replace_zip_maps(model: onnx.ModelProto) -> bool:
     return replaced
 
 
+def replace_default_locales(model: onnx.ModelProto) -> bool:
+    """Let text nodes change letter case without the locale en_US.UTF-8. Return whether there were any.
+
+    Slim Linux systems lack it, but they have C.UTF-8, which maps the same letters in the same way.
+    """
+    if sys.platform != "linux":
+        return False
+    replaced = False
+    for node in (node for graph in graphs_in(model.graph) for node in graph.node):
+        if node.op_type != "StringNormalizer":
+            continue
+        others = [attribute for attribute in node.attribute if attribute.name != "locale"]
+        locale = next((attribute.s for attribute in node.attribute if attribute.name == "locale"), b"")
+        if locale.partition(b".")[0] in (b"", b"en_US"):
+            del node.attribute[:]
+            node.attribute.extend([*others, helper.make_attribute("locale", "C.UTF-8")])
+            replaced = True
+    return replaced
+
+
 def without_weights(model: onnx.ModelProto) -> bytes:
-    """Return a small copy for `infer_output_shapes`, without the weights or any shape that is only declared."""
+    """Return a small copy for shape inference, without the weights or any shape that is only declared."""
     graph = model.graph
     inputs = {value.name: value for value in graph.input}
     constants = []

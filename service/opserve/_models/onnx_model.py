@@ -5,17 +5,20 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Se
 from contextlib import suppress
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from opserve._models.batching import BatchRules
+from opserve._models import onnx_graph
+from opserve._models.batch_axes import BatchAxes, find_batch_axes
+from opserve._models.batching import BatchRules, NotBatchedError
 from opserve._models.configuration import Configuration
 from opserve._models.declared_shapes import DeclaredShapes
-from opserve._models.index_guards import IndexGuards
+from opserve._models.onnx_file import open_model, why_indices_are_hidden
 from opserve._models.queue import ModelJob, ModelQueue
 from opserve._models.runnable import RunnableModel
 from opserve._models.signature import Port, check_inputs
+from opserve._models.splitting import Split
 from opserve._models.warmup_samples import inputs_of
 from opserve._scheduler.context import WorkContext
 from opserve._store.transaction import Transaction
@@ -41,22 +44,21 @@ from opserve_kernels._api import (
     may_block,
     on_host,
     spinning_thread_count,
+    unmapped,
     usable_cores,
 )
 from opserve_kernels._api.ort import (
-    Provider,
     attempt_on_cpu,
     cpu_with_shared_arena,
     model_provider,
     nodes_elsewhere,
     onnxruntime,
-    open_session,
 )
 
 _SPELLINGS = {FP32: "float", FP64: "double", BYTES: "string"}
 _DTYPES = {f"tensor({_SPELLINGS.get(dtype, dtype.name)})": dtype for dtype in DATATYPES.values()}
 _ONNX_BFLOAT16 = 16
-_WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
+_STEERING_TYPES = {DATATYPES[name] for name in ("BOOL", "INT32", "INT64")}  # These may decide where a node reads.
 
 
 def _dtype_of(node: Any) -> DType | None:
@@ -85,37 +87,11 @@ def _identity_of(path: Path) -> tuple[int, ...]:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-class _Opened(NamedTuple):
-    session: Any
-    any_rank: Container[str]  # For the values with these names, the session's shape [] means any rank.
-    guards: IndexGuards
-
-
-def _is_ort_file(path: Path) -> bool:
-    """Return whether a model is in ONNX Runtime's own format, which the onnx package cannot read."""
-    return path.suffix.lower() == ".ort"
-
-
-def _open(path: Path, provider: Provider, threads: int, needs_guards: bool) -> _Opened:
-    session = open_session(str(path), threads, provider)  # By its path, it finds external weights.
-    nodes = [*session.get_inputs(), *session.get_outputs()]
-    if _is_ort_file(path) or (all(node.shape for node in nodes) and not needs_guards):
-        return _Opened(session, {node.name for node in nodes}, IndexGuards())
-    from opserve._models import onnx_gathers, onnx_graph
-
-    model = onnx_graph.read_graph(path)
-    guards = onnx_gathers.add_index_guards(model) if needs_guards else IndexGuards()
-    if onnx_graph.replace_zip_maps(model) or guards.computed:
-        del session  # The GPU need not hold the weights twice.
-        settings = {**provider.session_settings, _WEIGHTS_FOLDER: str(path.parent)}
-        provider = provider._replace(session_settings=settings)
-        session = open_session(model.SerializeToString(), threads, provider)
-    return _Opened(session, onnx_graph.names_of_unknown_rank(model), guards)
-
-
 def _feed(name: str, tensor: Array) -> Any:
     if tensor.dtype == BF16:
         return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(tensor.view(np.uint16), _ONNX_BFLOAT16)
+    if tensor.dtype in _STEERING_TYPES:
+        return unmapped(tensor)
     if tensor.dtype != BYTES:
         return tensor
     try:  # Given bytes, ONNX Runtime would take the text of their repr.
@@ -145,7 +121,8 @@ class OnnxModel(RunnableModel):
 
     def __init__(self, path: Path, device: Device | None, configuration: Configuration) -> None:
         """With a `device`, the model runs on CUDA, and takes and gives that device's tensors."""
-        self._device = None if _is_ort_file(path) else device  # Its indices could not be checked.
+        hidden_indices = device and why_indices_are_hidden(path)
+        self._device = None if hidden_indices else device
         on_cuda = self._device is not None
         self.backend = ORT_CUDA if on_cuda else ORT_CPU
         provider = model_provider() if on_cuda else cpu_with_shared_arena()
@@ -154,9 +131,8 @@ class OnnxModel(RunnableModel):
         threads = min(settings.threads or cores, usable_cores())
         self._path, self._identity = path, _identity_of(path)
         self._attempt = self._device.attempt if self._device else attempt_on_cpu
-        session, any_rank, self._guards = self._attempt(
-            partial(_open, path, provider, threads, on_cuda), InvalidArgumentError, "it does not open"
-        )
+        opening = partial(open_model, path, provider, threads, needs_guards=on_cuda, needs_skeleton=settings.merges)
+        session, any_rank, self._guards, skeleton = self._attempt(opening, InvalidArgumentError, "it does not open")
         self._session = session
         if on_cuda:
             elsewhere, nodes = nodes_elsewhere(session, provider)
@@ -173,15 +149,25 @@ class OnnxModel(RunnableModel):
         self._gives_bf16 = any(port.dtype == BF16 for port in self.outputs)
         if self._gives_bf16 and any(port.dtype == BYTES for port in self.inputs):
             raise ValueError(f"ONNX Runtime cannot take {NAMES[BYTES]} and give BF16 in one call")
-        rules = BatchRules(settings, [*self.inputs, *self.optional_inputs], self.outputs)
-        self.declared = DeclaredShapes(configuration, self.inputs, self.outputs)
-        self.warnings = [*filter(None, [left_out]), *configuration.warnings, *self.declared.warnings, *self._warm_up()]
-        if device and not on_cuda:
-            self.warnings.append("it runs on the CPU, since CUDA checks no indices, and an .ort file hides them")
-        self.warnings += self._batching_warnings(rules) if settings.merges else ()
+        ports = [*self.inputs, *self.optional_inputs]
+        self.declared = DeclaredShapes(configuration, ports, self.outputs)
+        axes = BatchAxes()
+        if settings.merges:
+            axes = find_batch_axes(ports, self.outputs, skeleton, bool(configuration.batch_axes))
+        rules = BatchRules(settings, ports, self.outputs, axes)
+        self._splitting_rules = rules if axes.outputs else None
+        offered = {port.name for port in self.declared.outputs}
+        self.outputs = [port for port in self.outputs if port.name in offered]
+        self.warnings = [*filter(None, [left_out]), *configuration.warnings, *self._warm_up()]
+        if hidden_indices:
+            self.warnings.append(f"it runs on the CPU, since CUDA checks no indices, and {hidden_indices}")
+        obstacle = axes.obstacle or (settings.merges and self._quantisation_obstacle())
+        if obstacle:
+            self.warnings.append(f"max_batch_size is set, but no requests are merged, since {obstacle}")
+        merges = settings.merges and not obstacle
         # Two runs at once would halve the batches, so a model that merges gets no more than its threads leave room for.
-        at_once = settings.max_concurrency or (max(cores // threads, 1) if settings.merges else cores)
-        self.queue = ModelQueue(at_once, threads, rules if settings.merges else None, settings.max_delay_ms / 1000)
+        at_once = settings.max_concurrency or (max(cores // threads, 1) if merges else cores)
+        self.queue = ModelQueue(at_once, threads, rules if merges else None, settings.max_delay_ms / 1000)
         self.statistics = self.queue.statistics
 
     @property
@@ -199,15 +185,12 @@ class OnnxModel(RunnableModel):
             except (OpError, OSError, LookupError, ValueError) as error:
                 yield f"config.pbtxt's model_warmup {sample.name!r} failed: {error}"
 
-    def _batching_warnings(self, rules: BatchRules) -> Iterator[str]:
-        if not rules.has_a_batch_axis:
-            yield "max_batch_size is set, but no input has a variable axis 0, so no requests can be merged"
+    def _quantisation_obstacle(self) -> str | None:
+        """Such a model's request may still be split, since only its own rows then decide the scale."""
         parts = self._session.get_provider_graph_assignment_info()
         if any(node.op_type.startswith("DynamicQuantize") for part in parts for node in part.get_nodes()):
-            yield (
-                "max_batch_size is set, but DynamicQuantizeLinear scales by the whole batch,"
-                " so a caller's answer depends on whom it is merged with"
-            )
+            return "DynamicQuantizeLinear scales by the whole batch"
+        return None
 
     async def infer(
         self,
@@ -222,9 +205,36 @@ class OnnxModel(RunnableModel):
         check_inputs([*self.inputs, *self.optional_inputs], inputs)
         foreseen = await context.compute(partial(self._foresee, inputs, wanted, max_bytes))
         foreseen *= not self._stays_on_device(inputs, wanted)
-        job = ModelJob(self, inputs, wanted, foreseen, transaction, context, keep_on_device)
-        outputs = await context.run_job(self.queue, job)
+        outputs = await self._run_in_parts(inputs, wanted, transaction, context, keep_on_device)
+        if outputs is None:
+            job = ModelJob(self, inputs, wanted, foreseen, transaction, context, keep_on_device)
+            outputs = await context.run_job(self.queue, job)
         return self.declared.from_model(outputs) if goes_by_config else outputs
+
+    async def _run_in_parts(
+        self,
+        inputs: Mapping[str, Array],
+        wanted: Sequence[str],
+        transaction: Transaction,
+        context: WorkContext,
+        keep_on_device: bool,
+    ) -> dict[str, Array] | None:
+        """Return the outputs, or None if the request is to run whole. Other callers get turns between its parts."""
+        if self._splitting_rules is None:
+            return None
+        by_length = self._device is None  # A GPU loses more to small runs than to padding.
+        split = await context.compute(partial(Split, self._splitting_rules, inputs, wanted, by_length))
+        if not split.parts:
+            return None
+        results = []
+        for part in split.parts:
+            own = await context.compute(partial(split.inputs_of, part))
+            job = ModelJob(self, own, wanted, 0, transaction, context, keep_on_device, may_wait=False)
+            results.append(await context.run_job(self.queue, job))
+        try:
+            return await context.compute(partial(split.join, results))
+        except NotBatchedError:
+            return None
 
     def _stays_on_device(self, inputs: Mapping[str, Array], wanted: Sequence[str]) -> bool:
         if self._device is None:
@@ -269,8 +279,6 @@ class OnnxModel(RunnableModel):
 
     @cached_property
     def _shape_inference(self) -> Callable[[tuple[tuple[str, Shape], ...]], dict[str, Shape]]:
-        from opserve._models import onnx_graph
-
         with suppress(Exception):  # The file is gone, or is not ONNX.
             if _identity_of(self._path) == self._identity:
                 skeleton = onnx_graph.without_weights(onnx_graph.read_graph(self._path))

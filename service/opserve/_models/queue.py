@@ -38,9 +38,13 @@ class ModelJob(Job[dict[str, Array]]):
         transaction: Transaction,
         context: WorkContext,
         keep_on_device: bool,
+        may_wait: bool = True,
     ) -> None:
         super().__init__(dict)
         self.keep_on_device = keep_on_device
+        self.may_wait = (
+            may_wait  # The parts of a large request do not wait for company, since their waits would add up.
+        )
         self.model, self.inputs, self.wanted, self.foreseen = model, inputs, wanted, foreseen
         self.transaction, self.context = transaction, context
         rules = model.queue.rules
@@ -87,7 +91,7 @@ class ModelQueue(Queue[ModelJob]):
         delay = first.queued_at + self._max_delay_seconds - time.monotonic()
         if self._delay is not None:
             self._delay.cancel()
-        if delay > 0 and sum(job.rows for job in alike) < rules.max_rows:
+        if delay > 0 and first.may_wait and sum(job.rows for job in alike) < rules.max_rows:
             self._delay = asyncio.get_running_loop().call_later(delay, first.context.scheduler.dispatch)
             return []
         chosen = [alike[at] for at in rules.choose(_items(alike))]

@@ -1,11 +1,13 @@
 """One tokenizer.json, loaded. It turns text into the inputs of a model."""
 
+import copy
 import os
 import time
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -60,6 +62,13 @@ def _decoded(what: str, text: bytes) -> str:
         raise InvalidArgumentError(f"{what} must be UTF-8 text: {error}") from None
 
 
+class _Split(NamedTuple):
+    """As many of a text's tokens as could be used, and how many it has in all."""
+
+    tokens: Any
+    length: int
+
+
 class _Encoder:
     """Encodes a text or a pair as the library's `encode` does, in time and memory that grow only with their length.
 
@@ -79,11 +88,24 @@ class _Encoder:
         tokenizer.no_truncation()
         tokenizer.no_padding()
 
-    def encode(self, texts: list[str]) -> Any:
-        parts = self._splitter.encode_batch(texts)  # Unlike `encode`, this lets go of the GIL.
-        shortest = min(map(len, parts))
-        for part in parts:  # The longer text must stay longer, since an odd token goes to it.
-            part.truncate(self.max_length + 1 + (len(part) > shortest), direction=self._direction)
+    def split(self, text: str) -> _Split:
+        [tokens] = self._splitter.encode_batch([text])  # Unlike `encode`, this lets go of the GIL.
+        length = len(tokens)
+        # What a cut removes stays attached as overflow, until the next cut replaces it.
+        for kept in (self.max_length + 3, self.max_length + 2):
+            tokens.truncate(kept, direction=self._direction)
+        return _Split(tokens, length)
+
+    def encode(self, texts: Sequence[_Split]) -> Any:
+        shortest = min(text.length for text in texts)
+        parts = []
+        for tokens, length in texts:
+            # The longer text must stay longer, since an odd token goes to it.
+            most = self.max_length + 1 + (length > shortest)
+            if len(tokens) > most:
+                tokens = copy.copy(tokens)  # Another row may use it too.
+                tokens.truncate(most, direction=self._direction)
+            parts.append(tokens)
         return self._joiner.post_process(*parts)
 
 
@@ -99,6 +121,8 @@ class TokenizerModel(RunnableModel):
         self._pads_left = padding["direction"] == "left"
         self._pad_values = {"input_ids": padding["pad_id"], "token_type_ids": padding["pad_type_id"]}
         self._encoder = _Encoder(tokenizer)
+        # Reranking pairs one query with every document. So each request keeps the last text of each input, split.
+        self._last_texts: WeakKeyDictionary[WorkContext, dict[str, tuple[bytes, _Split]]] = WeakKeyDictionary()
         self.declared, self.statistics = DeclaredShapes(self.configuration, self.inputs, self.outputs), Statistics()
 
     async def infer(
@@ -138,12 +162,18 @@ class TokenizerModel(RunnableModel):
     def _tokenize(self, inputs: Mapping[str, Array], wanted: Sequence[str], context: WorkContext) -> dict[str, Array]:
         columns = {name: inputs[name] for name in ("text", "text_pair") if name in inputs}
         self._check(columns)
+        last = self._last_texts.setdefault(context, {})
         rows = []
         for at in range(len(columns["text"])):
             context.check_active()
-            texts = [_decoded(f"{name}[{at}]", column[at]) for name, column in columns.items()]
+            texts = {
+                name: _decoded(f"{name}[{at}]", column[at])
+                for name, column in columns.items()
+                if name not in last or last[name][0] != column[at]
+            }
             try:
-                encoding = self._encoder.encode(texts)
+                last |= {name: (columns[name][at], self._encoder.split(text)) for name, text in texts.items()}
+                encoding = self._encoder.encode([last[name][1] for name in columns])
             except Exception as error:  # The library has no error type of its own.
                 raise InvalidArgumentError(f"text[{at}] cannot be tokenized: {error}") from None
             rows.append((len(encoding), {name: np.array(getattr(encoding, _FIELDS[name]), INT64) for name in wanted}))

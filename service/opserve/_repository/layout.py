@@ -125,7 +125,7 @@ def _standard_claim(entry: Path) -> Claim:
 
 def _ensemble_claim(entry: Path) -> Claim:
     """Claim an ensemble's versions, whose folders are empty."""
-    if (config := _folder_configuration(entry).triton) is None or config.platform != "ensemble":
+    if not _folder_configuration(entry).is_ensemble:
         return []
     versions = [int(each.name) for each in entries(entry) if VERSION.fullmatch(each.name)]
     return [(version, _named(entry, TRITON)[0]) for version in versions or [1]]
@@ -192,6 +192,18 @@ def _configuration_of(name: str, file: Path, base: Path, is_whole_folder: bool) 
     return read_configuration(found, base if in_base or not is_folder(entry) else entry), found
 
 
+def _mismatch(configuration: Configuration, files: Mapping[int, Path]) -> str | None:
+    """Return why a model's files are not those that its settings ask for, if they are not."""
+    settings, first = configuration.settings, next(iter(files.values()))
+    if settings.file and f"/{settings.file}/" not in f"{first.as_posix()}/":
+        return f"its settings name the file {settings.file!r}, but its folder has only {first.name}"
+    if configuration.is_ensemble and first.name.lower() != TRITON:
+        return f"its {TRITON} defines an ensemble, but its folder also has {first.name}; remove one"
+    if missing := sorted({*settings.served_versions([*files])} - {*files}):
+        return f"the versions to serve include {missing}, but the model has only {sorted(files)}"
+    return None
+
+
 def _source(name: str, claims: list[Claim], base: Path, is_whole_folder: bool) -> Source:
     pairs = [pair for claim in claims for pair in claim]
     claimants, files = tuple(file for _, file in pairs), dict(pairs)
@@ -204,19 +216,10 @@ def _source(name: str, claims: list[Claim], base: Path, is_whole_folder: bool) -
         configuration, found = _configuration_of(name, claimants[0], base, is_whole_folder)
     except ValueError as error:
         return Source({}, str(error), (*claimants, *_settings_files(base / name)))
-    settings, mismatches = configuration.settings, []
-    if settings.file and f"/{settings.file}/" not in f"{claimants[0].as_posix()}/":
-        mismatches.append(f"the model is {claimants[0].name}, since its folder has no file {settings.file!r}")
-    versions = settings.served_versions([*files])
-    if missing := sorted({*versions} - {*files}):
-        mismatches.append(f"the versions to serve include {missing}, but the model has only {sorted(files)}")
-    served = {version: files[version] for version in versions if version in files}
-    # A model with a config.pbtxt is served as far as it can be, as it was before that file was read.
-    is_lenient = served and configuration.triton is not None
-    problem = model_name_problem(name) or (None if is_lenient else next(iter(mismatches), None))
+    problem = model_name_problem(name) or _mismatch(configuration, files)
+    served = {} if problem else {each: files[each] for each in configuration.settings.served_versions([*files])}
     empty_folders = [file.parent / str(version) for version, file in pairs if file.name.lower() == TRITON]
-    configuration = configuration._replace(warnings=[*mismatches, *configuration.warnings])
-    return Source({} if problem else served, problem, (*claimants, *found, *empty_folders), configuration)
+    return Source(served, problem, (*claimants, *found, *empty_folders), configuration)
 
 
 def _tokenizers(root: Path, only_name: str | None) -> dict[str, Source]:

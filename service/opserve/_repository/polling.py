@@ -2,7 +2,8 @@
 
 import logging
 import os
-from collections.abc import Iterator, Mapping
+import threading
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -31,6 +32,7 @@ class Poller:
         self._repository, self._root = repository, root
         self._seen, self._pipelines = self._survey(repository.at_start)
         self._loaded = dict(self._seen)
+        self._guard = threading.Lock()
 
     def _survey(self, found: Scan) -> tuple[Mapping[str, Stamps], set[str]]:
         """Return the stamps of each name's files, and which of the names are pipelines."""
@@ -47,7 +49,22 @@ class Poller:
             stamps[name] = frozenset(stamp for entry in own for stamp in _stamps(entry))
         return stamps, {name for name, source in found.models.items() if any(map(is_pipeline, source.files.values()))}
 
+    def do_on_request(self, action: Callable[[str], list[str]], name: str) -> list[str]:
+        """Load or unload a name for a caller. That then stands until the name's files change."""
+        with self._guard:
+            stamps = self._survey(self._repository.scan())[0].get(name)
+            warnings = action(name)
+            if stamps is None:
+                self._loaded.pop(name, None)
+            else:
+                self._loaded[name] = stamps
+            return warnings
+
     def poll(self) -> None:
+        with self._guard:
+            self._follow_changes()
+
+    def _follow_changes(self) -> None:
         if not os.access(self._root, os.R_OK):  # A volume that is away for a while must not unload everything.
             return
         before, (self._seen, self._pipelines) = self._seen, self._survey(self._repository.scan())

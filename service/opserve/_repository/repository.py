@@ -162,8 +162,7 @@ class Repository:
         self._faults = faults
         # Readiness never falls, since a bad file in a shared folder would otherwise take every replica down.
         wanted = [entry for name, entry in entries.items() if name in found.models or entry.models]
-        is_damaged = any(model.configuration.is_damaged for entry in wanted for model in entry.models.values())
-        all_loaded = not (faults or is_damaged or any(entry.failures or entry.problem for entry in wanted))
+        all_loaded = not (faults or any(entry.failures or entry.problem for entry in wanted))
         # A tokenizer that lies beside a broken model is of no use alone.
         tokenizers = {name for name, source in found.models.items() if source.is_tokenizer}
         working = {name for name, version in loaded if (name, version) not in faults}
@@ -180,6 +179,12 @@ class Repository:
     def fault(self, name: str, version: int) -> str | None:
         """Return why a loaded pipeline cannot run, if it cannot."""
         return self._faults.get((name, version))
+
+    def runnable_pipelines(self) -> Iterator[tuple[str, int, SavedPipeline]]:
+        for name, entry in dict(self._entries).items():
+            for version, model in entry.models.items():
+                if isinstance(model, SavedPipeline) and not self.fault(name, version):
+                    yield name, version, model
 
     def has_failures(self, name: str) -> bool:
         return bool(self._entries.get(name, _Entry()).failures)

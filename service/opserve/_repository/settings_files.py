@@ -22,15 +22,17 @@ def _read_settings(file: Path) -> ModelSettings:
 
 
 def read_configuration(files: Collection[Path], folder: Path) -> Configuration:
-    """Read a model's files. Raise a ValueError that names the file if an opserve.json is wrong."""
+    """Read a model's files. Raise a ValueError that names the file if one is wrong."""
     configuration = Configuration(folder=folder)
     own = sorted(file for file in files if file.name.lower() != TRITON)
-    for file in sorted({*files} - {*own})[:1]:
+    tritons = sorted({*files} - {*own})
+    for twins in (own, tritons):
+        if len(twins) > 1:
+            raise ValueError(f"{' and '.join(file.name for file in twins)} both hold its settings; keep one")
+    for file in tritons:
         from opserve._repository.triton_config import read_triton_config  # Most servers start without protobuf.
 
-        configuration = read_triton_config(file)._replace(folder=file.parent)
-    if len(own) > 1:
-        raise ValueError(f"{' and '.join(file.name for file in own)} both hold its settings; keep one")
+        configuration = read_triton_config(file)
     for settings in map(_read_settings, own):
         given = {name: getattr(settings, name) for name in settings.model_fields_set}
         configuration = configuration._replace(settings=configuration.settings.model_copy(update=given))

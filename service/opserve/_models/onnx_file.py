@@ -1,0 +1,48 @@
+"""Opens a model's file as a session of ONNX Runtime. Once it is open, no change to a file can reach it."""
+
+from collections.abc import Container
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from opserve._models import onnx_gathers, onnx_graph
+from opserve._models.index_guards import IndexGuards
+from opserve._models.onnx_weights import read_external_weights
+from opserve_kernels._api.ort import Provider, open_session
+
+
+class Opened(NamedTuple):
+    session: Any
+    any_rank: Container[str]  # For the values with these names, the session's shape [] means any rank.
+    guards: IndexGuards = IndexGuards()
+    skeleton: bytes | None = None  # This is the graph without its weights, if that was asked for.
+
+
+def is_ort_file(path: Path) -> bool:
+    """Return whether a model is in ONNX Runtime's own format, which the onnx package cannot read."""
+    return path.suffix.lower() == ".ort"
+
+
+def why_indices_are_hidden(path: Path) -> str | None:
+    """Return why a model's indices cannot all be checked, if they cannot."""
+    if is_ort_file(path):
+        return "an .ort file hides them"
+    for node in onnx_gathers.add_index_guards(onnx_graph.read_graph(path)).unchecked:
+        return f"those of {node} lie within an If or a Loop"
+    return None
+
+
+def open_model(path: Path, provider: Provider, threads: int, *, needs_guards: bool, needs_skeleton: bool) -> Opened:
+    if is_ort_file(path):
+        session = open_session(str(path), threads, provider)
+        return Opened(session, {node.name for node in (*session.get_inputs(), *session.get_outputs())})
+    model = onnx_graph.read_graph(path)
+    has_zip_maps = onnx_graph.replace_zip_maps(model)
+    has_locales = onnx_graph.replace_default_locales(model)
+    any_rank = onnx_graph.names_of_unknown_rank(model)
+    skeleton = onnx_graph.without_weights(model) if needs_skeleton else None
+    guards = onnx_gathers.add_index_guards(model) if needs_guards else IndexGuards()
+    weights = read_external_weights(model, path)
+    is_changed = has_zip_maps or has_locales or guards.computed or weights
+    source = model.SerializeToString() if is_changed else str(path)
+    del model  # ONNX Runtime is about to make its own copy.
+    return Opened(open_session(source, threads, provider, weight_files=weights), any_rank, guards, skeleton)

@@ -1,0 +1,113 @@
+"""Cuts a large request into parts that each fit one run of a model, and joins their outputs again."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from opserve._models.batching import BatchRules, NotBatchedError, part_of, stack
+from opserve_client._wire.tensors import BYTES
+from opserve_kernels._api import Array, charge_memory, device_of, may_scan, on_host
+
+_MIN_SAVED_POSITIONS = 1024  # Less padding than this is cheaper to run than to cut out.
+_MASK = "attention_mask"
+
+
+class Part(NamedTuple):
+    rows: slice | Array
+    row_count: int
+    length: int | None = None  # Its padded inputs are cut to this length.
+
+
+class Split:
+    """A request's inputs in parts. With no parts, it runs whole."""
+
+    def __init__(self, rules: BatchRules, inputs: Mapping[str, Array], wanted: Sequence[str], by_length: bool) -> None:
+        self._rules, self._inputs = rules, inputs
+        self._stacked = rules.stacked_inputs(inputs, wanted)
+        self._padded = {name: each for name, each in self._stacked.items() if name in rules.pad and each.ndim > 1}
+        self._rows = len(next(iter(self._stacked.values()), ()))
+        self._length = max((each.shape[1] for each in self._padded.values()), default=0)
+        self.parts: list[Part] = []
+        if by_length and self._may_cut_padding(wanted):
+            lengths = self._real_lengths()
+            if self._rows * self._length - lengths.sum() >= _MIN_SAVED_POSITIONS:
+                self.parts = list(self._parts_by_length(lengths))
+        if not self.parts and self._rows > rules.max_rows:
+            step = rules.max_rows
+            self.parts = [Part(slice(at, at + step), min(step, self._rows - at)) for at in range(0, self._rows, step)]
+
+    def _may_cut_padding(self, wanted: Sequence[str]) -> bool:
+        if self._rows * self._length < _MIN_SAVED_POSITIONS or any(map(device_of, self._stacked.values())):
+            return False
+        for name, tensor in self._inputs.items():
+            if name in self._padded and tensor.shape[1] != self._length:
+                return False
+            # Any other axis of this size may have to agree with the padded one.
+            skipped_axes = (name in self._stacked) + (name in self._padded)
+            if self._length in tensor.shape[skipped_axes:]:
+                return False
+        # Values that merely look like padding may be real, and so may an output's values there. Only a mask tells.
+        has_mask = _MASK in self._padded and self._rules.pad[_MASK] == 0
+        return has_mask or not any(self._rules.trimmed_axes[name] for name in wanted)
+
+    def _real_lengths(self) -> Array:
+        """Return each row's length without the positions at its end where every padded input has its padding."""
+        may_scan(4 * sum(tensor.nbytes for tensor in self._padded.values()) + 4096 * self._rows)
+        charge_memory(3 * max(tensor.size for tensor in self._padded.values()))
+        is_real = np.zeros((self._rows, self._length), bool)
+        for name, tensor in self._padded.items():
+            differs = tensor != np.asarray(self._rules.pad[name], tensor.dtype)
+            is_real |= differs.any(tuple(range(2, tensor.ndim)))
+        # A row of nothing but padding comes out at its full length, since a model may not take an empty one.
+        lengths: Array = self._length - is_real[:, ::-1].argmax(1)
+        return lengths
+
+    def _parts_by_length(self, lengths: Array) -> Iterator[Part]:
+        order = np.argsort(lengths, kind="stable")
+        ascending = lengths[order].tolist()
+        first = real = 0
+        for at, length in enumerate(ascending):
+            if not self._rules.fits_one_run(at + 1 - first, length, real + length):
+                yield Part(order[first:at], at - first, ascending[at - 1])
+                first, real = at, 0
+            real += length
+        yield Part(order[first:], self._rows - first, ascending[-1])
+
+    def inputs_of(self, part: Part) -> dict[str, Array]:
+        inputs = dict(self._inputs)
+        for name, tensor in self._stacked.items():
+            if isinstance(part.rows, slice):
+                inputs[name] = part_of(tensor, (part.rows, *[slice(None)] * (tensor.ndim - 1)))
+            else:
+                may_scan(tensor.nbytes // self._rows * part.row_count)
+                inputs[name] = (tensor[:, : part.length] if name in self._padded else tensor)[part.rows]
+                charge_memory(inputs[name].nbytes)
+        return inputs
+
+    def _full_shape(self, name: str, part: Part, output: Array) -> tuple[int, ...]:
+        cut_axes = [] if part.length is None else self._rules.trimmed_axes[name]
+        sizes = (self._length if axis in cut_axes else size for axis, size in enumerate(output.shape))
+        return self._rows, *list(sizes)[1:]
+
+    def join(self, results: Sequence[Mapping[str, Array]]) -> dict[str, Array]:
+        """Return the request's outputs. Those with the padded axis hold zeros where padding was cut out."""
+        for part, outputs in zip(self.parts, results, strict=True):
+            self._rules.check_outputs(outputs, part.row_count, part.length)
+        return {name: self._joined(name, [outputs[name] for outputs in results]) for name in results[0]}
+
+    def _joined(self, name: str, pieces: Sequence[Array]) -> Array:
+        shapes = {self._full_shape(name, part, piece) for part, piece in zip(self.parts, pieces, strict=True)}
+        if len(shapes) > 1:
+            raise NotBatchedError
+        shape, dtype = shapes.pop(), pieces[0].dtype
+        if not device_of(pieces[0]):
+            may_scan(2 * math.prod(shape) * dtype.itemsize)
+            charge_memory(math.prod(shape) * dtype.itemsize)
+        if self.parts[0].length is None:
+            return stack(pieces, shape, None)
+        joined = np.full(shape, b"", dtype) if dtype == BYTES else np.zeros(shape, dtype)
+        for part, piece in zip(self.parts, pieces, strict=True):
+            joined[(part.rows, *map(slice, piece.shape[1:]))] = on_host(piece)
+        return joined
