@@ -114,6 +114,10 @@ class Catalogue:
         [(page_bytes,)] = self._db.execute("PRAGMA page_size")
         self._db.execute(f"PRAGMA wal_autocheckpoint = {_WAL_BYTES // page_bytes}")
 
+    def reuse_wal(self) -> None:
+        """Move the write-ahead log into the database, so that the next commits need no new space for it."""
+        self._db.execute("PRAGMA wal_checkpoint(RESTART)").fetchall()
+
     def _insert(self, statement: str, rows: Sequence[Sequence[Any]]) -> None:
         """Insert rows by one statement. `executemany` would give up the GIL, and wait for it again, for each."""
         if rows:

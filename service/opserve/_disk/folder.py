@@ -2,6 +2,7 @@
 
 import errno
 import logging
+import os
 import sqlite3
 import threading
 from collections import Counter
@@ -10,7 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from opserve._disk.catalogue import Catalogue, Entry, IdempotencyRecord
-from opserve._disk.changes import Change, Deletion, LogPart, Replacement, RowsChange
+from opserve._disk.changes import Change, Deletion, KeyedRows, LogPart, Replacement, RowsChange
 from opserve._disk.epoch import Epoch
 from opserve._disk.last_write import LastWrite, check_not_lost
 from opserve._disk.layout import CATALOGUE, LAST_WRITE, RESERVE, SNAPSHOTS, claim, damaged, mark_as_current
@@ -24,10 +25,18 @@ _MIN_LOG_BYTES = 1 << 22
 _FULL_LOG = 1.5  # Writers wait when a log has this many times the size that starts a checkpoint.
 _MIN_RECORD_BYTES = 1 << 14  # Even a tiny update takes as long to replay as this many bytes.
 _EMPTY_RECORD_BYTES = 1 << 10
-_RESERVE_BYTES = 1 << 20
+_RESERVE_BYTES = 1 << 21
+_RESERVE_STEP = 1 << 17
+_KEPT_FOR_DROPS = 1 << 19  # Deleting rows frees no space until a checkpoint, so it may not use this last part.
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _SQLITE_NO_SPACE = ("SQLITE_FULL", "SQLITE_IOERR_WRITE", "SQLITE_CANTOPEN")
 _log = logging.getLogger("opserve")
+
+
+def _deletes(change: Change) -> bool:
+    if isinstance(change, RowsChange):
+        return isinstance(change.rows, KeyedRows) and change.rows.columns is None
+    return isinstance(change, Deletion)
 
 
 class DataFolder:
@@ -98,10 +107,17 @@ class DataFolder:
 
     def _keep_reserve(self) -> None:
         """Keep some space that only a delete may use, so that a full disk can be emptied."""
-        path = self._root / RESERVE
+        with suppress(OSError), (self._root / RESERVE).open("ab", buffering=0) as file:
+            file.write(bytes(max(_RESERVE_BYTES - file.tell(), 0)))
+
+    def _draw_on_reserve(self, kept: int) -> bool:
+        """Free another part of the reserve, and return whether there was any above `kept` bytes."""
         with suppress(OSError):
-            if not path.exists() or path.stat().st_size < _RESERVE_BYTES:
-                path.write_bytes(bytes(_RESERVE_BYTES))
+            size = (self._root / RESERVE).stat().st_size
+            if size > kept:
+                os.truncate(self._root / RESERVE, max(size - _RESERVE_STEP, kept))
+                return True
+        return False
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -157,16 +173,21 @@ class DataFolder:
 
     def commit(self, changes: Sequence[Change], records: Sequence[IdempotencyRecord]) -> None:
         """Make changes to distinct tensors in one transaction. Deletions alone may use the reserve."""
+        if not all(map(_deletes, changes)):
+            self._commit(changes, records)
+            return None
+        kept = 0 if all(isinstance(change, Deletion) for change in changes) else _KEPT_FOR_DROPS
         try:
-            self._commit(changes, records)
-        except StorageFullError:
-            if not all(isinstance(change, Deletion) for change in changes):
-                raise
-            (self._root / RESERVE).unlink(missing_ok=True)
-            self._commit(changes, records)
+            while True:
+                try:
+                    return self._commit(changes, records)
+                except StorageFullError:
+                    if self._failure or not self._draw_on_reserve(kept):
+                        raise
+                    with self._guard, suppress(sqlite3.Error):
+                        self._catalogue.reuse_wal()
         finally:
-            if any(isinstance(change, Deletion) for change in changes):
-                self._keep_reserve()
+            self._keep_reserve()
 
     def _commit(self, changes: Sequence[Change], records: Sequence[IdempotencyRecord]) -> None:
         with self._guard:

@@ -12,7 +12,7 @@ from opserve._names import TABLE_PREFIX, check_tensor_name
 from opserve._scheduler.context import WorkContext
 from opserve._scheduler.scheduler import Scheduler
 from opserve._settings import Settings
-from opserve._store.budget import Budget, MemoryAccount
+from opserve._store.budget import ALLOWANCE, Budget, MemoryAccount
 from opserve._store.checkpoints import Checkpointer
 from opserve._store.commits import CommitQueue
 from opserve._store.device_copies import DeviceCopies
@@ -76,7 +76,8 @@ class Store:
     def available_bytes(self, account: MemoryAccount) -> int:
         """Return the further bytes that a request could have if it were alone. Downloads give way to it."""
         yielding = sum(reader.extra_bytes for reader in self.readers.copy()) if self.readers else 0
-        return self.budget.limit - max(self.budget.resident_bytes - yielding, 0) - account.counted
+        free = self.budget.limit - max(self.budget.resident_bytes - yielding, 0) - account.counted
+        return max(free, ALLOWANCE - account.held)  # So much is not counted, so even a full server has it.
 
     def find(self, name: str) -> Resident:
         """Look a tensor up. Without its lock, only its datatype, shape and version may be read."""
@@ -165,7 +166,13 @@ class Store:
                     self._locks.release(*held.pop())
                 await self.checkpointer.wait_for_progress(context)
             is_shared = write is not None and self._mode(write.name, write, is_small) is Mode.UPDATE_ROWS
-            yield (transaction := Transaction(self, context, write, earlier_reply, is_shared))
+            transaction = Transaction(self, context, write, earlier_reply, is_shared)
+            try:
+                yield transaction
+            except Exception:
+                if not context.is_committed:
+                    transaction.check_files()  # If a file changed under the request, that is the real cause.
+                raise
             if write is None:  # A write has checked before its commit.
                 transaction.check_files()
         finally:

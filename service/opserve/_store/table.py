@@ -12,12 +12,13 @@ from opserve._formats.table_schema import KEY, Schema, row_bytes
 from opserve._store.budget import Budget, Lease, MemoryAccount
 from opserve._store.resident import PIECE_BYTES, Resident, SnapshotReader
 from opserve_client._wire.tensors import aligned_buffer
-from opserve_kernels._api import Array, TensorSpec, call, may_block, may_scan, usable_memory
+from opserve_kernels._api import Array, TensorSpec, call, may_block, may_scan, release_pages, usable_memory
 from opserve_kernels._api.tables import KeyIndex
 
 _SMALL_SHARE = 256  # A table that has under this share of the budget grows by copying.
 _BYTES_PER_KEY = 96  # Sorting and placing a key takes about this much in temporaries.
 _KEY_COST = 2048  # That takes as long as a pass over this many bytes.
+_MIN_RETURNED_BYTES = 1 << 18
 _COLUMN_BYTES = 2048  # Even an empty column takes about this much.
 
 
@@ -86,16 +87,20 @@ class Table:
         for name, nbytes in extra.items():
             self._leases[name].absorb(account.transfer(nbytes))
 
+    def _most_rows(self) -> int:
+        return min(self._budget.limit, usable_memory()) // row_bytes(self.schema)
+
+    def _is_small(self, rows: int) -> bool:
+        return rows <= 1 << (self._most_rows() // _SMALL_SHARE).bit_length() >> 1
+
     def _make_room(self, rows: int, account: MemoryAccount) -> None:
         """Get ready to have so many rows. That changes no row, so it may come before the commit.
 
         A large table takes addresses for all that the budget could hold, and the system adds pages as they are written.
         """
         if rows > self._room:
-            most = min(self._budget.limit, usable_memory()) // row_bytes(self.schema)
             doubled = 1 << (rows - 1).bit_length()
-            small = 1 << (most // _SMALL_SHARE).bit_length() >> 1
-            room, capacity = (doubled, doubled) if rows <= small else (rows, max(most, rows))
+            room, capacity = (doubled, doubled) if self._is_small(rows) else (rows, max(self._most_rows(), rows))
             self._count_room(room, account)
             for name, (dtype, shape) in self.schema.items():
                 if capacity > len(self._memory[name]):
@@ -191,6 +196,19 @@ class Table:
             for at in range(0, gaps.size, step):
                 column.set_rows(gaps[at : at + step], self._matrix(name)[moved[at : at + step]])
         self._resize(remaining)
+        self._give_back_room()
+
+    def _give_back_room(self) -> None:
+        """Return the memory of deleted rows to the budget, once that is enough to be worth taking again later."""
+        rows = max(self.row_count, 1)
+        spare_bytes = (self._room - rows) * row_bytes(self.schema)
+        is_read = any(column.readers for column in self.columns.values())  # A download may still need those rows.
+        if self._is_small(self._room) or spare_bytes < _MIN_RETURNED_BYTES or is_read:
+            return
+        for name, spec in self.schema.items():
+            release_pages(self._memory[name][rows : self._room])
+            self._leases[name].try_resize(rows * spec.nbytes + _COLUMN_BYTES)
+        self._room = rows
 
 
 class TableReader:
