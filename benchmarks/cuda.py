@@ -138,11 +138,15 @@ def searches(setting: Setting) -> None:
     rng = np.random.default_rng(0)
     rows = rng.standard_normal((setting.searched_rows, _WIDTH), np.float32).astype(FP16)
     their_rows = torch.from_numpy(rows).to(setting.torch_device)
+
+    def their_search(queries: Any) -> Any:
+        return (queries @ their_rows.T).topk(_K)
+
     for count, target in ((1, 1.3), (32, 1.0)):
         queries = rng.standard_normal((count, _WIDTH), np.float32).astype(FP16)
         their_queries = torch.from_numpy(queries).to(setting.torch_device)
         ours = _ours("nearest", {"x": rows, "queries": queries, "k": _K})
-        theirs = partial(_finished, lambda queries=their_queries: (queries @ their_rows.T).topk(_K))
+        theirs = partial(_finished, partial(their_search, their_queries))
         # PyTorch rounds its scores to FP16, so it may order near ties differently.
         np.testing.assert_allclose(on_host(ours()["scores"]), theirs().values.float().cpu().numpy(), rtol=4e-3)
         seconds = median_seconds({"opserve": ours, "torch": theirs})

@@ -40,8 +40,8 @@ main()
 def counting(tmp_path_factory):
     folder = tmp_path_factory.mktemp("counting")
     models.scale(folder / "double.onnx", 2)
-    for name in ("counter", "pairs"):
-        models.counter(folder / f"{name}.onnx")
+    models.counter(folder / "counter.onnx")
+    models.counter(folder / "pairs.onnx", steps_size=1)
     models.settings(folder / "pairs.onnx", max_batch_size=2, max_delay_ms=60_000)
     with Server("--models", folder, "--threads", 2) as server:
         yield server
@@ -151,8 +151,8 @@ def test_loops_are_compiled_in_another_process(tmp_path, cache):
         assert server.op("sum", x=np.ones(10**6, np.int16)).out == 10**6
         assert "compiled here" not in server.log
         assert bool(list(tmp_path.rglob("*.nbc"))) == (cache == "writable")
-        [compiler] = server.children()
-        os.kill(compiler, signal.SIGKILL)
+        for compiler in server.children():
+            os.kill(compiler, signal.SIGKILL)
         assert server.op("max", x=np.int16([1, 5])).out == 5
         assert server.op("min", x=np.int16([1, 5])).out == 1
         assert server.get("/v2/health/ready").status == 200

@@ -111,6 +111,10 @@ def test_a_backup_restores_every_datatype(server, name, cli):
     tensors = [np.arange(6).reshape(2, 3).astype(kind) for kind in kinds]
     for tensor in (*tensors, np.array(1.5, bfloat16), np.zeros((0, 2))):
         server.put(name, tensor)
-        cli("get", name, "t.safetensors")
-        cli("put", f"{name}2", "t.safetensors")
+        file = "t.safetensors"
+        if tensor.dtype == np.complex128:
+            assert "no other program reads COMPLEX128" in cli("get", name, file, code=1)
+            file = "t.npy"
+        cli("get", name, file)
+        cli("put", f"{name}2", file)
         np.testing.assert_array_equal(server.fetch(f"{name}2"), tensor, strict=True)

@@ -54,6 +54,32 @@ def test_a_photo_is_turned_upright(orientation, turns):
     np.testing.assert_array_equal(decoded(image_file(np.rot90(PIXELS, turns), exif=exif)), PIXELS)
 
 
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF"])
+def test_a_picture_has_its_own_upright_size(kind):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    turned = image_file(np.rot90(PIXELS), kind, exif=exif)
+    assert call("decode_image", x=[turned, PNG]).shape == (2, 6, 10, 3)
+    assert call("image_size", x=[turned, image_file(PIXELS[:2], kind)]).tolist() == [[6, 10], [2, 10]]
+
+
+def test_what_has_no_one_answer_is_refused():
+    with pytest.raises(ValueError, match=r"x\[1\] is 2 x 10, but x\[0\] is 6 x 10"):
+        call("decode_image", x=[PNG, image_file(PIXELS[:2])])
+    with pytest.raises(ValueError, match="need a size"):
+        call("decode_image", x=[PNG], fit="pad")
+    for dtype in (np.float32, np.int32):
+        with pytest.raises(ValueError, match="range is unknown"):
+            decoded(image_file(GREY[..., 0].astype(dtype), "TIFF"))
+    np.testing.assert_array_equal(decoded(image_file(GREY[..., 0].astype(np.uint16) * 257, "TIFF")), GREY)
+
+
+def test_boxes_can_be_scaled_to_the_callers_pixels(client):
+    file = client.lazy([PNG])
+    corner, pixels = client.fetch(file.image_size() * [0.5, 0.5], file.decode_image().max(dims=[1, 2]))
+    assert (corner.tolist(), pixels.tolist()) == ([[3, 5]], [PIXELS.max((0, 1)).tolist()])
+
+
 def test_fits():
     np.testing.assert_array_equal(decoded(PNG, 6, fit="crop"), PIXELS[:, 2:8])
     np.testing.assert_array_equal(decoded(PNG, [3, 4], fit="crop", shortest_edge=6), PIXELS[1:4, 3:7])
@@ -71,12 +97,12 @@ def test_fits():
     [
         (PNG[:-60], "invalid_argument", "is a damaged image"),
         (image_file(PIXELS, "JPEG")[:-40], "invalid_argument", "is a damaged image"),
-        (image_file(PIXELS, "GIF"), "invalid_argument", "is not a JPEG, PNG or WebP"),
-        (b"", "invalid_argument", "is not a JPEG, PNG or WebP"),
+        (image_file(PIXELS, "PPM"), "invalid_argument", "is not a JPEG, PNG, WebP"),
+        (b"", "invalid_argument", "is not a JPEG, PNG, WebP"),
         (blank_png(9000, 8000), "too_large", "has 8000 x 9000 pixels"),
         (blank_png(10**6, 10**6), "too_large", "has more pixels"),
     ],
-    ids=["png", "jpeg", "gif", "empty", "huge", "vast"],
+    ids=["png", "jpeg", "ppm", "empty", "huge", "vast"],
 )
 def test_a_bad_image_is_named_and_fails_no_other_caller(client, file, code, words):
     def labels(files):
@@ -101,7 +127,10 @@ def test_an_op_takes_a_file_as_the_body_or_as_a_data_url(server):
     np.testing.assert_array_equal(server.post("/v2/ops/decode_image?size=6,10", PNG).out[0], PIXELS)
     url = json_tensor("x", [f"data:image/png;base64,{base64.b64encode(PNG).decode()}"], "BYTES")
     np.testing.assert_array_equal(server.post("/v2/ops/decode_image?size=6,10", {"inputs": [url]}).out[0], PIXELS)
-    assert server.post("/v2/ops/decode_image?size=6", image_file(PIXELS, "BMP")).is_invalid("not a JPEG")
+    for kind in ("BMP", "TIFF", "GIF"):
+        np.testing.assert_array_equal(server.post("/v2/ops/decode_image", image_file(PIXELS, kind)).out[0], PIXELS)
+    grey = server.post("/v2/ops/decode_image", image_file(Image.new("RGB", (10, 6), "grey"), "AVIF")).out
+    np.testing.assert_allclose(grey, np.full((1, 6, 10, 3), 128), atol=2)
 
 
 @pytest.mark.thorough

@@ -1,11 +1,13 @@
 """The /v1 routes, through OpenAI's own client and plain HTTP."""
 
+import sys
+
 import numpy as np
 import openai
 import pytest
 
 from tests.support import models
-from tests.support.hub_folders import HEAD, hidden_states, write
+from tests.support.hub_folders import HEAD, hidden_states, text_classifier, write
 from tests.support.server import Server, step
 
 
@@ -58,12 +60,51 @@ def test_rerank(imported):
     assert [each["document"]["text"] for each in results] == [documents[at] for at in best[:2]]
 
 
+def test_coheres_second_route_and_no_documents(imported):
+    body = {"model": "ranker", "query": "cat", "documents": ["dog", "cat"], "rank_fields": ["text"], "priority": 0}
+    assert imported.post("/v2/rerank", body).json["results"] == imported.post("/v1/rerank", body).json["results"]
+    assert imported.post("/v2/rerank", body | {"documents": []}).json["results"] == []
+
+
+def test_scores_that_round_to_one_are_ranked_by_their_logits(tmp_path):
+    models.save(tmp_path / "parse.onnx", "parse (string[n] a) => (float[n] b) { b = Cast<to = 1>(a) }")
+    steps = [{"name": "logit", "model": "parse", "args": {"a": "$text_pair"}}, step("score", "sigmoid", x="$logit")]
+    inputs = [{"name": name, "datatype": "BYTES", "shape": [-1]} for name in ("text", "text_pair")]
+    write(tmp_path, "r.pipeline.json", {"inputs": inputs, "steps": steps, "outputs": {"score": "$score"}})
+    with Server("--models", tmp_path) as server:
+        reply = server.post("/v1/rerank", {"model": "r", "query": "", "documents": ["17.5", "-3", "18.5", "20"]})
+        assert [each["index"] for each in reply.json["results"]] == [3, 2, 0, 1]
+
+
+def test_a_query_is_tokenized_once(tmp_path, import_model):
+    counting = """
+import sys
+from opserve._cli import main
+from opserve._models.tokenizer import _Encoder
+
+def split(self, text, real=_Encoder.split):
+    print("split", len(text), file=sys.stderr, flush=True)
+    return real(self, text)
+
+_Encoder.split = split
+main()
+"""
+    import_model(text_classifier(tmp_path / "ranker", ["LABEL_0"]), tmp_path / "models")
+    with Server("--models", tmp_path / "models", command=[sys.executable, "-c", counting]) as server:
+        body = {"model": "ranker", "query": "cat " * 25_000, "documents": ["dog " * at for at in range(100)]}
+        assert len(server.post("/v1/rerank", body).json["results"]) == 100
+        assert server.log.count("split 100000") == 1
+
+
 @pytest.mark.parametrize(
     ("route", "body", "status", "words"),
     [
         ("embeddings", {"model": "mean"}, 400, "input is missing"),
         ("embeddings", {"model": "mean", "input": []}, 400, "1 to 4096"),
-        ("embeddings", {"model": "mean", "input": [[1, 2]]}, 400, "not token ids"),
+        ("embeddings", {"model": "mean", "input": [[1, 2]]}, 400, "check_embedding_ctx_length=False"),
+        ("embeddings", {"model": "mean", "input": "a", "truncate": False}, 400, "truncate can only be true"),
+        ("embeddings", {"model": "mean", "input": "a", "task": "query"}, 400, "no member 'task'"),
+        ("rerank", {"model": "ranker", "query": "a", "documents": ["b"], "rank_fields": ["title"]}, 400, "rank_fields"),
         ("embeddings", {"model": "mean", "input": ["a", None]}, 400, "input[1] must be a string"),
         ("embeddings", {"model": "mean", "input": ["a", "\ud800"]}, 400, "input[1]"),
         ("embeddings", {"model": "mean", "input": ["a", "b" * (2**20 + 1)]}, 413, "input[1] has 1048577 bytes"),

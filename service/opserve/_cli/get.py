@@ -29,7 +29,7 @@ from opserve_client._calls import Call, response_parameters
 from opserve_client._transport import Request
 from opserve_client._wire.json_data import parse_object
 from opserve_client._wire.messages import descriptions
-from opserve_client._wire.tensors import BYTES
+from opserve_client._wire.tensors import BYTES, DATATYPES
 from opserve_kernels._api import BF16, TensorSpec
 
 _PIECE_BYTES = 1 << 22
@@ -50,6 +50,11 @@ def _layout(specs: Mapping[str, TensorSpec], suffix: str) -> tuple[bytes, Mappin
         raise ValueError("it cannot hold BYTES")
     if suffix == PARQUET:
         parquet().check_writable(specs)
+    if suffix == SAFETENSORS and any(spec.dtype == DATATYPES["COMPLEX128"] for spec in specs.values()):
+        raise ValueError(
+            f"no other program reads COMPLEX128 from a {SAFETENSORS} file;"
+            f" use a {NPY} file for a tensor, or the SDK's table.rows() for a table"
+        )
     if suffix != NPY:
         return safetensors.write_header(specs)
     [(name, spec)] = specs.items()

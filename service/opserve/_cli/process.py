@@ -34,7 +34,7 @@ def _on_signals(handler: Callable[[], None]) -> None:
 
 async def _serve_until_signalled(plane: DataPlane, http: HttpServer, shards: AbstractAsyncContextManager[None]) -> None:
     signalled, settings = asyncio.Event(), plane.settings
-    _on_signals(_exit_at_once)  # A load cannot be interrupted, and nothing has been written yet.
+    _on_signals(_exit_at_once)  # A load cannot be interrupted, and a server that is not ready has nothing to drain.
     async with AsyncExitStack() as transports:
         await transports.enter_async_context(http.serving(plane))
         if settings.grpc_port is not None:

@@ -4,6 +4,7 @@ import contextlib
 import signal
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -125,3 +126,10 @@ def serve(**flags: Any) -> None:
             run_server(Settings(**flags, cluster=cluster))
     except StartupError as error:
         raise click.ClickException(str(error)) from None
+
+
+def settings_for_folder(models: Path) -> Settings:
+    """Return what a server of this folder would have, on the CPU, and with neither a data folder nor a cluster."""
+    flags = serve.make_context("serve", ["--models", str(models), "--backend", NATIVE.name]).params
+    own = {name: value for name, value in flags.items() if name not in _CLUSTER_FLAGS}
+    return replace(Settings(**own), data=None)

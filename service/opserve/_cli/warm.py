@@ -4,11 +4,13 @@ import itertools
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import click
 import numpy as np
 
+from opserve._cli.serve import settings_for_folder
 from opserve_kernels._api import DATATYPES, FP32, INT64, NAMES, OPS, DType, Op, OpError, call, find_op, set_thread_count
 from opserve_kernels._api.checks import SMALL_AND_VECTOR_SIZES, THREADED_BYTES, cases
 from opserve_kernels._api.compiling import (
@@ -49,6 +51,21 @@ def _typical_calls(op: Op, dtype: DType) -> Iterator[dict[str, Any]]:
         yield {**op.example, **{name: np.ones((128, 128), each) for name, each in types.items()}}
 
 
+def _warm_folder(models: Path) -> None:
+    """Load a folder as a server does, and run the same rehearsals."""
+    from opserve._dataplane.endpoints import Endpoints  # The other commands start faster without these.
+    from opserve._scheduler.scheduler import Scheduler
+    from opserve._store.store import Store
+    from opserve._tables.local import LocalTables
+
+    settings = settings_for_folder(models)
+    endpoints = Endpoints(settings, LocalTables(Store(settings, Scheduler(1, 0))))
+    endpoints.repository.load_all()
+    endpoints.warm_new_pipelines()
+    for name, version, _ in endpoints.repository.runnable_pipelines():
+        click.echo(f"{name}, version {version}")
+
+
 @click.command()
 @click.argument("names", nargs=-1, metavar="[OP]...")
 @click.option(
@@ -60,11 +77,14 @@ def _typical_calls(op: Op, dtype: DType) -> Iterator[dict[str, Any]]:
     show_default=True,
     help="A datatype to compile for. It may be repeated.",
 )
+@click.option(
+    "--models", type=click.Path(exists=True, path_type=Path), help="Compile what this folder's pipelines need."
+)
 @click.option("--portable", is_flag=True, help="Compile for x86-64-v3 and v4 into the package, as an image needs.")
-def warm(names: tuple[str, ...], datatypes: tuple[str, ...], portable: bool) -> None:
+def warm(names: tuple[str, ...], datatypes: tuple[str, ...], models: Path | None, portable: bool) -> None:
     """Compile the usual loops of every op, or of those named, so that no first request waits for them."""
     try:
-        chosen = [find_op(name).op for name in names] or list(OPS.values())
+        chosen = [find_op(name).op for name in names] if names or models else list(OPS.values())
     except OpError as error:
         raise click.ClickException(str(error)) from None
     compilers = {cpu: CompilerProcess(cpu, PORTABLE_FOLDER) for cpu in portable_cpus() if portable}
@@ -88,7 +108,9 @@ def warm(names: tuple[str, ...], datatypes: tuple[str, ...], portable: bool) -> 
             for arguments in _typical_calls(op, dtype):
                 with suppress(OpError):  # Some cases are meant to be refused.
                     call(op.name, **arguments)
-    if not names:
+    if models:
+        _warm_folder(models)
+    elif not names:
         (index := KeyIndex()).make_room(1, np.arange(0))
         index.find(np.arange(1 << 12))
     if not all(future.result() for future in pending):

@@ -132,3 +132,8 @@ class BackendChoice:
         out = self.run(bound, keep_on_device=True)["out"]
         bound.settle()
         return out
+
+    def rehearse(self, op: str, **arguments: Any) -> None:
+        """Run an op only so that its loops get compiled, if this choice of back ends can run it."""
+        with suppress(UnsupportedError):
+            self.run(self.check(bind(find_op(op), arguments), usable_memory()))

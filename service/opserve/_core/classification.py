@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from opserve._core.messages import Reply
+from opserve._core.unknowns import check_tensor_parameters
 from opserve_client._wire.tensors import BYTES, NAMES
 from opserve_kernels._api import (
     INTEGER,
@@ -15,7 +16,6 @@ from opserve_kernels._api import (
     Array,
     InvalidArgumentError,
     Parameter,
-    UnsupportedError,
     call,
     charge_memory,
     may_scan,
@@ -29,8 +29,7 @@ def class_counts(outputs: Mapping[str, Mapping[str, Any]]) -> dict[str, int]:
     """Read the parameters of a request's outputs, and return how many classes are wanted of each that asks for some."""
     counts: dict[str, int] = {}
     for name, parameters in outputs.items():
-        if parameters.get("shared_memory_region"):
-            raise UnsupportedError("this server does not offer the protocol's shared_memory_region parameter")
+        check_tensor_parameters("output", name, parameters)
         if (count := _COUNT.read(parameters.get(_COUNT.name) or 0)) < 0:
             raise InvalidArgumentError(f"classification must not be negative, but is {count}")
         counts |= {name: count} if count else {}

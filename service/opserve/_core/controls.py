@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from opserve._core.context import RequestContext
 from opserve._core.messages import Request
+from opserve._core.unknowns import check_content_type
 from opserve_kernels._api import BOOLEAN, FLOAT, INTEGER, Backend, InvalidArgumentError, Parameter, backend_named, show
 
 # The protocol reserves these, and Triton's prefix.
@@ -12,6 +13,7 @@ _IGNORED = frozenset({"sequence_id", "sequence_start", "sequence_end", "priority
 _NEVER = 1e15  # A timeout of this many microseconds is decades, and a longer one would overflow a timer.
 _IF_VERSION = Parameter("if_version", INTEGER, None, "")
 _TIMEOUT = Parameter("timeout", FLOAT, None, "")
+_UNTYPED = "opserve_untyped"
 _FUSE = Parameter("opserve_fuse", BOOLEAN, True, "")
 
 
@@ -20,6 +22,7 @@ class Controls(NamedTuple):
     out: str | None = None  # The result is to be stored as this resident tensor.
     if_version: int | None = None
     fuse: bool = True
+    untyped: tuple[str, ...] = ()  # These inputs were plain lists, so they take a model's datatypes.
 
 
 _NO_CONTROLS = Controls()
@@ -43,6 +46,12 @@ def expected_version(value: object) -> int | None:
     return version
 
 
+def _input_names(value: object) -> tuple[str, ...]:
+    if not (isinstance(value, list) and all(isinstance(name, str) for name in value)):
+        raise InvalidArgumentError(f"{_UNTYPED} must be a list of inputs' names, not {show(value)}")
+    return tuple(value)
+
+
 def split_controls(request: Request, context: RequestContext) -> tuple[Controls, dict[str, Any]]:
     """Return the controls and the parameters that are left, and give the context its deadline."""
     controls, rest = _NO_CONTROLS, {}
@@ -57,11 +66,15 @@ def split_controls(request: Request, context: RequestContext) -> tuple[Controls,
             controls = controls._replace(if_version=expected_version(value))
         elif name == _FUSE.name:
             controls = controls._replace(fuse=_FUSE.read(value))
+        elif name == _UNTYPED:
+            controls = controls._replace(untyped=_input_names(value))
         elif name == "timeout":
             _set_deadline(context, _TIMEOUT.read(value or 0))
         elif name.startswith("opserve_"):
             raise InvalidArgumentError(f"this release has no control {show(name)}")
-        elif name != "content_type" or resident_name(value) is not None:  # MLServer's clients name a codec with it.
+        elif name == "content_type" and resident_name(value) is None:  # MLServer's clients name a codec with it.
+            check_content_type(value)
+        else:
             rest[name] = value
     context.check_active()
     return controls, rest

@@ -5,7 +5,9 @@ from functools import partial
 
 from opserve._core.context import RequestContext
 from opserve._core.controls import resident_arguments, split_controls
+from opserve._core.fitting import fit_inputs
 from opserve._core.messages import Reply, Request
+from opserve._core.unknowns import check_spare_parameters
 from opserve._core.writes import versions_read
 from opserve._models.runnable import RunnableModel
 from opserve._models.signature import tensor_from_raw
@@ -32,7 +34,12 @@ def _check(model: RunnableModel, request: Request, context: RequestContext) -> t
         request.inputs = tensor_from_raw(model.declared.inputs, request.raw)
     wanted = request.chosen_outputs([port.name for port in model.outputs])
     # Any "@name" counts, so that one under a misspelt input name is reported.
-    return resident_arguments(request, parameters, parameters), wanted
+    references = resident_arguments(request, parameters, parameters)
+    ports = [*model.inputs, *model.optional_inputs]
+    if controls.untyped:
+        fit_inputs(request, controls.untyped, ((port.name, port) for port in ports))
+    check_spare_parameters(request, parameters.keys() - references.keys(), (port.name for port in ports))
+    return references, wanted
 
 
 async def run_model(

@@ -31,6 +31,9 @@ class Download(NamedTuple):
 class Request:
     inputs: dict[str, Array] = field(default_factory=dict)
     parameters: dict[str, Any] = field(default_factory=dict)
+    query_names: frozenset[str] = frozenset()  # These parameters came from the URL.
+    model_name: str | None = None  # A body may repeat what the URL says of its model.
+    model_version: str | None = None
     unnamed: Array | None = None  # A lone file goes to the first tensor argument that is not given otherwise.
     raw: memoryview | None = None  # A model with one input can be sent that tensor's bytes alone.
     outputs: Sequence[str] = ()  # If this is empty, all outputs are wanted.

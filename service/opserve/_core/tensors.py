@@ -79,6 +79,8 @@ async def put_tensor(store: Store, name: str, request: Request, context: Request
 
 
 def deletion_intent(name: str, is_table: bool, request: Request, context: RequestContext) -> WriteIntent:
+    if request.inputs or request.unnamed is not None or request.raw is not None:
+        raise InvalidArgumentError("a DELETE takes no tensor; to remove rows of a table, use its verb delete")
     write = write_intent(name, _controls(request, context), request, context, "delete", is_table=is_table)
     assert write is not None
     return write

@@ -3,12 +3,12 @@
 import asyncio
 import uuid
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Container, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from importlib.metadata import version
 from typing import Any, TypeAlias
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from opserve._core.context import RequestContext
 from opserve._core.inference import run_model
@@ -17,18 +17,33 @@ from opserve._core.ops import run_op
 from opserve._core.tensors import delete_whole, put_tensor
 from opserve._dataplane.metadata import describe_model, describe_op_as_model
 from opserve._dataplane.triton_form import as_config
+from opserve._dataplane.warmup import Warmup
 from opserve._errors import NotFoundError
+from opserve._formats.table_schema import Schema
 from opserve._names import OP_MODEL_PREFIX, stored_table_name, table_and_verb
 from opserve._observe.statistics import Statistics
 from opserve._pipelines.execution import PipelineCall, check_saved, check_sent, run_pipeline
+from opserve._pipelines.linking import Program
+from opserve._pipelines.programs import Usage
+from opserve._pipelines.rehearsal import pipeline_rehearsal
 from opserve._pipelines.saved import SavedPipeline
 from opserve._pipelines.signature import linked, output_ports
+from opserve._repository.polling import Poller
 from opserve._repository.repository import Repository
 from opserve._settings import Settings
+from opserve._tables.rehearsal import table_rehearsal
 from opserve._tables.signatures import ports_of
-from opserve._tables.tables import HasSchema, Tables
+from opserve._tables.tables import Description, HasSchema, Tables
 from opserve._tables.verbs import Verb, find_verb
-from opserve_kernels._api import OpVariant, UnsupportedError, backend_named, find_op, show
+from opserve_kernels._api import (
+    InvalidArgumentError,
+    OpError,
+    OpVariant,
+    UnsupportedError,
+    backend_named,
+    find_op,
+    show,
+)
 
 Handler: TypeAlias = Callable[[Request, RequestContext], Awaitable[Reply]]
 _EXTENSIONS = [
@@ -67,6 +82,9 @@ class Endpoints:
         self.tables, self.store = tables, tables.store
         self._backend = backend_named(settings.backend)
         self.repository = Repository(settings, tables.store)
+        self.poller: Poller | None = None
+        self.warmup = Warmup(self._backend)
+        self._warm_pipelines: WeakSet[SavedPipeline] = WeakSet()
         self._op_statistics: defaultdict[str, Statistics] = defaultdict(Statistics)
         self._verb_statistics: WeakKeyDictionary[HasSchema, dict[str, Statistics]] = WeakKeyDictionary()
         self.server_metadata = {
@@ -94,22 +112,46 @@ class Endpoints:
         context.record.name = name
         return partial(self._infer, name, version)
 
+    def may_write(self, name: str, version: str | None, parameters: Container[str]) -> bool:
+        """Return whether a request to a model could change a tensor or a table."""
+        if found := _verb_behind(name, version):
+            return found[1].writes
+        if variant := _op_behind(name, version):
+            return "out" in parameters or (variant.mutates is not None and variant.mutates in parameters)
+        number, model = self.repository.find(name, version)
+        return isinstance(model, SavedPipeline) and self._program_of(name, number, model).write is not None
+
+    def _program_of(self, name: str, version: int, saved: SavedPipeline) -> Program:
+        usage = Usage(tuple(port.name for port in saved.inputs), False, (), fuse=True)
+        return self.repository.programs.saved(name, version, saved, usage).program
+
     async def _run_verb_as_model(self, name: str, handle: Handler, request: Request, context: RequestContext) -> Reply:
         context.record.statistics = await self._built_in_statistics(context, name, None)
         return await handle(request, context)
 
     async def _infer(self, name: str, version: str | None, request: Request, context: RequestContext) -> Reply:
         """Look the model up again, since it may have been reloaded while the body was read."""
-        programs, (number, model) = self.repository.programs, self.repository.find(name, version)
+        if request.model_name not in (None, name) and request.model_name in self.repository.names():
+            raise InvalidArgumentError(f"the URL names the model {name!r}, but the body {request.model_name!r}")
+        if version and request.model_version not in (None, version):
+            raise InvalidArgumentError(f"the URL names version {version}, but the body {show(request.model_version)}")
+        number, model = self.repository.find(name, version or request.model_version)
         if isinstance(model, SavedPipeline):
-            context.record.statistics = model.statistics
-            reply = await self._pipeline(partial(check_saved, programs, name, number, model), request, context)
+            reply = await self.saved_pipeline(name, number, model, request, context)
         else:
             reply = await run_model(self.store, name, number, model, request, context)
         if request.class_counts:
             reply.labels, triton = model.labels, model.configuration.triton
             reply.has_batch_axis = None if triton is None else triton.max_batch_size > 0
         return reply
+
+    async def saved_pipeline(
+        self, name: str, version: int, saved: SavedPipeline, request: Request, context: RequestContext
+    ) -> Reply:
+        context.record.name = name
+        context.record.statistics = saved.statistics
+        check = partial(check_saved, self.repository.programs, name, version, saved)
+        return await self._pipeline(check, request, context)
 
     async def pipeline(self, request: Request, context: RequestContext) -> Reply:
         return await self._pipeline(partial(check_sent, self.repository.programs), request, context)
@@ -201,8 +243,39 @@ class Endpoints:
         context.check_may_write()
         for parameter in parameters:
             raise UnsupportedError(f"models load from the server's folder only, so {show(parameter)} is refused")
-        return await asyncio.to_thread(self.repository.load, name)
+        return await self._manage(self.repository.load, name)
 
-    async def unload_model(self, context: RequestContext, name: str) -> list[str]:
+    async def unload_model(self, context: RequestContext, name: str, parameters: Iterable[str]) -> list[str]:
         context.check_may_write()
-        return await asyncio.to_thread(self.repository.unload, name)
+        for parameter in parameters:
+            # Triton's dependents are the models that a load brought in with it, and here a load brings none.
+            if parameter != "unload_dependents":
+                raise UnsupportedError(f"an unload takes every version of one model, so {show(parameter)} is refused")
+        return await self._manage(self.repository.unload, name)
+
+    async def _manage(self, action: Callable[[str], list[str]], name: str) -> list[str]:
+        work = partial(action, name) if self.poller is None else partial(self.poller.do_on_request, action, name)
+        warnings = await asyncio.to_thread(work)
+        await asyncio.to_thread(self.warm_new_pipelines)
+        return warnings
+
+    def warm_new_pipelines(self) -> None:
+        """Compile the loops of the saved pipelines that have become able to run since the last call."""
+        for name, number, saved in self.repository.runnable_pipelines():
+            if saved not in self._warm_pipelines:
+                with suppress(OpError):  # One of its models has just been unloaded.
+                    program = self._program_of(name, number, saved)
+                    self.warmup.run(pipeline_rehearsal(program, saved, self.tables, self._backend))
+                    self._warm_pipelines.add(saved)
+
+    def table_rehearsals(self) -> Iterator[Callable[[], object]]:
+        for table in list(self.store.tables.values()):
+            yield from table_rehearsal(table.schema, self._backend)
+
+    async def create_table(self, context: RequestContext, name: str, schema: Schema) -> Description:
+        stored_name = stored_table_name(name)
+        was_here = stored_name in self.store.tables
+        description = await self.tables.create(stored_name, schema, context)
+        if stored_name in self.store.tables and not was_here:  # On a cluster, the shards hold it and do this.
+            self.warmup.run_soon(table_rehearsal(schema, self._backend))
+        return description

@@ -14,10 +14,10 @@ from threadpoolctl import threadpool_limits
 from opserve._core.classification import classified
 from opserve._core.context import LONG_TEXT_BYTES, RequestContext
 from opserve._core.messages import Reply, Request
+from opserve._dataplane.compilers import Compilers
 from opserve._dataplane.endpoints import Endpoints, Handler
 from opserve._dataplane.keys import Authenticator
 from opserve._dataplane.refusals import Refusal, refusal_for
-from opserve._dataplane.warmup import Warmup
 from opserve._disk.epoch import EPOCH_HEADER
 from opserve._errors import OverloadedError, StartupError
 from opserve._observe.logs import RequestLog
@@ -38,7 +38,7 @@ from opserve_kernels._api import (
     set_thread_count,
     spinning_thread_count,
 )
-from opserve_kernels._api.compiling import CompilerProcess, compile_with
+from opserve_kernels._api.compiling import compile_with
 
 T = TypeVar("T")
 _log = logging.getLogger("opserve")
@@ -83,11 +83,11 @@ async def exchange(
 class DataPlane:
     def __init__(self, settings: Settings, make_tables: Callable[[Store], Tables] = LocalTables) -> None:
         tune_malloc()
-        compile_with(CompilerProcess().submit)
+        compile_with(Compilers().submit)
         set_thread_count(settings.threads)
         threadpool_limits(spinning_thread_count())  # NumPy's matmul would otherwise use every core of the host.
         try:
-            backend = backend_named(settings.backend)
+            backend_named(settings.backend)
         except UnsupportedError as error:
             raise StartupError(str(error)) from None
         self.settings, self.is_stopping, self._in_flight = settings, False, 0
@@ -96,7 +96,8 @@ class DataPlane:
         self.epoch = store.folder.epoch if store.folder else None
         self.endpoints = Endpoints(settings, make_tables(store))
         self._authenticator, self._request_log = Authenticator(settings), RequestLog(settings)
-        self._warmup, self._loaded = Warmup(backend), asyncio.Event()
+        self._warmup, self._loaded = self.endpoints.warmup, asyncio.Event()
+        self._is_warm = False
         self._polling: asyncio.Task[None] | None = None
         self.metrics = Metrics(
             self.endpoints.repository.statistics,
@@ -116,7 +117,8 @@ class DataPlane:
 
     @property
     def is_ready(self) -> bool:
-        return self.is_live and self.endpoints.repository.is_ready and not (self.is_stopping or self._warmup.failed)
+        has_started = self._is_warm and self.endpoints.repository.is_ready
+        return self.is_live and has_started and not (self.is_stopping or self._warmup.failed)
 
     async def serve(self, call: Call) -> None:
         record, account, bug, accepted = call.record, MemoryAccount(self._store.budget), None, False
@@ -148,17 +150,25 @@ class DataPlane:
         self._request_log.write(record, seconds, bug)
 
     async def start(self) -> None:
-        """Load the models. Meanwhile probes are answered, and other requests wait."""
+        """Load the models, and compile what they and the tables need. Other requests than probes wait for the load."""
         settings, repository = self.settings, self.endpoints.repository
         if settings.models and settings.poll_seconds:
             poller = await asyncio.to_thread(Poller, repository, settings.models.absolute())
+            self.endpoints.poller = poller
             self._polling = asyncio.create_task(self._keep_polling(poller))
         await asyncio.to_thread(repository.load_all)
         self._loaded.set()
-        if not settings.is_shard:  # A shard runs few of the ops.
-            self._warmup.start()
         if self._store.checkpointer:
             self._store.checkpointer.start()
+        if settings.is_shard:  # Its fronts are waiting for it, and it runs few of the ops.
+            self._warmup.run_soon(self.endpoints.table_rehearsals())
+        else:
+            await asyncio.gather(
+                asyncio.to_thread(self.endpoints.warm_new_pipelines),
+                asyncio.to_thread(self._warmup.run, self.endpoints.table_rehearsals()),
+            )
+            self._warmup.start_on_every_op()
+        self._is_warm = True
 
     async def _keep_polling(self, poller: Poller) -> None:
         await self._loaded.wait()
@@ -166,6 +176,7 @@ class DataPlane:
             await asyncio.sleep(self.settings.poll_seconds)
             try:
                 await asyncio.to_thread(poller.poll)
+                await asyncio.to_thread(self.endpoints.warm_new_pipelines)
             except OSError as error:  # The folder changed while it was being read.
                 _log.warning("the models folder could not be read, and will be tried again: %r", error)
 

@@ -9,7 +9,7 @@ from google.protobuf import json_format
 from opserve._core.context import RequestContext
 from opserve._dataplane.plane import DataPlane
 from opserve._errors import NotFoundError
-from opserve_kernels._api import OpError, show
+from opserve_kernels._api import OpError, UnsupportedError, show
 
 INFERENCE, HEALTH = "inference.GRPCInferenceService", "grpc.health.v1.Health"
 Json = dict[str, Any]
@@ -27,6 +27,10 @@ class Handlers(NamedTuple):
     @property
     def _model(self) -> tuple[str, str | None]:
         return self.request.name, self.request.version or None
+
+    def _check_repository(self) -> None:
+        if self.request.repository_name:
+            raise UnsupportedError("this server has one models folder, so repository_name must be empty")
 
     async def live(self) -> Json:
         return {"live": self.plane.is_live}
@@ -60,14 +64,17 @@ class Handlers(NamedTuple):
         return {"model_stats": await self.plane.endpoints.model_statistics(self.context, name or None, version)}
 
     async def repository_index(self) -> Json:
+        self._check_repository()
         return {"models": await self.plane.endpoints.repository_index(self.request.ready)}
 
     async def load_model(self) -> Json:
+        self._check_repository()
         await self.plane.endpoints.load_model(self.context, self.request.model_name, self.request.parameters)
         return {}
 
     async def unload_model(self) -> Json:
-        await self.plane.endpoints.unload_model(self.context, self.request.model_name)
+        self._check_repository()
+        await self.plane.endpoints.unload_model(self.context, self.request.model_name, self.request.parameters)
         return {}
 
 

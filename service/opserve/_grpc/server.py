@@ -7,8 +7,8 @@ import grpc
 
 from opserve._dataplane.plane import DataPlane
 from opserve._errors import StartupError
+from opserve._grpc.intake import largest_message
 from opserve._grpc.service import handlers
-from opserve._grpc.tensors import MAX_MESSAGE_BYTES
 from opserve._settings import Settings
 
 _CLOSING_SECONDS = 1  # Streams that are still open after the drain are idle.
@@ -17,9 +17,7 @@ _CLOSING_SECONDS = 1  # Streams that are still open after the drain are idle.
 def _options(settings: Settings) -> dict[str, int]:
     stall_ms = round(settings.stall_seconds * 1000)
     return {
-        "grpc.max_receive_message_length": min(
-            settings.max_request_bytes, settings.max_memory_bytes, MAX_MESSAGE_BYTES
-        ),
+        "grpc.max_receive_message_length": largest_message(settings),
         "grpc.max_allowed_incoming_connections": min(settings.max_connections, 2**31 - 1),
         "grpc.server_handshake_timeout_ms": stall_ms,
         "grpc.keepalive_time_ms": max(stall_ms, 10_000),  # A peer that has vanished then counts as having left.

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import grpc
 
@@ -14,7 +14,9 @@ from opserve._dataplane.refusals import Refusal
 from opserve._errors import RequestCancelledError
 from opserve._formats.protocol import message_class, service_named
 from opserve._grpc.call import GrpcCall, details_of
+from opserve._grpc.intake import Intake, read_message
 from opserve._grpc.methods import HEALTH, INFERENCE, METHODS, Handlers, as_message, serving_status
+from opserve._grpc.ordering import Order, Place
 from opserve._grpc.tensors import decode, encode, parse, parse_request
 from opserve_kernels._api import TooLargeError
 
@@ -22,20 +24,27 @@ _MAX_CONTROL_BYTES = 1 << 16
 _MAX_PIPELINED = 32  # So many of a stream's requests may be under way, so that they can share a batch.
 _WATCH_SECONDS = 0.25
 _MODEL = ("model", "")
+_SMALL_MESSAGE_BYTES = 1 << 20
+_BYTES_PER_STALL = 1 << 24
 
 
-async def _read(call: GrpcCall) -> bytes:
-    try:
-        data = await call.rpc.read()
-    except grpc.aio.BaseError:
-        data = grpc.aio.EOF
-    if data is grpc.aio.EOF:
+class _Intakes(NamedTuple):
+    """Each kind of call has its own turns, so that neither a probe nor an idle stream waits with the uploads."""
+
+    inference: Intake
+    streams: Intake
+    control: Intake
+
+
+async def _read(call: GrpcCall, intake: Intake) -> bytes:
+    data = await intake.read(call.rpc)
+    if data is None:
         raise RequestCancelledError("the call ended, or was over --max-request-bytes, before its message came")
-    return bytes(data)
+    return data
 
 
-async def _control(method: Any, call: GrpcCall, context: RequestContext) -> bytes:
-    call.record.received = len(data := await _read(call))
+async def _control(method: Any, intake: Intake, call: GrpcCall, context: RequestContext) -> bytes:
+    call.record.received = len(data := await _read(call, intake))
     if len(data) > _MAX_CONTROL_BYTES:
         raise TooLargeError(f"the message has {len(data)} bytes; the limit is {_MAX_CONTROL_BYTES}")
     request = parse(message_class(method.input_type.full_name), data)
@@ -43,18 +52,24 @@ async def _control(method: Any, call: GrpcCall, context: RequestContext) -> byte
     return as_message(message_class(method.output_type.full_name), members)
 
 
-async def _infer(streamed: bytes | None, call: GrpcCall, context: RequestContext) -> bytes:
-    call.record.received = len(data := await _read(call) if streamed is None else streamed)
+async def _infer(source: Intake | bytes, place: Place | None, call: GrpcCall, context: RequestContext) -> bytes:
+    """Answer the call's one message, or a message of a stream that has been read already."""
+    is_streamed = isinstance(source, bytes)
+    data = source if isinstance(source, bytes) else await _read(call, source)
+    call.record.received = len(data)
     context.account.hold(len(data), "the message")
     message, raw = await context.compute(partial(parse_request, data))
     call.message_id = message.id
 
     def decoded() -> tuple[Request, Any]:
         request = decode(message, raw)
-        request.idempotency_key = call.headers.get("idempotency-key") if streamed is None else None
-        return request, partial(encode, message.id, streamed is not None)
+        request.idempotency_key = None if is_streamed else call.headers.get("idempotency-key")
+        return request, partial(encode, message.id, is_streamed)
 
     handle = call.plane.endpoints.model(context, message.model_name, message.model_version or None)
+    if place is not None:
+        writes = call.plane.endpoints.may_write(message.model_name, message.model_version or None, message.parameters)
+        await place.wait_for_turn(writes, context)
     reply: bytes = await exchange(context, decoded, handle)
     return reply
 
@@ -66,18 +81,25 @@ async def _nothing(call: GrpcCall, context: RequestContext) -> bytes:
 class _Stream:
     """One call of ModelStreamInfer. Its requests run side by side, and are answered in order."""
 
-    def __init__(self, plane: DataPlane, path: str, rpc: Any) -> None:
+    def __init__(self, plane: DataPlane, path: str, rpc: Any, intake: Intake) -> None:
+        self._intake = intake
         self._new_call, self._plane, self._rpc = partial(GrpcCall, plane, rpc, path), plane, rpc
         self._calls: asyncio.Queue[GrpcCall | None] = asyncio.Queue()
         self._room = asyncio.Semaphore(_MAX_PIPELINED)
 
     async def _read_requests(self) -> None:
-        try:
-            while await self._room.acquire() and (data := await self._rpc.read()) is not grpc.aio.EOF:
-                self._calls.put_nowait(self._new_call(_MODEL, partial(_infer, data)))
-                del data
-        except grpc.aio.BaseError:
-            pass
+        order = Order()
+        may_be_large = True  # Idle streams would use up the turns, so one of small messages takes none.
+        while await self._room.acquire():
+            data = await (self._intake.read(self._rpc) if may_be_large else read_message(self._rpc))
+            if data is None:
+                break
+            may_be_large = len(data) > _SMALL_MESSAGE_BYTES
+            place = order.next_place()
+            call = self._new_call(_MODEL, partial(_infer, data, place))
+            call.outcome.add_done_callback(place.finish)
+            self._calls.put_nowait(call)
+            del data, call
         self._calls.put_nowait(None)
 
     async def _answer(self, call: GrpcCall) -> None:
@@ -87,7 +109,10 @@ class _Stream:
                     await call.abort(outcome)
                 failure = {"error_message": details_of(outcome), "infer_response": {"id": call.message_id}}
                 outcome = as_message(message_class("inference.ModelStreamInferResponse"), failure)
-            await self._rpc.write(outcome)
+            # gRPC shows no progress within a message, so a large one gets more time.
+            seconds = self._plane.settings.stall_seconds * (1 + len(outcome) / _BYTES_PER_STALL)
+            async with asyncio.timeout(seconds):
+                await self._rpc.write(outcome)
         finally:
             call.end()
 
@@ -95,12 +120,17 @@ class _Stream:
         opening = self._new_call(("other", ""), _nothing)  # A wrong key ends the stream, and not just one request.
         await opening.reply_or_abort()
         opening.end()
+        # If this went out with a reply that then stalled, gRPC would refuse to send the stream's status.
+        await self._rpc.send_initial_metadata(())
         reading = asyncio.create_task(self._read_requests())
         try:
             while call := await self._calls.get():
                 await self._answer(call)
                 self._room.release()
                 del call
+        except TimeoutError:
+            self._rpc.set_code(grpc.StatusCode.DEADLINE_EXCEEDED)
+            self._rpc.set_details("the stream's replies were not read within --stall-seconds")
         finally:
             reading.cancel()
             while not self._calls.empty():
@@ -119,11 +149,11 @@ async def _watch_health(plane: DataPlane, request: bytes, rpc: Any) -> AsyncIter
         await asyncio.sleep(_WATCH_SECONDS)
 
 
-def _handler(plane: DataPlane, method: Any) -> Any:
+def _handler(plane: DataPlane, method: Any, intakes: _Intakes) -> Any:
     path = f"/{method.containing_service.full_name}/{method.name}"
 
     async def stream(_: object, rpc: Any) -> None:
-        await _Stream(plane, path, rpc).run()
+        await _Stream(plane, path, rpc, intakes.streams).run()
 
     async def unary(_: object, rpc: Any) -> bytes:
         return await GrpcCall(plane, rpc, path, labels, work).reply_or_abort()
@@ -134,14 +164,17 @@ def _handler(plane: DataPlane, method: Any) -> Any:
         return grpc.stream_stream_rpc_method_handler(stream)
     is_inference = method.name == "ModelInfer"
     labels = _MODEL if is_inference else METHODS[method.name].labels
-    work = partial(_infer, None) if is_inference else partial(_control, method)
+    work = partial(_infer, intakes.inference, None) if is_inference else partial(_control, method, intakes.control)
     return grpc.stream_unary_rpc_method_handler(unary)
 
 
 def handlers(plane: DataPlane) -> list[Any]:
+    settings = plane.settings
+    long_turn, short_turn = settings.stall_seconds / 15, settings.stall_seconds / 60  # By default, 2 s and 0.5 s.
+    intakes = _Intakes(Intake(settings, long_turn), Intake(settings, short_turn), Intake(settings, short_turn))
     return [
         grpc.method_handlers_generic_handler(
-            name, {method.name: _handler(plane, method) for method in service_named(name).methods}
+            name, {method.name: _handler(plane, method, intakes) for method in service_named(name).methods}
         )
         for name in (INFERENCE, HEALTH)
     ]

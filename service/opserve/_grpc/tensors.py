@@ -9,6 +9,7 @@ from google.protobuf.message import DecodeError
 
 from opserve._core.classification import class_counts
 from opserve._core.messages import Reply, Request
+from opserve._core.unknowns import check_tensor_parameters
 from opserve._formats.npy import reserve_copy
 from opserve._formats.protocol import message_class
 from opserve._grpc.wire import MALFORMED, field, split_off
@@ -23,7 +24,7 @@ from opserve_client._wire.tensors import (
     from_bytes,
     to_bytes,
 )
-from opserve_kernels._api import TEXT_COST, Array, DType, UnsupportedError, charge_memory, may_scan, show
+from opserve_kernels._api import TEXT_COST, Array, DType, charge_memory, may_scan, show
 
 MAX_MESSAGE_BYTES = 2**31 - 1
 _RAW_INPUTS, _RAW_OUTPUTS, _STREAMED_RESPONSE = 7, 6, 2
@@ -89,8 +90,7 @@ def decode(message: Any, raw: list[memoryview]) -> Request:
         raise WireError(f"there are {len(message.inputs)} inputs, but {len(raw)} raw_input_contents")
     request = Request(parameters=_values(message.parameters))
     for at, entry in enumerate(message.inputs):
-        if "shared_memory_region" in entry.parameters:
-            raise UnsupportedError("this server does not offer the protocol's shared_memory_region parameter")
+        check_tensor_parameters("input", entry.name, _values(entry.parameters))
         if entry.name in request.inputs:
             raise WireError(f"two inputs are named {show(entry.name)}")
         try:

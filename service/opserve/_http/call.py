@@ -12,6 +12,7 @@ from opserve._http.handlers import Handlers
 from opserve._http.request import HttpRequest
 from opserve._http.responses import error_reply
 from opserve._http.routes import find_route, methods_of
+from opserve._http.unread import check_headers, check_no_query, check_path
 from opserve_kernels._api import show
 
 
@@ -31,11 +32,16 @@ class HttpCall:
         request = self._request
         if not self._has_place and self.record.kind != "probe":
             raise OverloadedError(f"the server has its {self._connections.limit} connections; see --max-connections")
+        check_path(request.encoded_path)
         if self._found is None:
             if methods_of(request.path):
                 raise MethodError(f"{show(request.path)} does not take {request.method}")
             raise NotFoundError(f"there is no route {show(request.path)}")
         (route, parameters), request.on_lost = self._found, context.cancel
+        if self.record.kind != "probe":
+            check_headers(request.method, request.headers)
+        if not route.reads_query:
+            check_no_query(request.path, request.query)
         if (reply := await route.handler(Handlers(self._plane, request, context), *parameters)) is not None:
             context.account.shrink_to(size := sum(map(len, reply.parts)))  # A slow reader keeps nothing else alive.
             request.start_reply(reply.status, reply.headers, size)

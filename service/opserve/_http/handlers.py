@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from opserve._core.context import RequestContext
 from opserve._core.messages import Download, Reply, Request
 from opserve._core.tensors import copy_tensor, describe_tensor, open_tensor
+from opserve._core.unknowns import refuse_unknown
 from opserve._dataplane.endpoints import Handler
 from opserve._dataplane.metadata import describe_op
 from opserve._dataplane.plane import DataPlane, exchange
@@ -131,7 +132,7 @@ class Handlers(NamedTuple):
     async def make_table(self, name: str) -> Encoded:
         self.context.check_may_write()
         schema = read_schema(await self._control_json())
-        return json_reply(await self.plane.endpoints.tables.create(stored_table_name(name), schema, self.context))
+        return json_reply(await self.plane.endpoints.create_table(self.context, name, schema))
 
     async def drop_table(self, name: str) -> Encoded:
         return await self._with_tensors(self.plane.endpoints.table_drop(self.context, name))
@@ -179,17 +180,23 @@ class Handlers(NamedTuple):
     async def _control_json(self) -> dict[str, Any]:
         return await read_control_json(self.http, self.context.account)
 
+    async def _only_member(self, name: str) -> dict[str, Any]:
+        body = await self._control_json()
+        refuse_unknown("this route's body", "member", body, [name])
+        return body
+
     async def repository_index(self) -> Encoded:
-        ready_only = _READY_ONLY.read((await self._control_json()).get("ready") or False)
+        ready_only = _READY_ONLY.read((await self._only_member("ready")).get("ready") or False)
         return json_reply(await self.plane.endpoints.repository_index(ready_only))
 
     async def load_model(self, name: str) -> Encoded:
-        warnings = await self.plane.endpoints.load_model(self.context, name, parameters_of(await self._control_json()))
+        parameters = parameters_of(await self._only_member("parameters"))
+        warnings = await self.plane.endpoints.load_model(self.context, name, parameters)
         return json_reply({"warnings": warnings} if warnings else {})
 
     async def unload_model(self, name: str) -> Encoded:
-        await self._control_json()
-        warnings = await self.plane.endpoints.unload_model(self.context, name)
+        parameters = parameters_of(await self._only_member("parameters"))
+        warnings = await self.plane.endpoints.unload_model(self.context, name, parameters)
         return json_reply({"warnings": warnings} if warnings else {})
 
     async def server_metadata(self) -> Encoded:

@@ -22,7 +22,8 @@ class HttpRequest:
     def __init__(self, connection: "Connection", method: str, url: bytes, headers: dict[str, str], keep_alive: bool):
         parts = httptools.parse_url(url)
         self.connection, self.method, self.headers, self.keep_alive = connection, method, headers, keep_alive
-        self.raw_path, self.query = unquote((parts.path or b"/").decode("ascii")), parts.query or b""
+        self.encoded_path, self.query = parts.path or b"/", parts.query or b""
+        self.raw_path = unquote(self.encoded_path.decode("ascii"))
         self.path = self.raw_path.removesuffix("/") or "/"  # Stock clients would treat a redirect as a failure.
         self.record = RequestRecord(headers.get("x-request-id"), connection.peer, method, self.path)
         self.unread, self.more_body = b"", True  # The connection adds to the first, and clears the second.

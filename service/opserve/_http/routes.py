@@ -23,6 +23,11 @@ class Route(NamedTuple):
     needs_key: bool = True
     body: type[Document] | None = None  # A route that takes plain JSON takes this document.
 
+    @property
+    def reads_query(self) -> bool:
+        """Return whether the route's query holds arguments, as it does wherever the body is an inference request."""
+        return self.takes_tensors or self.method == "DELETE" or self.handler in (Handlers.run_op, Handlers.run_verb)
+
 
 @cache
 def _document() -> Encoded:
@@ -44,7 +49,7 @@ ROUTES = [
     Route("POST", "/v2/ops/{op}", Handlers.run_op, None, ("op", "")),  # The document has a path for each op instead.
     Route("POST", "/v2/pipeline", Handlers.run_pipeline, "pipelines", ("pipeline", ""), True),
     Route("POST", "/v1/embeddings", Handlers.embeddings, "text", ("model", ""), body=v1.Embeddings),
-    Route("POST", "/v1/rerank", Handlers.rerank, "text", ("model", ""), body=v1.Rerank),
+    *(Route("POST", f"/{api}/rerank", Handlers.rerank, "text", ("model", ""), body=v1.Rerank) for api in ("v1", "v2")),
     Route("GET", "/v1/models", Handlers.list_text_models, "text"),
     Route("GET", "/v1/models/{name}", Handlers.text_model, "text"),
     Route("GET", "/v2/ops", Handlers.list_ops, "catalogue"),

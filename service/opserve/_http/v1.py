@@ -22,27 +22,53 @@ from opserve._formats.request_json import parse_request_json
 from opserve._http.bodies.encode import JSON, Encoded
 from opserve._http.responses import json_reply
 from opserve._models.tokenizer import check_text_size
-from opserve._pipelines.saved import SavedPipeline
+from opserve._pipelines.saved import LOGITS, SavedPipeline
 from opserve._repository.repository import Model, Repository
 from opserve_client._wire.tensors import BYTES, UnrepresentableError
-from opserve_kernels._api import FP32, TEXT_COST, Array, InvalidArgumentError, call, charge_memory, may_scan, show
+from opserve_kernels._api import (
+    FP32,
+    TEXT_COST,
+    Array,
+    InvalidArgumentError,
+    UnsupportedError,
+    call,
+    charge_memory,
+    may_scan,
+    show,
+)
 
 MAX_TEXTS = 4096
 _BATCH = 32  # A run's memory grows with its rows and the square of its longest text, so long lists go in parts.
 _BYTES_PER_NUMBER = 50
+_NOTES = ("user", "priority")  # Other servers' clients send these, and they change no answer.
+# Other servers have these options. Each is taken with the values that ask for what is done here anyway.
+_AS_DONE_HERE: dict[str, tuple[Any, ...]] = {
+    "truncate": (True, "END"),
+    "truncation": (True,),
+    "rank_fields": (["text"],),
+    "normalized": (True,),
+    "embedding_type": ("float",),
+    "late_chunking": (False,),
+    "add_special_tokens": (True,),
+    "max_chunks_per_doc": (1,),
+    "raw_scores": (False,),
+}
 
 
 def _listed(given: Any) -> Any:
     items = [given] if isinstance(given, str) else given
+    if isinstance(items, list) and items and isinstance(items[0], int | list):
+        raise ValueError(
+            "must be text, not token ids, which would be another tokenizer's;"
+            " give LangChain's OpenAIEmbeddings check_embedding_ctx_length=False"
+        )
     if isinstance(items, list) and not 0 < len(items) <= MAX_TEXTS:
         raise ValueError(f"must hold 1 to {MAX_TEXTS} texts, not {len(items)}")
-    if isinstance(items, list) and isinstance(items[0], int | list):
-        raise ValueError("must be text, not token ids, which would be another tokenizer's")
     return items
 
 
 def _texts_of_documents(given: Any) -> Any:
-    items = _listed(given)
+    items = given if given == [] else _listed(given)
     return [each.get("text") if isinstance(each, dict) else each for each in items] if type(items) is list else items
 
 
@@ -81,7 +107,7 @@ class _Task(Document):
     def inputs(self) -> dict[str, Array]: ...
 
     @abstractmethod
-    def reply(self, result: Array, tokens: int) -> Encoded: ...
+    def reply(self, outputs: dict[str, Array], tokens: int) -> Encoded: ...
 
 
 class Embeddings(_Task):
@@ -93,7 +119,8 @@ class Embeddings(_Task):
     def inputs(self) -> dict[str, Array]:
         return {"text": _column("input", self.input)}
 
-    def reply(self, result: Array, tokens: int) -> Encoded:
+    def reply(self, outputs: dict[str, Array], tokens: int) -> Encoded:
+        result = outputs[self.gives]
         if self.dimensions is not None and self.dimensions != result.shape[1]:
             if self.dimensions > result.shape[1]:
                 raise InvalidArgumentError(f"dimensions is {self.dimensions}, but the model gives {result.shape[1]}")
@@ -121,32 +148,43 @@ class Rerank(_Task):
         query = np.array([_encoded("query", self.query)] * len(self.documents), BYTES)
         return {"text": query, "text_pair": _column("documents", self.documents)}
 
-    def reply(self, result: Array, tokens: int) -> Encoded:
+    def reply(self, outputs: dict[str, Array], tokens: int) -> Encoded:
+        result = outputs[self.gives]
         _check_finite(result)
         may_scan(_BYTES_PER_NUMBER * TEXT_COST * result.size)
         results = [
             {"index": at, "relevance_score": float(result[at])}
             | ({"document": {"text": self.documents[at]}} if self.return_documents else {})
-            for at in np.argsort(-result, kind="stable")[: self.top_n or None].tolist()
+            for at in np.argsort(-outputs.get(LOGITS, result), kind="stable")[: self.top_n or None].tolist()
         ]
         return json_reply({"model": self.model, "results": results, "usage": {"total_tokens": tokens}})
 
 
+def _members_to_act_on(members: dict[str, Any]) -> dict[str, Any]:
+    kept = {}
+    for name, value in members.items():
+        if value is None or name in _NOTES:
+            continue
+        if name not in _AS_DONE_HERE:
+            kept[name] = value
+        elif value not in _AS_DONE_HERE[name]:
+            raise UnsupportedError(f"{name} can only be {json.dumps(_AS_DONE_HERE[name][0])} here, not {show(value)}")
+    return kept
+
+
 class _Translation:
-    """One request. Clients send members for other servers' features, so unknown ones are ignored."""
+    """One request, from its body through its pipeline to its reply."""
 
     def __init__(self, kind: type[_Task], endpoints: Endpoints) -> None:
         self._kind, self._endpoints = kind, endpoints
 
     def decode(self, body: memoryview) -> tuple[Request, Callable[[Reply], Encoded]]:
         may_scan(TEXT_COST * len(body))
-        members = parse_request_json(body).items()
-        known = {name: value for name, value in members if name in self._kind.model_fields and value is not None}
-        self._task = task = validate(self._kind, known, "the body")
+        self._task = task = validate(self._kind, _members_to_act_on(parse_request_json(body)), "the body")
         return Request(task.inputs(), text_bytes=len(body)), self._encode
 
     def _encode(self, reply: Reply) -> Encoded:
-        return self._task.reply(reply.outputs[self._task.gives], reply.parameters["tokens"])
+        return self._task.reply(reply.outputs, reply.parameters["tokens"])
 
     async def run(self, request: Request, context: RequestContext) -> Reply:
         task = self._task
@@ -156,8 +194,12 @@ class _Translation:
                 f"{show(task.model)} is no saved pipeline that takes BYTES {' and '.join(task.takes)}"
                 f" and gives {task.gives}; `opserve import` makes one"
             )
-        infer = self._endpoints.model(context, task.model, str(version))
-        wanted = [name for name in (task.gives, "tokens") if name in model.definition.outputs]
+        if not len(request.inputs["text"]):
+            return Reply("", "", {task.gives: np.zeros(0, FP32)}, {"tokens": 0})
+        if isinstance(task, Rerank):
+            model = model.with_logits
+        infer = partial(self._endpoints.saved_pipeline, task.model, version, model)
+        wanted = [name for name in (task.gives, LOGITS, "tokens") if name in model.definition.outputs]
         # Texts of like length share a part, so that little of it is padding.
         order, parts = np.argsort([*map(len, request.inputs[task.takes[-1]])], kind="stable"), []
         for rows in (order[at : at + _BATCH] for at in range(0, len(order), _BATCH)):
@@ -177,11 +219,13 @@ class _Translation:
             raise InvalidArgumentError(f"{task.model!r} must give tokens as integers")
 
     def _joined(self, parts: list[dict[str, Array]], order: Array) -> Reply:
-        results = [part[self._task.gives] for part in parts]
-        may_scan(4 * (nbytes := sum(each.nbytes for each in results)))
+        nbytes = sum(part[self._task.gives].nbytes for part in parts)
+        may_scan(4 * nbytes)
         charge_memory(2 * nbytes)
         tokens = sum(int(part["tokens"].sum()) for part in parts if "tokens" in part)
-        return Reply("", "", {self._task.gives: np.concatenate(results)[np.argsort(order)]}, {"tokens": tokens})
+        names = parts[0].keys() - {"tokens"}
+        outputs = {name: np.concatenate([part[name] for part in parts])[np.argsort(order)] for name in names}
+        return Reply("", "", outputs, {"tokens": tokens})
 
 
 async def answer(kind: type[_Task], endpoints: Endpoints, context: RequestContext, body: memoryview) -> Encoded:

@@ -7,6 +7,7 @@ import queue
 import sys
 import threading
 import time
+import traceback
 from datetime import UTC, datetime
 from typing import Any
 
@@ -16,6 +17,8 @@ from opserve._settings import Settings
 _MAX_WAITING_LINES = 10_000  # Further lines are dropped.
 _MAX_TEXT = 1000
 _SLOW_SECONDS = 1.0
+# Only errors with these codes have their messages logged. Any other may quote the caller's values.
+_ABOUT_THE_SERVER = ("overloaded", "storage_full", "timeout", "disconnected", "internal")
 _log = logging.getLogger("opserve")
 
 
@@ -28,6 +31,8 @@ class _Lines(logging.Formatter):
         when = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
         fields: dict[str, Any] = getattr(record, "fields", {})
         trace = {"traceback": self.formatException(record.exc_info)} if record.exc_info else {}
+        if frames := getattr(record, "frames", None):
+            trace = {"traceback": frames}
         if self._as_json:
             return json.dumps(
                 {"time": when, "level": record.levelname, "message": record.getMessage()} | fields | trace
@@ -69,6 +74,12 @@ def start_logging(log_format: str) -> None:
     _log.setLevel(logging.INFO)
 
 
+def _frames_of(bug: Exception) -> str:
+    """Return a traceback without the error's message, which may quote what the caller sent."""
+    frames = "".join(traceback.format_tb(bug.__traceback__))
+    return f"Traceback (most recent call last):\n{frames}{type(bug).__name__}"
+
+
 class RequestLog:
     def __init__(self, settings: Settings) -> None:
         self._logs_all = settings.log_format == "json" if settings.access_log is None else settings.access_log
@@ -94,5 +105,8 @@ class RequestLog:
             "sent": record.sent,
         }
         if record.code:
-            fields |= {"code": record.code, "error": self._without_keys(record.error)}
-        _log.log(logging.ERROR if bug else logging.INFO, "request", exc_info=bug, extra={"fields": fields})
+            fields["code"] = record.code
+        if record.code in _ABOUT_THE_SERVER:
+            fields["error"] = self._without_keys(record.error)
+        extra = {"fields": fields, "frames": bug and _frames_of(bug)}
+        _log.log(logging.ERROR if bug else logging.INFO, "request", extra=extra)

@@ -5,7 +5,7 @@ from collections import Counter
 from functools import cached_property
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, StrictBool, field_validator, model_validator
 
 from opserve._formats.documents import Document, validate
 from opserve._models.signature import Port
@@ -22,13 +22,15 @@ class InputDefinition(Document):
     name: str
     datatype: Any
     shape: Any
+    optional: StrictBool = False
 
     @cached_property
     def port(self) -> Port:
         shape = _SHAPE.read(self.shape)
         if any(size < -1 for size in shape):
             raise ValueError(f"shape must hold sizes, or -1 for any, not {list(shape)}")
-        return Port(self.name, datatype_named(self.datatype), tuple(None if size < 0 else size for size in shape))
+        sizes = tuple(None if size < 0 else size for size in shape)
+        return Port(self.name, datatype_named(self.datatype), sizes, self.optional)
 
     @model_validator(mode="after")
     def _check_port(self) -> Self:

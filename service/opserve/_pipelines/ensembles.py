@@ -36,13 +36,15 @@ def as_pipeline(configuration: Configuration) -> dict[str, Any]:
     except CycleError as error:
         raise ValueError(f"the ensemble's steps form a cycle: {', '.join(error.args[1])}") from None
     return {
-        "inputs": [
-            {"name": entry.name, "datatype": datatype_of(entry), "shape": [*configuration.batch_axes, *entry.dims]}
-            for entry in config.input
-        ],
+        "inputs": [_input(entry, configuration) for entry in config.input],
         "steps": [_step(name, steps[name], references) for name in order],
         "outputs": {entry.name: references[entry.name] for entry in config.output},
     }
+
+
+def _input(entry: Any, configuration: Configuration) -> dict[str, Any]:
+    shape = [*configuration.batch_axes, *entry.dims]
+    return {"name": entry.name, "datatype": datatype_of(entry), "shape": shape, "optional": entry.optional}
 
 
 def _step(name: str, step: Any, references: dict[str, str]) -> dict[str, Any]:

@@ -9,7 +9,9 @@ import numpy as np
 from opserve._core.backends import BackendChoice
 from opserve._core.context import LONG_TEXT_BYTES, RequestContext
 from opserve._core.controls import Controls, resident_arguments, resident_name, split_controls
+from opserve._core.fitting import fit_inputs
 from opserve._core.messages import Reply, Request
+from opserve._core.unknowns import check_spare_parameters
 from opserve._core.writes import versions_read, write_intent, write_result
 from opserve._models.signature import tensor_from_raw
 from opserve._pipelines.linking import Program, in_step
@@ -47,6 +49,8 @@ def _check(
     usage = Usage((*request.inputs, *references), request.unnamed is not None, tuple(request.outputs), controls.fuse)
     program, meaning = link(usage)
     request.assign_unnamed(list(program.inputs))
+    if controls.untyped:
+        fit_inputs(request, controls.untyped, program.input_ports())
     if program.saved_bytes > LONG_TEXT_BYTES:
         context.may_use_loop = False
     if (target := program.write) and target.if_version is not None:
@@ -77,8 +81,11 @@ def check_saved(
 ) -> PipelineCall:
     if request.raw is not None:
         request.inputs = tensor_from_raw(saved.inputs, request.raw)
+    controls, parameters = split_controls(request, context)
+    spare = (each for each, value in parameters.items() if resident_name(value) is None)
+    check_spare_parameters(request, spare, saved.argument_names())
     link = partial(programs.saved, name, version, saved)
-    return _check(request, context, *split_controls(request, context), link, Reply(name, str(version), {}, {}))
+    return _check(request, context, controls, parameters, link, Reply(name, str(version), {}, {}))
 
 
 async def run_pipeline(

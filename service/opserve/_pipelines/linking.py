@@ -1,14 +1,14 @@
 """Resolves a definition's names into one flat list of steps over numbered slots. Saved pipelines are inlined."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from opserve._core.controls import expected_version, out_name, resident_name
 from opserve._core.writes import written_name
 from opserve._models.runnable import RunnableModel
-from opserve._models.signature import check_inputs
+from opserve._models.signature import Port, check_inputs
 from opserve._names import OP_MODEL_PREFIX, check_tensor_name, stored_table_name, table_and_verb
 from opserve._pipelines.definition import MAX_STEPS, Definition, StepDefinition
 from opserve._pipelines.saved import SavedPipeline
@@ -61,6 +61,14 @@ class Program:
         """Return the stored name of each step's table."""
         return [step.table for step in self.steps if isinstance(step, TableStep)]
 
+    def input_ports(self) -> Iterator[tuple[str, Port]]:
+        """Yield the name of an input with each port, of a model or of a saved pipeline, that it goes straight to."""
+        names = {slot: name for name, slot in self.inputs.items()}
+        for step in self.steps:
+            for port in step.ports if isinstance(step, ModelStep | SignatureStep) else ():
+                if port.name in step.operands and step.operands[port.name] in names:
+                    yield names[step.operands[port.name]], port
+
     @property
     def writes_blindly(self) -> bool:
         """Return whether the last step updates rows of a tensor that nothing else reads, not even as its result."""
@@ -74,6 +82,14 @@ class Program:
 
 def in_step(label: str, error: OpError) -> OpError:
     return type(error)(f"{label}: {error}") if label else error
+
+
+def _without(step: StepDefinition, references: Sequence[str]) -> StepDefinition:
+    """Return a step without the arguments that refer to optional inputs which were left out."""
+    if not references:
+        return step
+    args = {name: value for name, value in step.args.items() if value not in references}
+    return step.model_copy(update={"args": args})
 
 
 class _Scope:
@@ -138,7 +154,9 @@ class _Linker:
             check_inputs(definition.ports, dict.fromkeys(inputs))
             self.program.steps.append(SignatureStep(label, inputs, {}, definition.ports))
         scope = _Scope(inputs, self._slots)
-        for step in definition.steps:
+        left_out = [f"${port.name}" for port in definition.ports or () if port.name not in inputs]
+        for written in definition.steps:
+            step = _without(written, left_out)
             try:
                 if step.name in scope.steps or step.name in inputs:
                     raise InvalidArgumentError("an input or an earlier step has the same name")

@@ -146,9 +146,13 @@ class ModelStep(Step):
     model: RunnableModel
     wanted: Sequence[str] = ()  # These are the outputs that something reads.
 
+    @property
+    def ports(self) -> Sequence[Port]:
+        return [*self.model.inputs, *self.model.optional_inputs]
+
     def plan(self, known: Mapping[str, Known], planning: Planning) -> Mapping[str, TensorSpec]:
         inputs, goes_by_config = self.model.declared.to_model(known)
-        check_inputs([*self.model.inputs, *self.model.optional_inputs], inputs)
+        check_inputs(self.ports, inputs)
         outputs = planning.model_outputs(self.model, inputs)
         return self.model.declared.from_model(outputs) if goes_by_config else outputs
 

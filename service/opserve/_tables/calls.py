@@ -5,6 +5,7 @@ from typing import Any
 from opserve._core.context import RequestContext
 from opserve._core.controls import resident_arguments, resident_name, split_controls
 from opserve._core.messages import Request
+from opserve._core.unknowns import refuse_unknown
 from opserve._core.writes import write_intent
 from opserve._store.transaction import Transaction
 from opserve._tables.filters import references_in
@@ -28,6 +29,7 @@ class VerbCall:
         self.backend = controls.backend
         request.assign_unnamed(verb.tensors)
         parameters = with_flat_columns(verb, parameters)
+        refuse_unknown(verb.name, "argument", (name for name in parameters if name.startswith(("$", "@"))))
         self.references = resident_arguments(request, parameters, filter(verb.is_tensor, parameters))
         self._arguments = parameters | request.inputs
         for reference in references_in(self._arguments.get("filter")):

@@ -7,10 +7,11 @@ import numpy as np
 
 from opserve._core.backends import BackendChoice, Waiting
 from opserve._core.context import RequestContext
+from opserve._core.fitting import fitted
 from opserve._core.searches import NEAREST
 from opserve._errors import NotFoundError
 from opserve._formats.table_schema import KEY, Schema
-from opserve._tables.columns import as_keys, check_column, chosen_column, fitted, value_columns
+from opserve._tables.columns import as_keys, check_column, chosen_column, value_columns
 from opserve._tables.filters import passing_rows
 from opserve._tables.source import Source
 from opserve._tables.tables import Invocation

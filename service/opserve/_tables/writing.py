@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from opserve._core.fitting import fitted
 from opserve._formats.table_schema import Schema
 from opserve._store.table import KeyedWrite
-from opserve._tables.columns import as_keys, check_column, fitted, value_columns
+from opserve._tables.columns import as_keys, check_column, value_columns
 from opserve._tables.verbs import COLUMN_PREFIX, Verb
 from opserve_kernels._api import NAMES, OPS, Array, InvalidArgumentError, empty, may_scan
 

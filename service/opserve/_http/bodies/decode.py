@@ -27,7 +27,7 @@ _OTHER_FILES = {
     b"PK\x03\x04": "a .npz or zip file; send one .npy file, or a multipart form of them",
     b"\x1f\x8b": "compressed with gzip; say so with the header Content-Encoding: gzip",
 }
-# Formats that `decode_image` refuses are among these, so that the refusal names the cause.
+# HEIC and other files that start as AVIF does are among these, so that `decode_image` can name the cause.
 _IMAGE = re.compile(rb"\xff\xd8\xff|\x89PNG|RIFF....WEBP|GIF8[79]a|II\*\0|MM\0\*|BM....\0\0\0\0|\0\0\0.ftyp", re.DOTALL)
 
 
@@ -69,6 +69,8 @@ def _from_protocol(body: memoryview, header_length: int | None) -> tuple[Request
     tensors = read_tensors(header.inputs, body, len(text), reserve_copy)
     request = Request(tensors, header.parameters.copy(), outputs=header.outputs, text_bytes=len(text))
     request.class_counts = header.class_counts
+    request.model_name = header.model_name
+    request.model_version = header.model_version or None
     return request, Preferences(False, False, header.binary_by_output, request_id)
 
 
@@ -90,6 +92,8 @@ def _from_form(body: memoryview, content_type: str) -> tuple[Request, Preference
             except WireError as error:
                 raise WireError(f"part {show(name)}: {error}") from None
         elif name == "pipeline":
+            if name in request.parameters:
+                raise WireError("two parts of the form are named 'pipeline'")
             request.parameters[name] = parse_request_json(content)
             request.text_bytes += len(content)
         elif _IMAGE.match(content) or name in images:  # Images with one name make a batch.
@@ -133,6 +137,7 @@ def decode(body: memoryview, headers: Mapping[str, str], query: bytes) -> tuple[
         for name in fields.keys() & request.parameters.keys():
             raise WireError(f"{show(name)} is given both in the query and in the body")
         request.parameters |= fields
+        request.query_names = frozenset(fields)
         request.text_bytes += len(query)
     if (binary := request.parameters.get(_BINARY_OUTPUT.name)) is not None:
         preferences.binary = _BINARY_OUTPUT.read(binary)

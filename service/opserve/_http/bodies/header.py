@@ -6,12 +6,14 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from opserve._core.classification import class_counts
+from opserve._core.unknowns import check_tensor_members, check_tensor_parameters
 from opserve._formats.request_json import parse_request_json
 from opserve_client._wire.messages import Description, descriptions, named_entries, parameters_of
 from opserve_client._wire.tensors import BYTES, Buffer, WireError
 from opserve_kernels._api import BOOLEAN, TEXT_COST, Parameter, may_scan, show, suggest
 
-_MEMBERS = ("id", "inputs", "outputs", "parameters", "model_name", "model_version", "pipeline")
+_NAMES = ("id", "model_name", "model_version")
+_MEMBERS = (*_NAMES, "inputs", "outputs", "parameters", "pipeline")
 _BINARY_DATA = Parameter("binary_data", BOOLEAN, False, "")
 _MAX_KEPT_BYTES = 1 << 10
 _LEADING_ID = re.compile(rb'\{ ?"id" ?: ?"([-\w]+)"')  # Triton's and KServe's clients write it first.
@@ -21,6 +23,8 @@ class Header(NamedTuple):
     """Many requests may share one of these, so nothing in it may be changed."""
 
     id: str | None
+    model_name: str | None
+    model_version: str | None
     inputs: list[Description]
     parameters: dict[str, Any]
     outputs: tuple[str, ...]
@@ -47,16 +51,29 @@ def _parse(text: Buffer) -> Header:
                 f"a request has no member {show(member)}; tensors go under inputs, and other arguments under parameters"
                 + suggest(member, _MEMBERS)
             )
-    if (request_id := members.get("id")) is not None and type(request_id) is not str:
-        raise WireError(f"id must be a string, not {show(request_id)}")
+    if type(members.get("model_version")) is int:
+        members["model_version"] = str(members["model_version"])
+    names = [members.get(member) for member in _NAMES]
+    for member, name in zip(_NAMES, names, strict=True):
+        if name is not None and type(name) is not str:
+            raise WireError(f"{member} must be a string, not {show(name)}")
+    for name, entry in named_entries(members, "inputs").items():
+        check_tensor_members("input", entry)
+        check_tensor_parameters("input", name, parameters_of(entry))
     outputs = named_entries(members, "outputs")
+    for entry in outputs.values():
+        check_tensor_members("output", entry)
     parameters, inputs = parameters_of(members), descriptions(members, "inputs")
     if "pipeline" in members:
+        if "pipeline" in parameters:
+            raise WireError("pipeline is given both as a member and as a parameter")
         parameters["pipeline"] = members["pipeline"]
     counts = class_counts({name: parameters_of(entry) for name, entry in outputs.items()})
     scanned = [each for each in inputs if each.dtype.kind in "Ob"]
     scan_bytes = sum((each.binary_size or 0) * (TEXT_COST if each.dtype == BYTES else 1) for each in scanned)
-    return Header(request_id, inputs, parameters, tuple(outputs), _binary_by_output(outputs), counts, scan_bytes)
+    request_id, model, version = names
+    binary = _binary_by_output(outputs)
+    return Header(request_id, model, version, inputs, parameters, tuple(outputs), binary, counts, scan_bytes)
 
 
 _parse_recent = lru_cache(maxsize=512)(_parse)

@@ -1,0 +1,64 @@
+"""The calls that a table's verbs will make, on made-up rows, so that their loops are compiled beforehand."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from opserve._core.backends import BackendChoice
+from opserve._core.fitting import fitted
+from opserve._core.searches import NEAREST
+from opserve._formats.table_schema import KEY, Schema
+from opserve_kernels._api import BOOL, FLOATS, FP32, FP64, INT64, INTEGERS, Backend, TensorSpec
+from opserve_kernels._api.tables import KeyIndex
+
+Calls: TypeAlias = Iterator[Callable[[], object]]
+_SIZES = (1 << 8, 1 << 20)  # A column of so many bytes takes the loops for one thread, and then those for several.
+_MAX_ROW_BYTES = 1 << 20
+_QUERY_COUNTS = (1, 2, 32)  # Searches that share a pass take other loops than a lone one.
+_COMPARISONS = ("greater_equal", "equal", "less_than", "greater_than", "less_equal", "not_equal")
+
+
+def _use_an_index(count: int) -> None:
+    index = KeyIndex()
+    index.make_room(1, np.arange(0))
+    index.find(np.arange(count))
+
+
+def _column(spec: TensorSpec, nbytes: int) -> Any:
+    return np.ones((max(nbytes // spec.nbytes, 2), *spec.shape), spec.dtype)
+
+
+def _reads(schema: Schema, nbytes: int, call: Callable[..., object]) -> Calls:
+    columns = [_column(spec, nbytes) for name, spec in schema.items() if name != KEY]
+    vectors = [x for x in columns if x.ndim == 2 and x.dtype in NEAREST.datatypes]
+    for x in vectors:
+        yield partial(call, "nearest", x=x, queries=np.ones((1, x.shape[1]), FP32), k=1)
+    for x in columns:
+        yield partial(call, "gather", x=x, indices=np.arange(len(x)))
+    for op in _COMPARISONS:
+        yield from (partial(call, op, x=x, y=1) for x in columns if x.ndim == 1)
+    yield partial(call, "logical_and", x=np.ones(nbytes, BOOL), y=np.ones(nbytes, BOOL))
+    for x in vectors:
+        for count in _QUERY_COUNTS:
+            for dtype in dict.fromkeys([FP32, x.dtype]):
+                yield partial(call, "nearest", x=x, queries=np.ones((count, x.shape[1]), dtype), k=1)
+        if x.dtype in FLOATS:
+            yield partial(call, "embedding_bag", x=x, indices=np.arange(len(x) // 2 * 2).reshape(-1, 2))
+
+
+def _writes(schema: Schema, nbytes: int) -> Calls:
+    for name, spec in schema.items():
+        given = [FP32, FP64] if spec.dtype in FLOATS else [INT64] if spec.dtype in INTEGERS else []
+        yield from (partial(fitted, name, np.ones(nbytes // 2, dtype), spec.dtype) for dtype in given)
+
+
+def table_rehearsal(schema: Schema, backend: Backend) -> Calls:
+    """Reads come first, since a new table's caller is about to have the loops for its writes compiled anyway."""
+    schema = {name: spec for name, spec in schema.items() if spec.nbytes <= _MAX_ROW_BYTES}
+    backends = BackendChoice(backend if backend.follows_the_data else None, backend).for_tables()
+    for nbytes in _SIZES:
+        yield from _reads(schema, nbytes, backends.rehearse)
+        yield partial(_use_an_index, nbytes // INT64.itemsize)
+        yield from _writes(schema, nbytes)
