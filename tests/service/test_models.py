@@ -48,7 +48,7 @@ def test_a_broken_model_is_reported(server):
     row = index(server)["broken", "1"]
     assert (row["state"], "Error parsing message" in row["reason"]) == ("UNAVAILABLE", True)
     assert ("broken", "1") not in index(server, {"ready": True})
-    assert server.infer("broken", x=X).is_error(404, "not_found", "INVALID_PROTOBUF")
+    assert server.infer("broken", x=X).is_error(404, "not_found", "Error parsing message")
 
 
 def test_inputs_are_checked(server):
