@@ -27,7 +27,7 @@ test-real-models: $(MODELS_VENV)/.libraries
 	$(MODELS_VENV)/bin/pytest tests/real_models/test_real_models.py $(ARGS)
 
 # The check makes these fail without a GPU, rather than skip. PyTorch pins NVIDIA's libraries, so it has its own venv.
-install_cuda = $(PYTHON) -m venv $(1) && $(1)/bin/python tools/install_cuda.py dev demo \
+install_cuda = $(PYTHON) -m venv $(1) && $(1)/bin/python tools/install_cuda.py dev \
 	&& $(1)/bin/opserve check --backend cuda is_empty && $(1)/bin/opserve check --backend ort-cuda is_empty
 
 test-cuda:
@@ -65,7 +65,7 @@ bench-store bench-pipelines: bench-%: $(VENV)/.server
 bench-cluster: $(VENV)/.dev
 	$(BIN)/python -m tools.isolated $(BIN)/python -m benchmarks.cluster $(ARGS)
 
-demo: $(VENV)/.demo
+demo: $(VENV)/.server
 	$(BIN)/python -m examples.nearest_sentence
 	$(BIN)/python -m examples.semantic_search
 
@@ -76,13 +76,13 @@ $(VENV)/.server: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) .
 	touch $@
 
-$(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/pip
-	$(INSTALL) '.[$*]'
+$(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) '.[dev]'
 	touch $@
 
 $(BENCH_VENV)/.peers: pyproject.toml constraints.txt benchmarks/requirements.txt
 	$(PYTHON) -m venv $(BENCH_VENV)
-	$(BENCH_VENV)/bin/pip install --quiet --constraint constraints.txt --editable '.[demo]' -r benchmarks/requirements.txt
+	$(BENCH_VENV)/bin/pip install --quiet --constraint constraints.txt --editable . -r benchmarks/requirements.txt
 	touch $@
 
 $(MODELS_VENV)/.libraries: pyproject.toml constraints.txt tests/real_models/requirements.txt

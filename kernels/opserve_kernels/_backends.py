@@ -7,7 +7,6 @@ from functools import cached_property
 from types import ModuleType
 from typing import Any
 
-from opserve_kernels._blocking import may_block
 from opserve_kernels._catalogue.declaration import Op
 from opserve_kernels._datatypes import EVERY, NAMES, ORDERED, DType
 from opserve_kernels._device import Device
@@ -15,9 +14,10 @@ from opserve_kernels._errors import InvalidArgumentError, UnsupportedError, show
 from opserve_kernels._forking import no_fork
 from opserve_kernels._search import Search
 
+THREADED_GRAPH_BYTES = 1 << 20  # ONNX Runtime gets all the threads for an op with this many bytes.
+
 
 def _imported(module: str) -> ModuleType:
-    may_block()
     with no_fork:
         return importlib.import_module(f"opserve_kernels.{module}")
 
@@ -30,7 +30,7 @@ class Backend:
     kernels_module: str  # This has `KERNELS`, and `search_together` if `nearest` is among them.
     datatypes: frozenset[DType]
     device_module: str | None = None  # This has `open_device`. Without it, the kernels run on the host.
-    may_refuse_late: bool = False  # Only an attempt shows whether it can run an op.
+    runs_graphs: bool = False  # It builds a graph for ONNX Runtime, so only an attempt shows whether it can run an op.
     adds_in_order: bool = True  # Updates of one position are added as a plain loop would add them.
     serves_tables: bool = False
     # As a default, it takes only ops whose data is resident or on its device. If it is named, it takes all or refuses.
@@ -53,7 +53,6 @@ class Backend:
     def device(self) -> Device | None:
         """Return its device, or raise an `UnsupportedError` that says what to install."""
         if self.opened is None and self.device_module is not None:
-            may_block()
             with no_fork:
                 try:
                     self.opened = self.opened or _imported(self.device_module).open_device()
@@ -74,8 +73,8 @@ class Backend:
 
 
 NATIVE = Backend("native", "_native.kernels", frozenset(NAMES), serves_tables=True)
-ORT_CPU = Backend("ort-cpu", "_ort.kernels", EVERY, may_refuse_late=True)
-ORT_CUDA = Backend("ort-cuda", "_ort.kernels", EVERY, "_ort.cuda", may_refuse_late=True, adds_in_order=False)
+ORT_CPU = Backend("ort-cpu", "_ort.kernels", EVERY, runs_graphs=True)
+ORT_CUDA = Backend("ort-cuda", "_ort.kernels", EVERY, "_ort.cuda", runs_graphs=True, adds_in_order=False)
 CUDA = Backend(
     "cuda", "_cuda.kernels", ORDERED, "_cuda.opening", adds_in_order=False, serves_tables=True, follows_the_data=True
 )

@@ -7,7 +7,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from opserve_kernels._blocking import WouldBlockError, may_block
 from opserve_kernels._catalogue.declaration import ValueRule
 from opserve_kernels._datatypes import Array, DType, Shape
 from opserve_kernels._errors import DeviceFailedError, OpError, TooLargeError, ran_out_of_memory
@@ -70,12 +69,11 @@ class Device(ABC):
 
         A pool keeps blocks that fit only earlier work, so they are freed and the work is retried if memory runs out.
         """
-        may_block()
         for _ in range(2):
             self._raise_if_failed()
             try:
                 return work()
-            except (OpError, WouldBlockError):
+            except OpError:
                 raise
             except Exception as error:
                 self._note_any_failure()

@@ -2,21 +2,24 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from opserve_kernels._arguments import check_names, read_parameters, read_tensors
-from opserve_kernels._backends import Backend
-from opserve_kernels._blocking import may_scan
-from opserve_kernels._catalogue.declaration import UNKNOWN, Op, OpVariant, Plan, TensorOrSpec, TensorSpec
+from opserve_kernels._backends import THREADED_GRAPH_BYTES, Backend
+from opserve_kernels._catalogue import costs
+from opserve_kernels._catalogue.declaration import UNKNOWN, Op, OpVariant, Plan, TensorSpec
 from opserve_kernels._catalogue.parameters import MAX_RANK
-from opserve_kernels._datatypes import INDICES, NAMES, Array, DType, Shape
+from opserve_kernels._cost import WAITS, Cost
+from opserve_kernels._datatypes import COMPLEX, INDICES, NAMES, Array, DType, Shape
 from opserve_kernels._device import Device
 from opserve_kernels._errors import InvalidArgumentError, TooLargeError, UnsupportedError
 from opserve_kernels._memory import empty, unmapped
 from opserve_kernels._placement import DeviceTensor, device_of, on_host
 from opserve_kernels._search import Search
 from opserve_kernels._value_checks import PendingCheck, as_usual_indices, start_check
+
+_GRAPH_PASSES = 4  # ONNX Runtime takes several passes where a kernel of ours takes one.
 
 
 class BoundOp(NamedTuple):
@@ -39,6 +42,43 @@ class BoundOp(NamedTuple):
         """Return the same plan on tensors of the same datatypes and shapes."""
         return BoundOp(self.op, tensors, self.plan, self.pending)
 
+    def with_full_shapes(self) -> "BoundOp":
+        """Return the op with the sizes that depend on values. That reads them, at the cost of `shape_cost`."""
+        if self.plan.from_values is None:
+            return self
+        return self._replace(plan=self.plan.from_values(self.tensors))
+
+    @property
+    def shape_cost(self) -> Cost:
+        deciders = [self.tensors[name] for name in self.op.shape_deciders if name in self.tensors]
+        return Cost(sum(each.nbytes for each in deciders), may_wait=any(map(device_of, deciders)))
+
+    @property
+    def check_cost(self) -> Cost:
+        """Estimate `check_values` alone."""
+        names = {*self.op.index_names, *(rule.tensor for rule in self.plan.bounds)}
+        checked = [self.tensors[name] for name in names if name in self.tensors]
+        signature = hash((self.plan.cost.signature, "check"))
+        return Cost(4 * sum(each.nbytes for each in checked), any(map(device_of, checked)), signature=signature)
+
+    def cost_on(self, backend: Backend) -> Cost:
+        """Estimate `check_values` and `run`. The op must have its full shapes."""
+        if backend.device_module is not None:
+            return WAITS
+        if backend.runs_graphs:
+            nbytes = self.plan.out.nbytes + sum(each.nbytes for each in self.tensors.values())
+            return Cost(_GRAPH_PASSES * self.plan.cost.nbytes, True, nbytes >= THREADED_GRAPH_BYTES)
+        if DeviceTensor in map(type, self.tensors.values()):
+            return self.plan.cost.plus(WAITS)
+        return self.plan.cost
+
+    def cost_in_place(self) -> Cost:
+        """Estimate an op that declares a `RowUpdate`, when it changes only those rows."""
+        specs = {name: TensorSpec(each.dtype, each.shape) for name, each in self.tensors.items()}
+        cost = costs.row_update(specs, self.plan)
+        may_wait = cost.may_wait or DeviceTensor in map(type, self.tensors.values())
+        return Cost(cost.nbytes, may_wait, signature=hash((self.plan.cost.signature, "in place")))
+
     def settle(self) -> None:
         for check in self.pending:
             check.settle()
@@ -50,41 +90,44 @@ class BoundOp(NamedTuple):
         return BoundOp(self.op, {name: on_host(tensor) for name, tensor in self.tensors.items()}, self.plan)
 
 
-def _infer_shapes(variant: OpVariant, tensors: Mapping[str, TensorOrSpec], parameters: Mapping[str, Any]) -> Plan:
-    plan = variant.op.rule(**tensors, **parameters)
-    if variant.mutates and plan.out.shape != (shape := tensors[variant.mutates].shape):
+def _infer_shapes(
+    variant: OpVariant, specs: Mapping[str, TensorSpec], parameters: Mapping[str, Any], values: Mapping[str, Any]
+) -> Plan:
+    """Apply an op's shape rule and its cost rule. The rule sees the values of those tensors that are in `values`."""
+    op = variant.op
+    deciders = {name: values[name] for name in op.shape_deciders if name in values}
+    plan = op.rule(**{**specs, **deciders}, **parameters)
+    if variant.mutates and plan.out.shape != specs[variant.mutates].shape:
         raise InvalidArgumentError(
             f"{variant.name} cannot put a result of shape {list(plan.out.shape)}"
-            f" in {variant.mutates} of shape {list(shape)}"
+            f" in {variant.mutates} of shape {list(specs[variant.mutates].shape)}"
         )
-    return plan
+    cost = op.cost(specs, plan)
+    if plan.out.dtype in COMPLEX:  # NumPy does the arithmetic on these.
+        cost = cost._replace(nbytes=16 * cost.nbytes)
+    signature = hash((variant.name, *specs.items(), repr(parameters), plan.out))
+    return plan._replace(cost=cost._replace(signature=signature))
 
 
 @lru_cache(maxsize=4096, typed=True)
-def _plan_for(
-    variant: OpVariant, signature: tuple[tuple[str, DType, Shape], ...], zeros: str, **parameters: Any
-) -> Plan:
+def _plan_for(variant: OpVariant, tensors: tuple[tuple[str, DType, Shape], ...], zeros: str, **parameters: Any) -> Plan:
     """Plan a call from its datatypes, shapes and parameters. `zeros` only tells -0.0 from 0.0, which compare equal."""
-    return _infer_shapes(variant, {name: TensorSpec(dtype, shape) for name, dtype, shape in signature}, parameters)
+    specs = {name: TensorSpec(dtype, shape) for name, dtype, shape in tensors}
+    plan = _infer_shapes(variant, specs, parameters, {})
+    if UNKNOWN in plan.out.shape and variant.op.shape_deciders:
+        return plan._replace(from_values=partial(_infer_shapes, variant, specs, parameters))
+    return plan
 
 
 def bind(variant: OpVariant, arguments: Mapping[str, Any]) -> BoundOp:
-    """Check a call's arguments and shapes. A tensor may be a `TensorSpec`, to be swapped for its values later."""
+    """Check a call's arguments and shapes. No values are read, so a `TensorSpec` may stand in for a tensor."""
     op = variant.op
     check_names(op, arguments)
-    tensors, parameters = read_tensors(op, arguments), read_parameters(op, arguments)
-    signature = tuple([(name, tensor.dtype, tensor.shape) for name, tensor in tensors.items()])
+    tensors = read_tensors(op, arguments)
+    parameters = read_parameters(op, arguments)
+    described = tuple([(name, tensor.dtype, tensor.shape) for name, tensor in tensors.items()])
     zeros = "".join([str(value) for value in parameters.values() if type(value) is float and not value])
-    plan = _plan_for(variant, signature, zeros, **parameters)
-    # Where values decide the result's shape, the indices are tried first, since they are smaller than the data.
-    for names in (op.index_names, op.tensor_names):
-        if UNKNOWN not in plan.out.shape:
-            break
-        values = {name: tensors[name] for name in names if name in tensors}
-        may_scan(sum(each.nbytes for each in values.values() if not device_of(each)))
-        specs = {name: TensorSpec(dtype, shape) for name, dtype, shape in signature}
-        plan = _infer_shapes(variant, specs | values, parameters)
-    return BoundOp(op, tensors, plan)
+    return BoundOp(op, tensors, _plan_for(variant, described, zeros, **parameters))
 
 
 def check_fits(result: TensorSpec, max_bytes: int, what: str = "the result") -> None:
@@ -110,7 +153,7 @@ def check_results_fit(plan: Plan, max_bytes: int) -> None:
 
 def check_values(bound: BoundOp, max_bytes: int) -> BoundOp:
     """Check that the results fit, and every value that has a rule. Return the op as its kernels need it."""
-    op, tensors, plan, pending = bound
+    op, tensors, plan, pending = bound.with_full_shapes()
     check_results_fit(plan, max_bytes)
     for name in op.index_names:
         if name not in tensors:
@@ -159,7 +202,7 @@ def run(
 
     With `keep_on_device`, they may lie on the device, and it is left to the caller to settle the pending checks.
     """
-    op, tensors, plan, _ = bound
+    op, _, plan, _ = bound
     if refusal := bound.refusal_by(backend):
         bound.settle()
         raise UnsupportedError(refusal)
@@ -170,8 +213,6 @@ def run(
         outputs = _run_on_device(bound, backend, device)
     else:
         outputs = _new_outputs(bound, None) if out is None else [out]
-        if out is None or out is not tensors.get(op.mutates or ""):  # An update in place touches only its rows.
-            may_scan(outputs[0].nbytes)
         if needs_kernel:
             backend.kernels[op.name](*outputs, **_operands(bound, None), **plan.settings)
         elif plan.constant is not None:

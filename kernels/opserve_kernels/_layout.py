@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opserve_kernels._blocking import may_scan
 from opserve_kernels._datatypes import Array, Shape
 from opserve_kernels._memory import charge_memory
 from opserve_kernels._placement import on_host
@@ -53,7 +52,6 @@ def ids_from_offsets(offsets: Array, count: int) -> Array:
 def line_starts(shape: Shape, axis: int) -> tuple[Array, int]:
     """Return the flat position at which each line along `axis` starts, and the distance between its elements."""
     outer, length, inner = around(shape, axis)
-    may_scan(16 * outer * inner)
     charge_memory(16 * outer * inner)
     starts = np.arange(outer)[:, None] * (length * inner) + np.arange(inner)
     return starts.reshape(*shape[:axis], 1, *shape[axis + 1 :]), inner
@@ -76,7 +74,6 @@ class Bags(NamedTuple):
             weights = None if weights is None else weights.ravel()
         if padding is None:
             return Bags(indices, ids, offsets, weights)
-        may_scan(64 * indices.size)
         charge_memory(25 * indices.size)
         indices = on_host(indices)
         ids = flat_ids(ids_from_offsets(on_host(offsets), len(indices)) if ids is None else on_host(ids), indices)

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
+from opserve_kernels._caller import this_thread
+
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 _threads: int | None = None
@@ -49,8 +51,11 @@ def usable_memory() -> int:
 
 
 def thread_count() -> int:
-    """Return the threads that one op may use: as set, else `OPSERVE_THREADS`, else the usable cores."""
+    """Return the threads that one op may use: the caller's, else `OPSERVE_THREADS`, else the usable cores."""
     global _threads
+    own = this_thread.caller.threads
+    if own is not None:
+        return own
     if _threads is None:
         setting = os.environ.get("OPSERVE_THREADS", "").strip()
         if setting and not (setting.isdecimal() and int(setting) > 0):
@@ -62,8 +67,3 @@ def thread_count() -> int:
 def spinning_thread_count() -> int:
     """Return the threads for BLAS and ONNX Runtime. Theirs wait by spinning, so more than the cores is very slow."""
     return min(thread_count(), usable_cores())
-
-
-def set_thread_count(count: int) -> None:
-    global _threads
-    _threads = count

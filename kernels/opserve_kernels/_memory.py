@@ -4,12 +4,10 @@ import ctypes
 import math
 import mmap
 import sys
-import threading
-from collections.abc import Callable
 
 import numpy as np
 
-from opserve_kernels._blocking import may_scan
+from opserve_kernels._caller import this_thread
 from opserve_kernels._datatypes import UINT8, Array, DType, Shape
 
 _POOLED_BYTES = 1 << 18  # Below this, malloc reuses memory by itself.
@@ -44,18 +42,12 @@ class _Pool:
         self._blocks = blocks
 
 
-class _Meter(threading.local):
-    charge: Callable[[int], None] | None = None
-
-
 _pool = _Pool()
-meter = _Meter()
 
 
 def charge_memory(nbytes: int) -> None:
     """Call before making temporaries that grow with the input. A server counts them, and may refuse the work."""
-    if meter.charge is not None:
-        meter.charge(nbytes)
+    this_thread.caller.charge(nbytes)
 
 
 def empty(shape: Shape, dtype: DType) -> Array:
@@ -74,7 +66,6 @@ def unmapped(tensor: Array) -> Array:
         owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
     if not isinstance(owner, mmap.mmap):
         return tensor
-    may_scan(2 * tensor.nbytes)
     copy = empty(tensor.shape, tensor.dtype)
     copy[...] = tensor
     return copy

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 import numpy as np
 
-from opserve_kernels._blocking import may_block
 from opserve_kernels._datatypes import Array, DType, Shape
 from opserve_kernels._memory import empty
 
@@ -98,7 +97,6 @@ def on_host(tensor: Any, out: Array | None = None) -> Array:
         return cast(Array, tensor)
     allocation = tensor.allocation
     if allocation.host is None:
-        may_block()
         host = empty(tensor.shape, tensor.dtype) if out is None else out
         allocation.device.download(tensor, host)
         allocation.host = host

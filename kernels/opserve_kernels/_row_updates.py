@@ -6,14 +6,13 @@ from itertools import groupby
 import numpy as np
 
 from opserve_kernels._backends import NATIVE
-from opserve_kernels._blocking import may_scan
+from opserve_kernels._cost import Cost
 from opserve_kernels._datatypes import HALVES, Array
 from opserve_kernels._engine import BoundOp, run
 from opserve_kernels._layout import as_rows
 from opserve_kernels._native.gather import linear_rows
 
 _UNIQUE_BYTES = 64  # `np.unique` takes about this many bytes of temporaries for each item.
-_PREVIEW_COST = 4
 
 
 class RowWrite:
@@ -24,6 +23,14 @@ class RowWrite:
         assert bound.op.row_update
         self._bound, self._target, self._names = bound, bound.op.mutates, bound.op.row_update
         self.table = as_rows(bound.tensors[self._target], bound.tensors[self._names.coordinates].shape[-1])
+
+    @property
+    def cost(self) -> Cost:
+        return self._bound.cost_in_place()
+
+    @property
+    def op_name(self) -> str:
+        return self._bound.op.name
 
     def rows(self) -> Array:
         """Return the row of `table` that each update goes to."""
@@ -69,7 +76,6 @@ def preview(writes: Sequence[RowWrite]) -> tuple[Array, Array]:
 
     They must all see their tensor as the same `table`, which stays as it is.
     """
-    may_scan(_PREVIEW_COST * sum(write.nbytes for write in writes))
     parts = [first._joined_with(others) for _, (first, *others) in groupby(writes, RowWrite._kind)]
     distinct, positions = np.unique(_joined([rows for _, rows, _ in parts]), return_inverse=True)
     values, positions = writes[0].table[distinct], positions.reshape(-1, 1)

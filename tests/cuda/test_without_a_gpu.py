@@ -74,7 +74,7 @@ def test_a_provider_that_is_missing_is_an_error_and_not_a_warning():
 
 
 def test_the_install_has_cupy_and_leaves_the_cpu_wheel_out():
-    listed = requirements(["dev", "demo"])
+    listed = requirements(["dev"])
     assert [each.partition(">")[0] for each in listed if "onnxruntime" in each or "opserve" in each] == [
         "onnxruntime-gpu[cuda,cudnn]"
     ]

@@ -129,26 +129,6 @@ print((opserve_kernels.call("equal", x=x, y=x.astype(np.float32)) == ~np.isnan(x
     assert python(code, NUMBA_CPU_NAME="generic") == "True"
 
 
-def test_a_responsive_thread_never_compiles():
-    code = """
-from opserve_kernels._backends import NATIVE
-from opserve_kernels._catalogue import find_op
-from opserve_kernels._blocking import RESPONSIVE, WouldBlockError, run_within
-from opserve_kernels._engine import bind, check_values, run
-import numpy as np
-def call(op, **arguments):
-    return run(check_values(bind(find_op(op), arguments), 1 << 30), NATIVE)["out"]
-def attempt(size):
-    try:
-        return run_within(RESPONSIVE, lambda: call("sum", x=np.ones(size, np.int8)))
-    except WouldBlockError:
-        return "deferred"
-call("is_empty", x=1)
-print(attempt(3), call("sum", x=np.ones(3, np.int8)), attempt(3), attempt(1 << 22))
-"""
-    assert python(code) == "deferred 3 3 deferred"
-
-
 def test_many_callers_share_the_pool():
     x = np.arange(1 << 20)
     with ThreadPoolExecutor(8) as callers:

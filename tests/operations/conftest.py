@@ -10,16 +10,16 @@ from tests.support.server import Server, head, npy
 WITH_A_SLOW_OP = """
 import os, time
 from opserve._cli import main
-from opserve_kernels._blocking import may_block
+from opserve_kernels._api import OPS, WAITS
 from opserve_kernels._native.kernels import KERNELS
 
 def is_empty(out, x):
-    may_block()
     while x.size == 7 and not os.path.exists(os.environ["RELEASE"]):
         time.sleep(0.01)
     out.fill(x.size == 0)
 
 KERNELS["is_empty"] = is_empty
+object.__setattr__(OPS["is_empty"], "cost", lambda tensors, plan: WAITS)
 main()
 """
 

@@ -35,11 +35,11 @@ def keyed(tmp_path_factory):
         assert READ not in server.log
 
 
-def test_every_route_but_health_needs_a_key(keyed):
+def test_every_route_but_health_and_the_docs_needs_a_key(keyed):
     paths = keyed.get("/openapi.json").json["paths"]
     routes = [(method.upper(), path.replace("{name}", "t")) for path in paths for method in paths[path]]
     assert ("GET", "/metrics") in routes
-    for method, path in [*routes, ("GET", "/docs"), ("GET", "/openapi.json"), ("GET", "/nowhere")]:
+    for method, path in [*routes, ("GET", "/nowhere")]:
         reply = keyed.send(method, path, None, {"Authorization": ""})
         if path.startswith("/v2/health/"):
             assert reply.status == 200

@@ -14,7 +14,7 @@ from PIL import Image
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from opserve_kernels import TooLargeError, call
-from opserve_kernels._api import caller, meter
+from opserve_kernels._api import this_thread
 from opserve_kernels._native import matmul
 from tests.support.hub_folders import image_file
 from tests.support.server import OPSERVE, Server, head, wait_until
@@ -41,7 +41,7 @@ def test_a_thin_picture_is_counted_by_its_rows(monkeypatch):
         if nbytes > 704 << 20:  # This is what decoding it takes.
             raise TooLargeError("counted")
 
-    monkeypatch.setattr(meter, "charge", refuse_much)
+    monkeypatch.setattr(this_thread.caller, "charge", refuse_much)
     with pytest.raises(TooLargeError, match="counted"):
         call("decode_image", x=[blank_png(1, 1 << 24)], size=8)
 
@@ -74,7 +74,7 @@ def test_long_kernels_ask_again_and_again_whether_they_are_wanted(op, arguments,
             raise LeftError
 
     monkeypatch.setattr(matmul, "_FLOAT_PRODUCTS_AT_ONCE", 5000)
-    monkeypatch.setattr(caller, "check_present", leave_at_the_third)
+    monkeypatch.setattr(this_thread.caller, "check_present", leave_at_the_third)
     with pytest.raises(LeftError):
         call(op, **arguments)
 

@@ -78,7 +78,7 @@ def test_an_offer_to_upgrade_is_ignored(server, count):
 
 
 def test_a_head_request_gets_no_body(server):
-    with server.socket(head("HEAD", "/v2/ops/sum") + head("GET", "/v2", connection="close")) as link:
+    with server.socket(head("HEAD", "/v2/pipeline") + head("GET", "/v2", connection="close")) as link:
         first, second, _ = b"".join(iter(lambda: link.recv(9999), b"")).split(b"\r\n\r\n")
     assert (first[:12], second[:12]) == (b"HTTP/1.1 405", b"HTTP/1.1 200")
 
@@ -141,9 +141,8 @@ def test_a_slow_upload_and_an_idle_connection_do_not(impatient):
 
 @pytest.mark.thorough
 def test_an_idle_connection_is_closed_in_the_end():
-    sooner = "import opserve._cli, opserve._http.connection as c; c._IDLE_SECONDS = 0.5; opserve._cli.main()"
     with (
-        Server("--stall-seconds", 600, command=[sys.executable, "-c", sooner]) as server,
+        Server("--stall-seconds", 600, "--keep-alive-seconds", 1) as server,
         server.socket(head("GET", "/v2")) as link,
     ):
         assert read_reply(link).status == 200

@@ -13,11 +13,13 @@ import numpy as np
 import pytest
 
 from benchmarks.process import peak_extra_bytes, wait_until_idle
-from opserve._http.bodies.decode import decode
-from opserve._store.budget import Budget, Lease
-from opserve._store.idempotency import IdempotencyRecord, IdempotencyRecords
+from opserve._api.bodies.header import read_header
+from opserve._runtime.budget import Budget, Lease
+from opserve._storage.idempotency import IdempotencyRecord, IdempotencyRecords
 from opserve_client import Client, OverloadedError
+from opserve_client._wire.messages import read_tensors
 from opserve_kernels import OpError, _memory
+from opserve_kernels._api import charge_memory, this_thread
 from opserve_kernels._backends import NATIVE
 from opserve_kernels._catalogue import OPS, find_op
 from opserve_kernels._check.runner import cases
@@ -166,7 +168,7 @@ def uncounted_bytes(work, monkeypatch):
     work()  # Compiling allocates too.
     charges = []
     with monkeypatch.context() as patch:
-        patch.setattr(_memory.meter, "charge", charges.append)
+        patch.setattr(this_thread.caller, "charge", charges.append)
         tracemalloc.start()
         try:
             work()
@@ -199,7 +201,8 @@ def test_a_kernel_declares_its_temporaries(op, dtype, monkeypatch):
 def test_parsed_json_takes_no_more_than_is_declared(kind, item, monkeypatch):
     def work():
         with suppress(ValueError):
-            decode(memoryview(body), {}, b"")
+            header = read_header(memoryview(body), is_whole_body=True)
+            read_tensors(header.inputs, memoryview(body), len(body), charge_memory)
 
     body = json.dumps({"inputs": [json_tensor("x", [item] * 100_000, kind)]}, separators=(",", ":")).encode()
     assert uncounted_bytes(work, monkeypatch) < 100_000

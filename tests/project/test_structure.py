@@ -11,12 +11,17 @@ from packaging.requirements import Requirement
 from tools.generate import ROOT, generated
 
 
-def imports(folder):
-    nodes = [node for file in (ROOT / folder).rglob("*.py") for node in ast.walk(ast.parse(file.read_text()))]
+def imports_of(files):
+    nodes = [node for file in files for node in ast.walk(ast.parse(file.read_text()))]
     modules = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
     modules += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    assert modules
     return {module.partition(".")[0] for module in modules}
+
+
+def imports(folder):
+    found = imports_of((ROOT / folder).rglob("*.py"))
+    assert found
+    return found
 
 
 @pytest.mark.parametrize(
@@ -25,16 +30,28 @@ def imports(folder):
         ("kernels", {"opserve", "opserve_client", "http", "httptools"}),
         ("clients/python", {"opserve", "opserve_kernels", "numba", "onnxruntime"}),
         ("service", {"onnxruntime", "pickle"}),
-        *(
-            (folder, {"httptools", "grpc", "ray"} - {folder.name[1:]})
-            for folder in sorted(ROOT.glob("service/opserve/_*/"))
-            if folder.name not in ("_http", "_grpc", "__pycache__")
-        ),
     ],
     ids=lambda value: Path(value).name if isinstance(value, str | Path) else "",
 )
 def test_layers_import_one_way(folder, forbidden):
     assert not imports(folder) & forbidden
+
+
+@pytest.mark.parametrize(
+    ("library", "homes"),
+    [
+        ("fastapi", ["_api"]),
+        ("uvicorn", ["_api"]),
+        ("httptools", ["_api"]),
+        ("grpc", ["_api/grpc"]),
+        ("ray", ["_cli/shard.py", "_tables/cluster/membership.py"]),
+    ],
+)
+def test_a_transports_library_stays_in_its_place(library, homes):
+    service = ROOT / "service/opserve"
+    users = [file for file in service.rglob("*.py") if library in imports_of([file])]
+    assert users
+    assert [file for file in users if not any(file.is_relative_to(service / home) for home in homes)] == []
 
 
 @pytest.mark.parametrize(

@@ -92,10 +92,10 @@ def open_session(model, *arguments, real=onnx_file.open_session, **options):
 
 
 if __name__ == "__main__":
-    from opserve._dataplane.warmup import Warmup
+    from opserve._server.warmup import Warmup
 
     install(WatchedDriver())
     CUDA.search_together = search_together
     onnx_file.open_session = open_session
-    Warmup._run_through = lambda self, rehearsal: None  # Its launches would be logged among the test's.
+    Warmup._run_through = lambda self, rehearsal, compiler: None  # Its launches would be logged among the test's.
     main()

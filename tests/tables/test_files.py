@@ -102,7 +102,7 @@ def test_a_bad_file_makes_no_table(server, name, cli, column, words):
 def test_parquet_says_what_to_install(server, name, cli, monkeypatch):
     docs_table(server, name)
     monkeypatch.setitem(sys.modules, "pyarrow", None)
-    monkeypatch.delitem(sys.modules, "opserve._formats.parquet", raising=False)
+    monkeypatch.delitem(sys.modules, "opserve._storage.formats.parquet", raising=False)
     assert "pip install pyarrow" in cli("get", name, "t.parquet", "--table", code=1)
 
 

@@ -15,7 +15,7 @@ from tests.support.tables import Remote
 WITH_SLOW_PASSES = """
 import os, sys, time
 from opserve._cli import main
-from opserve._core import searches
+from opserve._tensors import searches
 
 def run_searches(asked, backend, real=searches.run_searches):
     print("pass for", len(asked), file=sys.stderr, flush=True)

@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from opserve._scheduler.context import WorkContext
-from opserve._store.locks import Mode, NameLocks
+from opserve._runtime.context import WorkContext
+from opserve._runtime.scheduler import Scheduler
+from opserve._storage.locks import Mode, NameLocks
 from tests.support.server import Server
 
 
@@ -78,12 +79,12 @@ def test_readers_share_a_lock_but_do_not_overtake_a_writer():
     locks, order = NameLocks(), []
 
     async def take(label, exclusive):
-        await locks.acquire("t", Mode.EXCLUSIVE if exclusive else Mode.READ, WorkContext(None))
+        await locks.acquire("t", Mode.EXCLUSIVE if exclusive else Mode.READ, WorkContext(Scheduler(1, 0)))
         order.append(label)
         locks.release("t")
 
     async def play():
-        await locks.acquire("t", Mode.READ, WorkContext(None))
+        await locks.acquire("t", Mode.READ, WorkContext(Scheduler(1, 0)))
         await take("another reader", False)
         turns = asyncio.gather(take("writer", True), take("late reader", False))
         await asyncio.sleep(0.01)

@@ -12,7 +12,7 @@ from tests.support.server import Server, binary_request, step, wait_until
 WITH_A_SLOW_DISK = """
 import os, sys, time
 from opserve._cli import main
-from opserve._disk.folder import DataFolder
+from opserve._storage.disk.folder import DataFolder
 
 def commit(self, changes, records, real=DataFolder.commit):
     print("commit of", sum(getattr(change, "writes", 1) for change in changes), file=sys.stderr, flush=True)

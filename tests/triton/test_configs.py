@@ -11,7 +11,7 @@ from google.protobuf import json_format, text_format
 from tritonclient.grpc import model_config_pb2
 from tritonclient.utils import InferenceServerException
 
-from opserve._formats.protocol import message_class
+from opserve._storage.formats.protocol import message_class
 from tests.support import models
 from tests.support.server import Server, json_tensor
 from tests.support.triton import Triton

@@ -12,7 +12,7 @@ from google.protobuf import descriptor_pb2
 from tritonclient.grpc import model_config_pb2, service_pb2, service_pb2_grpc
 from tritonclient.utils import np_to_triton_dtype
 
-from opserve._formats.protocol import message_class, service_named
+from opserve._storage.formats.protocol import message_class, service_named
 from tests.support import models
 from tests.support.server import Server, run_cli, wait_until
 from tests.support.triton import Triton, tensor

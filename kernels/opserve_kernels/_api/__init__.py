@@ -6,17 +6,8 @@ tensors, or lets the server bound the time and the memory that a thread spends.
 
 from opserve_kernels._arguments import check_given, with_declared_names
 from opserve_kernels._backends import BACKENDS, NATIVE, ORT_CPU, ORT_CUDA, Backend, backend_named, device_failure
-from opserve_kernels._blocking import (
-    RESPONSIVE,
-    TEXT_COST,
-    Allowance,
-    WouldBlockError,
-    caller,
-    may_block,
-    may_scan,
-    run_within,
-)
 from opserve_kernels._call import call
+from opserve_kernels._caller import Caller, this_thread
 from opserve_kernels._catalogue import FAMILIES, OPS, VARIANTS, find_op
 from opserve_kernels._catalogue.declaration import UNKNOWN, Op, OpVariant, TensorOrSpec, TensorSpec
 from opserve_kernels._catalogue.numbers import list_as_tensor
@@ -32,6 +23,7 @@ from opserve_kernels._catalogue.parameters import (
     read_number,
     word_among,
 )
+from opserve_kernels._cost import FREE, SORT_COST, TEXT_COST, WAITS, Cost, text_cost
 from opserve_kernels._datatypes import (
     BF16,
     BOOL,
@@ -65,8 +57,8 @@ from opserve_kernels._errors import (
     show,
     suggest,
 )
-from opserve_kernels._machine import set_thread_count, spinning_thread_count, usable_cores, usable_memory
-from opserve_kernels._memory import DEFAULT_LIMIT, charge_memory, empty, meter, release_pages, set_pool_limit, unmapped
+from opserve_kernels._machine import spinning_thread_count, usable_cores, usable_memory
+from opserve_kernels._memory import DEFAULT_LIMIT, charge_memory, empty, release_pages, set_pool_limit, unmapped
 from opserve_kernels._placement import device_of, on_host
 from opserve_kernels._row_updates import RowWrite, preview
 from opserve_kernels._value_checks import PendingCheck, check_indices

@@ -21,9 +21,9 @@ FAMILIES = {
     "Comparison and logic": comparisons.OPS,
     "Gather and scatter": indexing.OPS,
     "Tables": tables.OPS,
-    "Glue: arithmetic": arithmetic.OPS,
-    "Glue: shapes and types": shaping.OPS,
-    "Glue: new tensors": filling.OPS,
+    "Arithmetic": arithmetic.OPS,
+    "Shapes and types": shaping.OPS,
+    "New tensors": filling.OPS,
     "Sets and sorted values": sets.OPS,
     "Images and boxes": images.OPS,
 }

@@ -1,7 +1,9 @@
 """Arithmetic glue ops, which prepare a model's output for a core op."""
 
+from dataclasses import replace
 from functools import partial
 
+from opserve_kernels._catalogue import costs
 from opserve_kernels._catalogue.axes import broadcast, mixed_type, normal_axis, result_type
 from opserve_kernels._catalogue.declaration import (
     Nonzero,
@@ -105,6 +107,11 @@ def _limit(name: str) -> Tensor:
     return Tensor(name, ORDERED, ScalarRule.FITTED, "x", typed_like="x", optional=True)
 
 
+def _slow(name: str, doc: str) -> Op:
+    """Declare arithmetic that processors have no vector instructions for."""
+    return replace(_arithmetic(name, doc, ORDERED), cost=costs.slow_elements)
+
+
 def _along_axis(name: str, doc: str) -> Op:
     axis = Parameter("axis", INTEGER, -1, "The axis to work along.")
     return Op(name, doc, (Tensor("x", FLOATS),), (axis,), _along_axis_rule, example={"x": [3.0, 4.0]})
@@ -115,9 +122,9 @@ OPS = (
     _arithmetic("subtract", "x - y."),
     _arithmetic("multiply", "x * y."),
     _arithmetic("divide", "x / y. At least one must be a float.", ORDERED),
-    _arithmetic("floor_divide", "x / y, rounded down. Dividing an integer by zero is an error.", ORDERED),
-    _arithmetic("remainder", "What `floor_divide` leaves over, with the sign of y.", ORDERED),
-    _arithmetic("pow", "x to the power y. Integers are exact and wrap, and have no negative power.", ORDERED),
+    _slow("floor_divide", "x / y, rounded down. Dividing an integer by zero is an error."),
+    _slow("remainder", "What `floor_divide` leaves over, with the sign of y."),
+    _slow("pow", "x to the power y. Integers are exact and wrap, and have no negative power."),
     _arithmetic("maximum", "The larger of x and y; NaN if either is.", ORDERED),
     _arithmetic("minimum", "The smaller of x and y; NaN if either is.", ORDERED),
     Op(
@@ -142,6 +149,7 @@ OPS = (
         operands(ORDERED),
         (Parameter("transpose_y", BOOLEAN, False, "Swap the last two axes of y first."),),
         _matmul_rule,
+        cost=costs.matrix_product,
         example={"x": [[1.0, 2.0]], "y": [[3.0], [4.0]]},
     ),
     _unary("abs", "The magnitude of x. That of a complex number is real.", EVERY),

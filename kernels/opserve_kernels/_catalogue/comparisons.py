@@ -2,6 +2,7 @@
 
 import math
 
+from opserve_kernels._catalogue import costs
 from opserve_kernels._catalogue.axes import broadcast, require_one_datatype
 from opserve_kernels._catalogue.declaration import Op, Plan, ScalarRule, Tensor, TensorOrSpec, TensorSpec
 from opserve_kernels._catalogue.parameters import BOOLEAN, FLOAT, Parameter
@@ -117,5 +118,13 @@ OPS = (
         mutates="x",
         example={"x": [0, 5]},
     ),
-    Op("is_empty", "Whether x has no elements.", (Tensor("x"),), (), lambda x: Plan(_VERDICT), example={"x": [1.0]}),
+    Op(
+        "is_empty",
+        "Whether x has no elements.",
+        (Tensor("x"),),
+        (),
+        lambda x: Plan(_VERDICT),
+        cost=costs.picking,
+        example={"x": [1.0]},
+    ),
 )

@@ -9,7 +9,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from opserve_kernels._catalogue import costs
 from opserve_kernels._catalogue.parameters import Parameter
+from opserve_kernels._cost import FREE, Cost
 from opserve_kernels._datatypes import EVERY, FP32, FP64, INTEGERS, Array, DType, Shape
 
 UNKNOWN = -1  # A shape rule gives this for a size that depends on values, when it has only a `TensorSpec`.
@@ -56,6 +58,7 @@ class Tensor:
     typed_like: str | None = None  # A list takes the type of the argument with this name.
     optional: bool = False
     list_type: DType | None = None  # A list takes this type, since the op would refuse its own.
+    decides_shape: bool = False  # Its values may decide a size of the result.
 
     @property
     def is_index(self) -> bool:
@@ -110,6 +113,9 @@ class Plan(NamedTuple):
     # If the op works through a tensor larger than its result, that must fit in memory too, which limits the run time.
     intermediate: TensorSpec | None = None
     extra_outputs: tuple[TensorSpec, ...] = ()  # These follow `out` in an op with several outputs.
+    # `bind` fills in the rest.
+    cost: Cost = FREE
+    from_values: Callable[[Mapping[str, Any]], "Plan"] | None = None  # This plans again, to learn an unknown size.
 
 
 class RowUpdate(NamedTuple):
@@ -137,6 +143,7 @@ class Op:
     example: Mapping[str, Any] = field(kw_only=True)  # The docs and the warm-up use these arguments.
     aliases: tuple[str, ...] = ()
     outputs: tuple[str, ...] = field(default=("out",), kw_only=True)
+    cost: Callable[[Mapping[str, TensorSpec], Plan], Cost] = field(default=costs.one_pass, kw_only=True)
     mutates: str | None = None  # Naming a tensor gives the op a variant, ending in "_", whose result replaces it.
     row_update: RowUpdate | None = None
     false_friends: Mapping[str, str] = field(default_factory=dict)  # Each of these names is refused, with its advice.
@@ -159,6 +166,10 @@ class Op:
     @cached_property
     def index_names(self) -> tuple[str, ...]:
         return tuple(tensor.name for tensor in self.tensors if tensor.is_index)
+
+    @cached_property
+    def shape_deciders(self) -> tuple[str, ...]:
+        return tuple(tensor.name for tensor in self.tensors if tensor.decides_shape)
 
     @cached_property
     def argument_names(self) -> tuple[str, ...]:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from opserve_kernels._catalogue import costs
 from opserve_kernels._catalogue.declaration import UNKNOWN, Op, Plan, Tensor, TensorOrSpec, TensorSpec
 from opserve_kernels._catalogue.parameters import FLOAT, INTEGER, INTEGER_LIST, Parameter, word_among
 from opserve_kernels._datatypes import BOOL, BYTES, FLOATS, INT64, NAMES, ORDERED, UINT8, Shape
@@ -88,6 +89,7 @@ OPS = (
             _RESAMPLE,
         ),
         _decode_rule,
+        cost=costs.unbounded,
         example={"x": [_RED_DOT], "size": [1, 2]},
     ),
     Op(
@@ -96,6 +98,7 @@ OPS = (
         (Tensor("x", frozenset({BYTES})),),
         (),
         _image_size_rule,
+        cost=costs.unbounded,
         example={"x": [_RED_DOT]},
     ),
     Op(
@@ -104,6 +107,7 @@ OPS = (
         (Tensor("x", ORDERED),),
         (_SIZE, _RESAMPLE),
         _resize_rule,
+        cost=costs.resizing,
         example={"x": [[[[0.0], [4.0]]]], "size": [1, 4]},
     ),
     Op(
@@ -116,6 +120,7 @@ OPS = (
             Parameter("max_boxes", INTEGER, None, "The most boxes to keep. Absent: all."),
         ),
         _nms_rule,
+        cost=costs.sorting,
         example={
             "boxes": [[0.0, 0.0, 4.0, 4.0], [0.0, 1.0, 4.0, 4.0], [5.0, 5.0, 6.0, 6.0]],
             "scores": [0.8, 0.9, 0.3],

@@ -2,6 +2,7 @@
 
 import math
 
+from opserve_kernels._catalogue import costs
 from opserve_kernels._catalogue.axes import broadcast, normal_axis, require_one_datatype, require_sizes
 from opserve_kernels._catalogue.declaration import (
     Bounds,
@@ -92,6 +93,7 @@ OPS = (
             Parameter("batch_dims", INTEGER, 0, "How many leading axes x and indices share."),
         ),
         _gather_rule,
+        cost=costs.picking,
         example={"x": TABLE, "indices": [2, 0]},
         false_friends={"dim": "PyTorch's gather is take_along_axis here, and this op's argument is axis"},
     ),
@@ -101,6 +103,7 @@ OPS = (
         (Tensor("x"), Tensor("indices", INTEGERS)),
         (Parameter("axis", INTEGER, -1, "The axis that the indices pick from."),),
         _take_along_axis_rule,
+        cost=costs.picking,
         example={"x": TABLE, "indices": [[1], [0], [1]]},
     ),
     Op(
@@ -109,6 +112,7 @@ OPS = (
         (Tensor("x"), INDEX),
         (),
         _gather_nd_rule,
+        cost=costs.picking,
         example={"x": TABLE, "index": [[2, 1], [0, 0]]},
     ),
     Op(
@@ -117,6 +121,7 @@ OPS = (
         (INDEX, Tensor("updates", _NUMERIC)),
         (Parameter("shape", INTEGER_LIST, None, "The shape of the result.", required=True),),
         _scatter_nd_rule,
+        cost=costs.scattering,
         example={"index": [[1], [1]], "updates": [2.0, 3.0], "shape": [3]},
     ),
     Op(
@@ -127,6 +132,7 @@ OPS = (
         scatter_onto_rule,
         mutates="x",
         row_update=RowUpdate("index", "updates"),
+        cost=costs.scattering,
         example={"x": TABLE, "index": [[0], [0]], "updates": [[10.0, 10.0], [1.0, 1.0]]},
     ),
 )

@@ -4,6 +4,7 @@ import math
 from functools import partial
 from itertools import pairwise
 
+from opserve_kernels._catalogue import costs
 from opserve_kernels._catalogue.axes import normal_axis
 from opserve_kernels._catalogue.declaration import Op, Plan, Tensor, TensorOrSpec, TensorSpec
 from opserve_kernels._catalogue.parameters import BOOLEAN, INTEGER, INTEGER_LIST, Parameter, datatype_among
@@ -157,6 +158,7 @@ OPS = (
         ),
         _top_k_rule,
         outputs=("values", "indices"),
+        cost=costs.selecting,
         example={"x": _MATRIX, "k": 2},
     ),
     Op(

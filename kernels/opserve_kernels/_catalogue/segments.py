@@ -4,6 +4,7 @@ from functools import partial
 
 import numpy as np
 
+from opserve_kernels._catalogue import costs
 from opserve_kernels._catalogue.declaration import UNKNOWN, Bounds, Op, Plan, Tensor, TensorOrSpec, TensorSpec
 from opserve_kernels._catalogue.parameters import INTEGER, Parameter, datatype_among
 from opserve_kernels._catalogue.reductions import require_exact_mean
@@ -64,7 +65,7 @@ def _softmax_rule(data: TensorOrSpec, segment_ids: TensorOrSpec, num_segments: i
 
 
 OUTPUT_DTYPE = Parameter("output_dtype", datatype_among(EVERY - {BOOL}), None, "A wider datatype for the result.")
-_IDS = Tensor("segment_ids", INTEGERS)
+_IDS = Tensor("segment_ids", INTEGERS, decides_shape=True)
 _COUNT = Parameter("num_segments", INTEGER, None, "The number of segments. Absent: the largest id + 1.")
 _EXAMPLE = {"data": [[1.0, 2.0], [3.0, 4.0], [5.0, 0.0]], "segment_ids": [0, 0, 1]}
 
@@ -76,6 +77,7 @@ def _segment(mode: str, what: str, datatypes: frozenset[DType], *parameters: Par
         (Tensor("data", datatypes - {BOOL}), _IDS),
         (_COUNT, *parameters),
         partial(segment_rule, mode),
+        cost=costs.segments,
         example=_EXAMPLE,
     )
 
@@ -91,6 +93,7 @@ OPS = (
         (Tensor("data", FLOATS), _IDS),
         (_COUNT,),
         _softmax_rule,
+        cost=costs.segments,
         example=_EXAMPLE,
     ),
 )

@@ -1,5 +1,6 @@
 """Ops that look values up among others."""
 
+from opserve_kernels._catalogue import costs
 from opserve_kernels._catalogue.declaration import UNKNOWN, Op, Plan, ScalarRule, Tensor, TensorOrSpec, TensorSpec
 from opserve_kernels._catalogue.parameters import Parameter, word_among
 from opserve_kernels._datatypes import BOOL, INT64, ORDERED
@@ -26,6 +27,7 @@ OPS = (
         _PAIR,
         (),
         lambda x, y: Plan(TensorSpec(BOOL, x.shape)),
+        cost=costs.sorting,
         example={"x": [1, 2, 3], "y": [3, 1]},
     ),
     Op(
@@ -34,6 +36,7 @@ OPS = (
         _PAIR,
         (Parameter("side", word_among("left", "right"), "left", "The side of its equals that a value goes to."),),
         _searchsorted_rule,
+        cost=costs.binary_search,
         example={"x": [1.0, 3.0, 5.0], "y": [3.0, 6.0]},
     ),
     Op(
@@ -43,6 +46,7 @@ OPS = (
         (),
         _unique_rule,
         outputs=("values", "inverse", "counts"),
+        cost=costs.sorting,
         example={"x": [7, 3, 7]},
     ),
 )

@@ -2,6 +2,7 @@
 
 import math
 
+from opserve_kernels._catalogue import costs
 from opserve_kernels._catalogue.arithmetic import operands
 from opserve_kernels._catalogue.axes import normal_axis, result_type
 from opserve_kernels._catalogue.declaration import UNKNOWN, Fits, Op, Plan, ScalarRule, Tensor, TensorOrSpec, TensorSpec
@@ -158,6 +159,7 @@ OPS = (
             Parameter("steps", INTEGER_LIST, None, "The step on each of the axes. Absent: 1."),
         ),
         _slice_rule,
+        cost=costs.picking,
         example={"x": _MATRIX, "starts": [1], "ends": [3], "axes": [1]},
     ),
     Op(
@@ -178,14 +180,16 @@ OPS = (
         _X,
         (),
         lambda x: Plan(TensorSpec(INT64, (len(x.shape),))),
+        cost=costs.picking,
         example={"x": _MATRIX},
     ),
     Op(
         "nonzero",
         "The coordinates of the nonzero elements, as INT64 [count, rank], ready for `gather_nd`.",
-        _X,
+        (Tensor("x", decides_shape=True),),
         (),
         _nonzero_rule,
+        cost=costs.slow_elements,
         example={"x": _MATRIX},
     ),
 )

@@ -1,5 +1,6 @@
 """Ops for embedding tables."""
 
+from opserve_kernels._catalogue import costs
 from opserve_kernels._catalogue.axes import require_one_datatype
 from opserve_kernels._catalogue.declaration import (
     UNKNOWN,
@@ -114,7 +115,7 @@ OPS = (
         (
             Tensor("x", EVERY - {BOOL}),
             Tensor("indices", INTEGERS),
-            Tensor("segment_ids", INTEGERS, optional=True),
+            Tensor("segment_ids", INTEGERS, optional=True, decides_shape=True),
             Tensor("offsets", INTEGERS, optional=True),
             Tensor("weights", FLOATS, optional=True, typed_like="x"),
         ),
@@ -125,6 +126,7 @@ OPS = (
             OUTPUT_DTYPE,
         ),
         _embedding_bag_rule,
+        cost=costs.bags,
         example={"x": TABLE, "indices": [2, 0, 1], "segment_ids": [0, 0, 1]},
     ),
     Op(
@@ -135,6 +137,7 @@ OPS = (
         scatter_onto_rule,
         mutates="x",
         row_update=RowUpdate("index", "updates"),
+        cost=costs.scattering,
         example={"x": TABLE, "index": [[0]], "updates": [[8.0, 9.0]]},
     ),
     Op(
@@ -143,7 +146,7 @@ OPS = (
         (
             Tensor("x", _SEARCHED, list_type=FP32),
             Tensor("queries", _SEARCHED, list_type=FP64),
-            Tensor("mask", frozenset({BOOL}), optional=True),
+            Tensor("mask", frozenset({BOOL}), optional=True, decides_shape=True),
         ),
         (
             Parameter("k", INTEGER, 10, "The number of rows to find. There are fewer if fewer pass the mask."),
@@ -151,6 +154,7 @@ OPS = (
         ),
         _nearest_rule,
         outputs=("scores", "indices"),
+        cost=costs.search,
         example={"x": TABLE, "queries": [1.0, -1.0], "k": 2},
     ),
 )

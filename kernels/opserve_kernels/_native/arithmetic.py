@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from opserve_kernels._blocking import may_scan
 from opserve_kernels._catalogue.axes import mixed_type
 from opserve_kernels._datatypes import BOOL, COMPLEX, FLOATS, Array, DType, unsigned_like, working_type
 from opserve_kernels._memory import charge_memory, empty
@@ -17,7 +16,6 @@ from opserve_kernels._native.jit import Compiled, inline_jit
 from opserve_kernels._native.maps import SMALL, map_binary, map_ternary, map_unary
 from opserve_kernels._native.values import is_nonzero, loader, reader, storer
 
-_NUMPY_COST = 256  # NumPy's slowest loops take as long for an element as a pass over this many bytes.
 _quietly = np.errstate(all="ignore")  # NaN and infinity are results here, not faults.
 
 
@@ -63,7 +61,6 @@ def binary(name: str, out: Array, x: Array, y: Array) -> None:
     if BINARY[name] is not None and not _is_for_numpy(out, x):
         map_binary(_BINARY_STEPS[name], out, x, y)
         return
-    may_scan(_NUMPY_COST * out.size)
     with np.errstate(all="ignore"):
         getattr(np, name)(x, y, out=out, dtype=working_type(out.dtype), casting="unsafe")
     if name == "pow" and y.dtype in FLOATS:
@@ -126,7 +123,6 @@ def unary(name: str, out: Array, x: Array) -> None:
 @_quietly
 def absolute(out: Array, x: Array) -> None:
     if _is_for_numpy(out, x):
-        may_scan(_NUMPY_COST * out.size)
         np.abs(x, out=out)
     else:
         unary("abs", out, x)
@@ -137,7 +133,6 @@ def cast(out: Array, x: Array) -> None:
     if not _is_for_numpy(out, x):
         copy(out, x)
         return
-    may_scan(_NUMPY_COST * out.size)
     if out.dtype == BOOL:
         np.not_equal(x, 0, out=out)
     else:
@@ -159,7 +154,6 @@ def _choice(condition_type: DType, x_type: DType, y_type: DType) -> Compiled:
 @_quietly
 def where(out: Array, condition: Array, x: Array, y: Array) -> None:
     if _is_for_numpy(out, condition):
-        may_scan(_NUMPY_COST * out.size)
         charge_memory(condition.size)
         np.copyto(out, y, casting="unsafe")
         np.copyto(out, x, casting="unsafe", where=condition != 0)

@@ -5,7 +5,6 @@ from functools import lru_cache
 
 import numpy as np
 
-from opserve_kernels._blocking import may_scan
 from opserve_kernels._catalogue.declaration import Bounds, Fits, Nonzero, NotNegative, Offsets, ValueRule
 from opserve_kernels._datatypes import INT64, NAMES, UINT64, Array, DType, Shape, unsigned_like, working_type
 from opserve_kernels._errors import InvalidArgumentError
@@ -75,7 +74,6 @@ def _check_fits(x: Array, rule: Fits) -> None:
         with suppress(RuntimeError):
             parallel_for(_range_loop(x.dtype), x.size, x.nbytes, stored(x).ravel(), limits)
             return
-    may_scan(32 * x.size)
     for first in range(0, x.size, _STRIP):
         strip = x.flat[first : first + _STRIP].astype(limits.dtype)
         if not (fit := (strip > limits[0]) & (strip < limits[1])).all():
@@ -88,7 +86,6 @@ def _check_fits(x: Array, rule: Fits) -> None:
 def _check_integers(values: Array, rule: Nonzero | NotNegative) -> None:
     if not values.size:
         return
-    may_scan(4 * values.nbytes)
     is_divisor = isinstance(rule, Nonzero)
     ordered = values.view(unsigned_like(values.dtype)) if is_divisor else values
     at = np.unravel_index(ordered.argmin(), values.shape)
@@ -101,7 +98,6 @@ def _check_integers(values: Array, rule: Nonzero | NotNegative) -> None:
 
 def usual_indices(name: str, indices: Array) -> Array:
     """Return indices of another integer type as INT64."""
-    may_scan(16 * indices.size)
     charge_memory(8 * indices.size)
     if indices.dtype == UINT64 and indices.max(initial=0) >= 2**63:
         at = np.unravel_index((indices >= 2**63).argmax(), indices.shape)
@@ -139,7 +135,6 @@ def check_bounds(indices: Array, rule: ValueRule) -> None:
         _check_fits(indices.real, rule)
         return
     if isinstance(rule, Bounds) and rule.padding is not None:
-        may_scan(4 * indices.nbytes)
         charge_memory(indices.nbytes + indices.size)
         indices = np.where(indices == rule.padding, 0, indices)
     try:

@@ -34,7 +34,7 @@ class CompilerProcess:
         self._niceness = _LOWEST_PRIORITY if is_nice else 0
         self._is_compiling = False
         self._cpu, self._folders = cpu, [folder] if folder else cache_folders()
-        self._requests: queue.SimpleQueue[tuple[Specialisation, Future[bytes | None]]] = queue.SimpleQueue()
+        self._requests: queue.SimpleQueue[tuple[Specialisation, Future[bytes | None]] | None] = queue.SimpleQueue()
         self._process: subprocess.Popen[bytes] | None = None
         self.unsaved = 0
         threading.Thread(target=self._serve, name="opserve-compiler", daemon=True).start()
@@ -46,6 +46,10 @@ class CompilerProcess:
         self._requests.put((wanted, future))
         return future
 
+    def close(self) -> None:
+        """End the process and its thread, after the loops that have been submitted."""
+        self._requests.put(None)
+
     @property
     def backlog(self) -> int:
         return self._requests.qsize() + self._is_compiling
@@ -53,10 +57,14 @@ class CompilerProcess:
     def _serve(self) -> None:
         while True:
             try:
-                wanted, future = self._requests.get(timeout=_IDLE_SECONDS if self._process else None)
+                request = self._requests.get(timeout=_IDLE_SECONDS if self._process else None)
             except queue.Empty:
                 self._stop()
                 continue
+            if request is None:
+                self._stop()
+                return
+            wanted, future = request
             self._is_compiling = True
             code = self._cached_or_compiled(wanted)
             self._is_compiling = False

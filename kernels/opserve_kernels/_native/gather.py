@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from opserve_kernels._blocking import TEXT_COST, may_scan
 from opserve_kernels._datatypes import BYTES, INT64, UINT8, Array, DType, Shape
 from opserve_kernels._layout import as_rows, line_starts
 from opserve_kernels._memory import charge_memory, empty
@@ -70,7 +69,6 @@ def addressed_rows(index: Array, shape: Shape) -> Array:
 
 def _gather_text(out: Array, x: Array, indices: Array, layout: tuple[int, int, int, int]) -> None:
     batches, outer, _, inner = layout
-    may_scan(8 * TEXT_COST * out.size)
     charge_memory(out.nbytes)
     picks = indices.reshape(batches, 1, -1, 1)
     out.reshape(batches, outer, -1, inner)[...] = np.take_along_axis(x.reshape(layout), picks, axis=2)

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opserve_kernels._blocking import may_scan
 from opserve_kernels._datatypes import INT64, Array, DType
 from opserve_kernels._memory import charge_memory, empty
 from opserve_kernels._native.filling import zeroed
@@ -13,7 +12,6 @@ from opserve_kernels._native.jit import Loop, inline_jit, reads, specialised, wr
 from opserve_kernels._native.pool import parallel_for
 
 _STRIP = 1024
-_SORT_COST = 64  # A sort takes about as long as this many passes over the ids.
 _SORT_BYTES = 64  # A sort takes this many bytes of temporaries for each id.
 IN_ORDER = np.empty(0, INT64)
 
@@ -87,7 +85,6 @@ def _counting_sort_loop(dtype: DType) -> Loop:
 
 
 def _by_sorting(ids: Array) -> Groups:
-    may_scan(ids.nbytes * _SORT_COST)
     charge_memory(ids.size * _SORT_BYTES)
     order = np.argsort(ids, kind="stable")
     used, starts = np.unique(ids[order], return_index=True)
@@ -95,7 +92,6 @@ def _by_sorting(ids: Array) -> Groups:
 
 
 def _by_counting(ids: Array, targets: int) -> Groups:
-    may_scan(8 * ids.nbytes)
     starts, order = zeroed((targets + 1,)), empty(ids.shape, INT64)
     parallel_for(_counting_sort_loop(ids.dtype), 1, 0, ids, starts, order)
     return Groups(ids.size, starts, order=order)

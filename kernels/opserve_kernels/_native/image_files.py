@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from opserve_kernels._blocking import check_wanted, may_block, may_scan
+from opserve_kernels._caller import check_wanted
 from opserve_kernels._catalogue.images import MAX_PIXELS, check_pixels
 from opserve_kernels._datatypes import UINT8, Array
 from opserve_kernels._errors import InvalidArgumentError, OpError, TooLargeError
@@ -19,8 +19,6 @@ from opserve_kernels._memory import charge_memory
 
 MAX_PIXELS_IN_ALL = 1 << 30
 MAX_SCANS = 100  # Each scan of a JPEG is a pass over the whole picture, and takes only a few bytes. Ten are usual.
-PIXEL_COST = 256  # Decoding and resizing a pixel takes about as long as a pass over this many bytes.
-CALL_COST = 1 << 19
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF")
 _BYTES_PER_PIXEL = 16  # Pillow holds a pixel in four bytes, and decoding, turning and converting may each copy it.
 _BYTES_PER_LINE = 64  # It also keeps a pointer to each row, and a filter's weights for each row and column.
@@ -109,8 +107,6 @@ class ImageFile:
 
 
 def read_headers(x: Array) -> list[ImageFile]:
-    may_block()
-    may_scan(sum(16 * len(file) + CALL_COST for file in x.flat))
     files, pixels = [], 0
     for at, file in enumerate(x.flat):
         check_wanted()
@@ -122,6 +118,5 @@ def read_headers(x: Array) -> list[ImageFile]:
 
 def image_size(out: Array, x: Array) -> None:
     files = read_headers(x)
-    may_scan(PIXEL_COST * sum(file.pixels for file in files))
     charge_memory(max(file.working_bytes for file in files))
     out[...] = [file.upright_size() for file in files]

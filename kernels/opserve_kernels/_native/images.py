@@ -5,14 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image
 
-from opserve_kernels._blocking import check_wanted, may_scan
+from opserve_kernels._caller import check_wanted
 from opserve_kernels._catalogue.images import check_pixels
 from opserve_kernels._datatypes import FP32, INT32, UINT8, Array
 from opserve_kernels._errors import InvalidArgumentError
 from opserve_kernels._memory import charge_memory, empty
 from opserve_kernels._native.image_files import (
-    CALL_COST,
-    PIXEL_COST,
     ImageFile,
     check_pixels_in_all,
     read_headers,
@@ -33,7 +31,6 @@ def _scaled_size(width: int, height: int, box: tuple[int, int], fit: str, edge: 
 
 
 def _at_their_own_size(files: Sequence[ImageFile]) -> Array:
-    may_scan(PIXEL_COST * sum(file.pixels for file in files))
     charge_memory(max((file.working_bytes for file in files), default=0))
     out = empty((0, 0, 0, 3), UINT8)
     for at, file in enumerate(files):
@@ -62,7 +59,6 @@ def _plan_scaling(files: Sequence[ImageFile], box: tuple[int, int], fit: str, sh
         most_bytes = max(most_bytes, file.working_bytes + working_bytes(scaled_pixels, wide, high))
         all_pixels += max(file.pixels, scaled_pixels)
     check_pixels_in_all(all_pixels)
-    may_scan(PIXEL_COST * all_pixels)
     charge_memory(most_bytes)
 
 
@@ -92,12 +88,11 @@ def _nearest(old: int, new: int) -> Array:
 @np.errstate(all="ignore")
 def resize(out: Array, x: Array, resample: str) -> None:
     (count, height, width, channels), (new_height, new_width) = x.shape, out.shape[1:3]
-    pixels = height * width + (height + new_height) * new_width
-    may_scan(count * channels * (PIXEL_COST * pixels + CALL_COST))
     if resample == "nearest":
         charge_memory(out.nbytes + 16 * (height + width + new_height + new_width))
         out[...] = x[:, _nearest(height, new_height)[:, None], _nearest(width, new_width)]
         return
+    pixels = height * width + (height + new_height) * new_width
     charge_memory(working_bytes(pixels, height, width, new_height, new_width))
     for at, channel in np.ndindex(count, channels):
         check_wanted()

@@ -3,7 +3,6 @@
 import hashlib
 import inspect
 import pickle
-import threading
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from functools import cache, partial, wraps
@@ -15,7 +14,7 @@ import numpy.ma  # noqa: F401  Numba would import it at the first call of a loop
 from numba.core import serialize
 from numba.core.compiler import CompileResult
 
-from opserve_kernels._blocking import may_block, result_of
+from opserve_kernels._caller import this_thread
 from opserve_kernels._code_files import cache_folders
 from opserve_kernels._datatypes import BOOL, HALVES, INT16, UINT8, Array, DType
 from opserve_kernels._forking import no_fork
@@ -117,43 +116,29 @@ class Specialisation(NamedTuple):
 Compiler: TypeAlias = Callable[[Specialisation], Future[bytes | None]]
 
 
-class _ThisThread(threading.local):
-    compiler: Compiler | None = None
-
-
-_compiler: Compiler | None = None
-_this_thread = _ThisThread()
-_is_rebuilding = False
 _requested: dict[tuple[str, Compiler], Future[bytes | None]] = {}
 
 
-def compile_with(compiler: Compiler, rebuild: bool = False) -> None:
-    """Leave compiling to another process. With `rebuild`, even cached loops go through it."""
-    global _compiler, _is_rebuilding
-    _compiler, _is_rebuilding = compiler, rebuild
-
-
-def compile_this_threads_loops_with(compiler: Compiler) -> None:
-    """Give this thread a compiler of its own. No other thread then waits for what only this one has asked for."""
-    _this_thread.compiler = compiler
-
-
-def _code_from_elsewhere(wanted: Specialisation) -> bytes | None:
-    compiler = _this_thread.compiler or _compiler
-    if compiler is None:
-        return disk_cache.load_best(wanted.name)
-    key = wanted.name, compiler
-    if (future := _requested.get(key)) is None:
-        if not _is_rebuilding and (code := disk_cache.load_best(wanted.name)):
-            return code
-        future = _requested.setdefault(key, compiler(wanted))
-    code = result_of(future)
+def _compiled_code(wanted: Specialisation) -> bytes | None:
+    """Return a loop's code from the caller's compiler, or from the disk if the caller has none."""
+    caller = this_thread.caller
+    if caller.compiler is None:
+        return cached_code(wanted)
+    key = wanted.name, caller.compiler
+    future = _requested.get(key)
+    if future is None:
+        future = _requested.setdefault(key, caller.compiler(wanted))
+    code = caller.wait_for(future)
     _requested.pop(key, None)
     return code
 
 
+def cached_code(wanted: Specialisation) -> bytes | None:
+    return disk_cache.load_best(wanted.name)
+
+
 def _load_or_compile(wanted: Specialisation) -> Compiled:
-    found = _code_from_elsewhere(wanted)
+    found = _compiled_code(wanted)
     with no_fork:
         compiled, code = wanted.compile(found or b"")
     if not found:
@@ -173,7 +158,6 @@ def specialised(factory: Callable[..., Loop]) -> Callable[..., Compiled]:
     @cache
     @wraps(factory)
     def compiled(*options: Hashable) -> Compiled:
-        may_block()
         return _load_or_compile(Specialisation(factory.__module__, factory.__name__, options))
 
     return compiled

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from opserve_kernels._blocking import may_scan
 from opserve_kernels._datatypes import INT64, UINT64, Array
 from opserve_kernels._memory import empty
 from opserve_kernels._native.intrinsics import prefetch, use_widest_vectors
@@ -103,11 +102,15 @@ class KeyIndex:
     def nbytes_for(count: int) -> int:
         return _capacity_for(count) * _SLOT_BYTES
 
+    @staticmethod
+    def load_loops() -> None:
+        _change_loop()
+        _find_loop()
+
     def make_room(self, count: int, keys: Array) -> None:
         """Get ready to hold `count` keys. `keys` are those that it has now, by row."""
         change, capacity = _change_loop(), _capacity_for(count)
         if capacity > len(self._slots):
-            may_scan(_PROBE_COST * keys.size + capacity * _SLOT_BYTES)
             self._slots = np.zeros((capacity, 2), INT64)  # The old slots go before these get their pages.
             change(self._slots, self._secret, keys.view(INT64), keys.view(INT64), _NUMBER)
 

@@ -5,14 +5,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from opserve_kernels._blocking import check_wanted, may_scan, may_spin
+from opserve_kernels._caller import check_wanted
 from opserve_kernels._datatypes import Array, DType, working_type
 from opserve_kernels._memory import charge_memory
 
 _MATMUL_BLOCK = 1 << 20
 # So many multiplications take under a second. Integers have no BLAS.
 _FLOAT_PRODUCTS_AT_ONCE, _INTEGER_PRODUCTS_AT_ONCE = 1 << 35, 1 << 27
-_THREADED_PRODUCTS = 1 << 18  # OpenBLAS uses its threads for a matrix product with more multiplications than this.
 
 
 def _batch_slices(out: Array, x: Array, y: Array) -> Iterator[tuple[Array, Array, Array]]:
@@ -56,9 +55,6 @@ def _matmul_in_tiles(out: Array, x: Array, y: Array, most_products: int) -> None
 @np.errstate(all="ignore")
 def matmul(out: Array, x: Array, y: Array, transpose_y: bool) -> None:
     dtype, products = working_type(out.dtype), out.size * x.shape[-1]
-    converted = sum(each.size for each in (x, y, out) if each.dtype != dtype)
-    per_matrix = products // math.prod(np.broadcast_shapes(x.shape[:-2], y.shape[:-2]))
-    (may_spin if per_matrix > _THREADED_PRODUCTS else may_scan)(x.nbytes + y.nbytes + 32 * converted + products // 4)
     if transpose_y:
         y = y.swapaxes(-1, -2)
     is_converted = not x.dtype == y.dtype == dtype

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opserve_kernels._blocking import check_wanted, may_scan
+from opserve_kernels._caller import check_wanted
 from opserve_kernels._datatypes import BOOL, FP64, INT8, INT16, INT32, INT64, UINT64, Array
 from opserve_kernels._layout import as_rows
 from opserve_kernels._machine import thread_count
@@ -132,7 +132,6 @@ def search_together(searches: Sequence[Search]) -> None:
     """Run searches of one kind."""
     first = searches[0]._replace(x=searches[0].x[: rows_to_read(searches)])
     rows, width = first.x.shape
-    may_scan(rows * sum(search.mask is not None for search in searches))
     k = max(search.k for search in searches)
     matrices = [as_rows(search.queries, search.queries.ndim - 1) for search in searches]
     if len(searches) == 1:

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from opserve_kernels._blocking import may_scan
 from opserve_kernels._catalogue.declaration import ScalarRule
 from opserve_kernels._catalogue.numbers import number_as_tensor
 from opserve_kernels._datatypes import BOOL, FLOATS, FP64, INT64, Array, working_type
@@ -59,7 +58,6 @@ def nms(
     max_boxes: int | None,
     classes: Array | None = None,
 ) -> list[Array]:
-    may_scan(1024 * len(boxes))
     charge_memory(128 * len(boxes))
     order = _best_first(scores, score_threshold)
     most = len(order) if max_boxes is None else min(max_boxes, len(order))

@@ -12,7 +12,6 @@ from typing import Any
 
 import numba
 
-from opserve_kernels._blocking import may_scan
 from opserve_kernels._machine import thread_count
 from opserve_kernels._native.jit import INT, Compiled, Loop, entry_point, inline_jit, specialised
 from opserve_kernels._native.job_state import (
@@ -192,7 +191,6 @@ def parallel_for(
 
     `nbytes` is how much memory the whole loop touches. The cuts depend on the thread count, so no result may.
     """
-    may_scan(nbytes)
     if nbytes >= 2 * PIECE_BYTES:
         threads = thread_count()
         if threads > 1 and (pieces := min(count, nbytes // PIECE_BYTES, threads * per_thread)) > 1:

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opserve_kernels._blocking import may_scan
 from opserve_kernels._datatypes import COMPLEX128, FP64, INEXACT, INT64, Array, DType, Shape
 from opserve_kernels._layout import around, merge_axes
 from opserve_kernels._memory import charge_memory, empty
@@ -85,7 +84,6 @@ def _fold_axes(name: str, out: Array, x: Array, axes: Shape) -> None:
     count = x.size // out.size
     stages = _stages(name, x.dtype, out.dtype, x.shape, axes)
     if stages is None:
-        may_scan(8 * x.nbytes)
         charge_memory(x.nbytes)
         _fold_axes(name, out, np.ascontiguousarray(np.moveaxis(x, axes, range(len(axes)))).reshape(count, -1), (0,))
         return

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from opserve_kernels._blocking import may_scan
 from opserve_kernels._datatypes import HALVES, INTEGERS, UINT8, UINT64, Array, DType, component, unsigned_like
 from opserve_kernels._layout import as_rows
 from opserve_kernels._native.filling import clear, copy
@@ -21,7 +20,6 @@ _AHEAD = 16
 _STRIP = 4096
 _CACHED_BYTES = 1 << 22
 _SHARED_ROW_BYTES = 64
-_ROW_COST = 32  # Reaching a row takes about as long as copying this many bytes.
 
 
 def _adder(fixed_width: int) -> Compiled:
@@ -70,7 +68,6 @@ def _apply(adds: bool, table: Array, rows: Array, updates: Array) -> None:
     loop = _scatter_loop(adds, table.dtype, rows.dtype, width if width in ((1,) if adds else FIXED_SIZES) else 0)
     # Every thread reads all the indices, so threads help only with wide rows or a table too large for the cache.
     shared = width * table.itemsize >= _SHARED_ROW_BYTES or table.nbytes > _CACHED_BYTES
-    may_scan(_ROW_COST * rows.size)
     parallel_for(loop, len(table), 2 * updates.nbytes if shared else 0, table, rows, updates, per_thread=1)
 
 

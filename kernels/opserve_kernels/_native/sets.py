@@ -2,12 +2,10 @@
 
 import numpy as np
 
-from opserve_kernels._blocking import may_scan
 from opserve_kernels._datatypes import NAMES, Array, DType, exact_common_type, working_type
 from opserve_kernels._errors import InvalidArgumentError, UnsupportedError
 from opserve_kernels._memory import charge_memory, unmapped
 
-_SORT_COST = 2048  # Sorting or finding an element takes about as long as a pass over this many bytes.
 _WIDEST = np.dtype(np.longdouble)
 
 
@@ -22,7 +20,6 @@ def _comparable(x: Array, y: Array) -> DType:
 
 def _as(dtype: DType, x: Array) -> Array:
     if x.dtype != dtype:
-        may_scan(64 * x.size)
         charge_memory((dtype.itemsize + 4) * x.size)
     return x.astype(working_type(x.dtype), copy=False).astype(dtype, copy=False)
 
@@ -30,7 +27,6 @@ def _as(dtype: DType, x: Array) -> Array:
 @np.errstate(all="ignore")
 def isin(out: Array, x: Array, y: Array) -> None:
     dtype = _comparable(x, y)
-    may_scan(_SORT_COST * (x.size + y.size))
     charge_memory((4 * dtype.itemsize + 24) * (x.size + y.size))
     out[...] = np.isin(_as(dtype, unmapped(x)), _as(dtype, unmapped(y)))
 
@@ -38,21 +34,18 @@ def isin(out: Array, x: Array, y: Array) -> None:
 @np.errstate(all="ignore")
 def searchsorted(out: Array, x: Array, y: Array, side: str) -> None:
     dtype = _comparable(x, y)
-    may_scan(_SORT_COST * y.size)
     charge_memory(out.nbytes)
     out[...] = _as(dtype, x).searchsorted(_as(dtype, y), "left" if side == "left" else "right")
 
 
 @np.errstate(all="ignore")
 def unique(x: Array) -> list[Array]:
-    may_scan(_SORT_COST * x.size)
     charge_memory((4 * x.itemsize + 48) * x.size)
     values, inverse, counts = np.unique(_as(working_type(x.dtype), x).ravel(), return_inverse=True, return_counts=True)
     return [values.astype(x.dtype, copy=False), inverse.reshape(x.shape), counts]
 
 
 def nonzero(out: Array, x: Array) -> None:
-    may_scan(128 * x.size)
     charge_memory(out.nbytes)
     coordinates = unmapped(x).nonzero()
     if len(coordinates[0]) != len(out):  # They were counted earlier, and a mapped file may have changed since.

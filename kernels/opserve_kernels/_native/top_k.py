@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from opserve_kernels._blocking import may_scan
 from opserve_kernels._datatypes import INT64, Array, DType
 from opserve_kernels._memory import charge_memory, empty
 from opserve_kernels._native.gather import gather
@@ -13,7 +12,6 @@ from opserve_kernels._native.pool import parallel_for
 from opserve_kernels._native.values import ranking
 
 _STRIP = 64
-_HEAP_COST = 1024  # Keeping one value in a heap takes about as long as a pass over this many bytes.
 _MAX_PARTS, _MIN_PART = 8, 1 << 16
 
 
@@ -66,7 +64,6 @@ def _select_loop(dtype: DType, largest: bool) -> Loop:
 def _select(values: Array, positions: Array, x: Array, largest: bool) -> None:
     """Write the best k of each part of each row of x into `values` and `positions`, which are [rows, parts, k]."""
     keys = empty(values.shape, ranking(x.dtype, True).dtype)
-    may_scan(_HEAP_COST * values.size)
     tasks, nbytes = len(x) * values.shape[1], x.nbytes + 64 * values.size
     parallel_for(_select_loop(x.dtype, largest), tasks, nbytes, stored(x), keys, positions, stored(values))
 
@@ -90,7 +87,6 @@ def top_k(values: Array, indices: Array, x: Array, layout: tuple[int, int, int],
     if inner == 1:
         _top_of_rows(values.reshape(outer, -1), indices.reshape(outer, -1), x.reshape(outer, length), largest)
         return
-    may_scan(8 * x.nbytes)
     charge_memory(x.nbytes + values.nbytes + indices.nbytes)
     rows = np.ascontiguousarray(x.reshape(layout).swapaxes(1, 2)).reshape(-1, length)
     results = [np.empty((len(rows), out.size // len(rows)), out.dtype) for out in (values, indices)]

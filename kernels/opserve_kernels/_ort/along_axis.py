@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 import numpy as np
 
-from opserve_kernels._blocking import may_scan
 from opserve_kernels._datatypes import (
     FLOATS,
     FP64,
@@ -36,7 +35,6 @@ def _segment_softmax_graph(g: Graph, data: Value, ids: Value, shape: Value) -> V
 
 
 def segment_softmax(out: Array, data: Array, segment_ids: Array) -> None:
-    may_scan(512 * segment_ids.size)
     charge_memory(48 * segment_ids.size)
     used, ids = np.unique(on_host(segment_ids), return_inverse=True)  # Ids that are far apart must not cost a table.
     data = as_rows(data, 1)

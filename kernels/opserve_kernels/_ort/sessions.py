@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
-from opserve_kernels._blocking import may_block, may_scan, may_spin
+from opserve_kernels._backends import THREADED_GRAPH_BYTES
 from opserve_kernels._datatypes import COMPLEX, NAMES, Array, DType
 from opserve_kernels._errors import UnsupportedError
 from opserve_kernels._machine import spinning_thread_count
@@ -18,8 +18,6 @@ from opserve_kernels._placement import DeviceTensor, address_of
 
 if TYPE_CHECKING:
     from opserve_kernels._ort.device import OrtDevice
-
-_THREADED_BYTES = 1 << 20
 
 
 class Recipe(NamedTuple):
@@ -85,16 +83,14 @@ def run_graph(
     """
     for dtype in COMPLEX.intersection([out.dtype, *(tensor.dtype for tensor in inputs.values())]):
         raise UnsupportedError(f"ONNX Runtime has no kernels for {NAMES[dtype]}; use the native back end")
-    may_block()
     recipe = Recipe(build, options, tuple((name, tensor.dtype) for name, tensor in inputs.items()), out.dtype)
     if isinstance(out, DeviceTensor):
         _device_of(out).run_graph(recipe, out, inputs, spans)
         return
-    is_small = out.nbytes + sum(tensor.nbytes for tensor in inputs.values()) < _THREADED_BYTES
+    is_small = out.nbytes + sum(tensor.nbytes for tensor in inputs.values()) < THREADED_GRAPH_BYTES
     session, width, read_in_full = (
         _serial_session(recipe, 1) if is_small else _threaded_session(recipe, spinning_thread_count())
     )
     size = max(spans, out.size, *(inputs[name].size for name in read_in_full & inputs.keys()))
-    (may_scan if is_small else may_spin)((width + out.itemsize) * size)
     charge_memory(width * size)
     fill(out, session, **inputs)

@@ -8,7 +8,7 @@ from typing import Any
 import click
 import numpy as np
 
-from opserve._formats.npy import read_npy, write_npy, write_npz
+from opserve._storage.formats.npy import read_npy, write_npy, write_npz
 from opserve_client import Client, OpserveError, is_tensor
 from opserve_client._client import DEFAULT_URL
 from opserve_client._wire.tensors import NAMES, WireError

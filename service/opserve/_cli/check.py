@@ -5,7 +5,7 @@ from functools import partial
 
 import click
 
-from opserve._cli.serve import BACKEND
+from opserve._server.flags import BACKEND
 from opserve_kernels._api import NAMES, NATIVE, OPS, DType, Op, OpError, backend_named, call, device_failure, find_op
 from opserve_kernels._api.checks import SMALL_AND_VECTOR_SIZES, THREADED_BYTES, Verdict, cases, datatypes_of, judge
 

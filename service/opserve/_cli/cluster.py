@@ -4,10 +4,8 @@ import importlib.util
 
 import click
 
-from opserve._errors import StartupError
-
-DEFAULT_NAME = "opserve"
-RAY_MEANING = "The HOST:PORT of the head of a Ray cluster that this machine is a node of, or auto."
+from opserve._runtime.errors import StartupError
+from opserve._server.flags import DEFAULT_CLUSTER_NAME, RAY_MEANING
 
 
 def require_ray() -> None:
@@ -24,7 +22,7 @@ def cluster() -> None:
 @click.option("--ray", "address", required=True, envvar="OPSERVE_RAY", show_envvar=True, help=RAY_MEANING)
 @click.option(
     "--cluster-name",
-    default=DEFAULT_NAME,
+    default=DEFAULT_CLUSTER_NAME,
     envvar="OPSERVE_CLUSTER_NAME",
     show_default=True,
     show_envvar=True,
@@ -33,7 +31,7 @@ def cluster() -> None:
 def stop(address: str, cluster_name: str) -> None:
     """End the shards, and keep their data. The next front that starts brings them back."""
     require_ray()
-    from opserve._ray.membership import stop_cluster
+    from opserve._tables.cluster.membership import stop_cluster
 
     try:
         count = stop_cluster(address, cluster_name)

@@ -9,7 +9,7 @@ from types import ModuleType
 
 import click
 
-from opserve._formats.safetensors import read_entries, span_of
+from opserve._storage.formats.safetensors import read_entries, span_of
 from opserve_client._wire.tensors import from_bytes
 from opserve_kernels._api import Array, TensorSpec
 
@@ -20,7 +20,7 @@ table_option = click.option("--table", "is_table", is_flag=True, help="NAME is a
 
 def parquet() -> ModuleType:
     try:
-        return importlib.import_module("opserve._formats.parquet")
+        return importlib.import_module("opserve._storage.formats.parquet")
     except ImportError:
         raise click.ClickException("Parquet needs PyArrow: pip install pyarrow, or opserve's extra [parquet]") from None
 

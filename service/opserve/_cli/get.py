@@ -21,8 +21,8 @@ from opserve._cli.files import (
     rows_per_piece,
     table_option,
 )
-from opserve._formats import npy, safetensors
-from opserve._formats.table_schema import KEY
+from opserve._storage.formats import npy, safetensors
+from opserve._storage.formats.table_schema import KEY
 from opserve._tables.verbs import COLUMN_PREFIX
 from opserve_client import Client, OpserveError
 from opserve_client._calls import Call, response_parameters

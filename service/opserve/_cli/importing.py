@@ -7,8 +7,8 @@ from typing import Any
 
 import click
 
-from opserve._importer.facts import POOLINGS, TASKS
-from opserve._importer.source import CannotImportError, find_source
+from opserve._repository.importer.facts import POOLINGS, TASKS
+from opserve._repository.importer.source import CannotImportError, find_source
 from opserve_kernels._api import OpError
 
 _ROUTES = {"embed": "/v1/embeddings", "rerank": "/v1/rerank"}
@@ -31,7 +31,7 @@ _ROUTES = {"embed": "/v1/embeddings", "rerank": "/v1/rerank"}
 @click.option("--max-length", type=click.IntRange(1), help="Text is cut off after this many tokens.")
 def import_model(source: str, models: Path, name: str | None, **choices: Any) -> None:
     """Make a model of text or images ready to serve. SOURCE is a Hugging Face id, or a folder, with an ONNX file."""
-    from opserve._importer.importer import Choices, check_name_is_free, import_into  # It needs ONNX Runtime.
+    from opserve._repository.importer.importer import Choices, check_name_is_free, import_into  # It needs ONNX Runtime.
 
     name, models = name or Path(os.path.abspath(source)).name, models.expanduser()  # noqa: PTH100  Links keep their names.
     try:

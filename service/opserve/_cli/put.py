@@ -15,7 +15,7 @@ from opserve._cli.files import (
     rows_per_piece,
     table_option,
 )
-from opserve._formats.table_schema import KEY
+from opserve._storage.formats.table_schema import KEY
 from opserve_client import Client, OpserveError
 from opserve_kernels._api import INT64, INTEGERS, NAMES, UINT64, Array, TensorSpec
 

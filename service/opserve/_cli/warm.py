@@ -10,15 +10,28 @@ from typing import Any
 import click
 import numpy as np
 
-from opserve._cli.serve import settings_for_folder
-from opserve_kernels._api import DATATYPES, FP32, INT64, NAMES, OPS, DType, Op, OpError, call, find_op, set_thread_count
+from opserve._runtime.scheduler import Scheduler
+from opserve._server.flags import isolated_settings
+from opserve_kernels._api import (
+    DATATYPES,
+    FP32,
+    INT64,
+    NAMES,
+    OPS,
+    Caller,
+    DType,
+    Op,
+    OpError,
+    call,
+    find_op,
+    this_thread,
+)
 from opserve_kernels._api.checks import SMALL_AND_VECTOR_SIZES, THREADED_BYTES, cases
 from opserve_kernels._api.compiling import (
     PORTABLE_FOLDER,
     CompilerProcess,
     Specialisation,
     cache_folders,
-    compile_with,
     portable_cpus,
     portable_cpus_for,
     this_cpu,
@@ -27,6 +40,7 @@ from opserve_kernels._api.tables import KeyIndex
 
 # Which loop runs depends on the shape too, and random cases are rarely as large or as regular as real tensors.
 _USUAL_SHAPES = ((4, 4), (1024, 1024), (8192, 1024), (2, 1 << 22), (1 << 16, 2), (1 << 16, 3), (1 << 16, 4))
+_THREADS = 2  # That reaches the loops which share work among threads, whatever this machine has.
 _USUAL_WIDTHS = (1, 2, 4, 8, 16, 32, 64, 128, 384)
 
 
@@ -53,13 +67,13 @@ def _typical_calls(op: Op, dtype: DType) -> Iterator[dict[str, Any]]:
 
 def _warm_folder(models: Path) -> None:
     """Load a folder as a server does, and run the same rehearsals."""
-    from opserve._dataplane.endpoints import Endpoints  # The other commands start faster without these.
-    from opserve._scheduler.scheduler import Scheduler
-    from opserve._store.store import Store
+    from opserve._server.endpoints import Endpoints  # The other commands start faster without these.
+    from opserve._storage.store import Store
     from opserve._tables.local import LocalTables
 
-    settings = settings_for_folder(models)
-    endpoints = Endpoints(settings, LocalTables(Store(settings, Scheduler(1, 0))))
+    settings = isolated_settings({"models": models})
+    scheduler = Scheduler(_THREADS, 0, this_thread.caller.compiler)
+    endpoints = Endpoints(settings, LocalTables(Store(settings, scheduler)), scheduler)
     endpoints.repository.load_all()
     endpoints.warm_new_pipelines()
     for name, version, _ in endpoints.repository.runnable_pipelines():
@@ -99,8 +113,7 @@ def warm(names: tuple[str, ...], datatypes: tuple[str, ...], models: Path | None
         pending.extend(futures.values())
         return futures[usable]
 
-    compile_with(compile_for_all, rebuild=True)
-    set_thread_count(2)  # That reaches the loops which share work among threads, whatever this machine has.
+    this_thread.caller = Caller(_THREADS, compile_for_all)
     for op in chosen:
         click.echo(op.name)
         call(op.name, **op.example_in_fp32())  # Every server runs this when it starts.

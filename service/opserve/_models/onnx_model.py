@@ -18,10 +18,10 @@ from opserve._models.onnx_file import open_model, why_indices_are_hidden
 from opserve._models.queue import ModelJob, ModelQueue
 from opserve._models.runnable import RunnableModel
 from opserve._models.signature import Port, check_inputs
-from opserve._models.splitting import Split
+from opserve._models.splitting import Split, splitting_cost
 from opserve._models.warmup_samples import inputs_of
-from opserve._scheduler.context import WorkContext
-from opserve._store.transaction import Transaction
+from opserve._runtime.context import WorkContext
+from opserve._storage.transaction import Transaction
 from opserve_client._wire.tensors import BYTES, DATATYPES, NAMES, canonical
 from opserve_kernels._api import (
     BF16,
@@ -30,6 +30,7 @@ from opserve_kernels._api import (
     ORT_CPU,
     ORT_CUDA,
     UNKNOWN,
+    WAITS,
     Array,
     Device,
     DType,
@@ -41,7 +42,6 @@ from opserve_kernels._api import (
     UnsupportedError,
     check_fits,
     device_of,
-    may_block,
     on_host,
     spinning_thread_count,
     unmapped,
@@ -203,11 +203,12 @@ class OnnxModel(RunnableModel):
     ) -> dict[str, Array]:
         inputs, goes_by_config = self.declared.to_model(inputs)
         check_inputs([*self.inputs, *self.optional_inputs], inputs)
-        foreseen = await context.compute(partial(self._foresee, inputs, wanted, max_bytes))
-        foreseen *= not self._stays_on_device(inputs, wanted)
+        output_bytes = await self._expected_bytes(inputs, wanted, max_bytes, context)
+        if self._stays_on_device(inputs, wanted):
+            output_bytes = 0
         outputs = await self._run_in_parts(inputs, wanted, transaction, context, keep_on_device)
         if outputs is None:
-            job = ModelJob(self, inputs, wanted, foreseen, transaction, context, keep_on_device)
+            job = ModelJob(self, inputs, wanted, output_bytes, transaction, context, keep_on_device)
             outputs = await context.run_job(self.queue, job)
         return self.declared.from_model(outputs) if goes_by_config else outputs
 
@@ -223,16 +224,17 @@ class OnnxModel(RunnableModel):
         if self._splitting_rules is None:
             return None
         by_length = self._device is None  # A GPU loses more to small runs than to padding.
-        split = await context.compute(partial(Split, self._splitting_rules, inputs, wanted, by_length))
+        rules = self._splitting_rules
+        split = await context.run(partial(Split, rules, inputs, wanted, by_length), splitting_cost(rules, inputs))
         if not split.parts:
             return None
         results = []
         for part in split.parts:
-            own = await context.compute(partial(split.inputs_of, part))
+            own = await context.run(partial(split.inputs_of, part), split.cutting_cost(part))
             job = ModelJob(self, own, wanted, 0, transaction, context, keep_on_device, may_wait=False)
             results.append(await context.run_job(self.queue, job))
         try:
-            return await context.compute(partial(split.join, results))
+            return await context.run(partial(split.join, results), split.joining_cost(results))
         except NotBatchedError:
             return None
 
@@ -258,12 +260,15 @@ class OnnxModel(RunnableModel):
             outputs = self._run_on_arrays(arrays, [*wanted, *self._guards.outputs], options)
         return self._guards.checked(outputs) if self._guards.computed else outputs
 
-    def _foresee(self, inputs: Mapping[str, Array], wanted: Sequence[str], max_bytes: int) -> int:
+    async def _expected_bytes(
+        self, inputs: Mapping[str, Array], wanted: Sequence[str], max_bytes: int, context: WorkContext
+    ) -> int:
         """Return the bytes to plan for the outputs. Only a size that the graph itself confirms refuses a request."""
         declared = self.declared_outputs(inputs)
         specs = {name: spec for name, spec in declared.items() if name in wanted and UNKNOWN not in spec.shape}
         if sum(spec.nbytes for spec in specs.values()) > max_bytes:
-            specs = {name: spec for name, spec in self.certain_outputs(inputs).items() if name in specs}
+            certain = await context.run(partial(self.certain_outputs, inputs), WAITS)
+            specs = {name: spec for name, spec in certain.items() if name in specs}
             for name, spec in specs.items():
                 check_fits(spec, max_bytes, f"output {name!r}")
         return sum(spec.nbytes for spec in specs.values())
@@ -273,7 +278,6 @@ class OnnxModel(RunnableModel):
         known = {name: each.shape for name, each in inputs.items() if each is not None and UNKNOWN not in each.shape}
         if len(known) < len(inputs):
             return {}
-        may_block()
         shapes = self._shape_inference(tuple(known.items()))
         return {port.name: TensorSpec(port.dtype, shapes[port.name]) for port in self.outputs if port.name in shapes}
 

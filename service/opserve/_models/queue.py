@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from opserve._errors import RequestCancelledError
 from opserve._models.batching import BatchRules, Item
-from opserve._observe.statistics import Statistics
-from opserve._scheduler.context import WorkContext
-from opserve._scheduler.queues import Job, Queue
-from opserve._store.transaction import Transaction
+from opserve._runtime.context import WorkContext
+from opserve._runtime.errors import RequestCancelledError
+from opserve._runtime.queues import Job, Queue
+from opserve._runtime.statistics import Statistics
+from opserve._storage.transaction import Transaction
 from opserve_kernels._api import Array, charge_memory, device_of, on_host
 from opserve_kernels._api.ort import onnxruntime, shrink_arena
 
@@ -27,14 +27,14 @@ _MIN_CANDIDATES = 128
 
 
 class ModelJob(Job[dict[str, Array]]):
-    """One request's checked inputs. `foreseen` is the size of its outputs, as far as that is known."""
+    """One request's checked inputs. `output_bytes` is the size of its outputs, as far as that is known."""
 
     def __init__(
         self,
         model: "OnnxModel",
         inputs: Mapping[str, Array],
         wanted: Sequence[str],
-        foreseen: int,
+        output_bytes: int,
         transaction: Transaction,
         context: WorkContext,
         keep_on_device: bool,
@@ -45,7 +45,7 @@ class ModelJob(Job[dict[str, Array]]):
         self.may_wait = (
             may_wait  # The parts of a large request do not wait for company, since their waits would add up.
         )
-        self.model, self.inputs, self.wanted, self.foreseen = model, inputs, wanted, foreseen
+        self.model, self.inputs, self.wanted, self.output_bytes = model, inputs, wanted, output_bytes
         self.transaction, self.context = transaction, context
         rules = model.queue.rules
         self.item = None if rules is None else rules.item(inputs, transaction.tensors_read, wanted)
@@ -60,17 +60,19 @@ class ModelJob(Job[dict[str, Array]]):
             self.run[0].terminate = True
 
     def charge(self, nbytes: int) -> None:
-        self.context.attempt(partial(charge_memory, nbytes))
+        self.context.run_here(partial(charge_memory, nbytes))
 
     def accept(self, outputs: Mapping[str, Array], are_views: bool) -> dict[str, Array]:
         """Count the outputs as the request's. Views are copied, or a slow reader would keep a whole batch alive."""
         own = {name: outputs[name] for name in self.wanted}
-        self.charge(max(sum(each.nbytes for each in own.values() if isinstance(each, np.ndarray)) - self.foreseen, 0))
+        self.charge(
+            max(sum(each.nbytes for each in own.values() if isinstance(each, np.ndarray)) - self.output_bytes, 0)
+        )
         if are_views:
             own = {name: each if device_of(each) else each.copy() for name, each in own.items()}
         if self.keep_on_device or not any(map(device_of, own.values())):
             return own
-        return self.context.attempt(lambda: {name: on_host(each) for name, each in own.items()})
+        return self.context.run_here(lambda: {name: on_host(each) for name, each in own.items()})
 
 
 class ModelQueue(Queue[ModelJob]):
@@ -102,9 +104,9 @@ class ModelQueue(Queue[ModelJob]):
     def run(self, jobs: Sequence[ModelJob]) -> None:
         admitted = []
         for job in jobs:
-            copies = job.foreseen + sum(x.nbytes for x in job.item.stacked.values()) if job.item and jobs[1:] else 0
+            copies = job.output_bytes + sum(x.nbytes for x in job.item.stacked.values()) if job.item and jobs[1:] else 0
             try:
-                job.charge(job.foreseen + copies)
+                job.charge(job.output_bytes + copies)
                 admitted.append(job)
             except Exception as error:
                 job.outcome = error
@@ -128,7 +130,7 @@ class ModelQueue(Queue[ModelJob]):
 
     def _run_alone(self, job: ModelJob) -> dict[str, Array]:
         try:
-            return job.accept(job.context.attempt(partial(self._execute, [job], job.inputs, job.wanted)), False)
+            return job.accept(job.context.run_here(partial(self._execute, [job], job.inputs, job.wanted)), False)
         except Exception:
             if job.context.is_cancelled:
                 raise RequestCancelledError("the caller left, so the model was stopped") from None

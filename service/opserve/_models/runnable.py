@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from opserve._models.configuration import Configuration
 from opserve._models.declared_shapes import DeclaredShapes
 from opserve._models.signature import Port, expected_outputs
-from opserve._observe.statistics import Statistics
-from opserve._scheduler.context import WorkContext
-from opserve._store.transaction import Transaction
+from opserve._runtime.context import WorkContext
+from opserve._runtime.statistics import Statistics
+from opserve._storage.transaction import Transaction
 from opserve_kernels._api import Array, Backend, TensorOrSpec, TensorSpec
 
 

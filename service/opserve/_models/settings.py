@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field, field_validator
 
-from opserve._formats.documents import Document
+from opserve._storage.formats.documents import Document
 from opserve_kernels._api import show
 
 _A_MINUTE_MS = 60_000

@@ -13,7 +13,6 @@ from opserve_kernels._api import (
     InvalidArgumentError,
     TensorOrSpec,
     TensorSpec,
-    may_scan,
     show,
     suggest,
 )
@@ -79,7 +78,6 @@ def expected_outputs(
 
 def tensor_from_raw(ports: Sequence[Port], raw: memoryview) -> dict[str, Array]:
     """Read the protocol's raw request: a body of bytes alone, whose length settles the one free size."""
-    may_scan(len(raw))
     required = [port for port in ports if not port.optional]
     if len(required) != 1 or required[0].shown_shape.count(-1) > 1:
         raise InvalidArgumentError("a raw request needs a model with one input, which has at most one variable size")

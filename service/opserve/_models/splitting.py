@@ -8,7 +8,7 @@ import numpy as np
 
 from opserve._models.batching import BatchRules, NotBatchedError, part_of, stack
 from opserve_client._wire.tensors import BYTES
-from opserve_kernels._api import Array, charge_memory, device_of, may_scan, on_host
+from opserve_kernels._api import SORT_COST, Array, Cost, charge_memory, device_of, on_host
 
 _MIN_SAVED_POSITIONS = 1024  # Less padding than this is cheaper to run than to cut out.
 _MASK = "attention_mask"
@@ -18,6 +18,12 @@ class Part(NamedTuple):
     rows: slice | Array
     row_count: int
     length: int | None = None  # Its padded inputs are cut to this length.
+
+
+def splitting_cost(rules: BatchRules, inputs: Mapping[str, Array]) -> Cost:
+    """Estimate the making of a `Split`, which looks for the padding in each row."""
+    padded = [inputs[name] for name in rules.pad if name in inputs and inputs[name].ndim]
+    return Cost(sum(4 * tensor.nbytes + SORT_COST * len(tensor) for tensor in padded))
 
 
 class Split:
@@ -54,7 +60,6 @@ class Split:
 
     def _real_lengths(self) -> Array:
         """Return each row's length without the positions at its end where every padded input has its padding."""
-        may_scan(4 * sum(tensor.nbytes for tensor in self._padded.values()) + 4096 * self._rows)
         charge_memory(3 * max(tensor.size for tensor in self._padded.values()))
         is_real = np.zeros((self._rows, self._length), bool)
         for name, tensor in self._padded.items():
@@ -75,13 +80,22 @@ class Split:
             real += length
         yield Part(order[first:], self._rows - first, ascending[-1])
 
+    def cutting_cost(self, part: Part) -> Cost:
+        tensors = self._stacked.values()
+        nbytes = sum(tensor.nbytes for tensor in tensors) // self._rows * part.row_count
+        return Cost(2 * nbytes, may_wait=any(map(device_of, tensors)))
+
+    def joining_cost(self, results: Sequence[Mapping[str, Array]]) -> Cost:
+        longest = results[-1].values()
+        nbytes = sum(tensor.nbytes for tensor in longest) // self.parts[-1].row_count * self._rows
+        return Cost(2 * nbytes, may_wait=any(map(device_of, longest)))
+
     def inputs_of(self, part: Part) -> dict[str, Array]:
         inputs = dict(self._inputs)
         for name, tensor in self._stacked.items():
             if isinstance(part.rows, slice):
                 inputs[name] = part_of(tensor, (part.rows, *[slice(None)] * (tensor.ndim - 1)))
             else:
-                may_scan(tensor.nbytes // self._rows * part.row_count)
                 inputs[name] = (tensor[:, : part.length] if name in self._padded else tensor)[part.rows]
                 charge_memory(inputs[name].nbytes)
         return inputs
@@ -103,7 +117,6 @@ class Split:
             raise NotBatchedError
         shape, dtype = shapes.pop(), pieces[0].dtype
         if not device_of(pieces[0]):
-            may_scan(2 * math.prod(shape) * dtype.itemsize)
             charge_memory(math.prod(shape) * dtype.itemsize)
         if self.parts[0].length is None:
             return stack(pieces, shape, None)

@@ -1,7 +1,6 @@
 """One tokenizer.json, loaded. It turns text into the inputs of a model."""
 
 import copy
-import os
 import time
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -14,19 +13,19 @@ import numpy as np
 from opserve._models.declared_shapes import DeclaredShapes
 from opserve._models.runnable import RunnableModel
 from opserve._models.signature import Port, check_inputs
-from opserve._observe.statistics import Statistics
-from opserve._scheduler.context import WorkContext
-from opserve._store.transaction import Transaction
+from opserve._runtime.context import WorkContext
+from opserve._runtime.scheduler import LIGHT_BYTES
+from opserve._runtime.statistics import Statistics
+from opserve._storage.transaction import Transaction
 from opserve_client._wire.tensors import BYTES
 from opserve_kernels._api import (
     INT64,
     NATIVE,
     Array,
+    Cost,
     InvalidArgumentError,
     TooLargeError,
     charge_memory,
-    may_block,
-    may_scan,
 )
 
 MAX_TEXT_BYTES = 1 << 20
@@ -38,7 +37,6 @@ _KEPT_PER_TOKEN = 40
 
 
 def open_tokenizer(path: Path) -> Any:
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # The scheduler shares the cores out, and would not see its threads.
     from tokenizers import Tokenizer  # A server without tokenizers starts without the library.
 
     return Tokenizer.from_str(path.read_text("utf-8-sig"))
@@ -60,6 +58,13 @@ def _decoded(what: str, text: bytes) -> str:
         return text.decode()
     except UnicodeDecodeError as error:
         raise InvalidArgumentError(f"{what} must be UTF-8 text: {error}") from None
+
+
+def _cost(inputs: Mapping[str, Array]) -> Cost:
+    nbytes = _TEXT_COST * len(inputs["text"])
+    if nbytes <= LIGHT_BYTES:  # With more texts it is heavy anyway, and even measuring them would take long.
+        nbytes += _BYTE_COST * sum(len(text) for column in inputs.values() for text in column)
+    return Cost(nbytes, may_wait=True)
 
 
 class _Split(NamedTuple):
@@ -137,7 +142,7 @@ class TokenizerModel(RunnableModel):
         check_inputs([*self.inputs, *self.optional_inputs], inputs)
         outputs, rows, started = None, len(inputs["text"]), time.monotonic()
         try:
-            outputs = await context.compute(partial(self._tokenize, inputs, wanted, context))
+            outputs = await context.run(partial(self._tokenize, inputs, wanted, context), _cost(inputs))
         finally:
             self.statistics.count_request(outputs is not None, rows, 0, seconds := time.monotonic() - started)
         self.statistics.count_execution(rows, seconds)
@@ -148,14 +153,11 @@ class TokenizerModel(RunnableModel):
             raise InvalidArgumentError(
                 f"text has {len(columns['text'])} items, but text_pair has {len(columns['text_pair'])}"
             )
-        may_block()
-        may_scan(_TEXT_COST * len(columns["text"]))
         for name, column in columns.items():
             if len(column):
                 at = int(np.argmax([*map(len, column)]))
                 check_text_size(f"{name}[{at}]", column[at])
         sizes = [sum(map(len, row)) for row in zip(*columns.values(), strict=True)]
-        may_scan(_BYTE_COST * sum(sizes))
         kept = sum(min(size + 16, self._encoder.max_length) + 16 for size in sizes)
         charge_memory(_WORK_PER_BYTE * max(sizes, default=0) + _KEPT_PER_TOKEN * kept)
 

@@ -2,13 +2,14 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, StrictBool, field_validator, model_validator
 
-from opserve._formats.documents import Document, validate
 from opserve._models.signature import Port
+from opserve._storage.formats.documents import Document, validate
 from opserve_client._wire.messages import MAX_TENSORS, datatype_named
 from opserve_kernels._api import INTEGER_LIST, InvalidArgumentError, Parameter, TooLargeError, show
 
@@ -92,3 +93,11 @@ def read_definition(document: Any) -> Definition:
         if isinstance(steps := document.get("steps"), list) and len(steps) > MAX_STEPS:
             raise TooLargeError(f"the pipeline has {len(steps)} steps; the limit is {MAX_STEPS}")
     return validate(Definition, document, "a pipeline")
+
+
+def unchecked_steps(document: Any) -> Iterator[dict[str, Any]]:
+    """Yield what look like the steps of a pipeline that has not been validated. Each has a dict of `args`."""
+    steps = document.get("steps") if isinstance(document, dict) else None
+    for step in steps[:MAX_STEPS] if isinstance(steps, list) else ():
+        if isinstance(step, dict):
+            yield step if isinstance(step.get("args"), dict) else step | {"args": {}}

@@ -6,23 +6,32 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opserve._core.backends import BackendChoice
-from opserve._core.context import LONG_TEXT_BYTES, RequestContext
-from opserve._core.controls import Controls, resident_arguments, resident_name, split_controls
-from opserve._core.fitting import fit_inputs
-from opserve._core.messages import Reply, Request
-from opserve._core.unknowns import check_spare_parameters
-from opserve._core.writes import versions_read, write_intent, write_result
+from opserve._models.inference import fit_inputs
 from opserve._models.signature import tensor_from_raw
+from opserve._pipelines.definition import unchecked_steps
 from opserve._pipelines.linking import Program, in_step
+from opserve._pipelines.planning import is_small
 from opserve._pipelines.programs import Linked, Programs, Usage
 from opserve._pipelines.run import Run
 from opserve._pipelines.saved import SavedPipeline
 from opserve._pipelines.steps import ModelStep, OpStep
 from opserve._pipelines.table_step import TableStep
-from opserve._store.transaction import Transaction, WriteIntent
+from opserve._runtime.context import LONG_TEXT_BYTES, RequestContext
+from opserve._runtime.messages import Reply, Request
+from opserve._runtime.unknown_fields import check_spare_parameters
+from opserve._storage.transaction import Transaction, WriteIntent
 from opserve._tables.tables import Tables
-from opserve_kernels._api import INT64, Backend, InvalidArgumentError, OpError, show
+from opserve._tensors.backends import BackendChoice
+from opserve._tensors.controls import (
+    Controls,
+    argument_cost,
+    opens_a_device,
+    resident_arguments,
+    resident_name,
+    split_controls,
+)
+from opserve._tensors.writes import versions_read, write_intent, write_result
+from opserve_kernels._api import INT64, Backend, Cost, InvalidArgumentError, OpError, show
 
 
 class PipelineCall(NamedTuple):
@@ -58,9 +67,19 @@ def _check(
             raise InvalidArgumentError("the request and its last step give different values of if_version")
         controls = controls._replace(if_version=target.if_version)
     name, is_table = (target.name, target.is_table) if target else (None, False)
-    is_blind = program.writes_blindly and name not in references.values()
-    write = write_intent(name, controls, request, context, meaning, references, is_blind=is_blind, is_table=is_table)
+    updates_rows_only = program.updates_rows_only and name not in references.values()
+    write = write_intent(
+        name, controls, request, context, meaning, references, updates_rows_only=updates_rows_only, is_table=is_table
+    )
     return PipelineCall(program, references, controls.backend, write, reply)
+
+
+def sent_cost(request: Request) -> Cost:
+    """Estimate `check_sent`. A pipeline that comes as text may name any back end."""
+    document = request.parameters.get("pipeline")
+    backends = (step["args"].get("backend") for step in unchecked_steps(document))
+    may_wait = isinstance(document, str) or any(map(opens_a_device, backends))
+    return argument_cost(request, object()).plus(Cost(may_wait=may_wait))
 
 
 def check_sent(programs: Programs, request: Request, context: RequestContext) -> PipelineCall:
@@ -95,35 +114,32 @@ async def run_pipeline(
 
     async def begin_reply(run: Run) -> None:
         """Fill in what is known before the write, and make sure that it can be sent."""
-        reply.outputs = await context.compute(run.outputs)
+        reply.outputs = await run.outputs()
         reply.parameters["backend"] = run.state.backends.names_used
         if reply.outputs and request.check_encodable:
-            await context.compute(partial(request.check_encodable, reply))
+            await request.check_encodable(reply)
 
     async def begin(transaction: Transaction) -> Run:
         backends = BackendChoice(backend, default_backend, transaction)
-        max_bytes = store.available_bytes(context.account)
-        return await context.compute(
-            partial(Run, program, request.inputs, references, backends, tables, max_bytes, context)
-        )
+        return await Run.begin(program, request.inputs, references, backends, tables, context)
 
     async def run_program(begun: Run | None, transaction: Transaction) -> Reply:
         run = begun or await begin(transaction)
         run.state.backends.transaction = transaction
         await run.run_steps(len(program.steps) - (write is not None))
         if program.write is None:
-            reply.outputs = await context.compute(run.outputs)
+            reply.outputs = await run.outputs()
             reply.parameters = {"backend": run.state.backends.names_used, **versions_read(transaction)}
             return reply
         step = program.steps[-1]
         try:
             if isinstance(step, TableStep):
                 assert write is not None
-                invocation = await context.compute(partial(run.table_write, step, version := np.zeros((), INT64)))
+                invocation = await context.run(partial(run.table_write, step, version := np.zeros((), INT64)))
                 await begin_reply(run)
                 return await tables.write(invocation, write, reply, context, version)
             assert isinstance(step, OpStep)
-            bound = await context.compute(partial(run.check_write, step))
+            bound = await run.check_write(step)
             await begin_reply(run)
             backends = step.backends(run.state)
             return await write_result(store, context, transaction, bound, backends, program.write.in_place, reply)
@@ -137,4 +153,8 @@ async def run_pipeline(
         async with store.transaction(context, ()) as unlocked:
             await (begun := await begin(unlocked)).run_steps(kinds.index(TableStep))
     work = partial(run_program, begun)
-    return await tables.in_transaction(context, tensors, program.tables, write, work, ModelStep not in kinds)
+
+    def is_small_run() -> bool:
+        return context.may_use_loop and is_small(program, request.inputs, references, store)
+
+    return await tables.in_transaction(context, tensors, program.tables, write, work, is_small_run)

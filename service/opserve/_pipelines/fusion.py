@@ -9,29 +9,33 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from opserve._core.backends import BackendChoice, Waiting
-from opserve._core.context import RequestContext
-from opserve._core.searches import NEAREST
 from opserve._pipelines.linking import Program
-from opserve._pipelines.steps import OpStep, RunState
+from opserve._pipelines.steps import Estimate, OpStep, RunState
+from opserve._runtime.context import RequestContext
+from opserve._tensors.backends import BackendChoice, Waiting
+from opserve._tensors.searches import NEAREST, has_shareable_size
 from opserve_kernels._api import (
     FLOATS,
     FP64,
+    FREE,
     INT64,
+    NATIVE,
     OPS,
+    SORT_COST,
     Array,
     BoundOp,
+    Cost,
     ProgrammableDevice,
     bind,
     charge_memory,
     check_results_fit,
     device_of,
     find_op,
-    may_scan,
     on_host,
 )
 
 _SEGMENT_FOLDS = ("segment_sum", "segment_mean", "segment_min", "segment_max")
+_CONVERSION_PASSES = 8  # Queries may be transposed, widened and negated.
 _MIN_ROWS_PER_HIT = 64  # With fewer, picking from all the scores is faster than a search.
 S = TypeVar("S", bound=OpStep)
 # A rule sees a step, the step that alone reads its result, and the argument that it is read as. It may replace both.
@@ -40,6 +44,10 @@ Rule: TypeAlias = Callable[[OpStep, OpStep, str], tuple[OpStep, OpStep] | None]
 
 class _DeferredGather(OpStep):
     """Checks a gather of rows, and passes the bound op on in place of the rows."""
+
+    def estimate(self, known: Mapping[str, Any], state: RunState) -> Estimate | None:
+        bound = self.bind(known, state)
+        return bound and Estimate(bound.check_cost, {"out": bound})
 
     def run(self, values: Mapping[str, Any], state: RunState) -> Mapping[str, Any]:
         bound = self.check(values, state)
@@ -55,7 +63,6 @@ def _from_the_start(indices: Array, rows: int, backends: BackendChoice) -> Array
     if isinstance(device, ProgrammableDevice):  # Finding out whether any does would mean a wait.
         return backends.call("remainder", x=device.as_int64(indices), y=max(rows, 1))
     indices = on_host(indices)
-    may_scan(4 * indices.nbytes)
     if indices.min() >= 0:
         return indices
     charge_memory(25 * indices.size)
@@ -64,6 +71,10 @@ def _from_the_start(indices: Array, rows: int, backends: BackendChoice) -> Array
 
 class _SegmentsOfGather(OpStep):
     """A segment op that runs as `embedding_bag` when its data is a deferred gather."""
+
+    def estimate(self, known: Mapping[str, Any], state: RunState) -> Estimate | None:
+        data = known["data"]
+        return super().estimate({**known, "data": data.plan.out if isinstance(data, BoundOp) else data}, state)
 
     def check(self, values: Mapping[str, Any], state: RunState) -> BoundOp:
         gather = values["data"]
@@ -79,6 +90,10 @@ class _SegmentsOfGather(OpStep):
 
 class _DeferredMatmul(OpStep):
     """Checks a product of matrices or vectors, and passes the bound op on in place of the scores."""
+
+    def estimate(self, known: Mapping[str, Any], state: RunState) -> Estimate | None:
+        bound = self.bind(known, state)
+        return bound and Estimate(FREE, {"out": bound})
 
     def run(self, values: Mapping[str, Any], state: RunState) -> Mapping[str, Any]:
         return {"out": self.check(values, state)}
@@ -101,6 +116,30 @@ def _rows_and_queries(product: BoundOp, layout: tuple[int, int, int]) -> _Operan
     if x.ndim == 2 and y.ndim <= 2 and (outer, length) == (1, len(x)):
         return _Operands(x, y, has_query_columns=y.ndim == 2 and not is_transposed, is_swapped=y.ndim == 2)
     return None
+
+
+def _hit_count(top: BoundOp) -> int:
+    """Return the `k` of a `top_k`, after any clamping."""
+    outer, _, inner = top.plan.settings["layout"]
+    return int(math.prod(top.plan.out.shape) // max(outer * inner, 1))
+
+
+def _as_search(product: BoundOp, top: BoundOp, backends: BackendChoice) -> _Operands | None:
+    """Return the operands of a search that gives what a `top_k` of the product would, if one does so faster."""
+    layout = top.plan.settings["layout"]
+    operands = _rows_and_queries(product, layout)
+    if operands is None or operands.rows.dtype not in NEAREST.datatypes:
+        return None
+    if top.plan.out.dtype == FP64:  # A search gives its scores as FP32.
+        return None
+    if not 0 < _hit_count(top) <= layout[1] // _MIN_ROWS_PER_HIT:
+        return None
+    backend = backends.choose(product)
+    return operands if backend is NATIVE or NEAREST.name in backend.kernels else None
+
+
+def _finishing_cost(top: BoundOp) -> Cost:
+    return Cost(SORT_COST * math.prod(top.plan.out.shape), signature=hash((top.plan.cost.signature, "finish")))
 
 
 def _search_for(top: BoundOp, operands: _Operands, k: int, backends: BackendChoice) -> BoundOp:
@@ -134,28 +173,39 @@ def _as_top_k(top: BoundOp, is_swapped: bool, backends: BackendChoice, hits: Map
 class _TopOfMatmul(OpStep):
     """A `top_k` that runs as a search where it picks among the rows of a deferred product's operand."""
 
+    def estimate(self, known: Mapping[str, Any], state: RunState) -> Estimate | None:
+        product = known["x"]
+        top = self.bind({**known, "x": product.plan.out}, state)
+        if top is None:
+            return None
+        backends = self.backends(state)
+        operands = _as_search(product, top, backends)
+        if operands is None:
+            return Estimate(backends.cost(product).plus(backends.cost(top)), None)
+        rows = operands.rows
+        count = math.prod(product.plan.out.shape) // rows.shape[0]
+        nbytes = _CONVERSION_PASSES * operands.queries.nbytes
+        if not (has_shareable_size(rows, count) and backends.is_kept(rows)):
+            nbytes += count * rows.nbytes + _finishing_cost(top).nbytes
+        return Estimate(
+            Cost(nbytes, signature=hash((product.plan.cost.signature, top.plan.cost.signature, "search"))), None
+        )
+
     def run(self, values: Mapping[str, Any], state: RunState) -> Mapping[str, Any] | Waiting:
-        product, backends = values["x"], self.backends(state)
+        product = values["x"]
+        backends = self.backends(state)
         top = self.check({**values, "x": product.plan.out}, state)
-        outer, length, inner = layout = top.plan.settings["layout"]
-        k = math.prod(top.plan.out.shape) // max(outer * inner, 1)
-        operands = _rows_and_queries(product, layout)
-        if (
-            operands is None
-            or operands.rows.dtype not in NEAREST.datatypes
-            or top.plan.out.dtype == FP64  # A search gives its scores as FP32.
-            or not 0 < k <= length // _MIN_ROWS_PER_HIT
-            or NEAREST.name not in backends.choose(product).kernels
-        ):
+        operands = _as_search(product, top, backends)
+        if operands is None:
             check_results_fit(product.plan, state.available_bytes)
             return self.compute(top.with_tensors({"x": self.compute(product, state)["out"]}), state)
         finish = partial(_as_top_k, top, operands.is_swapped, backends)
-        started = backends.start(_search_for(top, operands, k, backends), keep_on_device=True)
+        started = backends.start(_search_for(top, operands, _hit_count(top), backends), keep_on_device=True)
         if not callable(started):
             return finish(started)
 
         async def results(context: RequestContext) -> Mapping[str, Any]:
-            return await context.compute(partial(finish, await started(context)))
+            return await context.run(partial(finish, await started(context)), _finishing_cost(top))
 
         return results
 

@@ -5,18 +5,18 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from opserve._core.controls import expected_version, out_name, resident_name
-from opserve._core.writes import written_name
 from opserve._models.runnable import RunnableModel
 from opserve._models.signature import Port, check_inputs
-from opserve._names import OP_MODEL_PREFIX, check_tensor_name, stored_table_name, table_and_verb
 from opserve._pipelines.definition import MAX_STEPS, Definition, StepDefinition
 from opserve._pipelines.saved import SavedPipeline
 from opserve._pipelines.steps import ModelStep, OpStep, SignatureStep, Step
 from opserve._pipelines.table_step import VERSION, TableStep
+from opserve._runtime.names import OP_MODEL_PREFIX, check_tensor_name, stored_table_name, table_and_verb
 from opserve._tables.calls import check_controls
 from opserve._tables.filters import references_in
 from opserve._tables.verbs import COLUMN_PREFIX, find_verb, with_flat_columns
+from opserve._tensors.controls import expected_version, out_name, resident_name
+from opserve._tensors.writes import written_name
 from opserve_kernels._api import (
     InvalidArgumentError,
     OpError,
@@ -54,12 +54,17 @@ class Program:
     outputs: dict[str, int] = field(default_factory=dict)
     write: FinalWrite | None = None
     last_readers: dict[int, Step | None] = field(default_factory=dict)  # An output's slot has None.
+    uses_device: bool = False  # A step names a back end that has a device.
     saved_bytes: int = 0  # This is the length of the saved pipelines that it includes.
 
     @property
     def tables(self) -> list[str]:
         """Return the stored name of each step's table."""
         return [step.table for step in self.steps if isinstance(step, TableStep)]
+
+    @property
+    def has_models(self) -> bool:
+        return any(isinstance(step, ModelStep) for step in self.steps)
 
     def input_ports(self) -> Iterator[tuple[str, Port]]:
         """Yield the name of an input with each port, of a model or of a saved pipeline, that it goes straight to."""
@@ -70,7 +75,7 @@ class Program:
                     yield names[step.operands[port.name]], port
 
     @property
-    def writes_blindly(self) -> bool:
+    def updates_rows_only(self) -> bool:
         """Return whether the last step updates rows of a tensor that nothing else reads, not even as its result."""
         if self.write and self.write.is_table:
             return self.tables.count(self.write.name) == 1
@@ -218,6 +223,8 @@ class _Linker:
         linked = OpStep(
             label, operands, results, variant, literals, None if backend is None else backend_named(backend)
         )
+        if linked.backend and linked.backend.device:
+            self.program.uses_device = True
         linked.is_in_place = bool(self.program.write and self.program.write.in_place)
         linked.allocates = not (linked.is_in_place and variant.op.row_update)
         self.program.steps.append(linked)
@@ -228,6 +235,8 @@ class _Linker:
         literals, operands = with_flat_columns(verb, step.args), {}
         backend, if_version = literals.pop("backend", None), expected_version(literals.pop("if_version", None))
         backend = None if backend is None else backend_named(backend)
+        if backend and backend.device:
+            self.program.uses_device = True
         check_controls(backend, literals.pop("out", None))
         if verb.writes:
             self.program.write = FinalWrite(name, True, if_version, is_table=True)

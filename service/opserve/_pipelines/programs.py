@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from opserve._core.messages import choose_outputs
-from opserve._formats.request_json import parse_request_json
 from opserve._pipelines.definition import Definition, read_definition
 from opserve._pipelines.fusion import fuse
 from opserve._pipelines.linking import FindModel, Program, link
 from opserve._pipelines.saved import SavedPipeline
 from opserve._pipelines.steps import ModelStep
+from opserve._runtime.messages import choose_outputs
+from opserve._storage.formats.request_json import parse_request_json
 
 _MAX_KEPT_BYTES = 1 << 14
 

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from opserve._core.backends import BackendChoice
 from opserve._pipelines.linking import Program
 from opserve._pipelines.saved import SavedPipeline
 from opserve._pipelines.steps import OpStep, Planning, RunState, Step
 from opserve._tables.tables import Tables
+from opserve._tensors.backends import BackendChoice
 from opserve_kernels._api import BYTES, UNKNOWN, Array, Backend, OpError, TensorSpec
 
 # Which loop runs depends on the shape. Each pair is a size for a free axis 0, and one for any other free axis.

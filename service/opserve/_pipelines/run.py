@@ -2,19 +2,30 @@
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from opserve._core.backends import BackendChoice, Waiting
-from opserve._core.context import RequestContext
 from opserve._pipelines.linking import Program, in_step
-from opserve._pipelines.planning import plan
+from opserve._pipelines.planning import STEP_BYTES, plan
 from opserve._pipelines.steps import OpStep, RunState, Step
 from opserve._pipelines.table_step import VERSION, TableStep
-from opserve._store.transaction import Transaction
+from opserve._runtime.context import RequestContext
+from opserve._storage.transaction import Transaction
 from opserve._tables.tables import Invocation, Tables
-from opserve_kernels._api import Array, BoundOp, OpError, TensorSpec, charge_memory, check_fits, may_scan, on_host
+from opserve._tensors.backends import BackendChoice, Waiting
+from opserve_kernels._api import (
+    FREE,
+    WAITS,
+    Array,
+    BoundOp,
+    Cost,
+    OpError,
+    TensorSpec,
+    charge_memory,
+    check_fits,
+    on_host,
+)
 
-_STEP_BYTES = 1 << 17  # Even an empty step takes as long as a pass over this many bytes.
+_STEP_COST = Cost(STEP_BYTES)
 
 
 def _read_residents(program: Program, references: Mapping[str, str], transaction: Transaction) -> dict[int, Array]:
@@ -27,26 +38,43 @@ def _read_residents(program: Program, references: Mapping[str, str], transaction
     return values
 
 
+class _Stretch(NamedTuple):
+    """Consecutive steps whose cost is known before the first of them, and which therefore run as one piece of work."""
+
+    end: int
+    cost: Cost
+
+
 class Run:
-    def __init__(
-        self,
+    def __init__(self, program: Program, values: dict[int, Any], state: RunState, context: RequestContext) -> None:
+        self.state = state
+        self._program = program
+        self._values = values
+        self._context = context
+        self._residents = {slot: each for slot, each in values.items() if state.transaction.is_resident(each)}
+        self._held_beside = context.account.held
+        self._sizes: dict[int, int] = {}  # These are the sizes of the intermediates that are alive.
+        self._done = 0
+
+    @classmethod
+    async def begin(
+        cls,
         program: Program,
         inputs: Mapping[str, Array],
         references: Mapping[str, str],
         backends: BackendChoice,
         tables: Tables,
-        max_bytes: int,
         context: RequestContext,
-    ) -> None:
+    ) -> "Run":
         assert backends.transaction is not None
-        may_scan(_STEP_BYTES * len(program.steps))
-        self._program, self._context = program, context
-        self._residents = _read_residents(program, references, backends.transaction)
-        self._values: dict[int, Any] = self._residents | {program.inputs[name]: each for name, each in inputs.items()}
-        self.state = RunState(backends, tables, max_bytes, plan(program, self._values, max_bytes))
-        self._held_beside = context.account.held
-        self._sizes: dict[int, int] = {}  # These are the sizes of the intermediates that are alive.
-        self._done = 0
+        if program.uses_device or backends.has_device or backends.default.device:
+            context.may_use_loop = False  # Any value may lie on the device, and have to be waited for.
+        values = {program.inputs[name]: each for name, each in inputs.items()}
+        if references or program.residents:
+            values |= await context.run(partial(_read_residents, program, references, backends.transaction))
+        max_bytes = tables.store.available_bytes(context.account)
+        planned = await plan(program, values, max_bytes, context)
+        return cls(program, values, RunState(backends, tables, max_bytes, planned), context)
 
     def _operands(self, step: Step) -> dict[str, Any]:
         self._context.check_active()
@@ -70,23 +98,49 @@ class Run:
                 self.state.available_bytes += self._sizes.pop(slot, 0)
         self._done += 1
 
-    def _run_until_waiting(self, count: int) -> Waiting | None:
-        """Run steps until one must wait. If one proves too slow for this thread, another call goes on from it."""
-        while self._done < count:
-            may_scan(_STEP_BYTES)
+    def _next_stretch(self, count: int) -> _Stretch:
+        known = dict(self._values)
+        cost = FREE
+        for at in range(self._done, count):
+            step = self._program.steps[at]
+            try:
+                estimate = step.estimate({name: known[slot] for name, slot in step.operands.items()}, self.state)
+            except OpError:
+                if at == self._done:
+                    raise
+                estimate = None  # The steps before it may fail first.
+            if estimate is None:
+                return _Stretch(at, cost)
+            cost = cost.plus(estimate.cost).plus(_STEP_COST)
+            if estimate.results is None:
+                return _Stretch(at + 1, cost)
+            known |= {step.results[name]: each for name, each in estimate.results.items()}
+        return _Stretch(count, cost)
+
+    def _estimating_cost(self, count: int) -> Cost:
+        steps = self._program.steps[self._done : count]
+        return Cost(sum(STEP_BYTES + step.estimating_bytes(self._values) for step in steps))
+
+    def _run_until_waiting(self, end: int) -> Waiting | None:
+        while self._done < end:
             step = self._program.steps[self._done]
-            if callable(results := step.run(self._operands(step), self.state)):
+            results = step.run(self._operands(step), self.state)
+            if callable(results):
                 return results
             self._finish(step, results)
             del results
         return None
 
     async def run_steps(self, count: int) -> None:
+        """Run the steps that are still to do among the first `count`."""
+        context = self._context
         try:
             while self._done < count:
-                if waiting := await self._context.compute(partial(self._run_until_waiting, count)):
-                    self._finish(self._program.steps[self._done], await waiting(self._context))
-                    del waiting
+                stretch = await context.run(partial(self._next_stretch, count), self._estimating_cost(count))
+                waiting = await context.run(partial(self._run_until_waiting, stretch.end), stretch.cost)
+                if waiting is not None:
+                    self._finish(self._program.steps[self._done], await waiting(context))
+                del waiting
         except OpError as error:
             await self._settle_checks()  # The step may have failed on what a bad value led to.
             raise in_step(self._program.steps[self._done].label, error) from None
@@ -104,16 +158,25 @@ class Run:
             self.state.pending.clear()
 
         if self.state.pending:
-            await self._context.compute(settle)
+            await self._context.run(settle, WAITS)
 
-    def check_write(self, step: OpStep) -> BoundOp:
+    async def check_write(self, step: OpStep) -> BoundOp:
         """Check the last step. If its result is an output, compute a copy for the reply: the stored one may change."""
-        bound = step.check(self._operands(step), self.state)
-        bound.settle()
-        if step.results["out"] in self._program.outputs.values():
-            check_fits(bound.plan.out, self.state.available_bytes)
-            self._keep(step, step.compute(bound, self.state))
-        return bound
+        state = self.state
+        operands = self._operands(step)
+        is_output = step.results["out"] in self._program.outputs.values()
+
+        def check() -> BoundOp:
+            bound = step.check(operands, state)
+            bound.settle()
+            if is_output:
+                check_fits(bound.plan.out, state.available_bytes)
+                self._keep(step, step.compute(bound, state))
+            return bound
+
+        estimating_cost = self._estimating_cost(len(self._program.steps))
+        cost = await self._context.run(partial(step.write_check_cost, operands, state, is_output), estimating_cost)
+        return await self._context.run(check, cost)
 
     def table_write(self, step: TableStep, version: Array) -> Invocation:
         """Return the last step with its arguments. Its result is `version`, which the commit fills in."""
@@ -121,13 +184,16 @@ class Run:
         self._keep(step, {VERSION: version})
         return invocation
 
-    def outputs(self) -> dict[str, Array]:
+    async def outputs(self) -> dict[str, Array]:
+        copied = self._residents.keys() & self._program.outputs.values()
+        return await self._context.run(self._outputs, Cost(2 * sum(self._residents[slot].nbytes for slot in copied)))
+
+    def _outputs(self) -> dict[str, Array]:
         self._count_intermediates()
         values, max_bytes = dict(self._values), self.state.available_bytes
         for slot in self._residents.keys() & self._program.outputs.values():  # The reply outlives the locks.
             tensor = self._residents[slot]
             check_fits(TensorSpec(tensor.dtype, tensor.shape), max_bytes)
-            may_scan(2 * tensor.nbytes)
             charge_memory(tensor.nbytes)
             values[slot], max_bytes = tensor.copy(), max_bytes - tensor.nbytes
         return {name: on_host(values[slot]) for name, slot in self._program.outputs.items()}

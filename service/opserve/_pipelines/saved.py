@@ -6,9 +6,9 @@ from functools import cached_property
 from pathlib import Path
 
 from opserve._models.configuration import Configuration
-from opserve._observe.statistics import Statistics
 from opserve._pipelines.definition import read_definition
 from opserve._pipelines.ensembles import as_pipeline
+from opserve._runtime.statistics import Statistics
 from opserve_client._wire.json_data import parse_object
 
 LOGITS = "opserve_logits"

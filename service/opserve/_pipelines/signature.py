@@ -5,17 +5,16 @@ from contextlib import suppress
 
 import numpy as np
 
-from opserve._formats.table_schema import Schema
 from opserve._models.signature import Port
 from opserve._pipelines.linking import FindModel, Program, in_step, link
-from opserve._pipelines.planning import follow
+from opserve._pipelines.planning import NO_LIMIT, follow
 from opserve._pipelines.saved import SavedPipeline
 from opserve._pipelines.steps import Known, OpStep, Planning
-from opserve._store.store import Store
+from opserve._storage.formats.table_schema import Schema
+from opserve._storage.store import Store
 from opserve_kernels._api import UNKNOWN, DatatypeError, OpError, TensorSpec
 
 _TRIAL_SIZE = 5040  # Most reshapes divide it.
-_NO_LIMIT = 1 << 200
 
 
 def linked(name: str, version: int, saved: SavedPipeline, find_model: FindModel) -> Program:
@@ -42,7 +41,7 @@ def _trial(
             operands |= {name: np.array(number) for name in operands if name not in step.variant.op.tensor_names}
         try:
             results = step.plan(
-                operands, Planning(_NO_LIMIT, lambda model, inputs: model.declared_outputs(inputs), schemas)
+                operands, Planning(NO_LIMIT, lambda model, inputs: model.declared_outputs(inputs), schemas)
             )
         except OpError as error:
             errors.append(in_step(step.label, error))
@@ -55,7 +54,7 @@ def check_runnable(name: str, version: int, saved: SavedPipeline, find_model: Fi
     """Raise an error that every request would meet. Resident tensors count as unknown, since they may change."""
     program = linked(name, version, saved, find_model)
     declared = _declared(program, saved)
-    follow(program.steps, declared, Planning(_NO_LIMIT))
+    follow(program.steps, declared, Planning(NO_LIMIT))
     for size in (1, _TRIAL_SIZE):  # Other sizes may cure any error but one of datatypes.
         for error in _trial(program, declared, size, 1, {})[1]:
             if isinstance(error, DatatypeError):

@@ -4,18 +4,20 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-from opserve._core.backends import BackendChoice, Waiting
-from opserve._formats.table_schema import Schema
 from opserve._models.runnable import RunnableModel
 from opserve._models.signature import Port, check_inputs
-from opserve._store.transaction import Transaction
+from opserve._storage.formats.table_schema import Schema
+from opserve._storage.transaction import Transaction
 from opserve._tables.tables import Tables
+from opserve._tensors.backends import BackendChoice, Waiting
 from opserve_kernels._api import (
+    FREE,
     UNKNOWN,
     Backend,
     BoundOp,
+    Cost,
     OpVariant,
     PendingCheck,
     TensorOrSpec,
@@ -60,6 +62,11 @@ class RunState:
         return self.backends.transaction
 
 
+class Estimate(NamedTuple):
+    cost: Cost
+    results: Mapping[str, Any] | None  # Their specs, or None if only the run can tell, or if it waits in a queue.
+
+
 @dataclass(slots=True)
 class Step(ABC):
     """A step reads and writes numbered slots: `operands` has them by argument, and `results` by output."""
@@ -71,6 +78,14 @@ class Step(ABC):
     @abstractmethod
     def plan(self, known: Mapping[str, Known], planning: Planning) -> Mapping[str, TensorSpec]:
         """Check what can be checked, and return what is then known of the results."""
+
+    def estimate(self, known: Mapping[str, Any], state: RunState) -> Estimate | None:
+        """Estimate `run`, or return None if that needs the values of operands that have only specs yet."""
+        return Estimate(FREE, None)
+
+    def estimating_bytes(self, values: Mapping[int, Any]) -> int:
+        """Return the size of the values, among those at hand by slot, that `estimate` would read."""
+        return 0
 
     @abstractmethod
     def run(self, values: Mapping[str, Any], state: RunState) -> Mapping[str, Any] | Waiting: ...
@@ -109,15 +124,55 @@ class OpStep(Step):
     def compute(self, bound: BoundOp, state: RunState) -> Mapping[str, Any]:
         return self.backends(state).run(bound, keep_on_device=True)
 
-    def check(self, values: Mapping[str, Any], state: RunState) -> BoundOp:
-        """Bind the op to its values, and check them. The plan holds unless a model belied its declared shapes."""
+    def bind(self, known: Mapping[str, Any], state: RunState) -> BoundOp | None:
+        """Bind the op with its full shapes, or return None if those depend on a value that is not at hand."""
+        op = self.variant.op
         bound = state.planned.get(id(self))
-        if bound and all(values.get(name, each).shape == each.shape for name, each in bound.tensors.items()):
-            bound = bound.with_tensors({name: values.get(name, each) for name, each in bound.tensors.items()})
-        else:
-            tensor_names = self.variant.op.tensor_names
-            arguments = {name: each if name in tensor_names else on_host(each) for name, each in values.items()}
-            bound = bind(self.variant, self.literals | arguments)
+        # The plan holds unless a model gave other shapes than it declares.
+        if bound and all(known.get(name, each).shape == each.shape for name, each in bound.tensors.items()):
+            return bound.with_tensors({name: known.get(name, each) for name, each in bound.tensors.items()})
+        arguments = dict(self.literals)
+        for name, value in known.items():
+            is_tensor = name in op.tensor_names
+            if not is_tensor and type(value) is TensorSpec:
+                return None
+            arguments[name] = value if is_tensor else on_host(value)
+        bound = bind(self.variant, arguments)
+        if bound.plan.from_values and any(type(known.get(name)) is TensorSpec for name in op.shape_deciders):
+            return None
+        bound = bound.with_full_shapes()
+        # Specs stand in for the operands, so that the plan keeps no intermediate alive.
+        specs: dict[str, Any] = {
+            name: TensorSpec(each.dtype, each.shape) for name, each in bound.tensors.items() if name in known
+        }
+        state.planned[id(self)] = bound.with_tensors(bound.tensors | specs)
+        return bound
+
+    def estimating_bytes(self, values: Mapping[int, Any]) -> int:
+        slots = [self.operands[name] for name in self.variant.op.shape_deciders if name in self.operands]
+        return sum(values[slot].nbytes for slot in slots if slot in values)
+
+    def estimate(self, known: Mapping[str, Any], state: RunState) -> Estimate | None:
+        bound = self.bind(known, state)
+        if bound is None:
+            return None
+        backends = self.backends(state)
+        if backends.shares_pass(bound) or not has_shape(bound.plan.out):
+            return Estimate(backends.cost(bound), None)
+        return Estimate(backends.cost(bound), dict(zip(bound.op.outputs, bound.outputs, strict=True)))
+
+    def write_check_cost(self, values: Mapping[str, Any], state: RunState, computes: bool) -> Cost:
+        """Estimate `check` for a step that writes, together with `compute` if it `computes`."""
+        # A fused step is given its first half as a bound op, in place of a tensor.
+        known = {name: each.plan.out if isinstance(each, BoundOp) else each for name, each in values.items()}
+        bound = self.bind(known, state)
+        assert bound is not None
+        return self.backends(state).cost(bound) if computes else bound.check_cost
+
+    def check(self, values: Mapping[str, Any], state: RunState) -> BoundOp:
+        """Bind the op to its values, and check them."""
+        bound = self.bind(values, state)
+        assert bound is not None
         bound = self.backends(state).check(bound, state.available_bytes if self.allocates else bound.plan.out.nbytes)
         state.pending += [(self.label, check) for check in bound.pending]
         return bound
@@ -135,6 +190,9 @@ class SignatureStep(Step):
     def plan(self, known: Mapping[str, Known], planning: Planning) -> Mapping[str, TensorSpec]:
         check_inputs(self.ports, known)
         return {}
+
+    def estimate(self, known: Mapping[str, Any], state: RunState) -> Estimate:
+        return Estimate(FREE, {})
 
     def run(self, values: Mapping[str, Any], state: RunState) -> Mapping[str, Any]:
         check_inputs(self.ports, values)

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from opserve._core.backends import Waiting
-from opserve._core.context import RequestContext
-from opserve._core.messages import choose_outputs
 from opserve._pipelines.steps import Known, Planning, RunState, Step
+from opserve._runtime.context import RequestContext
+from opserve._runtime.messages import choose_outputs
 from opserve._tables.signatures import ports_of
 from opserve._tables.tables import Invocation
 from opserve._tables.verbs import Verb
+from opserve._tensors.backends import Waiting
 from opserve_kernels._api import INT64, Backend, TensorSpec, on_host
 
 VERSION = "version"  # This is the one result of a step that writes.

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 from opserve._models.configuration import Configuration
-from opserve._names import model_name_problem
 from opserve._repository.settings_files import IN_FOLDER, SUFFIX, TRITON, read_configuration
+from opserve._runtime.names import model_name_problem
 
 VERSION = re.compile("[1-9][0-9]{0,17}")
 SHARD_INDEX = ".safetensors.index.json"

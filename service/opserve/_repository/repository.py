@@ -8,19 +8,19 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
-from opserve._errors import NotFoundError, StartupError
 from opserve._models.configuration import Configuration
 from opserve._models.runnable import RunnableModel
 from opserve._models.tokenizer import TokenizerModel
-from opserve._observe.statistics import Statistics
 from opserve._pipelines.programs import Programs
 from opserve._pipelines.saved import SavedPipeline
 from opserve._pipelines.signature import check_runnable
 from opserve._repository.layout import Source, find_models, find_tables, is_pipeline, is_tokenizer
 from opserve._repository.skipped import find_skipped, pointer_hint
 from opserve._repository.table_files import TableFiles, with_shards
-from opserve._settings import Settings
-from opserve._store.store import Store
+from opserve._runtime.errors import NotFoundError, StartupError
+from opserve._runtime.settings import Settings
+from opserve._runtime.statistics import Statistics
+from opserve._storage.store import Store
 from opserve_kernels._api import Device, InvalidArgumentError, OpError, backend_named, show, suggest
 
 Model: TypeAlias = RunnableModel | SavedPipeline
@@ -110,7 +110,7 @@ def _row(name: str, version: int | None, is_ready: bool, reason: str) -> dict[st
 class Repository:
     def __init__(self, settings: Settings, store: Store) -> None:
         self._settings, self._store = settings, store
-        self._root = settings.models.absolute() if settings.models else None
+        self.root = settings.models.absolute() if settings.models else None
         self._loading = threading.Lock()
         self._skipped: dict[str, str] = {}
         self._faults: dict[tuple[str, int], str] = {}
@@ -126,7 +126,7 @@ class Repository:
     def load_all(self) -> None:
         """Load what the folder held at the start. Only `is_ready` and `statistics` may be used before this ends."""
         found = self.at_start
-        self._tables = TableFiles(self._root, self._store, found.tables)
+        self._tables = TableFiles(self.root, self._store, found.tables)
         self._entries = {name: self._load(name, source) for name, source in found.models.items()}
         self._review(found)
         if not self.is_ready:
@@ -136,12 +136,12 @@ class Repository:
         return _load_versions(name, source, backend_named(self._settings.backend).device)
 
     def scan(self) -> Scan:
-        if self._root is None:
+        if self.root is None:
             return Scan()
-        models = find_models(self._root, self._settings.model_name)
-        tables = find_tables(self._root, models)
+        models = find_models(self.root, self._settings.model_name)
+        tables = find_tables(self.root, models)
         served = with_shards(tables) | {file for source in models.values() for file in source.claimants}
-        skipped = find_skipped(self._root, served, models)
+        skipped = find_skipped(self.root, served, models)
         for _, advice in sorted(skipped.items() - self._skipped.items()):
             _log.warning("not served: %r", advice)
         self._skipped = skipped

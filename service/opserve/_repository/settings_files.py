@@ -3,9 +3,9 @@
 from collections.abc import Collection
 from pathlib import Path
 
-from opserve._formats.documents import validate
 from opserve._models.configuration import Configuration
 from opserve._models.settings import ModelSettings
+from opserve._storage.formats.documents import validate
 from opserve_client._wire.json_data import parse_object
 
 IN_FOLDER, SUFFIX, TRITON = "opserve.json", ".opserve.json", "config.pbtxt"

@@ -13,15 +13,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opserve._formats.npy import read_header
-from opserve._formats.safetensors import Span, read_entries, read_shard_index, span_of
-from opserve._names import MAX_NAME_LENGTH, name_problem
 from opserve._repository.layout import LABELS, SHARD_INDEX
 from opserve._repository.skipped import pointer_hint
-from opserve._store.budget import Lease
-from opserve._store.mapped_file import MappedFile
-from opserve._store.resident import Resident
-from opserve._store.store import Store
+from opserve._runtime.budget import Lease
+from opserve._runtime.names import MAX_NAME_LENGTH, name_problem
+from opserve._storage.formats.npy import read_header
+from opserve._storage.formats.safetensors import Span, read_entries, read_shard_index, span_of
+from opserve._storage.mapped_file import MappedFile
+from opserve._storage.resident import Resident
+from opserve._storage.store import Store
 from opserve_client._wire.tensors import BYTES, canonical, from_bytes
 from opserve_kernels._api import TooLargeError
 

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from opserve._formats.documents import validate
-from opserve._formats.pbtxt import fields_in, parse_model_config
 from opserve._models.configuration import Configuration
 from opserve._models.settings import ModelSettings
+from opserve._storage.formats.documents import validate
+from opserve._storage.formats.pbtxt import fields_in, parse_model_config
 
 _THREADS = "intra_op_thread_count"
 _MAX_BYTES = 1 << 20

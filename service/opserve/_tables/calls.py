@@ -1,16 +1,16 @@
 """Reads a request for a verb, as far as that needs no table."""
 
+from collections.abc import Callable
 from typing import Any
 
-from opserve._core.context import RequestContext
-from opserve._core.controls import resident_arguments, resident_name, split_controls
-from opserve._core.messages import Request
-from opserve._core.unknowns import refuse_unknown
-from opserve._core.writes import write_intent
-from opserve._store.transaction import Transaction
+from opserve._runtime.context import RequestContext
+from opserve._runtime.messages import Request
+from opserve._runtime.unknown_fields import refuse_unknown
 from opserve._tables.filters import references_in
 from opserve._tables.verbs import Verb, with_flat_columns
-from opserve_kernels._api import Backend, InvalidArgumentError, UnsupportedError
+from opserve._tensors.controls import resident_arguments, resident_name, split_controls
+from opserve._tensors.writes import write_intent
+from opserve_kernels._api import Array, Backend, InvalidArgumentError, UnsupportedError
 
 
 def check_controls(backend: Backend | None, out: object) -> None:
@@ -43,7 +43,8 @@ class VerbCall:
                     self._arguments.pop(name, None)
         verb.read_parameters(self._arguments, pending=["filter"])
         target, meaning = stored_name if verb.writes else None, (verb.name, parameters)
-        self.write = write_intent(target, controls, request, context, *meaning, is_blind=True, is_table=True)
+        self.write = write_intent(target, controls, request, context, *meaning, updates_rows_only=True, is_table=True)
 
-    def arguments(self, transaction: Transaction) -> dict[str, Any]:
-        return self._arguments | {name: transaction.read(each) for name, each in self.references.items()}
+    def arguments(self, read: Callable[[str], Array]) -> dict[str, Any]:
+        """Return all the arguments. `read` gives a resident tensor."""
+        return self._arguments | {name: read(each) for name, each in self.references.items()}

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from opserve._core.fitting import fitted
-from opserve._formats.table_schema import KEY, Schema
+from opserve._storage.formats.table_schema import KEY, Schema
+from opserve._tensors.fitting import fitted
 from opserve_kernels._api import (
     INTEGERS,
     NAMES,

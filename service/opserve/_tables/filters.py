@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opserve._formats.table_schema import KEY
+from opserve._storage.formats.table_schema import KEY
 from opserve._tables.columns import check_column
 from opserve._tables.source import Source
 from opserve_kernels._api import (
@@ -14,7 +14,6 @@ from opserve_kernels._api import (
     BYTES,
     INEXACT,
     NUMBER,
-    TEXT_COST,
     Array,
     DType,
     InvalidArgumentError,
@@ -22,7 +21,6 @@ from opserve_kernels._api import (
     Parameter,
     TooLargeError,
     charge_memory,
-    may_scan,
     show,
 )
 
@@ -37,7 +35,6 @@ _COMPARISONS = {
 }
 _OPERATORS = (*_COMPARISONS, "in", "not in")
 _BYTES_PER_CHARACTER = 64  # JSON takes at most about this much memory, once it is parsed.
-_MEMBER_COST = 1 << 14  # Reading a list's item takes as long as a pass over this many bytes.
 _VALUE = Parameter("the value", NUMBER, None, "")
 
 
@@ -64,7 +61,6 @@ def _condition(given: Any) -> Condition:
         return Condition(column, operator, _VALUE.read(value))
     if not isinstance(value, list | tuple):
         raise InvalidArgumentError(f'{operator!r} needs a list of numbers or "$name", not {show(value)}')
-    may_scan(_MEMBER_COST * len(value))
     return Condition(column, operator, [*map(_VALUE.read, value)])
 
 
@@ -72,7 +68,6 @@ def _read_filter(given: Any) -> list[Condition]:
     if isinstance(given, np.ndarray) and given.dtype == BYTES:  # A saved pipeline may take its filter as an input.
         given = given.item()
     if isinstance(given, str | bytes):
-        may_scan(TEXT_COST * len(given))
         charge_memory(_BYTES_PER_CHARACTER * len(given))
         try:
             given = json.loads(given) if given.strip() else []

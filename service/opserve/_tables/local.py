@@ -4,21 +4,22 @@ from collections.abc import Collection, Mapping
 from contextlib import ExitStack
 from functools import partial
 
-from opserve._core.context import RequestContext
-from opserve._core.messages import Download, Reply, Request
-from opserve._core.tensors import delete_whole, download_from
-from opserve._core.turns import in_transaction
-from opserve._core.writes import serialise_reply, versions_read
-from opserve._errors import ConflictError
-from opserve._formats.table_schema import KEY, Schema, schema_document
-from opserve._names import TABLE_PREFIX
-from opserve._store.table import Table, TableReader
-from opserve._store.transaction import WriteIntent
+from opserve._runtime.context import RequestContext
+from opserve._runtime.errors import ConflictError
+from opserve._runtime.messages import Download, Reply, Request
+from opserve._runtime.names import TABLE_PREFIX
+from opserve._storage.formats.table_schema import KEY, Schema, schema_document
+from opserve._storage.store import IsSmall
+from opserve._storage.table import Table, TableReader
+from opserve._storage.transaction import WriteIntent
+from opserve._tables.costs import write_check_cost
 from opserve._tables.reading import read
 from opserve._tables.tables import Description, Invocation, Tables, Work
 from opserve._tables.verbs import COLUMN_PREFIX
 from opserve._tables.writing import checked_write
-from opserve_kernels._api import Array, charge_memory, may_scan
+from opserve._tensors.residents import delete_whole, download_from
+from opserve._tensors.writes import serialise_reply, versions_read
+from opserve_kernels._api import Array, Cost, charge_memory
 
 
 def _description(name: str, table: Table) -> Description:
@@ -75,13 +76,12 @@ class LocalTables(Tables):
 
     async def copy_rows(self, name: str, context: RequestContext) -> Reply:
         def copy() -> dict[str, Array]:
-            may_scan(2 * table.nbytes)
             charge_memory(table.nbytes)
             return {output: values.copy() for output, values in _all_rows(table).items()}
 
         async with self.store.transaction(context, [name]) as transaction:
             table = transaction.read_table(name)
-            return Reply(name, "1", await context.compute(copy), versions_read(transaction))
+            return Reply(name, "1", await context.run(copy, Cost(2 * table.nbytes)), versions_read(transaction))
 
     async def in_transaction(
         self,
@@ -90,9 +90,9 @@ class LocalTables(Tables):
         tables: Collection[str],
         write: WriteIntent | None,
         work: Work,
-        may_be_small: bool,
+        is_small: IsSmall,
     ) -> Reply:
-        return await in_transaction(self.store, context, [*tensors, *tables], write, work, may_be_small)
+        return await self._under_locks(context, [*tensors, *tables], write, work, is_small)
 
     async def read(self, invocation: Invocation, max_bytes: int, context: RequestContext) -> Mapping[str, Array]:
         return await read(invocation, max_bytes, context)
@@ -114,6 +114,7 @@ class LocalTables(Tables):
             reply.parameters |= {**versions_read(transaction), "version": transaction.next_version}
             return serialise_reply(reply, transaction)
 
-        write = await context.compute(partial(checked_write, verb, transaction.read_table(name).schema, arguments))
+        schema = transaction.read_table(name).schema
+        write = await context.run(partial(checked_write, verb, schema, arguments), write_check_cost(schema, arguments))
         await transaction.write_keys(write, completed)
         return reply

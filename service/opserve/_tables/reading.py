@@ -1,21 +1,23 @@
 """The verbs that read. Each turns keys into rows, or rows into keys, around an op that goes by position."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from opserve._core.backends import BackendChoice, Waiting
-from opserve._core.context import RequestContext
-from opserve._core.fitting import fitted
-from opserve._core.searches import NEAREST
-from opserve._errors import NotFoundError
-from opserve._formats.table_schema import KEY, Schema
+from opserve._runtime.context import RequestContext
+from opserve._runtime.errors import NotFoundError
+from opserve._storage.formats.table_schema import KEY, Schema
 from opserve._tables.columns import as_keys, check_column, chosen_column, value_columns
+from opserve._tables.costs import filter_cost, lookup_cost, parameter_cost
 from opserve._tables.filters import passing_rows
 from opserve._tables.source import Source
 from opserve._tables.tables import Invocation
-from opserve._tables.verbs import COLUMN_PREFIX, Verb
+from opserve._tables.verbs import COLUMN_PREFIX
+from opserve._tensors.backends import BackendChoice
+from opserve._tensors.fitting import fitted
+from opserve._tensors.searches import NEAREST
 from opserve_kernels._api import (
     BF16,
     BOOL,
@@ -36,7 +38,6 @@ from opserve_kernels._api import (
     check_values,
     device_of,
     find_op,
-    may_scan,
     names_of,
     on_host,
 )
@@ -61,7 +62,6 @@ def _zero_absent(values: Array, found: Array, backends: BackendChoice) -> Array:
     if device_of(values):
         spread = found.reshape(*found.shape, *[1] * (values.ndim - found.ndim))
         return backends.call("where", condition=spread, x=values, y=0)
-    may_scan(values.nbytes)
     values[~found] = 0
     return values
 
@@ -140,21 +140,19 @@ def searched_columns(schema: Schema) -> list[str]:
     return [name for name in vectors if schema[name].dtype != FP64] or vectors
 
 
-def _checked_search(
-    source: Source, tensors: Mapping[str, Any], max_bytes: int, parameters: Mapping[str, Any]
-) -> BoundOp:
+def _checked_search(source: Source, given: Mapping[str, Any], max_bytes: int) -> BoundOp:
     """Return the `nearest` of a search. It gives keys in place of indices."""
     schema = source.table.schema
     needs = f"of vectors of {', '.join(names_of(NEAREST.datatypes))}"
-    name = chosen_column(schema, parameters["column"], searched_columns(schema), needs)
+    name = chosen_column(schema, given["column"], searched_columns(schema), needs)
     if not _is_searchable(schema[name]):
         raise InvalidArgumentError(f"search needs a column {needs}, and {name!r} is not")
-    wanted_columns(schema, parameters["columns"])
-    x, queries = source.column(name), tensors["queries"]
+    wanted_columns(schema, given["columns"])
+    x, queries = source.column(name), given["queries"]
     if getattr(queries, "dtype", None) in INTEGERS - {x.dtype}:
         queries = fitted("queries", on_host(queries), FP64)
-    mask = passing_rows(source, parameters["filter"], tensors)
-    arguments = {"x": x, "queries": queries, "mask": mask, "k": parameters["k"], "metric": parameters["metric"]}
+    mask = passing_rows(source, given["filter"], given)
+    arguments = {"x": x, "queries": queries, "mask": mask, "k": given["k"], "metric": given["metric"]}
     bound = check_values(bind(find_op(NEAREST.name), arguments), max_bytes)
     keys = source.column(KEY)
     plan = bound.plan._replace(extra_outputs=(TensorSpec(keys.dtype, bound.plan.out.shape),))
@@ -168,21 +166,21 @@ def _with_ranked_scores(search: BoundOp) -> BoundOp:
 
 
 async def _search(
-    source: Source, arguments: Mapping[str, Any], max_bytes: int, is_part: bool, verb: Verb, context: RequestContext
+    source: Source, arguments: Mapping[str, Any], max_bytes: int, is_part: bool, context: RequestContext
 ) -> dict[str, Array]:
-    def start() -> tuple[Mapping[str, Array] | Waiting, Sequence[str]]:
-        parameters = verb.read_parameters(arguments)
-        search = _checked_search(source, arguments, max_bytes, parameters)
-        search = _with_ranked_scores(search) if is_part else search
-        return source.backends.start(search, keep_on_device=True), parameters["columns"]
-
-    started, columns = await context.compute(start)
-    hits = await started(context) if callable(started) else started
+    cost = filter_cost(source.table, arguments["filter"], arguments)
+    search = await context.run(partial(_checked_search, source, arguments, max_bytes), cost)
+    if is_part:
+        search = _with_ranked_scores(search)
+    hits = await source.backends.execute(search, max_bytes, context, keep_on_device=True)
     outputs = {"keys": hits["indices"], "scores": hits["scores"]}
+    columns = arguments["columns"]
     if columns:
-        outputs |= await context.compute(
-            lambda: _lookup(source, {"keys": on_host(hits["indices"])}, max_bytes, columns, "error")
-        )
+
+        def look_up_hits() -> dict[str, Array]:
+            return _lookup(source, {"keys": on_host(hits["indices"])}, max_bytes, columns, "error")
+
+        outputs |= await context.run(look_up_hits, lookup_cost(source.table, {**outputs, "columns": columns}))
         del outputs["found"]
     return outputs
 
@@ -196,13 +194,13 @@ async def read(
     """
     name, verb, arguments, backends = invocation
     source = Source(invocation.transaction.read_table(name), backends)
+    if backends.has_device:
+        context.may_use_loop = False
+    parameters = await context.run(partial(verb.read_parameters, arguments), parameter_cost(arguments))
     if verb.name == "search":
-        return await _search(source, arguments, max_bytes, is_part, verb, context)
-
-    def run() -> dict[str, Array]:
-        parameters = verb.read_parameters(arguments)
-        if verb.name == "bag":
-            return _bag(source, arguments, max_bytes, is_part, **parameters)
-        return _lookup(source, arguments, max_bytes, **parameters)
-
-    return await context.compute(run)
+        return await _search(source, {**arguments, **parameters}, max_bytes, is_part, context)
+    if verb.name == "bag":
+        work = partial(_bag, source, arguments, max_bytes, is_part, **parameters)
+    else:
+        work = partial(_lookup, source, arguments, max_bytes, **parameters)
+    return await context.run(work, lookup_cost(source.table, {**arguments, **parameters}))

@@ -1,15 +1,17 @@
 """The calls that a table's verbs will make, on made-up rows, so that their loops are compiled beforehand."""
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from opserve._core.backends import BackendChoice
-from opserve._core.fitting import fitted
-from opserve._core.searches import NEAREST
-from opserve._formats.table_schema import KEY, Schema
+from opserve._storage.formats.table_schema import KEY, Schema
+from opserve._storage.row_writes import scatter_zeros
+from opserve._tensors.backends import BackendChoice
+from opserve._tensors.fitting import fitted
+from opserve._tensors.searches import NEAREST
 from opserve_kernels._api import BOOL, FLOATS, FP32, FP64, INT64, INTEGERS, Backend, TensorSpec
 from opserve_kernels._api.tables import KeyIndex
 
@@ -54,6 +56,13 @@ def _writes(schema: Schema, nbytes: int) -> Calls:
         yield from (partial(fitted, name, np.ones(nbytes // 2, dtype), spec.dtype) for dtype in given)
 
 
+def _scatters(schema: Schema) -> Calls:
+    """Writes that are committed together, or that repeat a key, are merged by a scatter."""
+    for name, spec in schema.items():
+        if name != KEY:
+            yield partial(scatter_zeros, "scatter_nd_update", spec.dtype, math.prod(spec.shape))
+
+
 def table_rehearsal(schema: Schema, backend: Backend) -> Calls:
     """Reads come first, since a new table's caller is about to have the loops for its writes compiled anyway."""
     schema = {name: spec for name, spec in schema.items() if spec.nbytes <= _MAX_ROW_BYTES}
@@ -62,3 +71,4 @@ def table_rehearsal(schema: Schema, backend: Backend) -> Calls:
         yield from _reads(schema, nbytes, backends.rehearse)
         yield partial(_use_an_index, nbytes // INT64.itemsize)
         yield from _writes(schema, nbytes)
+    yield from _scatters(schema)

@@ -1,7 +1,7 @@
 """What a verb takes and gives on a table of some schema, as a model's metadata describes it."""
 
-from opserve._formats.table_schema import KEY, Schema
 from opserve._models.signature import Port
+from opserve._storage.formats.table_schema import KEY, Schema
 from opserve._tables.columns import value_columns
 from opserve._tables.reading import bag_type, bagged_columns, searched_columns
 from opserve._tables.verbs import COLUMN_PREFIX, Verb

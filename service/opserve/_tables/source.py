@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from opserve._core.backends import BackendChoice
-from opserve._store.table import Table
+from opserve._storage.table import Table
+from opserve._tensors.backends import BackendChoice
 from opserve_kernels._api import Array
 
 

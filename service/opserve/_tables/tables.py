@@ -8,21 +8,22 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from prometheus_client import Metric
 
-from opserve._core.backends import BackendChoice
-from opserve._core.context import RequestContext
-from opserve._core.messages import Download, Reply, Request
-from opserve._core.writes import versions_read
-from opserve._errors import NotFoundError
-from opserve._formats.table_schema import Schema
-from opserve._store.store import Store
-from opserve._store.transaction import Transaction, WriteIntent
+from opserve._runtime.context import RequestContext
+from opserve._runtime.errors import NotFoundError
+from opserve._runtime.messages import Download, Reply, Request
+from opserve._storage.formats.table_schema import Schema
+from opserve._storage.store import IsSmall, Store
+from opserve._storage.transaction import Transaction, WriteIntent
 from opserve._tables.calls import VerbCall
+from opserve._tables.costs import is_small_call
 from opserve._tables.verbs import Verb
-from opserve_kernels._api import NATIVE, Array, Backend, device_of, on_host
+from opserve._tensors.backends import BackendChoice
+from opserve._tensors.controls import argument_cost
+from opserve._tensors.writes import parse_reply, versions_read
+from opserve_kernels._api import NATIVE, WAITS, Array, Backend, OpError, device_of, on_host
 
 Description: TypeAlias = dict[str, Any]  # It has a table's name, its schema, its rows and its version.
 Work: TypeAlias = Callable[[Transaction], Awaitable[Reply]]
-_SMALL_WRITE_BYTES = 1 << 19
 
 
 class HasSchema(Protocol):
@@ -85,7 +86,7 @@ class Tables(ABC):
         tables: Collection[str],
         write: WriteIntent | None,
         work: Work,
-        may_be_small: bool,
+        is_small: IsSmall,
     ) -> Reply:
         """Run a request's work under the locks that it needs of this server. `tables` has a name for each verb."""
 
@@ -104,6 +105,14 @@ class Tables(ABC):
     ) -> Reply:
         """Check a write and make it, and complete `reply`. That may have `version` as an output, to be filled in."""
 
+    async def _under_locks(
+        self, context: RequestContext, names: Collection[str], write: WriteIntent | None, work: Work, is_small: IsSmall
+    ) -> Reply:
+        async with self.store.transaction(context, names, write, is_small) as transaction:
+            if transaction.earlier_reply:
+                return parse_reply(transaction.earlier_reply)
+            return await work(transaction)
+
     async def describe_cluster(self, context: RequestContext) -> dict[str, Any]:
         raise NotFoundError("this server has no cluster, since it was started without --ray")
 
@@ -120,22 +129,28 @@ class Tables(ABC):
     async def run_verb(
         self, backend: Backend, name: str, verb: Verb, request: Request, context: RequestContext
     ) -> Reply:
-        call = await context.compute(partial(VerbCall, name, verb, request, context))
+        call = await context.run(partial(VerbCall, name, verb, request, context), argument_cost(request))
         reply = Reply(f"{name}.{verb.name}", "1", {}, {"backend": NATIVE.name})
 
         async def run(transaction: Transaction) -> Reply:
             backends = self.backends_for(verb, BackendChoice(call.backend, backend, transaction))
-            invocation = Invocation(name, verb, await context.compute(partial(call.arguments, transaction)), backends)
+            invocation = Invocation(name, verb, await context.run(partial(call.arguments, transaction.read)), backends)
             if call.write:
                 request.chosen_outputs(())
                 return await self.write(invocation, call.write, reply, context)
             outputs = await self.read(invocation, self.store.available_bytes(context.account), context)
             wanted = {each: outputs[each] for each in request.chosen_outputs(list(outputs))}
             if any(map(device_of, wanted.values())):
-                wanted = await context.compute(lambda: {output: on_host(each) for output, each in wanted.items()})
+                wanted = await context.run(lambda: {output: on_host(each) for output, each in wanted.items()}, WAITS)
             reply.outputs = wanted
             reply.parameters |= {"backend": backends.names_used or NATIVE.name, **versions_read(transaction)}
             return reply
 
-        is_small = not verb.writes or sum(tensor.nbytes for tensor in request.inputs.values()) <= _SMALL_WRITE_BYTES
+        def is_small() -> bool:
+            try:
+                arguments = call.arguments(lambda resident: self.store.find(resident).array)
+            except OpError:
+                return True
+            return is_small_call(verb, self.store.tables.get(name), arguments)
+
         return await self.in_transaction(context, call.references.values(), [name], call.write, run, is_small)

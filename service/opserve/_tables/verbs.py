@@ -5,8 +5,8 @@ from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from opserve._errors import NotFoundError
-from opserve._formats.table_schema import MAX_COLUMNS
+from opserve._runtime.errors import NotFoundError
+from opserve._storage.formats.table_schema import MAX_COLUMNS
 from opserve._tables.filters import FILTER
 from opserve_kernels._api import OPS, InvalidArgumentError, Kind, Parameter, show, suggest, word_among
 

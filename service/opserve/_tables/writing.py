@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from opserve._core.fitting import fitted
-from opserve._formats.table_schema import Schema
-from opserve._store.table import KeyedWrite
+from opserve._storage.formats.table_schema import Schema
+from opserve._storage.table import KeyedWrite
 from opserve._tables.columns import as_keys, check_column, value_columns
 from opserve._tables.verbs import COLUMN_PREFIX, Verb
-from opserve_kernels._api import NAMES, OPS, Array, InvalidArgumentError, empty, may_scan
+from opserve._tensors.fitting import fitted
+from opserve_kernels._api import NAMES, OPS, Array, InvalidArgumentError, empty
 
 
 def _values(verb: Verb, schema: Schema, name: str, given: Any, keys: Array) -> Array:
@@ -21,7 +21,6 @@ def _values(verb: Verb, schema: Schema, name: str, given: Any, keys: Array) -> A
         raise InvalidArgumentError(f"{name!r} is {NAMES[dtype]}, so nothing can be added to it")
     values, shape = fitted(argument, given, dtype), (*keys.shape, *row_shape)
     if not values.ndim and not isinstance(given, np.ndarray):  # A bare number stands for every element.
-        may_scan(math.prod(shape) * dtype.itemsize)
         number, values = values, empty((keys.size, *row_shape), dtype)
         values[...] = number
     elif values.shape != shape and (keys.size or values.size):

@@ -1,0 +1,68 @@
+"""Runs one ONNX model or tokenizer for a request."""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+
+from opserve._models.runnable import RunnableModel
+from opserve._models.signature import Port, tensor_from_raw
+from opserve._runtime.context import RequestContext
+from opserve._runtime.messages import Reply, Request
+from opserve._runtime.unknown_fields import check_spare_parameters
+from opserve._storage.store import Store
+from opserve._tensors.controls import argument_cost, resident_arguments, split_controls
+from opserve._tensors.fitting import fitted
+from opserve._tensors.writes import versions_read
+from opserve_kernels._api import BYTES, ORT_CPU, Array, InvalidArgumentError, UnsupportedError
+
+
+def fit_inputs(request: Request, names: Iterable[str], ports: Iterable[tuple[str, Port]]) -> None:
+    """Give each of the named inputs the datatype of its first port. `ports` pairs inputs with where they go."""
+    waiting = request.inputs.keys() & set(names)
+    for name, port in ports:
+        if name in waiting:
+            waiting.remove(name)
+            given = request.inputs[name]
+            if not given.size:
+                request.inputs[name] = given.astype(port.dtype)
+            elif port.dtype != BYTES:  # Numbers are no text, as the model's own check will say.
+                request.inputs[name] = fitted(port.name, given, port.dtype)
+
+
+def _check(model: RunnableModel, request: Request, context: RequestContext) -> tuple[dict[str, str], Sequence[str]]:
+    """Return the inputs that are resident, and the outputs that are wanted."""
+    controls, parameters = split_controls(request, context)
+    if controls.out is not None or controls.if_version is not None:
+        raise InvalidArgumentError(
+            "a model writes no resident tensor; an input named out or if_version goes under inputs"
+        )
+    if controls.backend and controls.backend.device and model.backend is ORT_CPU:
+        raise UnsupportedError(
+            "this model runs on the CPU; ONNX files run on CUDA in a server that was started with"
+            " --backend cuda or --backend ort-cuda"
+        )
+    if isinstance(parameters.get("pipeline"), dict):
+        raise InvalidArgumentError("a pipeline is sent to /v2/pipeline, not to a model")
+    request.assign_unnamed([port.name for port in model.inputs])
+    if request.raw is not None:
+        request.inputs = tensor_from_raw(model.declared.inputs, request.raw)
+    wanted = request.chosen_outputs([port.name for port in model.outputs])
+    # Any "@name" counts, so that one under a misspelt input name is reported.
+    references = resident_arguments(request, parameters, parameters)
+    ports = [*model.inputs, *model.optional_inputs]
+    if controls.untyped:
+        fit_inputs(request, controls.untyped, ((port.name, port) for port in ports))
+    check_spare_parameters(request, parameters.keys() - references.keys(), (port.name for port in ports))
+    return references, wanted
+
+
+async def run_model(
+    store: Store, name: str, version: int, model: RunnableModel, request: Request, context: RequestContext
+) -> Reply:
+    def read() -> dict[str, Array]:
+        return request.inputs | {port: transaction.read(each) for port, each in references.items()}
+
+    references, wanted = await context.run(partial(_check, model, request, context), argument_cost(request, model))
+    async with store.transaction(context, references.values()) as transaction:
+        inputs = await context.run(read) if references else request.inputs
+        results = await model.infer(inputs, wanted, store.available_bytes(context.account), transaction, context)
+    return Reply(name, str(version), results, {"backend": model.backend.name, **versions_read(transaction)})

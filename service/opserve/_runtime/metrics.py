@@ -1,0 +1,110 @@
+"""The numbers behind /metrics. Only the event loop touches them, so they are plain, and cost a request little."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from operator import add
+from typing import NamedTuple
+
+from prometheus_client import Metric, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+
+from opserve._runtime.record import PHASES, RequestRecord
+from opserve._runtime.statistics import Histogram, Statistics
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_MAX_TARGETS = 1024  # Models may come and go for ever. Further ones share an empty name.
+_TARGET = ("kind", "name")
+_READINGS = {
+    "memory_budget_bytes": "The value of --max-memory-bytes.",
+    "memory_used_bytes": "The part of the budget that is in use.",
+    "memory_request_bytes": "The part of the memory in use that requests under way hold.",
+    "device_resident_bytes": "What copies of resident tensors take of the GPU's memory.",
+    "device_copied_bytes_total": "Bytes of resident tensors that have been copied to the GPU.",
+    "requests_in_flight": "Requests that have been accepted, and not yet answered in full.",
+    "requests_queued": "Requests that wait for a worker, a model or the disk.",
+    "connections": "Open connections.",
+}
+
+
+@dataclass(slots=True)
+class _Totals:
+    statuses: defaultdict[int, int] = field(default_factory=lambda: defaultdict(int))
+    codes: Counter[str] = field(default_factory=Counter)
+    received: int = 0
+    sent: int = 0
+    seconds: Histogram = field(default_factory=Histogram)
+    phases: list[float] = field(default_factory=lambda: [0.0] * len(PHASES))
+
+
+class _Collected(NamedTuple):
+    metrics: Iterable[Metric]
+
+    def collect(self) -> Iterable[Metric]:
+        return self.metrics
+
+
+class Metrics:
+    def __init__(
+        self, models: Callable[[], Iterable[tuple[str, int, Statistics | None]]], **readings: Callable[[], int]
+    ) -> None:
+        self._models, self.readings = models, readings
+        self._totals: dict[tuple[str, str], _Totals] = {}
+        self._process = ProcessCollector(registry=None)
+
+    def count(self, record: RequestRecord, seconds: float) -> None:
+        if (totals := self._totals.get((record.kind, record.name))) is None:
+            name = "" if record.kind == "model" and len(self._totals) >= _MAX_TARGETS else record.name
+            totals = self._totals.setdefault((record.kind, name), _Totals())
+        totals.statuses[record.status] += 1
+        if record.code:
+            totals.codes[record.code] += 1
+        totals.received += record.received
+        totals.sent += record.sent
+        totals.seconds.add(seconds)
+        totals.phases = list(map(add, totals.phases, record.seconds))
+
+    def collect(self) -> Iterator[Metric]:
+        def counter(name: str, meaning: str, *labels: str) -> CounterMetricFamily:
+            return CounterMetricFamily(f"opserve_{name}", meaning, labels=(*_TARGET, *labels))
+
+        requests = counter("requests", "Requests, by their reply's status.", "status")
+        errors = counter("errors", "Requests that were refused or failed, by the error's code.", "code")
+        received = counter("received_bytes", "Bytes of request bodies.")
+        sent = counter("sent_bytes", "Bytes of reply bodies.")
+        phases = counter("phase_seconds", "Time spent queued, decoding, computing and encoding.", "phase")
+        durations = HistogramMetricFamily(
+            "opserve_request_seconds", "From a request's headers to the end of its reply.", labels=_TARGET
+        )
+        for target, totals in self._totals.items():
+            for status, count in totals.statuses.items():
+                requests.add_metric((*target, str(status)), count)
+            for code, count in totals.codes.items():
+                errors.add_metric((*target, code), count)
+            for phase, seconds in zip(PHASES, totals.phases, strict=True):
+                phases.add_metric((*target, phase), seconds)
+            received.add_metric(target, totals.received)
+            sent.add_metric(target, totals.sent)
+            durations.add_metric(target, totals.seconds.buckets(), totals.seconds.total)
+        yield from self._process.collect()
+        yield from (requests, errors, received, sent, phases, durations, *self._collect_models())
+        for name, read in self.readings.items():
+            family = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+            yield family(f"opserve_{name}", _READINGS[name], read())
+
+    def _collect_models(self) -> Iterable[Metric]:
+        labels = "name", "version"
+        loaded = GaugeMetricFamily("opserve_model_loaded", "1 if this version of a model is served.", labels=labels)
+        queued = HistogramMetricFamily("opserve_model_queue_seconds", "The wait for a model's run.", labels=labels)
+        sizes = HistogramMetricFamily("opserve_model_batch_size", "The rows in each run of a model.", labels=labels)
+        for name, version, statistics in self._models():
+            target = name.encode(errors="replace").decode(), str(version or "")  # A file's name may be any bytes.
+            loaded.add_metric(target, statistics is not None)
+            if statistics is not None:
+                queued.add_metric(target, statistics.queue_seconds.buckets(), statistics.queue_seconds.total)
+                sizes.add_metric(target, statistics.batch_rows.buckets(), statistics.batch_rows.total)
+        return loaded, queued, sizes
+
+
+def exposition(metrics: Iterable[Metric]) -> bytes:
+    return generate_latest(_Collected(metrics))

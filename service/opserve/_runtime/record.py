@@ -1,0 +1,42 @@
+"""What is noted about one request, for the metrics and the log."""
+
+import itertools
+import os
+import re
+import time
+
+from opserve._runtime.statistics import Statistics
+
+PHASES = ("queued", "decoding", "computing", "encoding")
+QUEUED, DECODING, COMPUTING, ENCODING, IN_TRANSIT = range(len(PHASES) + 1)
+DISCONNECTED = 499  # No reply has this status. It is what nginx logs for a caller that has left.
+
+_USABLE_ID = re.compile(r"[!-~]{1,128}")
+_new_ids = map(f"{os.urandom(6).hex()}-{{:x}}".format, itertools.count(1))
+
+
+class RequestRecord:
+    def __init__(self, offered_id: str | None = None, client: str | None = None, method: str = "", path: str = ""):
+        self.id = offered_id if offered_id and _USABLE_ID.fullmatch(offered_id) else next(_new_ids)
+        self.client, self.method, self.path = client, method, path
+        self.kind, self.name = "other", ""  # These label the metrics, so they are never a caller's own text.
+        self.statistics: Statistics | None = None  # An op or a pipeline that is called as a model counts here.
+        self.status = DISCONNECTED
+        self.is_forwarded = False  # Another worker answered it, and so counts it and logs it.
+        self.code = self.error = ""
+        self.received = self.sent = 0
+        self.seconds = [0.0] * (IN_TRANSIT + 1)
+        self.started = self._since = time.monotonic()
+        self._phase = IN_TRANSIT
+
+    def enter(self, phase: int) -> int:
+        """Count the time from now on toward `phase`, and return the phase that this ends."""
+        now, ended = time.monotonic(), self._phase
+        self.seconds[ended] += now - self._since
+        self._phase, self._since = phase, now
+        return ended
+
+    def count_as_inference(self, statistics: Statistics) -> None:
+        statistics.count_request(not self.code, 1, self.seconds[QUEUED], self.seconds[COMPUTING])
+        if not self.code:
+            statistics.count_execution(1, self.seconds[COMPUTING])

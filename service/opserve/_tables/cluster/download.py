@@ -1,0 +1,76 @@
+"""Joins the shards' downloads into one, a piece at a time, so that a table may be far larger than the front."""
+
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from opserve._runtime.context import RequestContext
+from opserve._runtime.errors import NotFoundError
+from opserve._runtime.link import Head, Link, Links, Message
+from opserve._runtime.messages import Download, Reply
+from opserve._storage.resident import allocate
+from opserve._storage.store import Store
+from opserve._tables.cluster.fan_out import side_by_side
+from opserve._tables.cluster.parts import path_of, version_read
+from opserve._tables.cluster.shard import Shard
+from opserve_client._wire.json_data import parse_object
+from opserve_client._wire.messages import descriptions
+from opserve_kernels._api import UINT8, TensorSpec, check_fits
+
+_BUFFERED_BYTES = 1 << 20  # Each connection may have read about this far ahead.
+
+
+async def _begin(stack: ExitStack, links: Links, link: Link, head: Head) -> tuple[Link, dict[str, Any]]:
+    stack.callback(links.discard, link)
+    return link, parse_object(await link.fill(memoryview(bytearray(head.header_length or 0))))
+
+
+async def _pieces(
+    sources: Mapping[Shard, tuple[Link, Mapping[str, TensorSpec]]], names: list[str]
+) -> AsyncIterator[bytes]:
+    for name in names:
+        for shard, (link, specs) in sources.items():
+            left = specs[name].nbytes
+            while left:
+                try:
+                    piece = await link.read_some(left)
+                except OSError as error:
+                    raise shard.absence(error) from None
+                left -= len(piece)
+                yield piece
+
+
+async def open_download(table: str, shards: Sequence[Shard], context: RequestContext, stack: ExitStack) -> Download:
+    """Every shard takes its snapshot now, and then waits for its turn in each column."""
+    context.account.charge(_BUFFERED_BYTES * len(shards))
+    message = Message("GET", f"{path_of(table)}/rows")
+    opening = {shard: shard.send(message, context, partial(_begin, stack)) for shard in shards}
+    sources, version = {}, 0
+    for shard, (link, reply) in zip(shards, await side_by_side(opening, context), strict=True):
+        sources[shard] = (
+            link,
+            {each.name: TensorSpec(each.dtype, each.shape) for each in descriptions(reply, "outputs")},
+        )
+        version += version_read(reply)
+    layouts = [[(name, dtype, shape[1:]) for name, (dtype, shape) in specs.items()] for _, specs in sources.values()]
+    if any(layout != layouts[0] for layout in layouts):
+        raise NotFoundError("the table was dropped as the download began")
+    rows = sum(specs["keys"].shape[0] for _, specs in sources.values())
+    whole = {name: TensorSpec(dtype, (rows, *shape)) for name, dtype, shape in layouts[0]}
+    next_piece = partial(anext, _pieces(sources, list(whole)), None)
+    return Download(table, {"versions": f"{table}:{version}"}, whole, next_piece)
+
+
+async def in_memory(download: Download, store: Store, context: RequestContext) -> Reply:
+    """Read a whole download. No piece of it spans two tensors."""
+    outputs = {}
+    for name, spec in download.specs.items():
+        check_fits(spec, store.available_bytes(context.account))
+        context.account.charge(spec.nbytes)
+        outputs[name] = allocate(spec)
+    for tensor in outputs.values():
+        memory, at = tensor.reshape(-1).view(UINT8).data, 0
+        while at < len(memory) and (piece := await download.next_piece()):
+            memory[at : (at := at + len(piece))] = piece
+    return Reply(download.name, "1", outputs, download.parameters)

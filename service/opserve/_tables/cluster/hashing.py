@@ -1,0 +1,34 @@
+"""Which shard has a key. The hash is part of the stored format, so it must never change."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from opserve_kernels._api import UINT16, UINT64, Array, charge_memory
+
+HASH = "splitmix64"
+_STEPS = [
+    (np.uint64(shift), np.uint64(factor)) for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
+]
+_INCREMENT, _LAST_SHIFT = np.uint64(0x9E3779B97F4A7C15), np.uint64(31)
+_BYTES_PER_KEY = 40
+
+
+def shards_of(keys: Array, count: int) -> Array:
+    """Return the shard of each key of a vector."""
+    mixed = keys.view(UINT64) + _INCREMENT
+    for shift, factor in _STEPS:
+        mixed ^= mixed >> shift
+        mixed *= factor
+    mixed ^= mixed >> _LAST_SHIFT
+    return (mixed % np.uint64(count)).astype(UINT16)
+
+
+def split(keys: Array, count: int) -> Iterator[tuple[int, Array]]:
+    """Yield each shard that has some of a vector of keys, and their positions in order. No keys go to shard 0."""
+    charge_memory(_BYTES_PER_KEY * keys.size)
+    shards = shards_of(keys, count)
+    order, end = shards.argsort(kind="stable"), 0
+    for number, size in enumerate(np.bincount(shards, minlength=count).tolist()):
+        if size or not (number or keys.size):
+            yield number, order[end : (end := end + size)]

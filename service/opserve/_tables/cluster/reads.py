@@ -1,0 +1,200 @@
+"""Splits the verbs that read, and merges the answers into the one that a single server would give."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from opserve._runtime.context import RequestContext
+from opserve._runtime.link import Message
+from opserve._tables.cluster.fan_out import ask
+from opserve._tables.cluster.hashing import split
+from opserve._tables.cluster.parts import version_read
+from opserve._tables.cluster.shard import Shard
+from opserve._tables.cluster.sharded_table import ShardedTable
+from opserve._tables.columns import as_keys
+from opserve._tables.costs import KEY_COST, element_count, parameter_cost
+from opserve._tables.reading import absence_error, bag_type, bagged_column, checked_bag, wanted_columns
+from opserve._tables.verbs import COLUMN_PREFIX, Verb
+from opserve_kernels._api import (
+    BOOL,
+    FP32,
+    INT64,
+    INTEGERS,
+    SORT_COST,
+    Array,
+    Cost,
+    DType,
+    TensorSpec,
+    call,
+    charge_memory,
+    check_fits,
+    empty,
+)
+from opserve_kernels._api.tables import flat_ids, ids_from_offsets
+
+Outputs: TypeAlias = dict[str, Array]
+_BYTES_PER_KEY = 64
+
+
+class _Split(NamedTuple):
+    messages: Mapping[Shard, Message]
+    merge: Callable[[Sequence[Outputs]], Outputs]
+
+
+def _joined(parts: Sequence[Outputs], name: str, axis: int = 0) -> Array:
+    charge_memory(sum(each[name].nbytes for each in parts))
+    return np.concatenate([each[name] for each in parts], axis)
+
+
+def _in_order(parts: Sequence[Outputs], name: str, positions: Sequence[Array], spec: TensorSpec) -> Array:
+    """Put the rows of each part back at the positions of its keys."""
+    whole = empty((sum(map(len, positions)), *parts[0][name].shape[1:]), spec.dtype)
+    for each, at in zip(parts, positions, strict=True):
+        whole[at] = each[name]
+    return whole.reshape(spec.shape)
+
+
+def _lookup(
+    table: ShardedTable, tensors: Mapping[str, Any], max_bytes: int, columns: Sequence[str] | None, missing: str
+) -> _Split:
+    names, keys = wanted_columns(table.schema, columns), as_keys(table.schema, tensors["keys"])
+    specs = {}
+    for name in names:
+        dtype, shape = table.schema[name]
+        specs[COLUMN_PREFIX + name] = spec = TensorSpec(dtype, keys.shape + shape)
+        check_fits(spec, max_bytes)
+        max_bytes -= spec.nbytes
+    flat = keys.reshape(-1)
+    positions = {table.shards[number]: at for number, at in split(flat, len(table.shards))}
+
+    def merge(parts: Sequence[Outputs]) -> Outputs:
+        places = list(positions.values())
+        found = _in_order(parts, "found", places, TensorSpec(BOOL, keys.shape))
+        if missing == "error" and not found.all():
+            raise absence_error(keys, found, "zero")
+        return {name: _in_order(parts, name, places, spec) for name, spec in specs.items()} | {"found": found}
+
+    asked = {"columns": names, "missing": "zero"}
+    return _Split(
+        {shard: table.message("lookup", {"keys": flat[at], **asked}) for shard, at in positions.items()}, merge
+    )
+
+
+def _bag_of_each(keys: Array, offsets: Array | None) -> Array:
+    """Return the row of the flattened result that each key of the flattened `keys` goes into."""
+    if offsets is None:
+        return np.arange(len(keys)).repeat(keys.shape[1])
+    return flat_ids(ids_from_offsets(offsets.astype(INT64), len(keys)), keys)
+
+
+def _means(sums: Array, counts: Array) -> Array:
+    counts = np.maximum(counts, 1)[:, None]
+    if sums.dtype in INTEGERS:  # Such a mean is truncated toward zero.
+        truncated: Array = np.sign(sums) * (np.abs(sums) // counts)
+        return truncated
+    real = sums.view(sums.real.dtype)
+    np.divide(real, counts, out=real, casting="same_kind")
+    return sums
+
+
+def _as_type(values: Array, dtype: DType) -> Array:
+    return values if values.dtype == dtype else call("cast", x=values, datatype=dtype)
+
+
+def _bag(
+    table: ShardedTable, tensors: Mapping[str, Any], max_bytes: int, column: str | None, mode: str, missing: str
+) -> _Split:
+    """Each shard reduces its share of every bag in which it has a key."""
+    dtype, shape = table.schema[name := bagged_column(table.schema, column, tensors.get("weights") is not None)]
+    keys = as_keys(table.schema, tensors["keys"])
+    charge_memory(_BYTES_PER_KEY * keys.size)
+    any_row, rows = np.zeros((1, *shape), dtype), np.zeros(keys.shape, INT64)
+    bound = checked_bag(any_row, rows, tensors, max_bytes, mode=mode, output_dtype=bag_type(dtype))
+    out, weights, flat = bound.plan.out, bound.tensors.get("weights"), keys.reshape(-1)
+    bags = _bag_of_each(keys, bound.tensors.get("offsets")) if keys.size and out.nbytes else np.empty(0, INT64)
+    by_bag = bags.argsort(kind="stable")
+    # A sum of 64-bit integers may wrap where their mean does not, so for that each row comes alone.
+    is_by_row = mode == "mean" and dtype in INTEGERS and dtype.itemsize == 8
+    partial_mode = "sum" if mode == "mean" else mode
+    messages, positions, starts = {}, [], []
+    for number, among_sorted in split(flat[by_bag], len(table.shards)):
+        positions.append(at := by_bag[among_sorted])
+        starts.append(np.arange(at.size) if is_by_row else np.flatnonzero(np.diff(bags[at], prepend=-1)))
+        asked = {"keys": flat[at], "offsets": starts[-1], "column": name, "mode": partial_mode, "missing": "skip"}
+        weighed = {} if weights is None else {"weights": weights.reshape(-1)[at]}
+        messages[table.shards[number]] = table.message("bag", asked | weighed)
+
+    def merge(parts: Sequence[Outputs]) -> Outputs:
+        charge_memory(4 * out.nbytes)
+        if not bags.size:
+            return {"out": np.zeros(out.shape, out.dtype)}
+        found = _in_order(parts, "found", positions, TensorSpec(BOOL, flat.shape))
+        if missing == "error" and not found.all():
+            raise absence_error(keys, found, "skip")
+        pairs = list(zip(positions, starts, strict=True))
+        has_rows = np.concatenate([np.logical_or.reduceat(found[at], first) for at, first in pairs])
+        merged = call(
+            "embedding_bag",
+            x=_joined(parts, "out").reshape(has_rows.size, -1),
+            indices=np.where(has_rows, np.arange(has_rows.size), -1),
+            segment_ids=np.concatenate([bags[at[first]] for at, first in pairs]),
+            num_segments=math.prod(out.shape) // math.prod(shape),
+            mode=mode if is_by_row else partial_mode,
+            padding_idx=-1,
+        )
+        if mode == "mean" and not is_by_row:
+            merged = _means(merged, np.bincount(bags[found], minlength=len(merged)))
+        return {"out": _as_type(merged, out.dtype).reshape(out.shape)}
+
+    return _Split(messages, merge)
+
+
+def _search(table: ShardedTable, arguments: Mapping[str, Any], k: int, metric: str) -> _Split:
+    """Each shard checks the arguments, filters, and gives its own best `k`."""
+
+    @np.errstate(over="ignore")
+    def merge(parts: Sequence[Outputs]) -> Outputs:
+        axis, candidates = parts[0]["keys"].ndim - 1, sum(each["keys"].size for each in parts)
+        charge_memory(_BYTES_PER_KEY * candidates)
+        joined = {name: _joined(parts, name, axis) for name in parts[0]}
+        best = np.lexsort((joined["keys"], joined["scores"] if metric == "l2" else -joined["scores"]))[..., :k]
+        picked = (np.arange(len(best))[:, None], best) if axis else best
+        outputs = {name: each[picked] for name, each in joined.items()}
+        return outputs | {"scores": outputs["scores"].astype(FP32, copy=False)}
+
+    return _Split(dict.fromkeys(table.shards, table.message("search", arguments)), merge)
+
+
+def _splitting_cost(verb: Verb, arguments: Mapping[str, Any]) -> Cost:
+    keys = arguments.get("keys")
+    # Keys of another datatype are converted, and a bag is checked, by loops that may not be compiled yet.
+    needs_loops = verb.name == "bag" or (isinstance(keys, np.ndarray) and keys.dtype != INT64)
+    return Cost(SORT_COST * element_count(keys), may_wait=needs_loops).plus(parameter_cost(arguments))
+
+
+def _merging_cost(verb: Verb, parts: Sequence[Outputs]) -> Cost:
+    nbytes = sum(tensor.nbytes for part in parts for tensor in part.values())
+    rows = sum(part["keys" if verb.name == "search" else "found"].size for part in parts)
+    per_row = KEY_COST if verb.name == "lookup" else SORT_COST
+    return Cost(4 * nbytes + per_row * rows, may_wait=verb.name == "bag")
+
+
+async def read(
+    verb: Verb, table: ShardedTable, arguments: Mapping[str, Any], max_bytes: int, context: RequestContext
+) -> Outputs:
+    def begin() -> _Split:
+        parameters = verb.read_parameters(arguments)
+        if verb.name == "search":
+            return _search(table, arguments, parameters["k"], parameters["metric"])
+        return (_lookup if verb.name == "lookup" else _bag)(table, arguments, max_bytes, **parameters)
+
+    messages, merge = await context.run(begin, _splitting_cost(verb, arguments))
+    parts = []
+    for shard, answer in zip(messages, await ask(messages, context), strict=True):
+        reply, outputs = answer.read()
+        table.note_version(shard, version_read(reply))
+        parts.append(outputs)
+    return await context.run(partial(merge, parts), _merging_cost(verb, parts))
