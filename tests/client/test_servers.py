@@ -181,14 +181,12 @@ def test_a_restart_between_the_two_requests(tmp_path):
         assert not ours.bodies
 
 
-@pytest.mark.parametrize("body", [b'{"name": "opserve"}', b"<html>"])
-def test_a_server_without_an_id_is_refused(client, make_client, body):
-    with listening(Metadata) as old:
-        old.bodies = [body] * 3
-        with pytest.raises(InvalidArgumentError, match="another server"):
-            client.sum(model_output(old.url))
-        with pytest.raises(InvalidArgumentError, match="no instance id"):
-            make_client(f"{old.url}/prefix").sum(model_output(old.url))
+@pytest.mark.parametrize("body", [b"{}", b"<html>"])
+def test_a_reply_that_is_not_opserves_is_a_transport_error(client, body):
+    with listening(Metadata) as foreign:
+        foreign.bodies = [body]
+        with pytest.raises(TransportError, match="not one of opserve's"):
+            client.sum(model_output(foreign.url))
 
 
 def test_nothing_runs_if_a_server_cannot_be_asked(make_client, server, sent):
@@ -211,7 +209,7 @@ def test_asking_leaves_the_loop_free(server):
             call = asyncio.create_task(client.sum(model_output(f"127.0.0.1:{silent.getsockname()[1]}")))
             with (await asyncio.to_thread(silent.accept))[0] as link:
                 await asyncio.to_thread(link.recv, 1 << 16)
-                link.sendall(b"HTTP/1.0 200 OK\r\ncontent-length: 2\r\n\r\n{}")
+                link.sendall(b'HTTP/1.0 200 OK\r\ncontent-length: 21\r\n\r\n{"instance": "other"}')
                 await call
 
     with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(InvalidArgumentError, match="another server"):
