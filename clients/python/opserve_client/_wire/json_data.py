@@ -13,7 +13,7 @@ from opserve_client._wire.json_text import TOO_DEEP as TOO_DEEP
 from opserve_client._wire.json_text import LongList, parse
 from opserve_client._wire.tensors import BYTES, NAMES, Array, DType, UnrepresentableError, WireError, canonical, show
 
-_PIECE = 1 << 16
+_VALUES_PER_PIECE = 1 << 16
 _BINARY_ONLY = ("BF16", "COMPLEX64", "COMPLEX128")
 _USUAL_TYPES: dict[str, set[type]] = {"b": {bool}, "f": {int, float}, "O": {str}}
 _NON_FINITE = {"nan": math.nan, "infinity": math.inf, "-infinity": -math.inf, "inf": math.inf, "-inf": -math.inf}
@@ -21,7 +21,8 @@ _NON_FINITE = {"nan": math.nan, "infinity": math.inf, "-infinity": -math.inf, "i
 
 def parse_object(data: bytes | memoryview) -> dict[str, Any]:
     """Parse a JSON object. A long tensor's `data` stays a `LongList`, which `from_json` reads later."""
-    if not isinstance(value := parse(data), dict):
+    value = parse(data)
+    if not isinstance(value, dict):
         raise WireError(f"the JSON must be an object, not {show(value)}")
     return value
 
@@ -46,7 +47,12 @@ def _leaves(rows: list[Any], sizes: tuple[int, ...], shape: tuple[int, ...]) -> 
 
 def _flattened(data: Any, shape: tuple[int, ...]) -> Iterator[list[Any]]:
     """Return the values of `data` in flat pieces. `data` may be flat, or nested exactly as `shape` says."""
-    pieces = data.pieces() if isinstance(data, LongList) else iter([data if isinstance(data, list) else [data]])
+    if isinstance(data, LongList):
+        pieces = data.pieces()
+    elif isinstance(data, list):
+        pieces = iter([data])
+    else:
+        pieces = iter([[data]])
     first = next(pieces)
     if first and isinstance(first[0], list | LongList):
         return _leaves([data], shape, shape)
@@ -61,7 +67,8 @@ def _element(value: Any, dtype: DType) -> Any:
         return int(value)
     if dtype.kind == "b" and type(value) is int and value in (0, 1):
         return bool(value)
-    raise WireError(f"data holds {'null' if value is None else show(value)}, which is not {NAMES[dtype]}")
+    shown = "null" if value is None else show(value)
+    raise WireError(f"data holds {shown}, which is not {NAMES[dtype]}")
 
 
 def _fits(value: Any, dtype: DType) -> bool:
@@ -72,7 +79,7 @@ def _fits(value: Any, dtype: DType) -> bool:
     return True
 
 
-def _typed(values: list[Any], dtype: DType) -> Array:
+def _to_array(values: list[Any], dtype: DType) -> Array:
     usual = _USUAL_TYPES.get(dtype.kind, {int})
     if not set(map(type, values)) <= usual:
         values = [value if type(value) in usual else _element(value, dtype) for value in values]
@@ -97,19 +104,23 @@ def from_json(data: Any, dtype: DType, shape: tuple[int, ...]) -> Array:
     try:
         if NAMES[dtype] in _BINARY_ONLY:
             raise WireError(f"{NAMES[dtype]} travels in binary only")
-        arrays = [_typed(values, dtype) for values in _flattened(data, shape)]
-        if (count := sum(map(len, arrays))) != math.prod(shape):
+        arrays = [_to_array(values, dtype) for values in _flattened(data, shape)]
+        count = sum(map(len, arrays))
+        if count != math.prod(shape):
             raise WireError(f"shape {list(shape)} holds {math.prod(shape)} values, but data has {count}")
     except WireError as error:
         if _may_be_base64(data, dtype):
             raise WireError(f"{error}; base64 is not read, so send a list of values, or a binary tensor") from None
         raise
-    return (arrays[0] if len(arrays) == 1 else np.concatenate(arrays)).reshape(shape)
+    flat = arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+    return flat.reshape(shape)
 
 
 def json_number(value: Any) -> Any:
     """Replace NaN or an infinity, which JSON lacks, with the string that stock clients read as that value."""
-    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
+    if isinstance(value, float) and not math.isfinite(value):
+        return json.dumps(value)
+    return value
 
 
 def to_json(array: Array) -> Iterator[bytes]:
@@ -118,8 +129,8 @@ def to_json(array: Array) -> Iterator[bytes]:
         raise UnrepresentableError(f"{NAMES[array.dtype]} travels in binary only; set the parameter binary_data_output")
     flat = array.reshape(-1)
     yield b"["
-    for start in range(0, flat.size, _PIECE):
-        piece = flat[start : start + _PIECE]
+    for start in range(0, flat.size, _VALUES_PER_PIECE):
+        piece = flat[start : start + _VALUES_PER_PIECE]
         values = piece.tolist()
         if array.dtype == BYTES:
             try:
@@ -128,5 +139,7 @@ def to_json(array: Array) -> Iterator[bytes]:
                 raise UnrepresentableError("BYTES that are not UTF-8 travel in binary only") from None
         elif array.dtype.kind == "f" and not np.isfinite(piece).all():
             values = list(map(json_number, values))
-        yield (b"," if start else b"") + json.dumps(values, separators=(",", ":"))[1:-1].encode()
+        separator = b"," if start else b""
+        without_brackets = json.dumps(values, separators=(",", ":"))[1:-1]
+        yield separator + without_brackets.encode()
     yield b"]"

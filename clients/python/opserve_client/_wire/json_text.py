@@ -19,7 +19,11 @@ _WINDOW = 1 << 16
 _TENSOR_DATA = (("inputs", None, "data"), ("outputs", None, "data"))  # None stands for any item of a list.
 _SPACE = re.compile(rb"[ \t\r\n]*+")
 _SCALAR = re.compile(rb'"(?:[^"\\]++|\\.)*+"|[-+.\w]*+')
-_DEPTH_CHANGES = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
+_BRACKET_PAIRS = {b"[": b"[]", b"{": b"{}"}
+# This table gives, for each byte, how it changes the depth of nesting.
+_DEPTH_CHANGES = np.zeros(256, np.int8)
+_DEPTH_CHANGES[list(b"[{")] = 1
+_DEPTH_CHANGES[list(b"]}")] = -1
 
 
 def _add_members(unique: dict[str, Any], members: Any) -> dict[str, Any]:
@@ -32,17 +36,23 @@ def _add_members(unique: dict[str, Any], members: Any) -> dict[str, Any]:
 
 def _without_repeats(members: list[tuple[str, Any]]) -> dict[str, Any]:
     unique = dict(members)
-    return unique if len(unique) == len(members) else _add_members({}, members)
+    if len(unique) == len(members):
+        return unique
+    return _add_members({}, members)  # This slower way finds the repeated name, and raises.
 
 
 def _finite_float(text: str) -> float:
-    if math.isinf(number := float(text)):
+    number = float(text)
+    if math.isinf(number):
         raise WireError(f"the number {show(text)} does not fit FP64")
     return number
 
 
 def _invalid(reason: object, at: int | None = None) -> WireError:
-    return WireError(f"the JSON is not valid: {reason}" + ("" if at is None else f", near byte {at}"))
+    message = f"the JSON is not valid: {reason}"
+    if at is not None:
+        message += f", near byte {at}"
+    return WireError(message)
 
 
 def _decode(text: Buffer, at: int | None = None) -> Any:
@@ -89,13 +99,17 @@ def _end_of(pattern: re.Pattern[bytes], text: Buffer, at: int) -> int:
 
 def _run_length(window: bytes) -> int | None:
     """Return how many bytes of `window`, which starts at a member, are whole members, or None if the first is cut."""
-    marks = np.frombuffer(window.replace(b"\\\\", b"__").replace(b'\\"', b"__"), np.uint8)
+    # Brackets and commas inside strings do not count. So blank out the escapes, and then all that is between quotes.
+    without_escapes = window.replace(b"\\\\", b"__").replace(b'\\"', b"__")
+    characters = np.frombuffer(without_escapes, np.uint8)
     if b'"' in window:
-        marks = marks * ~np.logical_xor.accumulate(marks == ord('"'))
-    depths = np.cumsum(_DEPTH_CHANGES.take(marks), dtype=np.int32)
-    if (closed := depths < 0).any():
+        in_string = np.logical_xor.accumulate(characters == ord('"'))
+        characters = characters * ~in_string
+    depths = np.cumsum(_DEPTH_CHANGES.take(characters), dtype=np.int32)
+    closed = depths < 0
+    if closed.any():  # The enclosing list or object ends within the window.
         return int(closed.argmax())
-    commas = np.flatnonzero((marks == ord(",")) & (depths == 0))
+    commas = np.flatnonzero((characters == ord(",")) & (depths == 0))
     return int(commas[-1]) if commas.size else None
 
 
@@ -104,12 +118,14 @@ def _read_member(text: Buffer, at: int, path: tuple[str | None, ...], is_named: 
     name = None
     if is_named:
         end = _end_of(_SCALAR, text, at)
-        name, at = _decode(text[at:end], at), _end_of(_SPACE, text, end)
+        name = _decode(text[at:end], at)
+        at = _end_of(_SPACE, text, end)
         if not isinstance(name, str) or text[at : at + 1] != b":":
             raise _invalid("Expecting a name and ':'", at)
         at += 1
     value, end = _read_value(text, at, (*path, name))
-    return {name: value} if is_named else [value], end
+    member = {name: value} if is_named else [value]
+    return member, end
 
 
 def _read_parts(text: Buffer, at: int, path: tuple[str | None, ...], brackets: bytes) -> tuple[list[Any], int]:
@@ -119,7 +135,7 @@ def _read_parts(text: Buffer, at: int, path: tuple[str | None, ...], brackets: b
         at = _end_of(_SPACE, text, at)
         length = _run_length(bytes(text[at : at + _WINDOW]))
         if length is None:
-            member, at = _read_member(text, at, path, brackets == b"{}")
+            member, at = _read_member(text, at, path, is_named=brackets == b"{}")
             parts.append(member)
         elif length:
             parts.append(_Run(text[at : at + length], at, brackets))
@@ -138,14 +154,17 @@ def _read_value(text: Buffer, at: int, path: tuple[str | None, ...]) -> tuple[An
     if len(path) > MAX_DEPTH:
         raise WireError(TOO_DEEP)
     at = _end_of(_SPACE, text, at)
-    brackets = {b"[": b"[]", b"{": b"{}"}.get(bytes(text[at : at + 1]))
+    brackets = _BRACKET_PAIRS.get(bytes(text[at : at + 1]))
     if brackets is None:
         end = _end_of(_SCALAR, text, at)
         return _decode(text[at:end], at), _end_of(_SPACE, text, end)
     parts, end = _read_parts(text, at + 1, path, brackets)
     value: Any = LongList(parts)
     if brackets == b"{}":
-        value = _add_members({}, (member for piece in value.pieces() for member in piece.items()))
+        members: dict[str, Any] = {}
+        for piece in value.pieces():
+            _add_members(members, piece.items())
+        value = members
     elif not parts or path[:3] not in _TENSOR_DATA:
         value = [item for piece in value.pieces() for item in piece]
     return value, _end_of(_SPACE, text, end)
@@ -154,7 +173,8 @@ def _read_value(text: Buffer, at: int, path: tuple[str | None, ...]) -> tuple[An
 def parse(text: Buffer) -> Any:
     if len(text) < _LONG_TEXT:
         return _decode(text)
-    value, end = _read_value(memoryview(text), len(codecs.BOM_UTF8) * (text[:3] == codecs.BOM_UTF8), ())
+    start = len(codecs.BOM_UTF8) if text[:3] == codecs.BOM_UTF8 else 0
+    value, end = _read_value(memoryview(text), start, ())
     if end < len(text):
         raise _invalid("Extra data", end)
     return value

@@ -69,14 +69,17 @@ def named_entries(header: Mapping[str, Any], member: str) -> dict[str, dict[str,
 
 
 def datatype_named(name: object) -> DType:
-    if not isinstance(name, str) or (dtype := DATATYPES.get(name.upper())) is None:
+    dtype = DATATYPES.get(name.upper()) if isinstance(name, str) else None
+    if dtype is None:
         raise WireError(f"datatype must be one of {', '.join(DATATYPES)}, not {show(name)}")
     return dtype
 
 
 def _describe(entry: Mapping[str, Any]) -> Description:
-    dtype, shape = datatype_named(entry.get("datatype")), checked_shape(entry.get("shape"))
-    size, data = parameters_of(entry).get("binary_data_size"), entry.get("data")
+    dtype = datatype_named(entry.get("datatype"))
+    shape = checked_shape(entry.get("shape"))
+    size = parameters_of(entry).get("binary_data_size")
+    data = entry.get("data")
     if size is None and data is None:
         raise WireError("it has neither data nor the parameter binary_data_size")
     if size is not None and (type(size) is not int or size < 0):
@@ -125,25 +128,30 @@ def read_tensors(
 
 def read_message(body: memoryview, header_length: int | None, member: str) -> tuple[dict[str, Any], dict[str, Array]]:
     """Return a message's JSON object, and the tensors that are listed under `member`."""
-    header = parse_object(text := json_part(body, header_length))
+    text = json_part(body, header_length)
+    header = parse_object(text)
     return header, read_tensors(descriptions(header, member), body, len(text))
 
 
 def _opening(members: Mapping[str, Any], member: str, allow_nan: bool = False) -> bytes:
-    unclosed = (_encode_with_nan if allow_nan else _encode)(members)[:-1]
-    return f'{unclosed}{"," if members else ""}"{member}":['.encode()
+    """Return a message's JSON up to the bracket that opens its list of tensors."""
+    encode = _encode_with_nan if allow_nan else _encode
+    unclosed = encode(members)[:-1]
+    separator = "," if members else ""
+    return f'{unclosed}{separator}"{member}":['.encode()
 
 
 def _entry(name: str, dtype: DType, shape: tuple[int, ...]) -> bytes:
+    """Return the start of a tensor's JSON object. The caller ends it with the data or its size in bytes."""
     return f'{{"name":{_encode(name)},"datatype":"{NAMES[dtype]}","shape":{list(shape)},'.encode()
 
 
 def write_head(members: Mapping[str, Any], member: str, specs: Mapping[str, tuple[DType, tuple[int, ...]]]) -> bytes:
-    """Return the JSON of a message whose binary tensors, none of them BYTES, the caller sends after it."""
-    entries = (
-        _entry(name, dtype, shape) + _BINARY_ENDING % (math.prod(shape) * dtype.itemsize)
-        for name, (dtype, shape) in specs.items()
-    )
+    """Return only a message's JSON, for a caller that streams the binary tensors after it. None may be BYTES."""
+    entries = []
+    for name, (dtype, shape) in specs.items():
+        nbytes = math.prod(shape) * dtype.itemsize
+        entries.append(_entry(name, dtype, shape) + _BINARY_ENDING % nbytes)
     return _opening(members, member) + b",".join(entries) + b"]}"
 
 
@@ -156,12 +164,16 @@ def write_message(
     allow_nan: bool = False,
 ) -> EncodedMessage:
     """Encode a message with canonical `tensors` under `member`. Those named in `binary` follow the JSON, uncopied."""
-    text, payloads = [_opening(members, member, allow_nan)], []
+    text = [_opening(members, member, allow_nan)]
+    payloads = []
     for position, (name, tensor) in enumerate(tensors.items()):
-        text.append((b"," if position else b"") + _entry(name, tensor.dtype, tensor.shape))
+        if position > 0:
+            text.append(b",")
+        text.append(_entry(name, tensor.dtype, tensor.shape))
         if name in binary:
-            payloads.append(to_bytes(tensor))
-            text.append(_BINARY_ENDING % len(payloads[-1]))
+            payload = to_bytes(tensor)
+            payloads.append(payload)
+            text.append(_BINARY_ENDING % len(payload))
         else:
             text += [b'"data":', *to_json(tensor), b"}"]
     header = b"".join([*text, b"]}"])

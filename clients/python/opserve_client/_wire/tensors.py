@@ -21,10 +21,20 @@ MAX_RANK = 32
 BYTES: DType = np.dtype(object)
 DATATYPES: dict[str, DType] = {
     "BOOL": np.dtype(np.bool_),
-    **{f"{sign}INT{bits}": np.dtype(f"{sign.lower()}int{bits}") for sign in ("U", "") for bits in (8, 16, 32, 64)},
-    **{f"FP{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
+    "UINT8": np.dtype("uint8"),
+    "UINT16": np.dtype("uint16"),
+    "UINT32": np.dtype("uint32"),
+    "UINT64": np.dtype("uint64"),
+    "INT8": np.dtype("int8"),
+    "INT16": np.dtype("int16"),
+    "INT32": np.dtype("int32"),
+    "INT64": np.dtype("int64"),
+    "FP16": np.dtype("float16"),
+    "FP32": np.dtype("float32"),
+    "FP64": np.dtype("float64"),
     "BF16": np.dtype(ml_dtypes.bfloat16),
-    **{f"COMPLEX{bits}": np.dtype(f"complex{bits}") for bits in (64, 128)},
+    "COMPLEX64": np.dtype("complex64"),
+    "COMPLEX128": np.dtype("complex128"),
     "BYTES": BYTES,
 }
 NAMES = {dtype: name for name, dtype in DATATYPES.items()}
@@ -52,23 +62,34 @@ def reserve_nothing(nbytes: int) -> None:
 
 
 def show(value: object) -> str:
-    return reprlib.repr(value) if not isinstance(value, str) else repr(value[:140])
+    """Return a repr that is short enough for an error message."""
+    if isinstance(value, str):
+        return repr(value[:140])
+    return reprlib.repr(value)
 
 
 def aligned_buffer(size: int, aligned_at: int = 0, empty: Callable[..., Array] = np.empty) -> memoryview:
     """Allocate an uninitialised buffer in which the byte at `aligned_at` starts a cache line."""
     memory = empty((size + ALIGNMENT,), DATATYPES["UINT8"])
-    skip = -(memory.__array_interface__["data"][0] + aligned_at) % ALIGNMENT
+    address = memory.__array_interface__["data"][0]
+    skip = -(address + aligned_at) % ALIGNMENT
     return memory.data[skip : skip + size]
 
 
+def _invalid_shape(shape: object) -> WireError:
+    return WireError(f"shape must be a list of sizes that are not negative, not {show(shape)}")
+
+
 def checked_shape(shape: object) -> tuple[int, ...]:
-    sizes, count = [], 1
-    for size in shape if isinstance(shape, (list, tuple)) else [None]:
+    if not isinstance(shape, (list, tuple)):
+        raise _invalid_shape(shape)
+    sizes = []
+    count = 1
+    for size in shape:
         if type(size) is float and size.is_integer():  # Some JSON writers give every number a decimal point.
             size = int(size)
         if type(size) is not int or size < 0:
-            raise WireError(f"shape must be a list of sizes that are not negative, not {show(shape)}")
+            raise _invalid_shape(shape)
         sizes.append(size)
         if size and len(sizes) <= MAX_RANK:
             count *= size
@@ -90,19 +111,23 @@ def _encoded(item: object) -> bytes:
 
 def canonical(array: Array, reserve: ReserveMemory = reserve_nothing) -> Array:
     """Return `array` in the protocol's form: C order, aligned, native byte order, BOOL as 0 or 1, and text as bytes."""
-    if (dtype := array.dtype) in _PLAIN and (flags := array.flags).c_contiguous and flags.aligned:
+    dtype = array.dtype
+    flags = array.flags
+    if dtype in _PLAIN and flags.c_contiguous and flags.aligned:
         return array
     if dtype.kind in "OSUT":
         if dtype.kind == "U":  # Text from a file may hold invalid code points, which NumPy does not check.
             characters = np.frombuffer(array.ravel(), np.dtype(np.uint32).newbyteorder(array.dtype.byteorder))
-            if (highest := int(characters.max(initial=0))) > sys.maxunicode:
+            highest = int(characters.max(initial=0))
+            if highest > sys.maxunicode:
                 raise WireError(f"the text holds {highest:#x}, which is not valid Unicode")
         reserve(array.size * _BYTES_PER_STRING + 2 * array.nbytes)
-        return np.fromiter(map(_encoded, array.ravel().tolist()), BYTES, array.size).reshape(array.shape)
+        strings = map(_encoded, array.ravel().tolist())
+        return np.fromiter(strings, BYTES, array.size).reshape(array.shape)
     if not array.dtype.isnative:
         reserve(array.nbytes)
         array = array.astype(array.dtype.newbyteorder("="), order="C")
-    elif not ((flags := array.flags).c_contiguous and flags.aligned):
+    elif not (flags.c_contiguous and flags.aligned):
         reserve(array.nbytes)
         array = array.copy()
     if array.dtype not in NAMES:
@@ -131,7 +156,8 @@ def _strings_from_bytes(data: memoryview, count: int) -> Array:
     mismatch = WireError(f"{len(data)} bytes are not {count} BYTES elements, each after its 4-byte length")
     if count * _LENGTH.size > len(data):
         raise mismatch
-    strings, at = np.empty(count, BYTES), 0
+    strings = np.empty(count, BYTES)
+    at = 0
     for index in range(count):
         start = at + _LENGTH.size
         if start > len(data):
