@@ -55,14 +55,18 @@ class AsyncClient(
 
     def _executor(self) -> ThreadPoolExecutor:
         """Return this process's thread pool. A forked child needs a new one, since it inherits no threads."""
-        if (process := os.getpid()) not in self._pools:
+        process = os.getpid()
+        if process not in self._pools:
             self._pools = {process: ThreadPoolExecutor(self._max_connections, "opserve-client")}
         return self._pools[process]
 
     async def _run(
         self, call: _calls.Call[T], timeout: float | None, retry: bool = True, started: float | None = None
     ) -> T:
-        context = CallContext(self._timeout if timeout is None else timeout, self._retries if retry else 0, started)
+        if timeout is None:
+            timeout = self._timeout
+        retries = self._retries if retry else 0
+        context = CallContext(timeout, retries, started)
         try:
             seconds = context.seconds_left()
             pending = self._executor().submit(call.run, self._transport, context)
@@ -70,7 +74,9 @@ class AsyncClient(
         except DeadlineError:
             raise
         except TimeoutError:  # The call may have timed out while it waited for a thread.
-            raise call.left_unfinished(DeadlineError(f"no reply within {context.timeout} s")) from None
+            error = DeadlineError(f"no reply within {context.timeout} s")
+            call.attach_to(error)
+            raise error from None
         finally:
             context.cancel()
 
@@ -107,13 +113,13 @@ class AsyncClient(
         self, name: str, columns: Columns, key_datatype: Any = "INT64", *, timeout: float | None = None
     ) -> AsyncTable:
         """See `Client.create_table`."""
-        return await self._run(
-            _table_calls.create(name, columns, key_datatype, AsyncTable(self, name)._note_description), timeout
-        )
+        table = AsyncTable(self, name)
+        return await self._run(_table_calls.create(name, columns, key_datatype, table._update_metadata), timeout)
 
     async def table(self, name: str, *, timeout: float | None = None) -> AsyncTable:
         """See `Client.table`."""
-        return await self._run(_table_calls.describe(name, AsyncTable(self, name)._note_description), timeout)
+        table = AsyncTable(self, name)
+        return await self._run(_table_calls.describe(name, table._update_metadata), timeout)
 
     async def list_tables(self, *, timeout: float | None = None) -> list[dict[str, Any]]:
         """See `Client.list_tables`."""
@@ -147,11 +153,13 @@ class AsyncClient(
 
     async def load_model(self, model: str, *, timeout: float | None = None) -> None:
         """See `Client.load_model`."""
-        warn(*await self._run(_calls.manage_model(model, "load"), timeout))
+        warnings = await self._run(_calls.manage_model(model, "load"), timeout)
+        warn(*warnings)
 
     async def unload_model(self, model: str, *, timeout: float | None = None) -> None:
         """See `Client.unload_model`."""
-        warn(*await self._run(_calls.manage_model(model, "unload"), timeout))
+        warnings = await self._run(_calls.manage_model(model, "unload"), timeout)
+        warn(*warnings)
 
     async def finish(self, error: OpserveError, *, timeout: float | None = None) -> Any:
         """See `Client.finish`."""

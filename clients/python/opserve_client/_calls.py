@@ -40,12 +40,12 @@ class Call(Generic[T]):
     read: Callable[[Response], T]
     arguments: Iterable[Any] = ()  # Any handles among these must belong to the server that gets the request.
 
-    def left_unfinished(self, error: OpserveError) -> OpserveError:
-        """Give an error what `finish` needs, if this is a write, which may have been made in whole or in part."""
-        if key := self.request.headers.get("idempotency-key"):
+    def attach_to(self, error: OpserveError) -> None:
+        """If this call is a write, record it on `error`, so that the client's `finish` can send it again."""
+        key = self.request.headers.get("idempotency-key")
+        if key:
             error.idempotency_key = key
             error._unfinished = self
-        return error
 
     def run(self, transport: Transport, context: CallContext) -> T:
         check_same_server(transport, self.arguments, context)
@@ -54,7 +54,7 @@ class Call(Generic[T]):
             if response.status != 200:
                 raise error_from_reply(response.status, bytes(response.body))
         except (DeadlineError, IncompleteError, TransportError) as error:
-            self.left_unfinished(error)
+            self.attach_to(error)
             raise
         try:
             return self.read(response)
@@ -67,30 +67,43 @@ class Call(Generic[T]):
 def inference(
     path: str, inputs: Mapping[str, Array], parameters: Mapping[str, Any], *, writes: bool = False, **members: Any
 ) -> Request:
-    members["parameters"] = {name: as_parameter(name, value) for name, value in parameters.items() if value is not None}
-    members["parameters"]["binary_data_output"] = True
-    if untyped := [name for name, tensor in inputs.items() if isinstance(tensor, Untyped)]:
-        members["parameters"]["opserve_untyped"] = untyped
+    """Build an Open Inference Protocol request. A write gets an idempotency key, which makes it safe to retry."""
+    json_parameters = {name: as_parameter(name, value) for name, value in parameters.items() if value is not None}
+    json_parameters["binary_data_output"] = True
+    untyped = [name for name, tensor in inputs.items() if isinstance(tensor, Untyped)]
+    if untyped:
+        json_parameters["opserve_untyped"] = untyped
+    members["parameters"] = json_parameters
     # A list in a pipeline step may hold an infinity. That is not standard JSON, but the server accepts it.
     parts, header_length = write_message(members, "inputs", inputs, binary=inputs, allow_nan=True)
-    headers = {} if header_length is None else {HEADER_LENGTH: str(header_length)}
+    headers = {}
+    if header_length is not None:
+        headers[HEADER_LENGTH] = str(header_length)
     if writes:
         headers["idempotency-key"] = os.urandom(16).hex()
     return Request("POST", path, parts, headers)
 
 
 def unfinished(error: OpserveError) -> Call[Any]:
+    """Return the write that `Call.attach_to` recorded on `error`."""
     if not isinstance(error._unfinished, Call):
         raise InvalidArgumentError("this error is not that of an unfinished write in this process")
     return error._unfinished
 
 
 def outputs_of(response: Response) -> dict[str, Array]:
-    return read_message(response.body, response.header_length, "outputs")[1]
+    _, outputs = read_message(response.body, response.header_length, "outputs")
+    return outputs
 
 
 def response_parameters(response: Response) -> dict[str, Any]:
     return parameters_of(parse_object(response.body[: response.header_length]))
+
+
+def downloaded_version(response: Response) -> int:
+    """Return the version of a downloaded tensor or table, which the reply gives as NAME:VERSION."""
+    _, _, version = response_parameters(response)["versions"].partition(":")
+    return int(version)
 
 
 def _tensor_path(handle: Reference) -> str:
@@ -117,8 +130,9 @@ def refresh(handle: H) -> Call[H]:
 
 def _download(handle: Reference) -> Call[Array]:
     def read(response: Response) -> Array:
-        values, version = outputs_of(response)["out"], response_parameters(response)["versions"].partition(":")[2]
-        handle._update_metadata({"shape": values.shape, "datatype": NAMES[values.dtype], "version": int(version)})
+        values = outputs_of(response)["out"]
+        version = downloaded_version(response)
+        handle._update_metadata({"shape": values.shape, "datatype": NAMES[values.dtype], "version": version})
         return values
 
     return Call(Request("GET", _tensor_path(handle)), read)
@@ -155,31 +169,42 @@ def list_tensors() -> Call[list[dict[str, Any]]]:
 
 
 def direct(path: str, arguments: Mapping[str, Any], **options: Any) -> Request:
-    inputs = {name: value for name, value in arguments.items() if isinstance(value, np.ndarray)}
-    parameters = {
-        name: f"@{value.name}" if is_tensor(value) else value for name, value in arguments.items() if name not in inputs
-    }
+    """Build a request that needs no pipeline. Arrays become its inputs, and all other arguments its parameters."""
+    inputs = {}
+    parameters = {}
+    for name, value in arguments.items():
+        if isinstance(value, np.ndarray):
+            inputs[name] = value
+        elif is_tensor(value):
+            parameters[name] = f"@{value.name}"
+        else:
+            parameters[name] = value
     return inference(path, inputs, parameters, **options)
 
 
 def is_lazy(values: Iterable[Any]) -> bool:
+    """Return whether any value is a handle to something other than a resident tensor, and so needs a pipeline."""
     return any(is_tensor(value) and not value._is_resident for value in values)
 
 
 def _written_handle(op: str, x: Any, out: Any) -> Reference | None:
-    if out is not None and not (out._is_resident if is_tensor(out) else is_fillable("out", out)):
-        raise InvalidArgumentError(f"out must be an array, a resident tensor's handle or a name, not {out!r:.80}")
-    if not (op.endswith("_") and is_tensor(x) and x._is_resident):
-        return out if is_tensor(out) else None
-    if out is not None and not is_tensor(out):
-        raise InvalidArgumentError(f"{op} writes @{x.name}, so it cannot also fill an array")
-    return x
+    """Return the resident tensor that the op writes, if any. An op whose name ends in `_` writes x in place."""
+    if out is not None:
+        is_valid = out._is_resident if is_tensor(out) else is_fillable("out", out)
+        if not is_valid:
+            raise InvalidArgumentError(f"out must be an array, a resident tensor's handle or a name, not {out!r:.80}")
+    if op.endswith("_") and is_tensor(x) and x._is_resident:
+        if out is not None and not is_tensor(out):
+            raise InvalidArgumentError(f"{op} writes @{x.name}, so it cannot also fill an array")
+        return x
+    return out if is_tensor(out) else None
 
 
 def _overwrites_local(op: str, x: Any) -> bool:
-    if not op.endswith("_") or isinstance(
-        x, Reference | list | tuple | range | np.generic | int | float | complex | None
-    ):
+    """Return whether the op is in place and x is a tensor of the caller's, which must then receive the result."""
+    if not op.endswith("_"):
+        return False
+    if isinstance(x, Reference | list | tuple | range | np.generic | int | float | complex | None):
         return False
     if not is_fillable("x", x):
         raise InvalidArgumentError(
@@ -198,12 +223,14 @@ def run_op(
 ) -> Call[Any]:
     tensors, parameters = resolve_aliases(op, tensors, parameters, options)
     arguments = op_arguments(op, tensors, parameters, options)
-    x, out = tensors.get("x"), options.get("out")
+    x = tensors.get("x")
+    out = options.get("out")
     if isinstance(out, str):
         out = client._handle_type(client, out)
     if is_tensor(out):
         arguments["out"] = out
-    target, overwrites = _written_handle(op, x, out), _overwrites_local(op, x)
+    target = _written_handle(op, x, out)
+    overwrites = _overwrites_local(op, x)
     if op in OUTPUTS and out is not None:
         raise InvalidArgumentError(f"{op} has several outputs, so it takes no out")
 
@@ -223,7 +250,8 @@ def run_op(
 
     # Only a pipeline takes a handle for a parameter, or a plain list for a tensor.
     has_list = any(isinstance(arguments[name], list) for name in tensors)
-    if not (has_list or is_lazy(tensors.values()) or any(map(is_tensor, parameters.values()))):
+    needs_pipeline = has_list or is_lazy(tensors.values()) or any(map(is_tensor, parameters.values()))
+    if not needs_pipeline:
         request = direct(f"/v2/ops/{quote(op, safe='')}", arguments, writes=target is not None)
     elif target is not None:
         request = pipeline({}, Node({"op": op}, arguments))
@@ -242,7 +270,10 @@ def infer(
     client: Any, model: str, inputs: Mapping[str, TensorLike], outputs: Sequence[str] | None, version: int | str | None
 ) -> Call[dict[str, Array]]:
     """Build a model call. The caller must give `outputs` if any input is lazy."""
-    arguments, names = model_arguments(inputs), [outputs] if isinstance(outputs, str) else outputs or ()
+    arguments = model_arguments(inputs)
+    if isinstance(outputs, str):
+        outputs = [outputs]
+    names = outputs or ()
     if is_lazy(arguments.values()):
         node = model_node(model, version, arguments, client)
         request = pipeline({name: Reference(None, node, name) for name in names})

@@ -27,7 +27,7 @@ class Client(OpMethods[Array, dict[str, Array]], LazyMethods[Handle]):
 
     `timeout` limits each whole call, in seconds; None means no limit. `headers` are sent with every request.
     A call that gets a 502, a 503 or a failed connection is retried up to `retries` times, and a write is still
-    applied only once. `api_key` is either of the server's keys.
+    applied only once. `api_key` is the server's API key or its read-only key.
     """
 
     _handle_type = Handle
@@ -46,7 +46,10 @@ class Client(OpMethods[Array, dict[str, Array]], LazyMethods[Handle]):
         self._retries = retries
 
     def _run(self, call: _calls.Call[T], timeout: float | None, retry: bool = True, started: float | None = None) -> T:
-        context = CallContext(self._timeout if timeout is None else timeout, self._retries if retry else 0, started)
+        if timeout is None:
+            timeout = self._timeout
+        retries = self._retries if retry else 0
+        context = CallContext(timeout, retries, started)
         return call.run(self._transport, context)
 
     def _op(self, op: str, tensors: dict[str, Any], parameters: dict[str, Any], options: Options) -> Any:
@@ -80,11 +83,13 @@ class Client(OpMethods[Array, dict[str, Array]], LazyMethods[Handle]):
         self, name: str, columns: Columns, key_datatype: Any = "INT64", *, timeout: float | None = None
     ) -> Table:
         """Make a keyed table, unless it exists with this schema. A column is (datatype, shape of one row's value)."""
-        return self._run(_table_calls.create(name, columns, key_datatype, Table(self, name)._note_description), timeout)
+        table = Table(self, name)
+        return self._run(_table_calls.create(name, columns, key_datatype, table._update_metadata), timeout)
 
     def table(self, name: str, *, timeout: float | None = None) -> Table:
         """Return a handle to an existing keyed table."""
-        return self._run(_table_calls.describe(name, Table(self, name)._note_description), timeout)
+        table = Table(self, name)
+        return self._run(_table_calls.describe(name, table._update_metadata), timeout)
 
     def list_tables(self, *, timeout: float | None = None) -> list[dict[str, Any]]:
         """Return the name, schema, rows and version of each keyed table."""
@@ -118,14 +123,16 @@ class Client(OpMethods[Array, dict[str, Array]], LazyMethods[Handle]):
 
     def load_model(self, model: str, *, timeout: float | None = None) -> None:
         """Load a model from the server's folder, or reload it."""
-        warn(*self._run(_calls.manage_model(model, "load"), timeout))
+        warnings = self._run(_calls.manage_model(model, "load"), timeout)
+        warn(*warnings)
 
     def unload_model(self, model: str, *, timeout: float | None = None) -> None:
         """Stop serving a model. Requests in progress still finish."""
-        warn(*self._run(_calls.manage_model(model, "unload"), timeout))
+        warnings = self._run(_calls.manage_model(model, "unload"), timeout)
+        warn(*warnings)
 
     def finish(self, error: OpserveError, *, timeout: float | None = None) -> Any:
-        """Send the write that raised `error` again, so that it is made exactly once, and return its result."""
+        """Send the write that raised `error` again, and return its result. It is applied exactly once."""
         return self._run(_calls.unfinished(error), timeout)
 
     def is_ready(self, model: str | None = None, *, timeout: float | None = None) -> bool:

@@ -7,27 +7,35 @@ from opserve_client._handle_methods import PREDICATES
 from opserve_client._reference import Node, is_tensor
 from opserve_client._wire.tensors import DATATYPES
 
-_KEEP_BOOL: tuple[str, ...] = (
+# An op whose name starts with one of these returns BOOL when its operands are BOOL.
+_BOOL_PRESERVING_PREFIXES = (
     "bitwise_",
     "concat",
     "gather",
     "max",
     "min",
+    "pad",
     "reshape",
+    "slice",
+    "squeeze",
+    "take_along_axis",
     "transpose",
     "unsqueeze",
     "where",
 )
-_KEEP_BOOL += ("pad", "slice", "squeeze", "take_along_axis")
 
 
 def is_bool(value: Any) -> bool:
-    """Return whether an argument is known to be a BOOL tensor."""
-    while is_tensor(value) and isinstance(node := value._source, Node):
+    """Return whether an argument is known to be a BOOL tensor, without asking the server."""
+    while is_tensor(value) and isinstance(value._source, Node):
+        node = value._source
         op = node.action.get("op", "")
-        if not op.startswith(_KEEP_BOOL):
+        if not op.startswith(_BOOL_PRESERVING_PREFIXES):
             return op in PREDICATES or str(node.args.get("datatype")).upper() == "BOOL"
-        value = node.args["y"] if is_tensor(node.args.get("y")) else node.args.get("x")
+        # This op keeps its operand's type, so the operand decides.
+        value = node.args.get("y")
+        if not is_tensor(value):
+            value = node.args.get("x")
     return hasattr(value, "dtype") and value.dtype == DATATYPES["BOOL"]
 
 

@@ -11,7 +11,9 @@ SecondsLeft = Callable[[], float | None]  # It raises TimeoutError once the dead
 
 class _Reader(io.RawIOBase):
     def __init__(self, raw: io.RawIOBase, sock: socket.socket, seconds_left: SecondsLeft) -> None:
-        self._raw, self._sock, self._seconds_left = raw, sock, seconds_left
+        self._raw = raw
+        self._sock = sock
+        self._seconds_left = seconds_left
 
     def readable(self) -> bool:
         return True
@@ -29,16 +31,17 @@ class Connection(http.client.HTTPConnection):
     seconds_left: SecondsLeft  # Each call that uses the connection sets this for its own deadline.
 
     def connect(self) -> None:
-        *others, last = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)
-        for entry in (*others, last):
+        entries = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)
+        for entry in entries:
+            family, kind, protocol, _, address = entry
             try:
-                self.sock = socket.socket(*entry[:3])
+                self.sock = socket.socket(family, kind, protocol)
                 self.sock.settimeout(self.seconds_left())
-                self.sock.connect(entry[4])
+                self.sock.connect(address)
                 break
             except OSError:
                 self.close()
-                if entry is last:
+                if entry is entries[-1]:
                     raise
         self.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.sock.settimeout(self.seconds_left())  # A TLS handshake may follow.
@@ -47,7 +50,8 @@ class Connection(http.client.HTTPConnection):
         rest = memoryview(data)
         while rest:  # Under TLS, `sendall` would give each record the whole timeout.
             self.sock.settimeout(self.seconds_left())
-            rest = rest[self.sock.send(rest) :]
+            sent = self.sock.send(rest)
+            rest = rest[sent:]
 
     def response_class(self, sock: socket.socket, *arguments: Any, **options: Any) -> Any:  # type: ignore[override]
         reply = http.client.HTTPResponse(sock, *arguments, **options)

@@ -7,7 +7,8 @@ from typing import Any
 class OpserveError(Exception):
     """A call failed. `status` is the HTTP status, or None if there was no reply. `code` names the kind of error.
 
-    If a write may have been made, in whole or in part, the error has its `idempotency_key`. Pass it to `finish`.
+    If a write may have been applied, in whole or in part, `idempotency_key` is set. Pass such an error to the
+    client's `finish` to complete the write.
     """
 
     code = "internal"
@@ -73,7 +74,7 @@ class StorageFullError(OpserveError):
 
 
 class IncompleteError(OpserveError):
-    """Some shards of a cluster may have taken a write and others not, and the retries did not complete it."""
+    """A write may have reached only some shards of a cluster, and the retries did not complete it."""
 
     code = "incomplete"
 
@@ -102,7 +103,8 @@ _BY_CODE = {kind.code: kind for kind in OpserveError.__subclasses__()}
 def error_from_reply(status: int, body: bytes) -> OpserveError:
     try:
         reply = json.loads(body)
-        message, code = str(reply["error"]), str(reply["code"])
+        message = str(reply["error"])
+        code = str(reply["code"])
     except (ValueError, KeyError, TypeError):  # The reply did not come from opserve. A proxy may have sent it.
         return TransportError(f"HTTP {status}: {body[:200].decode(errors='replace')}", status)
     return _BY_CODE.get(code, OpserveError)(message, status, code)

@@ -17,12 +17,9 @@ from opserve_client._op_methods import (
 from opserve_client._options import Options
 from opserve_client._values import TensorLike
 
-OUTPUTS = {
-    "top_k": ("values", "indices"),
-    "nearest": ("scores", "indices"),
-    "unique": ("values", "inverse", "counts"),
-}  # These are the ops that have several outputs.
-# These give BOOL.
+# These are the ops that have several outputs.
+OUTPUTS = {"top_k": ("values", "indices"), "nearest": ("scores", "indices"), "unique": ("values", "inverse", "counts")}
+# These ops return BOOL.
 PREDICATES = frozenset(
     [
         "all",

@@ -25,14 +25,19 @@ H = TypeVar("H", bound="BaseHandle")
 
 
 def _operator(op: str, reflected: bool = False) -> Callable[[H, TensorLike], H]:
+    """Return a binary operator's method. A reflected one, such as `__radd__`, has the handle on the right."""
+
     def apply(self: H, other: TensorLike) -> H:
-        result: H = self._op(op, {"x": other, "y": self} if reflected else {"x": self, "y": other}, {}, {})
+        operands = {"x": other, "y": self} if reflected else {"x": self, "y": other}
+        result: H = self._op(op, operands, {}, {})
         return result
 
     return apply
 
 
 def _augmented(op: str, symbol: str) -> Callable[[H, TensorLike], H]:
+    """Return the method for an operator such as `+=`. It refuses a resident tensor, since it would not write it."""
+
     def apply(self: H, other: TensorLike) -> H:
         if self._is_resident:
             raise TypeError(
@@ -48,19 +53,21 @@ class BaseHandle(Reference, HandleMethods):
     __array_ufunc__ = None  # This makes NumPy leave `array < handle` to the handle, without fetching its values.
 
     def _op(self, op: str, tensors: dict[str, Any], parameters: dict[str, Any], options: Options) -> Any:
-        runs = op.endswith("_") or options.get("out") is not None
-        if "timeout" in options and not runs:
+        runs_now = op.endswith("_") or options.get("out") is not None
+        if "timeout" in options and not runs_now:
             raise TypeError(f"{op}() on a handle sends nothing yet; give the timeout to .numpy()")
-        client, owner = self._client, first_owner([self, *tensors.values(), *parameters.values(), *options.values()])
-        # A local value suits any server, so it takes the other handles' client, unless that mixes async and blocking.
+        client = self._client
+        owner = first_owner([self, *tensors.values(), *parameters.values(), *options.values()])
+        # A handle to a local array belongs to no server, so it adopts the client of the other operands.
+        # It keeps its own client if one of the two is blocking and the other is async.
         if owner and owner._handle_type is type(self) and owner._transport.address != client._transport.address:
             client = owner
-        declared = resolve_aliases(op, tensors, parameters, options)
+        resolved_tensors, resolved_parameters = resolve_aliases(op, tensors, parameters, options)
         if op == "where":
-            check_where(op_arguments(op, *declared, {}))
-        if runs:
+            check_where(op_arguments(op, resolved_tensors, resolved_parameters, {}))
+        if runs_now:
             return client._op(op, tensors, parameters, options)
-        node = Node({"op": op}, op_arguments(op, *declared, options), owner)
+        node = Node({"op": op}, op_arguments(op, resolved_tensors, resolved_parameters, options), owner)
         if op in OUTPUTS:
             return {output: type(self)(client, node, output) for output in OUTPUTS[op]}
         return type(self)(client, node)
@@ -68,24 +75,42 @@ class BaseHandle(Reference, HandleMethods):
     __eq__ = _operator("equal")  # type: ignore[assignment]
     __ne__ = _operator("not_equal")  # type: ignore[assignment]
     __hash__ = object.__hash__
-    __lt__, __le__ = _operator("less_than"), _operator("less_equal")
-    __gt__, __ge__ = _operator("greater_than"), _operator("greater_equal")
-    __and__, __rand__ = _operator("bitwise_and"), _operator("bitwise_and", True)
-    __or__, __ror__ = _operator("bitwise_or"), _operator("bitwise_or", True)
-    __xor__, __rxor__ = _operator("bitwise_xor"), _operator("bitwise_xor", True)
-    __add__, __radd__ = _operator("add"), _operator("add", True)
-    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
-    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", True)
-    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", True)
-    __floordiv__, __rfloordiv__ = _operator("floor_divide"), _operator("floor_divide", True)
-    __mod__, __rmod__ = _operator("remainder"), _operator("remainder", True)
-    __pow__, __rpow__ = _operator("pow"), _operator("pow", True)
-    __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", True)
-    __iand__, __ior__ = _augmented("bitwise_and", "&"), _augmented("bitwise_or", "|")
-    __ixor__, __imatmul__ = _augmented("bitwise_xor", "^"), _augmented("matmul", "@")
-    __iadd__, __isub__ = _augmented("add", "+"), _augmented("subtract", "-")
-    __imul__, __itruediv__ = _augmented("multiply", "*"), _augmented("divide", "/")
-    __ifloordiv__, __imod__ = _augmented("floor_divide", "//"), _augmented("remainder", "%")
+    __lt__ = _operator("less_than")
+    __le__ = _operator("less_equal")
+    __gt__ = _operator("greater_than")
+    __ge__ = _operator("greater_equal")
+    __and__ = _operator("bitwise_and")
+    __rand__ = _operator("bitwise_and", reflected=True)
+    __or__ = _operator("bitwise_or")
+    __ror__ = _operator("bitwise_or", reflected=True)
+    __xor__ = _operator("bitwise_xor")
+    __rxor__ = _operator("bitwise_xor", reflected=True)
+    __add__ = _operator("add")
+    __radd__ = _operator("add", reflected=True)
+    __sub__ = _operator("subtract")
+    __rsub__ = _operator("subtract", reflected=True)
+    __mul__ = _operator("multiply")
+    __rmul__ = _operator("multiply", reflected=True)
+    __truediv__ = _operator("divide")
+    __rtruediv__ = _operator("divide", reflected=True)
+    __floordiv__ = _operator("floor_divide")
+    __rfloordiv__ = _operator("floor_divide", reflected=True)
+    __mod__ = _operator("remainder")
+    __rmod__ = _operator("remainder", reflected=True)
+    __pow__ = _operator("pow")
+    __rpow__ = _operator("pow", reflected=True)
+    __matmul__ = _operator("matmul")
+    __rmatmul__ = _operator("matmul", reflected=True)
+    __iand__ = _augmented("bitwise_and", "&")
+    __ior__ = _augmented("bitwise_or", "|")
+    __ixor__ = _augmented("bitwise_xor", "^")
+    __imatmul__ = _augmented("matmul", "@")
+    __iadd__ = _augmented("add", "+")
+    __isub__ = _augmented("subtract", "-")
+    __imul__ = _augmented("multiply", "*")
+    __itruediv__ = _augmented("divide", "/")
+    __ifloordiv__ = _augmented("floor_divide", "//")
+    __imod__ = _augmented("remainder", "%")
     __ipow__ = _augmented("pow", "**")
 
     def __invert__(self) -> Self:
@@ -108,7 +133,7 @@ class BaseHandle(Reference, HandleMethods):
             raise TypeError("a tensor of rank 0 has no length")
         return self.shape[0]
 
-    __iter__ = None  # A loop over rows would send a request for each, or on an expression never end.
+    __iter__ = None  # A loop would send a request for each row, and would never end on an expression.
     __reversed__ = None
 
     @property
@@ -124,7 +149,10 @@ class BaseHandle(Reference, HandleMethods):
 
 
 class Handle(BaseHandle):
-    """A tensor on the server. A resident one's `shape`, `datatype` and `version` date from this handle's last call."""
+    """A tensor on the server.
+
+    For a resident tensor, `shape`, `datatype` and `version` are as of this handle's last call.
+    """
 
     _client: "Client"
 
@@ -137,7 +165,8 @@ class Handle(BaseHandle):
         return self.numpy(timeout=timeout).item()
 
     def __setitem__(self, key: Any, rows: TensorLike) -> None:
-        self.scatter_nd_update_(*row_update(self, key, rows))
+        index, updates = row_update(self, key, rows)
+        self.scatter_nd_update_(index, updates)
 
     def refresh(self, *, timeout: float | None = None) -> Self:
         """Ask the server for a resident tensor's current shape, datatype and version."""
@@ -156,7 +185,8 @@ class AsyncHandle(BaseHandle):
         return await self._client._run(_calls.fetch_one(self, backend), timeout)
 
     async def item(self, *, timeout: float | None = None) -> Any:
-        return (await self.numpy(timeout=timeout)).item()
+        values = await self.numpy(timeout=timeout)
+        return values.item()
 
     def __setitem__(self, key: Any, rows: TensorLike) -> None:
         raise TypeError("an assignment cannot be awaited; use `await t.scatter_nd_update_(ids[:, None], rows)`")

@@ -12,11 +12,14 @@ from opserve_client._values import TensorLike
 Result = TypeVar("Result")
 Results = TypeVar("Results")
 
+# A list that is given for one of these arguments becomes INT64.
 INDEX_ARGUMENTS = frozenset(["index", "indices", "offsets", "segment_ids"])
+# A list that is given for one of these arguments takes the type of x.
 TYPED_LIKE_X = frozenset(["max", "min", "updates", "weights"])
+# A list that is given for one of these pairs of op and argument takes a fixed type.
 LIST_TYPES = {("nearest", "x"): "FP32", ("nearest", "queries"): "FP64"}
-# In these, a list for x or y may take the other's type.
-FITTING_OPS = frozenset(
+# In these ops, a list that is given for x or y may take the other operand's type.
+LIST_COERCING_OPS = frozenset(
     [
         "add",
         "bitwise_and",
@@ -55,8 +58,8 @@ REQUIRED = {
     "resize": ["size"],
     "nms": ["boxes", "scores"],
 }
-# Each of these names stands for whichever of its arguments the op has.
-SPELLINGS = {
+# Each alias stands for whichever of the listed arguments the op has.
+ALIASES = {
     "axis": ["dims"],
     "dim": ["axis", "dims"],
     "index": ["indices"],
@@ -64,7 +67,8 @@ SPELLINGS = {
     "keepdim": ["keep_dim"],
     "keepdims": ["keep_dim"],
 }
-FALSE_FRIENDS = {"gather": {"dim": "PyTorch's gather is take_along_axis here, and this op's argument is axis"}}
+# These keywords mean something else in another library, so they are refused with this advice.
+REFUSED_KEYWORDS = {"gather": {"dim": "PyTorch's gather is take_along_axis here, and this op's argument is axis"}}
 
 
 class AxisKeepDimOptions(Options, total=False):

@@ -17,17 +17,32 @@ from opserve_client._wire.tensors import NAMES, Array
 _MAX_SAVED_VALUES = 1 << 16
 
 
-def with_filter_values(arguments: Mapping[str, Any], values: Mapping[str, str]) -> dict[str, Any]:
-    """Return a verb's arguments, with these references in its filter in place of the tensors that they stand for."""
-    kept = {name: value for name, value in arguments.items() if name not in values}
-    if values:
-        kept["filter"] = [
-            [values.get(part, part) if isinstance(part, str) else part for part in each]
-            if isinstance(each, list)
-            else each
-            for each in kept["filter"]
-        ]
+def with_filter_values(arguments: Mapping[str, Any], references: Mapping[str, str]) -> dict[str, Any]:
+    """Return a table call's arguments, with its filter's tensors written into the filter as references.
+
+    A tensor in a filter is held as a separate argument, such as `$filter_0`, and the condition holds that name.
+    `references` maps those names to what the server should see instead, such as `@years`.
+    """
+    kept = {name: value for name, value in arguments.items() if name not in references}
+    if references:
+        kept["filter"] = [_with_references(condition, references) for condition in kept["filter"]]
     return kept
+
+
+def _with_references(condition: Any, references: Mapping[str, str]) -> Any:
+    if not isinstance(condition, list):
+        return condition
+    return [references.get(part, part) if isinstance(part, str) else part for part in condition]
+
+
+def _in_step_order(nodes: list[Node]) -> list[Node]:
+    """Move the writes whose results no step reads to the end, since the server requires a write to come last."""
+    read_ids = set()
+    for node in nodes:
+        for value in node.args.values():
+            if is_tensor(value):
+                read_ids.add(id(value._source))
+    return sorted(nodes, key=lambda node: node.writes and id(node) not in read_ids)
 
 
 class PipelineWriter:
@@ -41,39 +56,45 @@ class PipelineWriter:
 
     def document(self, outputs: Mapping[str, Reference], last: Node | None = None) -> dict[str, Any]:
         nodes = upstream_nodes([*outputs.values(), last])
-        read = {id(value._source) for node in nodes for value in node.args.values() if is_tensor(value)}
-        for node in sorted(nodes, key=lambda node: node.writes and id(node) not in read):  # A write must come last.
+        for node in _in_step_order(nodes):
             args = {name: self._argument(value) for name, value in node.args.items()}
             if "table" in node.action:
-                args = with_filter_values(args, {name: value for name, value in args.items() if name.startswith("$")})
-            self.writes |= node.writes
+                references = {name: value for name, value in args.items() if name.startswith("$")}
+                args = with_filter_values(args, references)
+            if node.writes:
+                self.writes = True
             self._names[id(node)] = self._add_step(node.action, args)
         return {"outputs": {name: self._argument(handle) for name, handle in outputs.items()}, "steps": self._steps}
 
     def _add_step(self, action: dict[str, Any], args: dict[str, Any]) -> str:
-        name = f"{action.get('op', 'model').rstrip('_')}_{len(self._steps)}"
+        prefix = action.get("op", "model").rstrip("_")
+        name = f"{prefix}_{len(self._steps)}"
         self._steps.append({"name": name, **action, "args": args})
         return name
 
     def _argument(self, value: Any) -> Any:
+        """Return an argument as the document writes it: `@name` for a resident tensor, `$name` for a step or input."""
         source = value._source if is_tensor(value) else value
         if is_tensor(value) and isinstance(source, str):
             return f"@{source}"
         if isinstance(source, Node):
-            return f"${self._names[id(source)]}" + (f".{value._output}" if value._output else "")
-        if isinstance(source, np.ndarray | Placeholder):
-            if id(source) not in self._names:
-                self._names[id(source)] = (
-                    self._array(source) if isinstance(source, np.ndarray) else self._declare(source)
-                )
-            return f"${self._names[id(source)]}"
-        return value
+            step = self._names[id(source)]
+            return f"${step}.{value._output}" if value._output else f"${step}"
+        if not isinstance(source, np.ndarray | Placeholder):
+            return value
+        if id(source) not in self._names:
+            if isinstance(source, np.ndarray):
+                self._names[id(source)] = self._add_array(source)
+            else:
+                self._names[id(source)] = self._add_placeholder(source)
+        return f"${self._names[id(source)]}"
 
-    def _array(self, array: Array) -> str:
-        self.inputs[name := f"input_{len(self.inputs)}"] = array
+    def _add_array(self, array: Array) -> str:
+        name = f"input_{len(self.inputs)}"
+        self.inputs[name] = array
         return name
 
-    def _declare(self, placeholder: Placeholder) -> str:
+    def _add_placeholder(self, placeholder: Placeholder) -> str:
         raise InvalidArgumentError(f"the placeholder {placeholder.name!r} has no value; it is for save_pipeline")
 
 
@@ -84,18 +105,19 @@ class _FileWriter(PipelineWriter):
         super().__init__()
         self.declared: dict[str, dict[str, Any]] = {}
 
-    def _array(self, array: Array) -> str:
-        values = array.tolist() if array.size <= _MAX_SAVED_VALUES and array.dtype.kind not in "cO" else None
-        if values is None or not np.isfinite(array).all() or not array.size:
+    def _add_array(self, array: Array) -> str:
+        fits_json = 0 < array.size <= _MAX_SAVED_VALUES and array.dtype.kind not in "cO" and np.isfinite(array).all()
+        if not fits_json:
             raise InvalidArgumentError(
                 f"a local {NAMES[array.dtype]} {list(array.shape)} cannot be saved as JSON;"
                 " make it a placeholder or a resident tensor"
             )
+        values = array.tolist()
         if isinstance(values, int) and values >= 2**63:  # A bare number with no tensor beside it must fit INT64.
             return self._add_step({"op": "full"}, {"shape": [], "value": values, "datatype": "UINT64"})
         return self._add_step({"op": "cast"}, {"x": values, "datatype": NAMES[array.dtype]})
 
-    def _declare(self, placeholder: Placeholder) -> str:
+    def _add_placeholder(self, placeholder: Placeholder) -> str:
         entry = {"name": placeholder.name, "datatype": placeholder.datatype, "shape": list(placeholder.shape)}
         if self.declared.setdefault(placeholder.name, entry) != entry:
             raise InvalidArgumentError(f"two different placeholders are named {placeholder.name!r}")
@@ -104,7 +126,8 @@ class _FileWriter(PipelineWriter):
 
 def save_pipeline(path: str | os.PathLike[str], outputs: Mapping[str, Reference]) -> None:
     """Write expressions to a file that a server can serve as a model, such as `models/NAME.pipeline.json`."""
-    if client := first_owner(outputs.values()):
+    client = first_owner(outputs.values())
+    if client:
         check_same_server(client._transport, outputs.values(), CallContext(client._timeout, client._retries))
     writer = _FileWriter()
     body = writer.document(outputs)

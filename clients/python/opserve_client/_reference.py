@@ -21,7 +21,7 @@ class Node:
 
     @property
     def writes(self) -> bool:
-        """Return whether this is a verb that changes its table."""
+        """Return whether this step changes a keyed table."""
         return "table" in self.action and self.action["op"] in ("upsert", "add", "delete")
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -30,7 +30,10 @@ class Node:
 
 
 def model_node(model: str, version: int | str | None, args: dict[str, Any], owner: Any) -> Node:
-    return Node({"model": model} if version is None else {"model": model, "version": version}, args, owner)
+    action: dict[str, Any] = {"model": model}
+    if version is not None:
+        action["version"] = version
+    return Node(action, args, owner)
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,7 +74,7 @@ class Reference:
     @property
     def name(self) -> str:
         if not isinstance(self._source, str):
-            raise AttributeError
+            raise AttributeError  # Python then calls `__getattr__`, which gives the message.
         return self._source
 
     @property
@@ -81,8 +84,11 @@ class Reference:
     def _update_metadata(self, metadata: Mapping[str, Any]) -> Self:
         """Update the shape, datatype and version from metadata, or from the response parameters of a write."""
         sizes = metadata["shape"]
-        self.shape = tuple(map(int, filter(None, sizes.split(",")) if isinstance(sizes, str) else sizes))
-        self.datatype, self.version = metadata["datatype"], metadata["version"]
+        if isinstance(sizes, str):  # A response parameter gives the shape as text, such as "2,3".
+            sizes = [size for size in sizes.split(",") if size]
+        self.shape = tuple(map(int, sizes))
+        self.datatype = metadata["datatype"]
+        self.version = metadata["version"]
         return self
 
     def __getstate__(self) -> tuple[list[Node], dict[str, Any]]:
@@ -90,7 +96,8 @@ class Reference:
         return upstream_nodes([self]), vars(self)
 
     def __setstate__(self, state: tuple[list[Node], dict[str, Any]]) -> None:
-        vars(self).update(state[1])
+        _, attributes = state
+        vars(self).update(attributes)
 
     if not TYPE_CHECKING:
 

@@ -1,4 +1,7 @@
-"""Each call on a keyed table, as a request and a parser for its reply, or as a step of an expression."""
+"""Each call on a keyed table, as a request and a parser for its reply, or as a step of an expression.
+
+A verb is one of a table's operations on rows: upsert, add, delete, lookup, bag or search.
+"""
 
 import json
 from collections.abc import Callable, Mapping, Sequence, Set
@@ -54,30 +57,41 @@ def drop(name: str, if_version: int | None) -> Call[None]:
     return Call(request._replace(method="DELETE"), lambda response: None)
 
 
-def nested(outputs: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the outputs, with those named columns.NAME under "columns"."""
-    columns = {name: each for name, each in outputs.items() if name.startswith(COLUMN_PREFIX)}
-    others = {name: each for name, each in outputs.items() if name not in columns}
-    return others | {"columns": {name.removeprefix(COLUMN_PREFIX): each for name, each in columns.items()}}
+def group_columns(outputs: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the outputs, with those named `columns.NAME` gathered in a dict under "columns"."""
+    others = {}
+    columns = {}
+    for name, value in outputs.items():
+        if name.startswith(COLUMN_PREFIX):
+            columns[name.removeprefix(COLUMN_PREFIX)] = value
+        else:
+            others[name] = value
+    return others | {"columns": columns}
 
 
 def _operand(name: str, value: Any) -> Any:
     if is_tensor(value):
         return value
     if name in ("keys", "offsets") and not hasattr(value, "dtype"):
-        return as_indices(name, list(value) if isinstance(value, Set) else value)
+        if isinstance(value, Set):
+            value = list(value)
+        return as_indices(name, value)
     return as_parameter(name, value) if is_bare_number(value) else as_tensor(name, value)
 
 
 def _filter_arguments(conditions: Sequence[Any]) -> dict[str, Any]:
-    """Return a filter in which each tensor has a name, and those tensors under their names, which start with $."""
+    """Convert a filter to arguments. Each tensor in it becomes an argument `$filter_N`, which its condition names."""
     arguments: dict[str, Any] = {"filter": []}
     for number, condition in enumerate(conditions):
         if isinstance(condition, list | tuple) and len(condition) == 3:
             column, operator, value = condition
             if is_tensor(value) or getattr(value, "ndim", 0) > 0:
-                arguments[f"$filter_{number}"], value = _operand("a filter's value", value), f"$filter_{number}"
-            condition = column, operator, list(value) if isinstance(value, Set) else value
+                name = f"$filter_{number}"
+                arguments[name] = _operand("a filter's value", value)
+                value = name
+            elif isinstance(value, Set):
+                value = list(value)
+            condition = (column, operator, value)
         arguments["filter"].append(as_parameter(f"filter[{number}]", condition))
     return arguments
 
@@ -93,24 +107,36 @@ def verb_arguments(tensors: Mapping[str, Any], parameters: Mapping[str, Any]) ->
 
 
 def output_names(verb: str, arguments: Mapping[str, Any], all_columns: Sequence[str]) -> list[str]:
-    columns = arguments.get("columns", all_columns if verb == "lookup" else ())
-    columns = [name.strip() for name in columns.split(",")] if isinstance(columns, str) else columns
-    return [*OUTPUTS.get(verb, ["version"]), *(COLUMN_PREFIX + name for name in columns)]
+    default_columns = all_columns if verb == "lookup" else ()
+    columns = arguments.get("columns", default_columns)
+    if isinstance(columns, str):
+        columns = [name.strip() for name in columns.split(",")]
+    column_outputs = [COLUMN_PREFIX + name for name in columns]
+    return [*OUTPUTS.get(verb, ["version"]), *column_outputs]
 
 
 def run_verb(node: Node, outputs: Sequence[str], after_write: Callable[[int], Any]) -> Call[Any]:
-    """Build a verb's call. Only a pipeline takes an expression, or a handle for a parameter."""
-    verb, arguments = node.action["op"], node.args
+    """Build a verb's call. If the verb writes, `after_write` gets the table's new version."""
+    verb = node.action["op"]
+    arguments = node.args
 
     def read(response: Response) -> Any:
         if node.writes:
             return after_write(response_parameters(response)["version"])
-        return outputs_of(response)["out"] if verb == "bag" else nested(outputs_of(response))
+        if verb == "bag":
+            return outputs_of(response)["out"]
+        return group_columns(outputs_of(response))
 
-    if is_lazy(arguments.values()) or any(map(is_tensor, (arguments.get(name) for name in ("k", "filter")))):
+    # Only a pipeline takes an expression, or a handle for a parameter.
+    if is_lazy(arguments.values()) or is_tensor(arguments.get("k")) or is_tensor(arguments.get("filter")):
         request = pipeline({name: Reference(None, node, name) for name in outputs})
     else:
-        references = {name: f"@{each.name}" for name, each in arguments.items() if name[0] == "$" and is_tensor(each)}
-        given = {name.removeprefix("$"): each for name, each in with_filter_values(arguments, references).items()}
+        # The filter names its resident tensors directly. Its local arrays become inputs, named without the `$`.
+        references = {}
+        for name, value in arguments.items():
+            if name.startswith("$") and is_tensor(value):
+                references[name] = f"@{value.name}"
+        resolved = with_filter_values(arguments, references)
+        given = {name.removeprefix("$"): value for name, value in resolved.items()}
         request = direct(f"{table_path(node.action['table'])}/{verb}", given, writes=node.writes)
     return Call(request, read, arguments.values())

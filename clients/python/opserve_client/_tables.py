@@ -5,10 +5,10 @@ from collections.abc import Coroutine, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from opserve_client import _table_calls
-from opserve_client._calls import Call, outputs_of, response_parameters
+from opserve_client._calls import Call, downloaded_version, outputs_of
 from opserve_client._handles import AsyncHandle, Handle
 from opserve_client._reference import Node
-from opserve_client._table_calls import COLUMN_PREFIX, Filter, nested, output_names, table_path, verb_arguments
+from opserve_client._table_calls import COLUMN_PREFIX, Filter, group_columns, output_names, table_path, verb_arguments
 from opserve_client._transport import Request, Response
 from opserve_client._values import TensorLike
 from opserve_client._wire.tensors import Array
@@ -30,6 +30,8 @@ def _column_tensors(columns: Mapping[str, TensorLike] | None) -> dict[str, Any]:
 
 
 class Verbs(ABC, Generic[Written, Result, Results]):
+    """A table's operations on rows. The type parameters are what a write, `bag`, and `lookup` or `search` return."""
+
     @abstractmethod
     def _verb(self, verb: str, tensors: dict[str, Any], parameters: dict[str, Any], timeout: float | None) -> Any: ...
 
@@ -42,9 +44,8 @@ class Verbs(ABC, Generic[Written, Result, Results]):
         timeout: float | None = None,
     ) -> Written:
         """Set some columns of the keys. A new key's other columns are zero, and the last duplicate wins."""
-        result: Written = self._verb(
-            "upsert", {"keys": keys, **_column_tensors(columns)}, {"if_version": if_version}, timeout
-        )
+        tensors = {"keys": keys, **_column_tensors(columns)}
+        result: Written = self._verb("upsert", tensors, {"if_version": if_version}, timeout)
         return result
 
     def add(
@@ -56,13 +57,12 @@ class Verbs(ABC, Generic[Written, Result, Results]):
         timeout: float | None = None,
     ) -> Written:
         """Add to some columns of the keys. A new key starts at zero."""
-        result: Written = self._verb(
-            "add", {"keys": keys, **_column_tensors(columns)}, {"if_version": if_version}, timeout
-        )
+        tensors = {"keys": keys, **_column_tensors(columns)}
+        result: Written = self._verb("add", tensors, {"if_version": if_version}, timeout)
         return result
 
     def delete(self, keys: TensorLike, *, if_version: int | None = None, timeout: float | None = None) -> Written:
-        """Remove the keys. An absent one is no error."""
+        """Remove the keys. Keys that the table does not have are ignored."""
         result: Written = self._verb("delete", {"keys": keys}, {"if_version": if_version}, timeout)
         return result
 
@@ -105,7 +105,7 @@ class Verbs(ABC, Generic[Written, Result, Results]):
         *,
         timeout: float | None = None,
     ) -> Results:
-        """Return the "keys", "scores" and "columns" of the best rows, of those for which every condition holds.
+        """Return the "keys", "scores" and "columns" of the best `k` rows that meet every condition in `filter`.
 
         A condition is (column, operator, value). Its value may be a number, a list, an array or a handle.
         """
@@ -115,7 +115,7 @@ class Verbs(ABC, Generic[Written, Result, Results]):
 
 
 class LazyVerbs(Verbs[H, H, dict[str, Any]]):
-    """The verbs as steps of an expression. One that writes gives a handle to the table's version after the write."""
+    """The same operations as steps of an expression. A write returns a handle to the table's new version."""
 
     def __init__(self, table: "BaseTable") -> None:
         self._table = table
@@ -123,9 +123,12 @@ class LazyVerbs(Verbs[H, H, dict[str, Any]]):
     def _verb(self, verb: str, tensors: dict[str, Any], parameters: dict[str, Any], timeout: float | None) -> Any:
         if timeout is not None:
             raise TypeError(f"lazy.{verb}() sends nothing yet; give the timeout to .numpy()")
-        client, (node, outputs) = self._table._client, self._table._step(verb, tensors, parameters)
+        client = self._table._client
+        node, outputs = self._table._step(verb, tensors, parameters)
         handles = {name: client._handle_type(client, node, name) for name in outputs}
-        return nested(handles) if verb in ("lookup", "search") else handles[outputs[0]]
+        if verb in ("lookup", "search"):
+            return group_columns(handles)
+        return handles[outputs[0]]
 
 
 class BaseTable:
@@ -134,17 +137,19 @@ class BaseTable:
     version: int
 
     def __init__(self, client: Any, name: str) -> None:
-        self._client, self.name = client, name
+        self._client = client
+        self.name = name
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name} of {', '.join(self.columns) or 'keys'}, version {self.version}>"
 
-    def _note_description(self, described: Mapping[str, Any]) -> Self:
+    def _update_metadata(self, described: Mapping[str, Any]) -> Self:
         self.columns = {name: (each["datatype"], each["shape"]) for name, each in described["columns"].items()}
-        self.key_datatype, self.version = described["key_datatype"], described["version"]
+        self.key_datatype = described["key_datatype"]
+        self.version = described["version"]
         return self
 
-    def _note_version(self, version: int) -> Self:
+    def _update_version(self, version: int) -> Self:
         self.version = version
         return self
 
@@ -154,27 +159,26 @@ class BaseTable:
         return node, output_names(verb, arguments, list(self.columns))
 
     def _verb(self, verb: str, tensors: dict[str, Any], parameters: dict[str, Any], timeout: float | None) -> Any:
-        return self._client._run(
-            _table_calls.run_verb(*self._step(verb, tensors, parameters), self._note_version), timeout
-        )
+        node, outputs = self._step(verb, tensors, parameters)
+        return self._client._run(_table_calls.run_verb(node, outputs, self._update_version), timeout)
 
-    def _counting(self) -> Call[int]:
+    def _count_call(self) -> Call[int]:
         def read(described: Mapping[str, Any]) -> int:
-            self._note_description(described)
+            self._update_metadata(described)
             return int(described["rows"])
 
         return _table_calls.describe(self.name, read)
 
-    def _download(self) -> Call[dict[str, Any]]:
+    def _rows_call(self) -> Call[dict[str, Any]]:
         def read(response: Response) -> dict[str, Any]:
-            self.version = int(response_parameters(response)["versions"].partition(":")[2])
-            return nested(outputs_of(response))
+            self.version = downloaded_version(response)
+            return group_columns(outputs_of(response))
 
         return Call(Request("GET", f"{table_path(self.name)}/rows"), read)
 
 
 class Table(BaseTable, Verbs["Table", Array, dict[str, Any]]):
-    """A keyed table on the server. Its `columns`, `key_datatype` and `version` date from this handle's last call."""
+    """A keyed table on the server. Its `columns`, `key_datatype` and `version` are as of this handle's last call."""
 
     _client: "Client"
 
@@ -184,7 +188,7 @@ class Table(BaseTable, Verbs["Table", Array, dict[str, Any]]):
 
     def count(self, *, timeout: float | None = None) -> int:
         """Ask the server how many rows the table has."""
-        return self._client._run(self._counting(), timeout)
+        return self._client._run(self._count_call(), timeout)
 
     def __len__(self) -> int:
         return self.count()
@@ -194,7 +198,7 @@ class Table(BaseTable, Verbs["Table", Array, dict[str, Any]]):
 
     def rows(self, *, timeout: float | None = None) -> dict[str, Any]:
         """Fetch all the "keys" and "columns", as of one version, in no particular order."""
-        return self._client._run(self._download(), timeout)
+        return self._client._run(self._rows_call(), timeout)
 
     def drop(self, *, if_version: int | None = None, timeout: float | None = None) -> None:
         """Delete the table."""
@@ -213,10 +217,10 @@ class AsyncTable(
         return LazyVerbs(self)
 
     async def count(self, *, timeout: float | None = None) -> int:
-        return await self._client._run(self._counting(), timeout)
+        return await self._client._run(self._count_call(), timeout)
 
     async def rows(self, *, timeout: float | None = None) -> dict[str, Any]:
-        return await self._client._run(self._download(), timeout)
+        return await self._client._run(self._rows_call(), timeout)
 
     async def drop(self, *, if_version: int | None = None, timeout: float | None = None) -> None:
         await self._client._run(_table_calls.drop(self.name, if_version), timeout)

@@ -15,12 +15,16 @@ def is_fillable(name: str, target: Any) -> bool:
     if isinstance(target, np.ndarray) or is_torch(target):
         return True
     view = as_array(name, target)
-    return view.flags.writeable and (not view.size or np.may_share_memory(view, as_array(name, target)))
+    if not view.flags.writeable:
+        return False
+    # If converting the target makes a copy, two conversions share no memory.
+    return view.size == 0 or np.may_share_memory(view, as_array(name, target))
 
 
 def fill(name: str, target: Any, result: Array) -> None:
     array = as_array(name, target)
-    if (array.dtype.newbyteorder("=").name, array.shape) != (result.dtype.name, result.shape):
+    native_dtype = array.dtype.newbyteorder("=")
+    if native_dtype.name != result.dtype.name or array.shape != result.shape:
         raise InvalidArgumentError(
             f"{name} is {array.dtype} {list(array.shape)}, but the result is {result.dtype} {list(result.shape)}"
         )

@@ -9,13 +9,15 @@ from opserve_client._wire.tensors import DATATYPES, Array
 
 
 def is_torch(value: object) -> bool:
-    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+    tensor_type = getattr(sys.modules.get("torch"), "Tensor", None)
+    return tensor_type is not None and isinstance(value, tensor_type)
 
 
 def from_torch(tensor: Any) -> Array:
     torch = sys.modules["torch"]
     if tensor.dtype == torch.bfloat16:  # Torch does not know NumPy's bfloat16, so the raw bits are passed.
-        return from_torch(tensor.detach().resolve_neg().view(torch.int16)).view(DATATYPES["BF16"])
+        bits = tensor.detach().resolve_neg().view(torch.int16)
+        return from_torch(bits).view(DATATYPES["BF16"])
     array: Array = tensor.numpy(force=True)
     return array
 

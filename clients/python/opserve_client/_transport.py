@@ -2,7 +2,6 @@
 
 import contextlib
 import http.client
-import itertools
 import os
 import random
 import selectors
@@ -27,8 +26,10 @@ from opserve_client._wire.tensors import Buffer, aligned_buffer
 
 _JOINED_BYTES = 1 << 16  # A body up to this size is sent in one write.
 _CHUNK_BYTES = 1 << 22  # Between chunks of this size, the sender reports progress and checks for an early reply.
-_INITIAL_BACKOFF, _MAX_BACKOFF = 0.1, 2.0
+_INITIAL_BACKOFF = 0.1
+_MAX_BACKOFF = 2.0
 _MAX_RETRY_AFTER = 30.0
+_MAX_TIMEOUT = 1e9  # A longer timeout, such as infinity, could overflow a socket's timeout, so it means no limit.
 _RETRY_STATUSES = (502, 503)
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 
@@ -39,7 +40,7 @@ class Request(NamedTuple):
     parts: Sequence[Buffer] = ()
     headers: Mapping[str, str] = {}
     progress: Callable[[int, int], object] | None = None  # It gets the bytes sent so far and the total.
-    # This takes a binary reply's header and a way to read its tensors, which then never lie in memory together.
+    # Set this to stream a large reply. It gets the reply's JSON header, and a function that reads the next N bytes.
     receive: Callable[[bytes, Callable[[int], bytes]], object] | None = None
 
 
@@ -59,27 +60,36 @@ class CallContext:
         self.timeout = timeout
         self.retries = retries
         self.socket: socket.socket | None = None
-        self._deadline = None if timeout is None or timeout > 1e9 else (started or time.monotonic()) + timeout
+        self._deadline: float | None = None
+        if timeout is not None and timeout <= _MAX_TIMEOUT:
+            start = started or time.monotonic()
+            self._deadline = start + timeout
 
     def seconds_left(self) -> float | None:
         if self._deadline is None:
             return None
-        if (left := self._deadline - time.monotonic()) <= 0:
+        left = self._deadline - time.monotonic()
+        if left <= 0:
             raise TimeoutError
         return left
 
     def back_off(self, retry: int, at_least: float = 0.0) -> bool:
         """Wait before a retry, longer each time. Return False, without waiting, if no retries or time remain."""
-        seconds = min(_INITIAL_BACKOFF * 2 ** min(retry, 10), _MAX_BACKOFF) * random.uniform(0.75, 1.25)
-        seconds = max(seconds, min(at_least, _MAX_RETRY_AFTER) * random.uniform(1, 1.5))
-        if retry >= self.retries or (self._deadline is not None and time.monotonic() + seconds >= self._deadline):
+        backoff = min(_INITIAL_BACKOFF * 2 ** min(retry, 10), _MAX_BACKOFF)
+        requested = min(at_least, _MAX_RETRY_AFTER)
+        # The jitter keeps clients that failed together from retrying together.
+        seconds = max(backoff * random.uniform(0.75, 1.25), requested * random.uniform(1, 1.5))
+        if retry >= self.retries:
+            return False
+        if self._deadline is not None and time.monotonic() + seconds >= self._deadline:
             return False
         time.sleep(seconds)
         return True
 
     def cancel(self) -> None:
         self._deadline = 0.0
-        if (in_use := self.socket) is not None:
+        in_use = self.socket  # It is read once, since the calling thread may clear it at any moment.
+        if in_use is not None:
             with contextlib.suppress(OSError):
                 in_use.shutdown(socket.SHUT_RDWR)
 
@@ -94,23 +104,31 @@ def _is_readable(connection: Connection) -> bool:
         return bool(selector.select(0))
 
 
+def _is_incomplete_write(response: Response) -> bool:
+    if response.status != 502:
+        return False
+    return isinstance(error_from_reply(response.status, bytes(response.body)), IncompleteError)
+
+
 class Transport:
     def __init__(self, url: str, headers: Mapping[str, str], api_key: str | None) -> None:
         try:
             parts = urlsplit(url if "://" in url else f"http://{url}")
             if parts.scheme not in ("http", "https") or not parts.hostname:
                 raise ValueError("it must start with http:// or https://, and name a host")
-            self._kind = SecureConnection if parts.scheme == "https" else Connection
-            self._endpoint = parts.hostname, parts.port or self._kind.default_port
+            self._connection_type = SecureConnection if parts.scheme == "https" else Connection
+            self._endpoint = parts.hostname, parts.port or self._connection_type.default_port
         except ValueError as error:
             raise InvalidArgumentError(f"{url!r} is not a server's URL: {error}") from None
-        self.url, self._headers = url, dict(headers)
+        self.url = url
+        self._headers = dict(headers)
         self._prefix = parts.path.rstrip("/")
         self.address = (parts.scheme, *self._endpoint, self._prefix)  # This is the URL, normalised for comparison.
         if api_key is not None:
-            if not (api_key.strip().isascii() and api_key.strip().isprintable()):
+            api_key = api_key.strip()
+            if not (api_key.isascii() and api_key.isprintable()):
                 raise InvalidArgumentError("api_key must be printable ASCII")
-            self._headers["authorization"] = f"Bearer {api_key.strip()}"
+            self._headers["authorization"] = f"Bearer {api_key}"
         self._idle: deque[Connection] = deque()
         self._process = os.getpid()
 
@@ -119,27 +137,35 @@ class Transport:
 
     def send(self, request: Request, context: CallContext) -> Response:
         """Send a request, with retries. That is safe, since each request only reads or carries an Idempotency-Key."""
-        retries, incomplete = itertools.count(), None
+        retry = 0
+        incomplete = None
         while True:
             try:
                 response = self._send_once(request, context)
             except TransportError:
-                if not context.back_off(next(retries)):
+                if not context.back_off(retry):
                     raise
             else:
-                if response.status == 502 and isinstance(error_from_reply(502, bytes(response.body)), IncompleteError):
+                if _is_incomplete_write(response):
                     incomplete = response
-                if response.status not in _RETRY_STATUSES or not context.back_off(next(retries), response.retry_after):
-                    # A later refusal would say that nothing has changed.
-                    return incomplete if incomplete and response.status != 200 else response
+                if response.status not in _RETRY_STATUSES:
+                    break
+                if not context.back_off(retry, response.retry_after):
+                    break
+            retry += 1
+        # Report a partly applied write rather than a later error, which would suggest that nothing had changed.
+        if incomplete is not None and response.status != 200:
+            return incomplete
+        return response
 
     def _send_once(self, request: Request, context: CallContext) -> Response:
         try:
             # The server may close an idle connection just as it is reused.
-            if (idle := self._take_idle()) is not None:
+            idle = self._take_idle()
+            if idle is not None:
                 with contextlib.suppress(_DroppedError):
                     return self._round_trip(idle, request, context)
-            return self._round_trip(self._kind(*self._endpoint), request, context)
+            return self._round_trip(self._connection_type(*self._endpoint), request, context)
         except TimeoutError:
             raise DeadlineError(f"no reply from {self.url} within {context.timeout} s") from None
         except (OSError, http.client.HTTPException) as error:
@@ -156,11 +182,14 @@ class Transport:
         if self._process != os.getpid():  # A forked child must not share its parent's sockets.
             self.close()
             self._process = os.getpid()
-        with contextlib.suppress(IndexError):
-            while _is_readable(connection := self._idle.pop()):
-                connection.close()
-            return connection
-        return None
+        while True:
+            try:
+                connection = self._idle.pop()
+            except IndexError:
+                return None
+            if not _is_readable(connection):
+                return connection
+            connection.close()  # An idle connection becomes readable when the server closes it.
 
     def _round_trip(self, connection: Connection, request: Request, context: CallContext) -> Response:
         connection.seconds_left = context.seconds_left
@@ -176,7 +205,8 @@ class Transport:
                 reply = connection.getresponse()
             except ConnectionError as error:
                 raise _DroppedError(error) from error
-            response = _pass_on(reply, request.receive) if request.receive and reply.status == 200 else _read(reply)
+            receive = request.receive if reply.status == 200 else None  # An error reply is never streamed.
+            response = _stream(reply, receive) if receive else _read(reply)
         except BaseException:
             connection.close()
             raise
@@ -189,27 +219,39 @@ class Transport:
         return response
 
     def _write(self, connection: Connection, request: Request) -> bool:
-        """Send the request, and return False if the server answers early. TLS hides that, so there it sends it all."""
+        """Send the request. Stop and return False if the server answers before it has all been sent.
+
+        Under TLS a readable socket need not mean a reply, so there the whole request is always sent.
+        """
         size = sum(map(len, request.parts))
         connection.putrequest(request.method, self._prefix + request.path, skip_accept_encoding=True)
-        for name, value in {**self._headers, **request.headers, "content-length": str(size)}.items():
+        headers = {**self._headers, **request.headers, "content-length": str(size)}
+        for name, value in headers.items():
             connection.putheader(name, value)
         connection.endheaders()
+        parts = request.parts
+        if size <= _JOINED_BYTES:
+            parts = [b"".join(parts)]
+        is_plain_http = self._connection_type is Connection
         sent = 0
-        for part in [b"".join(request.parts)] if size <= _JOINED_BYTES else request.parts:
-            for at in range(0, len(part), _CHUNK_BYTES):
-                if at and self._kind is Connection and _is_readable(connection):
+        for part in parts:
+            for start in range(0, len(part), _CHUNK_BYTES):
+                if start > 0 and is_plain_http and _is_readable(connection):
                     return False
-                connection.send(chunk := part[at : at + _CHUNK_BYTES])
+                chunk = part[start : start + _CHUNK_BYTES]
+                connection.send(chunk)
                 sent += len(chunk)
                 if request.progress:
                     request.progress(sent, size)
         return True
 
 
-def _pass_on(reply: http.client.HTTPResponse, receive: Callable[[bytes, Callable[[int], bytes]], object]) -> Response:
+def _stream(reply: http.client.HTTPResponse, receive: Callable[[bytes, Callable[[int], bytes]], object]) -> Response:
+    """Let `receive` read the reply's tensors piece by piece. The returned response holds only the JSON header."""
+
     def read(count: int) -> bytes:
-        if len(data := reply.read(count)) < count:
+        data = reply.read(count)
+        if len(data) < count:
             raise ConnectionError("the reply ended early")
         return data
 
@@ -224,15 +266,19 @@ def _read(reply: http.client.HTTPResponse) -> Response:
     """Read the body directly into the buffer that its tensors will be views of."""
     declared = reply.getheader(HEADER_LENGTH, "")
     header_length = int(declared) if declared.isdecimal() else None
-    asked = reply.getheader("retry-after", "") if reply.status in _RETRY_STATUSES else ""
-    retry_after = float(asked) if asked.isdecimal() else 0.0
+    retry_after = 0.0
+    if reply.status in _RETRY_STATUSES:
+        seconds = reply.getheader("retry-after", "")
+        if seconds.isdecimal():
+            retry_after = float(seconds)
     with reply:
         if reply.length is None:  # A proxy has sent the body in chunks, so its length is unknown.
             return Response(reply.status, memoryview(bytearray(reply.read())), header_length, retry_after)
-        body, at = aligned_buffer(reply.length, header_length or 0), 0
-        while at < len(body):
-            count = reply.readinto(body[at:])
+        body = aligned_buffer(reply.length, header_length or 0)
+        received = 0
+        while received < len(body):
+            count = reply.readinto(body[received:])
             if not count:
-                raise ConnectionError(f"the reply ended after {at} of {len(body)} bytes")
-            at += count
+                raise ConnectionError(f"the reply ended after {received} of {len(body)} bytes")
+            received += count
     return Response(reply.status, body, header_length, retry_after)

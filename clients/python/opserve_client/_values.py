@@ -51,14 +51,17 @@ def as_array(name: str, value: Any) -> Array:
 def _holds_integers(value: Any) -> bool:
     if isinstance(value, Sequence) and not isinstance(value, str | memoryview):
         return all(map(_holds_integers, value))
-    return isinstance(value, int) or (isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biu")
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype.kind in "biu"
+    return isinstance(value, int)
 
 
 def _exact_integers(name: str, values: Any) -> Array:
     """Convert integers to INT64 or UINT64 exactly. NumPy would round a mix of the two types to floats."""
     given = np.array(values, object)
     integers = list(map(int, given.flat))
-    low, high = min(integers), max(integers)
+    low = min(integers)
+    high = max(integers)
     for dtype in (np.int64, np.uint64):
         if np.iinfo(dtype).min <= low and high <= np.iinfo(dtype).max:
             return np.array(integers, dtype).reshape(given.shape)
@@ -79,7 +82,9 @@ def as_tensor(name: str, value: Any) -> Array:
 
 
 def as_model_input(name: str, value: Any) -> Array:
-    tensor, first = as_tensor(name, value), value
+    """Convert a model's input. Plain Python numbers are marked `Untyped`, so that they take the input's datatype."""
+    tensor = as_tensor(name, value)
+    first = value
     while isinstance(first, list | tuple | range) and first:
         first = first[0]
     is_plain = is_bare_number(first) or isinstance(first, list | tuple | range)
@@ -100,10 +105,14 @@ def as_dtype(name: str, values: Any, dtype: DType) -> Array:
         if given.dtype == BYTES and _holds_integers(values):
             given = given.astype(np.float64)
         if given.dtype.kind in "biuf" or given.dtype.kind == dtype.kind:
-            given = given if rounds else np.array(values, object)
+            if not rounds:
+                given = np.array(values, object)  # Python's own numbers compare exactly, whatever their size.
             with np.errstate(all="ignore"):
                 tensor = given.astype(dtype)
-            if np.all(np.isinf(tensor) == np.isinf(given) if rounds else tensor == given):
+            # A float may lose precision, but it must not overflow to an infinity.
+            if rounds and np.all(np.isinf(tensor) == np.isinf(given)):
+                return tensor
+            if not rounds and np.all(tensor == given):
                 return tensor
     except (OverflowError, TypeError, ValueError):
         pass
@@ -124,8 +133,9 @@ def as_parameter(name: str, value: Any) -> Any:
 
 
 def as_datatype(given: Any) -> str:
-    """Return the protocol's name of a datatype, which may be given in NumPy's way too."""
-    spellings = {word: known for dtype, known in NAMES.items() for word in (known, dtype.name.upper())}
-    if (known := spellings.get(str(as_parameter("datatype", given)).upper())) is None:
-        raise InvalidArgumentError(f"datatype must be one of {', '.join(DATATYPES)}, not {given!r}")
-    return known
+    """Return the protocol's name of a datatype, such as FP32. NumPy's types and their names are accepted too."""
+    wanted = str(as_parameter("datatype", given)).upper()
+    for name, dtype in DATATYPES.items():
+        if wanted in (name, dtype.name.upper()):
+            return name
+    raise InvalidArgumentError(f"datatype must be one of {', '.join(DATATYPES)}, not {given!r}")
