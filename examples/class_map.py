@@ -9,31 +9,39 @@ import onnx.parser
 from examples.local_server import local_server
 from opserve_client import Client, save_pipeline
 
-CLASSES, SIDE = 21, 256
+CLASSES = 21
+SIDE = 256
 rng = np.random.default_rng(0)
-PALETTE = rng.permutation(np.indices((3, 3, 3)).reshape(3, -1).T)[:CLASSES].astype(np.float32) / 2
+# Each class gets one of the 27 colours whose channels are 0, 0.5 or 1.
+COLOURS = np.indices((3, 3, 3)).reshape(3, -1).T.astype(np.float32) / 2
+PALETTE = rng.permutation(COLOURS)[:CLASSES]
 
 
 def save_model(path: Path) -> None:
-    """One convolution that scores how near each 3x3 patch is to each class's colour. Any segmenter would do."""
+    """Save a stand-in for a segmenter: one convolution that scores how near each 3x3 patch is to each colour."""
     model = onnx.parser.parse_model(f"""
         <ir_version: 10, opset_import: ["": 21]>
         segmenter (float[n, 3, h, w] image) => (float[n, {CLASSES}, h, w] logits) {{
             logits = Conv<pads = [1, 1, 1, 1]>(image, weights, bias)
         }}""")
-    constants = {"weights": np.tile(PALETTE[:, :, None, None] / 9, (3, 3)), "bias": -(PALETTE**2).sum(axis=1) / 2}
-    model.graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in constants.items())
+    weights = np.tile(PALETTE[:, :, None, None] / 9, (3, 3))
+    bias = -(PALETTE**2).sum(axis=1) / 2
+    model.graph.initializer.append(onnx.numpy_helper.from_array(weights, "weights"))
+    model.graph.initializer.append(onnx.numpy_helper.from_array(bias, "bias"))
     onnx.save(model, path)
 
 
 def main() -> None:
-    truth = rng.integers(CLASSES, size=(2, 2)).repeat(SIDE // 2, axis=0).repeat(SIDE // 2, axis=1)
-    image = (PALETTE[truth] + rng.normal(0, 0.2, (SIDE, SIDE, 3))).astype(np.float32).transpose(2, 0, 1)[None]
+    quadrants = rng.integers(CLASSES, size=(2, 2))
+    truth = quadrants.repeat(SIDE // 2, axis=0).repeat(SIDE // 2, axis=1)
+    noisy = PALETTE[truth] + rng.normal(0, 0.2, (SIDE, SIDE, 3))
+    image = noisy.astype(np.float32).transpose(2, 0, 1)[None]  # The model takes a batch, with channels first.
     with tempfile.TemporaryDirectory() as folder:
         save_model(Path(folder, "segmenter.onnx"))
         with local_server("--models", folder) as server, Client(server.url) as client:
             pixels = client.placeholder("image", "FP32", [-1, 3, -1, -1])
-            classes = client.lazy_infer("segmenter", {"image": pixels})["logits"].argmax(axis=1).cast(datatype="UINT8")
+            outputs = client.lazy_infer("segmenter", {"image": pixels})
+            classes = outputs["logits"].argmax(axis=1).cast(datatype="UINT8")
             save_pipeline(Path(folder, "class_map.pipeline.json"), {"classes": classes})
             client.load_model("class_map")
 

@@ -10,7 +10,8 @@ from opserve_client import Client
 
 
 def embeddings(url: str, texts: str | list[str]) -> list[list[float]]:
-    with urlopen(f"{url}/v1/embeddings", json.dumps({"model": "minilm", "input": texts}).encode()) as reply:
+    body = json.dumps({"model": "minilm", "input": texts}).encode()
+    with urlopen(f"{url}/v1/embeddings", body) as reply:
         return [each["embedding"] for each in json.load(reply)["data"]]
 
 
@@ -20,14 +21,16 @@ def main() -> None:
         [hello] = embeddings(server.url, "Hello")
         print(f'/v1/embeddings gives {len(hello)} numbers for "Hello": {np.round(hello[:3], 4).tolist()} and so on.')
 
-        sentences, queries = (np.array(embeddings(server.url, texts)) for texts in (SENTENCES, QUERIES))
+        sentences = np.array(embeddings(server.url, SENTENCES))
+        queries = np.array(embeddings(server.url, QUERIES))
         best = client.lazy(queries).matmul(sentences, transpose_y=True).argmax(axis=1)
-        nearest, from_ort = (best.numpy(backend=backend).tolist() for backend in ("native", "ort-cpu"))
+        nearest = best.numpy(backend="native").tolist()
+        from_ort = best.numpy(backend="ort-cpu").tolist()
         if nearest != from_ort:
             raise SystemExit("native and ort-cpu disagree")
         print("The nearest sentences, on which native and ort-cpu agree:")
-        for query, at in zip(QUERIES, nearest, strict=True):
-            print(f"{query} -> {SENTENCES[at]}")
+        for query, index in zip(QUERIES, nearest, strict=True):
+            print(f"{query} -> {SENTENCES[index]}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Counts what really passes between one client connection and a local server."""
+"""A TCP relay that counts the requests and bytes between one client connection and a local server."""
 
 import select
 import socket
@@ -10,20 +10,26 @@ from urllib.parse import urlsplit
 
 
 def _forward(listener: socket.socket, port: int, traffic: Counter[str]) -> None:
-    with listener.accept()[0] as client, socket.create_connection(("127.0.0.1", port)) as server:
-        last_speaker = server
+    client, _ = listener.accept()
+    with client, socket.create_connection(("127.0.0.1", port)) as server:
+        last_sender = server
         while True:
-            speaker = select.select([client, server], [], [])[0][0]
-            if not (data := speaker.recv(1 << 20)):
+            readable, _, _ = select.select([client, server], [], [])
+            sender = readable[0]
+            data = sender.recv(1 << 20)
+            if not data:
                 return
-            traffic.update(bytes=len(data), requests=int(speaker is client and last_speaker is server))
-            (server if speaker is client else client).sendall(data)
-            last_speaker = speaker
+            traffic["bytes"] += len(data)
+            if sender is client and last_sender is server:  # The client's first bytes after a reply start a request.
+                traffic["requests"] += 1
+            receiver = server if sender is client else client
+            receiver.sendall(data)
+            last_sender = sender
 
 
 @contextmanager
 def counting_relay(url: str) -> Iterator[tuple[str, Counter[str]]]:
-    """A URL to use in place of `url`, and the count of "requests" and "bytes" so far."""
+    """Yield a URL to use in place of `url`, and a running count of "requests" and "bytes"."""
     traffic: Counter[str] = Counter()
     with socket.create_server(("127.0.0.1", 0)) as listener:
         threading.Thread(target=_forward, args=(listener, urlsplit(url).port, traffic), daemon=True).start()

@@ -23,7 +23,8 @@ def set_up(client: Client, models: Path) -> None:
         return client.lazy_infer("minilm", {"text": client.placeholder("text", "BYTES", [-1])})["embedding"]
 
     docs = client.create_table("docs", {"vector": ("FP16", [384]), "year": ("INT32", [])})
-    keys, years = client.placeholder("keys", "INT64", [-1]), client.placeholder("year", "INT32", [-1])
+    keys = client.placeholder("keys", "INT64", [-1])
+    years = client.placeholder("year", "INT32", [-1])
     version = docs.lazy.upsert(keys, {"vector": embedded(), "year": years})
     save_pipeline(models / "add_documents.pipeline.json", {"version": version})
 
@@ -37,17 +38,21 @@ def set_up(client: Client, models: Path) -> None:
 def ask(url: str, since: int) -> None:
     with counting_relay(url) as (relay_url, traffic), Client(relay_url) as client:
         for query in QUERIES:
-            keys = client.infer("find", {"text": [query], "since": np.array([since], np.int32)})["keys"][0].tolist()
-            print(f"  {query} -> {DOCUMENTS[keys[0]][0]} (keys {keys})")
-    requests, nbytes = (traffic[what] // len(QUERIES) for what in ("requests", "bytes"))
+            hits = client.infer("find", {"text": [query], "since": np.array([since], np.int32)})
+            keys = hits["keys"][0].tolist()
+            best_text, _ = DOCUMENTS[keys[0]]
+            print(f"  {query} -> {best_text} (keys {keys})")
+    requests = traffic["requests"] // len(QUERIES)
+    nbytes = traffic["bytes"] // len(QUERIES)
     print(f"  Each query took {requests} request, and {nbytes:,} bytes there and back.")
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        flags = "--models", import_minilm(folder), "--data", f"{folder}/data"
+        models = import_minilm(folder)
+        flags = ["--models", models, "--data", f"{folder}/data"]
         with local_server(*flags) as server, Client(server.url) as client:
-            set_up(client, Path(flags[1]))
+            set_up(client, Path(models))
             texts, years = zip(*DOCUMENTS.values(), strict=True)
             client.infer("add_documents", {"keys": list(DOCUMENTS), "text": texts, "year": np.array(years, np.int32)})
             print(f"{len(client.table('docs'))} documents went in as text, in one request. Of any year:")

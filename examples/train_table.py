@@ -10,12 +10,17 @@ from numpy.typing import NDArray
 from examples.local_server import local_server
 from opserve_client import Client, Handle
 
-ITEMS, WIDTH, BAGS, BAG_SIZE, STEPS, LEARNING_RATE = 1000, 16, 64, 5, 300, 0.1
+ITEMS = 1000
+WIDTH = 16
+BAGS = 64
+BAG_SIZE = 5
+STEPS = 300
+LEARNING_RATE = 0.1
 TRUTH = np.random.default_rng(0).standard_normal((ITEMS, WIDTH), np.float32)
 
 
 def errors(client: Client, table: Handle, rng: np.random.Generator) -> tuple[NDArray[Any], NDArray[Any]]:
-    """A batch of bags, and how far the table's sum for each is from the true one."""
+    """Return a random batch of bags, and how far the table's sum for each bag is from the true one."""
     bags = rng.integers(ITEMS, size=(BAGS, BAG_SIZE))
     sums = client.embedding_bag(table, bags.ravel(), offsets=np.arange(BAGS) * BAG_SIZE)
     return bags, sums - TRUTH[bags].sum(axis=1)
@@ -27,11 +32,13 @@ def train(url: str, seed: int) -> None:
         table = client.tensor("items")
         for _ in range(STEPS):
             bags, error = errors(client, table, rng)
-            client.scatter_nd_add_(table, bags.reshape(-1, 1), -LEARNING_RATE * error.repeat(BAG_SIZE, axis=0))
+            gradients = error.repeat(BAG_SIZE, axis=0)  # Each item of a bag gets the bag's error.
+            client.scatter_nd_add_(table, bags.reshape(-1, 1), -LEARNING_RATE * gradients)
 
 
 def loss(client: Client, table: Handle) -> float:
-    return float(np.mean(errors(client, table, np.random.default_rng(99))[1] ** 2))
+    _, error = errors(client, table, np.random.default_rng(99))
+    return float(np.mean(error**2))
 
 
 def main() -> None:

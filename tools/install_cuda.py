@@ -1,7 +1,8 @@
 """Installs opserve for CUDA into this Python: python tools/install_cuda.py [EXTRA...]
 
-ONNX Runtime's CPU and GPU wheels own the same folder, and no extra can take a dependency away. So this removes both,
-installs opserve's other dependencies, its extra `cuda` and the GPU wheel, and then opserve itself without dependencies.
+ONNX Runtime's CPU and GPU wheels install into the same folder, and an extra cannot remove a dependency. So this script
+uninstalls both wheels. It then installs the GPU wheel, the `cuda` extra and opserve's other dependencies, and finally
+opserve itself with --no-deps.
 """
 
 import subprocess
@@ -17,14 +18,14 @@ def requirements(extras: list[str]) -> list[str]:
     listed = list(project["dependencies"])
     for extra in ("cuda", *extras):
         listed += project["optional-dependencies"][extra]
-    return [
-        each.replace("onnxruntime", "onnxruntime-gpu[cuda,cudnn]") for each in listed if not each.startswith("opserve")
-    ]
+    third_party = [each for each in listed if not each.startswith("opserve")]
+    return [each.replace("onnxruntime", "onnxruntime-gpu[cuda,cudnn]") for each in third_party]
 
 
 def pip(*words: str | Path) -> None:
-    if status := subprocess.run([sys.executable, "-m", "pip", "--quiet", *words], check=False).returncode:
-        raise SystemExit(status)
+    done = subprocess.run([sys.executable, "-m", "pip", "--quiet", *words], check=False)
+    if done.returncode != 0:
+        raise SystemExit(done.returncode)
 
 
 def main() -> None:

@@ -12,8 +12,8 @@ from typing import Self
 
 from tools.isolated import is_isolated
 
-_OBJECT_STORE_BYTES = 80 << 20  # This is the least that Ray takes. opserve puts nothing there.
-# `ray start --head` would report to Ray's makers even with the statistics off.
+_OBJECT_STORE_BYTES = 80 << 20  # This is the smallest size that Ray accepts. opserve stores nothing there.
+# The head is started from Python, since `ray start --head` sends a usage report even with usage statistics off.
 _HEAD = f"""
 import ray, signal, sys
 head = ray.init("local", num_cpus=0, object_store_memory={_OBJECT_STORE_BYTES}, include_dashboard=False,
@@ -21,7 +21,8 @@ head = ray.init("local", num_cpus=0, object_store_memory={_OBJECT_STORE_BYTES}, 
 print(head.address_info["gcs_address"], flush=True)
 signal.pause()
 """
-# `ray start --address` looks for a route to a public address, even if the node's is given. This is Ray's tests' way.
+# A node is started as Ray's own tests start one, since `ray start --address` looks for a route to a public address
+# even if the node's address is given.
 _NODE = f"""
 import ray, signal, sys
 from ray._private.node import Node
@@ -34,30 +35,32 @@ signal.pause()
 """
 
 
-def _family(pid: int) -> list[int]:
+def _process_tree(pid: int) -> list[int]:
     """Return a process and all its descendants."""
     parents = {}
     for stat in Path("/proc").glob("[0-9]*/stat"):
         with suppress(OSError):
-            parents[int(stat.parent.name)] = int(stat.read_text().rpartition(")")[2].split()[1])
-    family = [pid]
-    for member in family:
-        family += [child for child, parent in parents.items() if parent == member]
-    return family
+            # The command's name, in brackets, may hold spaces. The state and the parent's id come after it.
+            _, _, after_name = stat.read_text().rpartition(")")
+            parents[int(stat.parent.name)] = int(after_name.split()[1])
+    tree = [pid]
+    for member in tree:
+        tree += [child for child, parent in parents.items() if parent == member]
+    return tree
 
 
 def _kill(process: subprocess.Popen[str]) -> None:
-    """End a node as a power cut would: none of its processes sees another go."""
-    family = _family(process.pid)
+    """Kill a node as a power cut would. All its processes are stopped first, so none can react to another's exit."""
+    tree = _process_tree(process.pid)
     for number in (signal.SIGSTOP, signal.SIGKILL):
-        for pid in family:
+        for pid in tree:
             with suppress(ProcessLookupError):
                 os.kill(pid, number)
     process.communicate()
 
 
 class LocalRay:
-    """The head hosts no shard. Whatever joins the cluster needs `environment`."""
+    """A head node, which hosts no shard, and worker nodes. A process needs `environment` to join the cluster."""
 
     def __init__(self, nodes: int, cpus: int, memory_bytes: int) -> None:
         if not is_isolated():
@@ -82,18 +85,21 @@ class LocalRay:
 
     def _start(self, program: str, *arguments: str) -> tuple[subprocess.Popen[str], str]:
         """Return a node's process, and the line that it prints once it is up."""
-        command, environment = [sys.executable, "-c", program, *arguments], os.environ | self.environment
+        command = [sys.executable, "-c", program, *arguments]
+        environment = os.environ | self.environment
         process = subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
         assert process.stdout
-        if not (line := process.stdout.readline().strip()):
+        line = process.stdout.readline().strip()
+        if not line:
             raise RuntimeError("a Ray node did not start")
         return process, line
 
     def add_node(self) -> None:
-        self._nodes.append(self._start(_NODE, self.address, *self._resources)[0])
+        process, _ = self._start(_NODE, self.address, *self._resources)
+        self._nodes.append(process)
 
     def kill_node_of(self, pid: int) -> None:
-        [node] = [node for node in self._nodes if pid in _family(node.pid)]
+        [node] = [node for node in self._nodes if pid in _process_tree(node.pid)]
         self._nodes.remove(node)
         _kill(node)
 

@@ -1,4 +1,4 @@
 """Runs the `cuda` back end without a GPU: the kernels' own source is compiled with g++, and run on the CPU.
 
-That shows wrong results, stray addresses and deadlocks. It shows nothing of speed, of races between blocks, or of CuPy.
+This catches wrong results, out-of-bounds accesses and deadlocks. It does not test speed, races between blocks, or CuPy.
 """

@@ -1,4 +1,4 @@
-"""The emulated GPU, in the place of CuPy."""
+"""A driver for the emulated GPU, which takes the place of CuPy."""
 
 import threading
 import weakref
@@ -27,7 +27,7 @@ def _as_numpy(tensor: DeviceTensor) -> Array:
 
 
 class EmulatedDriver:
-    """Its work is done by the time a call returns. It notes the programs that it has loaded."""
+    """A driver whose calls all finish before they return. `programs` records the programs that it has loaded."""
 
     def __init__(self, total_bytes: int | None = None, architecture: int = 90) -> None:
         self.total_bytes = usable_memory() if total_bytes is None else total_bytes
@@ -88,5 +88,6 @@ class EmulatedDriver:
 
 def install(driver: Driver | None = None) -> None:
     """Make both GPU back ends of this process run on the CPU. Models then run on ONNX Runtime's CPU provider."""
-    CUDA.opened = device = CudaDevice(driver or EmulatedDriver())
+    device = CudaDevice(driver or EmulatedDriver())
+    CUDA.opened = device
     ORT_CUDA.opened = OrtDevice("CUDA", CPU, CudaGraph, device.total_bytes)

@@ -1,4 +1,4 @@
-"""Memory that stands in for a GPU's. It starts as rubbish, and a step past its end is a crash."""
+"""Memory that stands in for a GPU's. It starts out filled with a poison value, and overrunning it crashes."""
 
 import ctypes
 import mmap
@@ -8,20 +8,24 @@ import numpy as np
 from opserve_kernels._cuda.programs import PACK_BYTES
 from opserve_kernels._datatypes import UINT8, Array
 
-_RUBBISH = 0xFB  # As a float this is huge, and as an index it is far out of range.
+_POISON = 0xFB  # As a float this is huge, and as an index it is far out of range.
 _NO_ACCESS = 0
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
+def _round_up(size: int, multiple: int) -> int:
+    return (size + multiple - 1) // multiple * multiple
+
+
 class Block:
-    """Its address is aligned for a pack and no further, and it ends where a page that nobody may touch begins."""
+    """An allocation that ends at a guard page. It is aligned only to PACK_BYTES, the most that a kernel may assume."""
 
     def __init__(self, nbytes: int) -> None:
-        used = -(-nbytes // PACK_BYTES) * PACK_BYTES
-        accessible = -(-used // mmap.PAGESIZE) * mmap.PAGESIZE
+        used = _round_up(nbytes, PACK_BYTES)
+        accessible = _round_up(used, mmap.PAGESIZE)
         self._pages = np.frombuffer(mmap.mmap(-1, accessible + 2 * mmap.PAGESIZE, mmap.MAP_PRIVATE), UINT8)
-        self._pages[mmap.PAGESIZE : -mmap.PAGESIZE] = _RUBBISH
+        self._pages[mmap.PAGESIZE : -mmap.PAGESIZE] = _POISON
         start = self._pages.ctypes.data
         end = start + mmap.PAGESIZE + accessible
         for guard in (start, end):
