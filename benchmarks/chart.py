@@ -5,23 +5,32 @@ from pathlib import Path
 
 _COLOURS = {"1MB": "#d95f02", "64MB": "#1b6ca8"}
 _FONT = 'font-family="sans-serif" font-size="13"'
-_LEFT, _PER_DOUBLING, _ROW, _LOWEST, _HIGHEST = 110, 80, 30, -2, 5
+_LEFT_MARGIN = 110
+_PIXELS_PER_DOUBLING = 80
+_ROW_HEIGHT = 30
+_LOWEST_POWER = -2  # The axis runs between these powers of two.
+_HIGHEST_POWER = 5
 
 
 def _x(ratio: float) -> float:
-    return round(_LEFT + (min(max(math.log2(ratio), _LOWEST), _HIGHEST) - _LOWEST) * _PER_DOUBLING, 1)
+    power = min(max(math.log2(ratio), _LOWEST_POWER), _HIGHEST_POWER)
+    return round(_LEFT_MARGIN + (power - _LOWEST_POWER) * _PIXELS_PER_DOUBLING, 1)
 
 
 def draw(path: Path, points: list[tuple[str, str, float]]) -> None:
-    """Each point is a family, a size and a ratio."""
-    rows = {family: 60 + _ROW * at for at, family in enumerate(dict.fromkeys(family for family, _, _ in points))}
-    bottom, width = 50 + _ROW * len(rows), _x(2**_HIGHEST) + 30
+    """Write the chart as an SVG file. Each point is a family, a size and a ratio."""
+    families = dict.fromkeys(family for family, _, _ in points)
+    rows = {family: 60 + _ROW_HEIGHT * position for position, family in enumerate(families)}
+    bottom = 50 + _ROW_HEIGHT * len(rows)
+    width = _x(2**_HIGHEST_POWER) + 30
     shapes = [f'<rect width="{width}" height="{bottom + 30}" fill="white"/>']
     shapes.append('<text x="10" y="22">Speed as a multiple of the fastest peer, one dot for each case</text>')
-    for at, (size, colour) in enumerate(_COLOURS.items()):
-        shapes.append(f'<text x="{width - 150 + 70 * at}" y="22" fill="{colour}">&#9679; {size}</text>')
-    for ratio in (2.0**power for power in range(_LOWEST, _HIGHEST + 1)):
-        shapes.append(f'<path d="M{_x(ratio)} 40V{bottom}" stroke="{"#333" if ratio == 1 else "#ddd"}"/>')
+    for position, (size, colour) in enumerate(_COLOURS.items()):
+        shapes.append(f'<text x="{width - 150 + 70 * position}" y="22" fill="{colour}">&#9679; {size}</text>')
+    for power in range(_LOWEST_POWER, _HIGHEST_POWER + 1):
+        ratio = 2.0**power
+        stroke = "#333" if ratio == 1 else "#ddd"
+        shapes.append(f'<path d="M{_x(ratio)} 40V{bottom}" stroke="{stroke}"/>')
         shapes.append(f'<text x="{_x(ratio)}" y="{bottom + 18}" text-anchor="middle">{ratio:g}x</text>')
     shapes += [f'<text x="10" y="{y + 4}">{family}</text>' for family, y in rows.items()]
     for family, size, ratio in points:

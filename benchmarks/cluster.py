@@ -1,4 +1,4 @@
-"""Times a cluster on this machine beside one server, and measures what sizing needs. Run it under `tools.isolated`."""
+"""Compares a local cluster with one server, and measures the costs that size a cluster. Run it in `tools.isolated`."""
 
 import argparse
 import os
@@ -27,11 +27,14 @@ from opserve_client._wire.json_data import parse_object
 from opserve_client._wire.tensors import Array
 from tools.local_ray import LocalRay
 
-ROWS, WIDTH, LOOKED_UP, UPSERTED = 1_000_000, 128, 256, 1000
+ROWS = 1_000_000
+WIDTH = 128
+LOOKED_UP = 256
+UPSERTED = 1000
 _rng = np.random.default_rng(0)
 
 
-class Running(NamedTuple):
+class RunningServer(NamedTuple):
     client: Client
     url: str
     pid: int
@@ -47,19 +50,20 @@ class Running(NamedTuple):
     def shards(self) -> list[dict[str, Any]]:
         return list(parse_object(self.get("/v2/cluster"))["shards"])
 
-    def asking(self, messages: Sequence[Message]) -> Callable[[], object]:
+    def sender(self, messages: Sequence[Message]) -> Callable[[], object]:
+        """Return a function that sends the next of these messages each time it is called."""
         return in_turn(Connection(self.port), messages)
 
 
 @contextmanager
-def _serving(*flags: str) -> Iterator[Running]:
+def _serving(*flags: str) -> Iterator[RunningServer]:
     with local_server(*flags) as server, Client(server.url, retries=100) as client:
         wait_until_idle(server.pid)
-        yield Running(client, *server)
+        yield RunningServer(client, *server)
 
 
 @contextmanager
-def _cluster(ray: LocalRay, shards: int) -> Iterator[Running]:
+def _cluster(ray: LocalRay, shards: int) -> Iterator[RunningServer]:
     with tempfile.TemporaryDirectory() as data:
         try:
             with _serving("--ray", ray.address, "--shards", str(shards), "--shard-data", data) as front:
@@ -70,8 +74,10 @@ def _cluster(ray: LocalRay, shards: int) -> Iterator[Running]:
             subprocess.run([sys.executable, "-m", "opserve", "cluster", "stop", "--ray", ray.address], check=True)
 
 
-def _table(rows: int) -> tuple[Array, Array]:
-    return _rng.integers(-(2**63), 2**63, rows), _rng.standard_normal((rows, WIDTH), np.float32).astype(np.float16)
+def _random_rows(rows: int) -> tuple[Array, Array]:
+    keys = _rng.integers(-(2**63), 2**63, rows)
+    vectors = _rng.standard_normal((rows, WIDTH), np.float32).astype(np.float16)
+    return keys, vectors
 
 
 def _searches(count: int) -> list[Message]:
@@ -88,18 +94,20 @@ def _upserts(keys: Array, vectors: Array) -> list[Message]:
     return [infer_message("/v2/tables/t/upsert", each, is_keyed=True) for each in inputs]
 
 
-def _bytes_of_a_search(front: Running) -> float:
+def _bytes_of_a_search(front: RunningServer) -> float:
     def moved() -> float:
-        return sum(map(float, re.findall(rb"\nopserve_shard_\w+_bytes_total\S+ (\S+)", front.get("/metrics"))))
+        counters = re.findall(rb"\nopserve_shard_\w+_bytes_total\S+ (\S+)", front.get("/metrics"))
+        return sum(map(float, counters))
 
-    search, before = front.asking(_searches(1)), moved()
+    search = front.sender(_searches(1))
+    before = moved()
     for _ in range(100):
         search()
     return (moved() - before) / 100
 
 
 def beside_one_server(ray: LocalRay) -> None:
-    keys, vectors = _table(ROWS)
+    keys, vectors = _random_rows(ROWS)
     with (
         tempfile.TemporaryDirectory() as data,
         _serving("--threads=2", "--data", data) as one,
@@ -111,17 +119,23 @@ def beside_one_server(ray: LocalRay) -> None:
             print(f"{rows:,} rows, loaded in {time.perf_counter() - started:.1f} s:", end=" ")
             print(f"a search moves {_bytes_of_a_search(front):.0f} bytes between the front and the shards")
         filled(one.client, keys, vector=vectors)
-        ours, theirs = (each.client.table("t").search(vectors[:8], columns=["vector"]) for each in (front, one))
-        assert all(np.array_equal(ours[name], theirs[name]) for name in ("keys", "scores"))
-        assert np.array_equal(front.client.table("t").lookup(keys[:999])["columns"]["vector"], vectors[:999])
+        from_cluster = front.client.table("t").search(vectors[:8], columns=["vector"])
+        from_one = one.client.table("t").search(vectors[:8], columns=["vector"])
+        assert np.array_equal(from_cluster["keys"], from_one["keys"])
+        assert np.array_equal(from_cluster["scores"], from_one["scores"])
+        looked_up = front.client.table("t").lookup(keys[:999])
+        assert np.array_equal(looked_up["columns"]["vector"], vectors[:999])
         cases = {"search": _searches(1), "search of 32": _searches(32), "lookup": _lookups(keys)}
-        for label, messages in (cases | {"upsert": _upserts(keys, vectors)}).items():
-            runs = {"cluster": front.asking(messages), "one": one.asking(messages)}
-            for pid in (one.pid, *(shard["pid"] for shard in front.shards())):
+        cases["upsert"] = _upserts(keys, vectors)
+        for label, messages in cases.items():
+            runs = {"cluster": front.sender(messages), "one": one.sender(messages)}
+            shard_pids = [shard["pid"] for shard in front.shards()]
+            for pid in [one.pid, *shard_pids]:
                 wait_until_idle(pid)
-            spread, alone = median_seconds(runs, turn_seconds=0.5, rounds=6).values()
-            print(f"{label}: {spread * 1e3:.2f} ms beside {alone * 1e3:.2f} ms, {spread / alone:.2f}x the time")
-        lone, many = (requests_per_second(front.port, cases["search"], callers, 4) for callers in (1, 32))
+            sharded, alone = median_seconds(runs, turn_seconds=0.5, rounds=6).values()
+            print(f"{label}: {sharded * 1e3:.2f} ms beside {alone * 1e3:.2f} ms, {sharded / alone:.2f}x the time")
+        lone = requests_per_second(front.port, cases["search"], 1, 4)
+        many = requests_per_second(front.port, cases["search"], 32, 4)
         print(f"32 callers search at {many:.0f}/s beside {lone:.0f}/s for one, {many / lone:.1f}x the rate")
         _report_a_shard(front, cases)
         _report_restarts(ray, front)
@@ -129,49 +143,54 @@ def beside_one_server(ray: LocalRay) -> None:
 
 
 def _cpu_per_call(pids: Sequence[int], run: Callable[[], object]) -> list[float]:
-    before, ends, calls = [*map(cpu_seconds, pids)], time.perf_counter() + 4, 0
+    """Call `run` for 4 s, and return the CPU seconds that each process spent per call."""
+    before = [cpu_seconds(pid) for pid in pids]
+    ends = time.perf_counter() + 4
+    calls = 0
     while time.perf_counter() < ends:
         run()
         calls += 1
     return [(cpu_seconds(pid) - used) / calls for pid, used in zip(pids, before, strict=True)]
 
 
-def _report_a_shard(front: Running, cases: dict[str, list[Message]]) -> None:
+def _report_a_shard(front: RunningServer, cases: dict[str, list[Message]]) -> None:
     shard = front.shards()[0]
-    rows, counted = shard["rows"], shard["memory_used_bytes"]
+    rows = shard["rows"]
+    counted = shard["memory_used_bytes"]
     beyond = resident_bytes(shard["pid"]) - counted
     print(f"A shard counts {counted / rows:.0f} bytes a row, and holds {beyond / 1e6:.0f} MB more")
     for label in ("search", "search of 32"):
-        [seconds] = _cpu_per_call([shard["pid"]], front.asking(cases[label]))
+        [seconds] = _cpu_per_call([shard["pid"]], front.sender(cases[label]))
         print(f"{label}: {seconds / rows * 1e9:.1f} ms of its CPU for each million rows")
 
 
-def _report_restarts(ray: LocalRay, front: Running) -> None:
-    blows: dict[str, Callable[[int], None]] = {
+def _report_restarts(ray: LocalRay, front: RunningServer) -> None:
+    killers: dict[str, Callable[[int], None]] = {
         "shard": lambda pid: os.kill(pid, signal.SIGKILL),
         "node": ray.kill_node_of,
     }
-    for victim, kill in blows.items():
-        shard, started = front.shards()[0], time.perf_counter()
+    for victim, kill in killers.items():
+        shard = front.shards()[0]
+        started = time.perf_counter()
         kill(shard["pid"])
         front.client.table("t")
-        print(
-            f"A killed {victim} with {shard['rows']:,} rows answers again after {time.perf_counter() - started:.1f} s"
-        )
+        seconds = time.perf_counter() - started
+        print(f"A killed {victim} with {shard['rows']:,} rows answers again after {seconds:.1f} s")
     ray.add_node()
 
 
 def fan_out(ray: LocalRay) -> None:
-    """The table is tiny, so what is left is the cost of asking."""
-    keys, vectors = _table(2000)
+    """Measure the CPU that each extra shard costs. The table is tiny, so only the requests' overhead counts."""
+    keys, vectors = _random_rows(2000)
     cases = {"search": _searches(1), "lookup": _lookups(keys), "upsert": _upserts(keys, vectors)}
-    counts, costs = (1, 2, 4, 8), {label: list[float]() for label in cases}
+    counts = (1, 2, 4, 8)
+    costs: dict[str, list[float]] = {label: [] for label in cases}
     for count in counts:
         with _cluster(ray, count) as front:
             filled(front.client, keys, vector=vectors)
             pids = [front.pid, *(shard["pid"] for shard in front.shards())]
             for label, messages in cases.items():
-                own, *shards = _cpu_per_call(pids, front.asking(messages))
+                own, *shards = _cpu_per_call(pids, front.sender(messages))
                 costs[label].append(own)
                 each = np.mean(shards)
                 print(f"{count} shards, {label}: {own * 1e6:.0f} us of the front's CPU, {each * 1e6:.0f} of a shard's")
@@ -189,8 +208,9 @@ def main() -> None:
     only = parser.parse_args().only
     with LocalRay(nodes=2, cpus=4, memory_bytes=1 << 33) as ray:
         os.environ |= ray.environment
-        for part in [PARTS[only]] if only else PARTS.values():
-            part(ray)
+        names = [only] if only else list(PARTS)
+        for name in names:
+            PARTS[name](ray)
 
 
 if __name__ == "__main__":

@@ -48,7 +48,7 @@ ON_A_GPU = Setting("cuda", "opserve", 256 << 20, 2_000_000, (30 * 10**6, 3 * 10*
 EMULATED = Setting("cpu", "tools.emulated_cuda", 16 << 10, 2000, (30 * 10**3, 3 * 10**6), 16)
 
 
-def _card() -> CudaDevice:
+def _gpu() -> CudaDevice:
     device = backend_named("cuda").device
     assert isinstance(device, CudaDevice)
     return device
@@ -56,20 +56,22 @@ def _card() -> CudaDevice:
 
 def _ours(op: str, arguments: Mapping[str, Any]) -> Callable[[], dict[str, Array]]:
     """Return a call as a server makes it on resident tensors, with its checks. Its results stay on the GPU."""
-    backend, card, variant = backend_named("cuda"), _card(), find_op(op)
-    resident = {name: card.upload(each) if isinstance(each, np.ndarray) else each for name, each in arguments.items()}
+    backend = backend_named("cuda")
+    gpu = _gpu()
+    variant = find_op(op)
+    resident = {name: gpu.upload(each) if isinstance(each, np.ndarray) else each for name, each in arguments.items()}
 
     def call() -> dict[str, Array]:
-        bound = check_values(bind(variant, resident), card.total_bytes)
+        bound = check_values(bind(variant, resident), gpu.total_bytes)
         outputs = run(bound, backend, keep_on_device=True)
         bound.settle()
-        card.wait()
+        gpu.wait()
         return outputs
 
     return call
 
 
-def _finished(call: Callable[[], Any]) -> Any:
+def _call_and_wait(call: Callable[[], Any]) -> Any:
     result = call()
     if torch.cuda.is_available():
         torch.cuda.synchronize()
@@ -78,12 +80,13 @@ def _finished(call: Callable[[], Any]) -> Any:
 
 def bandwidth(nbytes: int) -> float:
     """Return the bytes that the driver's own copy reads and writes in a second."""
-    card = _card()
-    source, target = (card.filled(UINT8, (nbytes,), 0) for _ in range(2))
+    gpu = _gpu()
+    source = gpu.filled(UINT8, (nbytes,), 0)
+    target = gpu.filled(UINT8, (nbytes,), 0)
 
     def copy() -> None:
-        card.copy(target, source)
-        card.wait()
+        gpu.copy(target, source)
+        gpu.wait()
 
     return 2 * nbytes / median_seconds({"copy": copy})["copy"]
 
@@ -98,21 +101,26 @@ def measure(case: Case, setting: Setting) -> Result:
     ours = _ours(case.op, case.arguments)
     tensors = [each for each in case.arguments.values() if isinstance(each, np.ndarray)]
     expected = as_array(with_numpy.calls(case.op, case.arguments)[0]())
-    rough = any(tensor.dtype in HALVES for tensor in tensors)
+    is_half = any(tensor.dtype in HALVES for tensor in tensors)
     outputs = list(ours().values())
-    if not agrees(on_host(outputs[0]), expected, rough):
+    if not agrees(on_host(outputs[0]), expected, is_half):
         raise SystemExit(f"{case.op} {case.label}: opserve's answer is not NumPy's")
     calls = with_torch.calls(case.op, case.arguments, setting.torch_device)
-    peers = {str(n): partial(_finished, call) for n, call in enumerate(calls) if agrees(call(), expected, rough)}
+    peers = {}
+    for number, call in enumerate(calls):
+        if agrees(call(), expected, is_half):
+            peers[str(number)] = partial(_call_and_wait, call)
     seconds = median_seconds({"opserve": ours, **peers})
     theirs = min((seconds[name] for name in peers), default=np.nan)
-    return Result(seconds["opserve"], theirs, sum(tensor.nbytes for tensor in (*tensors, *outputs)))
+    moved_bytes = sum(tensor.nbytes for tensor in (*tensors, *outputs))
+    return Result(seconds["opserve"], theirs, moved_bytes)
 
 
 def kernels(setting: Setting) -> None:
     peak = bandwidth(setting.case_bytes)
     print(f"A copy moves {peak / 1e9:.0f} GB/s. Times are in microseconds.")
-    ratios, shares = [], []
+    ratios = []
+    shares = []
     for family, cases_of in FAMILIES.items():
         for case in cases_of(setting.case_bytes):
             name = f"{case.op} {case.label}"
@@ -127,11 +135,12 @@ def kernels(setting: Setting) -> None:
                 shares.append(moved_bytes / ours / peak)
                 line += f"  {shares[-1]:.0%} of the bandwidth"
             print(line, flush=True)
-    print(
-        f"Geometric mean of {len(ratios)} cases: {statistics.geometric_mean(ratios):.2f}x PyTorch; the target is 1.3x"
-    )
-    print(f"Slowest case: {min(ratios):.2f}x, and {sum(ratio < 0.8 for ratio in ratios)} are under the target of 0.8x")
-    print(f"One-pass cases that reach 80% of the bandwidth: {sum(share >= 0.8 for share in shares)} of {len(shares)}")
+    mean = statistics.geometric_mean(ratios)
+    slow = [ratio for ratio in ratios if ratio < 0.8]
+    near_peak = [share for share in shares if share >= 0.8]
+    print(f"Geometric mean of {len(ratios)} cases: {mean:.2f}x PyTorch; the target is 1.3x")
+    print(f"Slowest case: {min(ratios):.2f}x, and {len(slow)} are under the target of 0.8x")
+    print(f"One-pass cases that reach 80% of the bandwidth: {len(near_peak)} of {len(shares)}")
 
 
 def searches(setting: Setting) -> None:
@@ -146,9 +155,11 @@ def searches(setting: Setting) -> None:
         queries = rng.standard_normal((count, _WIDTH), np.float32).astype(FP16)
         their_queries = torch.from_numpy(queries).to(setting.torch_device)
         ours = _ours("nearest", {"x": rows, "queries": queries, "k": _K})
-        theirs = partial(_finished, partial(their_search, their_queries))
+        theirs = partial(_call_and_wait, partial(their_search, their_queries))
         # PyTorch rounds its scores to FP16, so it may order near ties differently.
-        np.testing.assert_allclose(on_host(ours()["scores"]), theirs().values.float().cpu().numpy(), rtol=4e-3)
+        our_scores = on_host(ours()["scores"])
+        their_scores = theirs().values.float().cpu().numpy()
+        np.testing.assert_allclose(our_scores, their_scores, rtol=4e-3)
         seconds = median_seconds({"opserve": ours, "torch": theirs})
         ratio = seconds["torch"] / seconds["opserve"]
         print(f"Best {_K} of {len(rows)} x {_WIDTH} for {count}: {ratio:.2f}x PyTorch; the target is {target}x")
@@ -160,7 +171,8 @@ def _write_then_read(client: Client, name: str, nbytes: int) -> Callable[[], Non
     table = client.full([rows, _WIDTH], 0, datatype="FP32", out=f"@{name}")
 
     def call() -> None:
-        row, values = rng.integers(rows, size=1), rng.random((1, _WIDTH), np.float32)
+        row = rng.integers(rows, size=1)
+        values = rng.random((1, _WIDTH), np.float32)
         client.scatter_nd_update_(table, row[None], values)
         if not np.array_equal(client.gather(table, row, backend="cuda"), values):
             raise SystemExit("a read did not see the write before it")
@@ -192,12 +204,16 @@ def through_a_server(setting: Setting) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--emulated", action="store_true")
-    is_emulated = parser.parse_args().emulated
-    if is_emulated:
+    if parser.parse_args().emulated:
         install()
-    print("An emulated GPU: these figures mean nothing." if is_emulated else torch.cuda.get_device_name())
-    for part in (kernels, searches, through_a_server):
-        part(EMULATED if is_emulated else ON_A_GPU)
+        print("An emulated GPU: these figures mean nothing.")
+        setting = EMULATED
+    else:
+        print(torch.cuda.get_device_name())
+        setting = ON_A_GPU
+    kernels(setting)
+    searches(setting)
+    through_a_server(setting)
 
 
 if __name__ == "__main__":

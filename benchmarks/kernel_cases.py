@@ -1,4 +1,4 @@
-"""The kernel benchmark's cases, by family. Each is made for a size: that of its largest tensor of data."""
+"""The kernel benchmark's cases, by family. `nbytes` is always the size of a case's largest data tensor."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -18,33 +18,54 @@ class Case(NamedTuple):
 
 
 def tensor(dtype: DType, nbytes: int, *trailing: int) -> Array:
-    shape = (max(nbytes // dtype.itemsize // int(np.prod(trailing)), 1), *trailing)
-    if dtype.kind in "bi":
-        return _rng.integers(*((0, 2) if dtype == BOOL else (-100, 100)), shape, INT8).astype(dtype, copy=False)
-    return (_rng.random(shape, FP32) - np.float32(0.5)).astype(dtype, copy=False)
+    """Return a random tensor of about `nbytes`, whose axes after the first have the sizes `trailing`."""
+    rows = max(nbytes // dtype.itemsize // int(np.prod(trailing)), 1)
+    shape = (rows, *trailing)
+    values: Array
+    if dtype == BOOL:
+        values = _rng.integers(0, 2, shape, INT8)
+    elif dtype.kind == "i":
+        values = _rng.integers(-100, 100, shape, INT8)
+    else:
+        values = _rng.random(shape, FP32) - np.float32(0.5)
+    return values.astype(dtype, copy=False)
 
 
 def _row_length(nbytes: int) -> int:
     return 1024 if nbytes >= 1 << 20 else 32
 
 
-def _picks(rows: int, count: int, skewed: bool) -> Array:
+def _row_ids(rows: int, count: int, skewed: bool) -> Array:
+    """Return random row ids. Skewed ones follow Zipf's law, so that a few rows are picked most of the time."""
     if not skewed:
         return _rng.integers(rows, size=count)
-    return np.asarray(_rng.permutation(rows)[(_rng.zipf(1.2, count) - 1) % rows])
+    by_popularity = _rng.permutation(rows)
+    ranks = (_rng.zipf(1.2, count) - 1) % rows
+    return np.asarray(by_popularity[ranks])
+
+
+def _label(dtype: DType, row_shape: tuple[int, ...], skewed: bool) -> str:
+    label = f"{NAMES[dtype]} {list(row_shape)}"
+    return f"{label} skewed" if skewed else label
 
 
 def _over_axes(ops: dict[str, tuple[DType, ...]], nbytes: int) -> Iterator[Case]:
     row = _row_length(nbytes)
-    layouts: dict[str, tuple[tuple[int, ...], int | None]] = {"rows": ((row,), 1), "columns": ((row,), 0)}
-    more = {"whole": ((), None), "middle axis": ((row // 16, row // 16), 1), "short rows": ((8,), 1)}
+    # A layout is the sizes of the axes after the first, and the axis to reduce.
+    basic: dict[str, tuple[tuple[int, ...], int | None]] = {"rows": ((row,), 1), "columns": ((row,), 0)}
+    fp32_only = {"whole": ((), None), "middle axis": ((row // 16, row // 16), 1), "short rows": ((8,), 1)}
     for op, dtypes in ops.items():
+        axis_name = "axis" if op.startswith("arg") else "dims"
         for dtype in dtypes:
-            for label, (trailing, axis) in (layouts | more if dtype == FP32 else layouts).items():
+            layouts = basic | fp32_only if dtype == FP32 else basic
+            for label, (trailing, axis) in layouts.items():
                 x = tensor(dtype, nbytes, *trailing)
-                if op in ("all", "any"):  # No contender may stop early.
-                    x[...] = op == "all"
-                yield Case(op, f"{NAMES[dtype]} {label}", {"x": x, "axis" if op.startswith("arg") else "dims": axis})
+                # These values keep every contender from stopping early.
+                if op == "all":
+                    x[...] = True
+                elif op == "any":
+                    x[...] = False
+                yield Case(op, f"{NAMES[dtype]} {label}", {"x": x, axis_name: axis})
 
 
 def sums(nbytes: int) -> Iterator[Case]:
@@ -72,9 +93,8 @@ def segments(nbytes: int) -> Iterator[Case]:
         ids = _rng.permutation(len(data)) % count
         for op in ("segment_sum", "segment_max"):
             for label, given in (("sorted", np.sort(ids)), ("unsorted", ids)):
-                yield Case(
-                    op, f"FP32 {list(width)} {label}", {"data": data, "segment_ids": given, "num_segments": count}
-                )
+                arguments = {"data": data, "segment_ids": given, "num_segments": count}
+                yield Case(op, f"FP32 {list(width)} {label}", arguments)
 
 
 def comparisons(nbytes: int) -> Iterator[Case]:
@@ -103,9 +123,9 @@ def closeness(nbytes: int) -> Iterator[Case]:
 def gathers(nbytes: int) -> Iterator[Case]:
     for width, skewed in (((), False), ((), True), ((16,), False), ((100,), False), ((100,), True), ((1024,), False)):
         x = tensor(FP32, nbytes, *width)
-        label = f"FP32 {list(width)}{' skewed' * skewed}"
-        yield Case("gather", label, {"x": x, "indices": _picks(len(x), len(x), skewed), "axis": 0})
-    yield Case("gather", "FP32 columns", {"x": x, "indices": _picks(1024, 1024, False), "axis": 1})
+        label = _label(FP32, width, skewed)
+        yield Case("gather", label, {"x": x, "indices": _row_ids(len(x), len(x), skewed), "axis": 0})
+    yield Case("gather", "FP32 columns", {"x": x, "indices": _row_ids(1024, 1024, False), "axis": 1})
     yield Case("gather_nd", "FP32 elements", {"x": x, "index": _rng.integers(x.shape, size=(x.size // 4, 2))})
 
 
@@ -118,24 +138,35 @@ def scatters(nbytes: int) -> Iterator[Case]:
         ("scatter_nd_update", (), False),
         ("scatter_nd_update_", (64,), False),
     ):
-        x, updates = tensor(FP32, nbytes, *width), tensor(FP32, nbytes, *width)
-        # Among duplicates, the peers promise no winner.
-        rows = _rng.permutation(len(x)) if "update" in op else _picks(len(x), len(x), skewed)
-        yield Case(op, f"FP32 {list(width)}{' skewed' * skewed}", {"x": x, "index": rows[:, None], "updates": updates})
+        x = tensor(FP32, nbytes, *width)
+        updates = tensor(FP32, nbytes, *width)
+        # An update gets distinct rows, since the peers do not define which duplicate wins.
+        rows = _rng.permutation(len(x)) if "update" in op else _row_ids(len(x), len(x), skewed)
+        yield Case(op, _label(FP32, width, skewed), {"x": x, "index": rows[:, None], "updates": updates})
 
 
 def bags(nbytes: int) -> Iterator[Case]:
-    for dtype, width, skewed in (*((FP32, w, False) for w in (16, 64, 100, 384)), (FP32, 64, True), (FP16, 64, False)):
+    for dtype, width, skewed in (
+        (FP32, 16, False),
+        (FP32, 64, False),
+        (FP32, 100, False),
+        (FP32, 384, False),
+        (FP32, 64, True),
+        (FP16, 64, False),
+    ):
         x = tensor(dtype, nbytes, width)
         count = max(len(x) // 32, 1)
-        arguments = {"x": x, "indices": _picks(len(x), count * 32, skewed), "offsets": np.arange(count) * 32}
-        yield Case("embedding_bag", f"{NAMES[dtype]} [{width}]{' skewed' * skewed}", arguments)
+        arguments = {"x": x, "indices": _row_ids(len(x), count * 32, skewed), "offsets": np.arange(count) * 32}
+        yield Case("embedding_bag", _label(dtype, (width,), skewed), arguments)
 
 
 def glue(nbytes: int) -> Iterator[Case]:
+    """Yield the ops that usually sit between a model and a reduction: arithmetic, casts, transposes and softmaxes."""
     row = _row_length(nbytes)
     for dtype in (FP32, FP16):
-        x, y, name = tensor(dtype, nbytes, row), tensor(dtype, nbytes, row), NAMES[dtype]
+        x = tensor(dtype, nbytes, row)
+        y = tensor(dtype, nbytes, row)
+        name = NAMES[dtype]
         positive = (abs(y) + 1).astype(dtype)
         yield Case("add", f"{name} same shape", {"x": x, "y": y})
         yield Case("multiply", f"{name} with a row", {"x": x, "y": y[0]})
@@ -143,15 +174,16 @@ def glue(nbytes: int) -> Iterator[Case]:
         yield Case("cast", f"{name} to the other", {"x": x, "datatype": FP16 if dtype == FP32 else FP32})
         yield Case("where", name, {"condition": tensor(BOOL, x.size, row), "x": x, "y": y})
         yield Case("transpose", f"{name} matrix", {"x": x, "perm": (1, 0)})
-        yield from (Case(op, name, {"x": x}) for op in ("sigmoid", "exp"))
+        yield Case("sigmoid", name, {"x": x})
+        yield Case("exp", name, {"x": x})
         yield Case("log", name, {"x": positive})
-        yield from (Case(op, f"{name} rows", {"x": x, "axis": 1}) for op in ("softmax", "log_softmax", "normalize"))
+        for op in ("softmax", "log_softmax", "normalize"):
+            yield Case(op, f"{name} rows", {"x": x, "axis": 1})
     pixels = tensor(INT8, nbytes // 4).view(UINT8)
     yield Case("cast", "UINT8 to FP32", {"x": pixels, "datatype": FP32})
     yield Case("subtract", "INT64 same shape", {"x": tensor(INT64, nbytes), "y": tensor(INT64, nbytes)})
-    yield Case(
-        "transpose", "FP32 to channels first", {"x": tensor(FP32, nbytes, row // 4, 32, 3), "perm": (0, 3, 1, 2)}
-    )
+    images = tensor(FP32, nbytes, row // 4, 32, 3)
+    yield Case("transpose", "FP32 to channels first", {"x": images, "perm": (0, 3, 1, 2)})
     yield Case("softmax", "FP32 columns", {"x": tensor(FP32, nbytes, row), "axis": 0})
     yield Case("softmax", "FP32 short rows", {"x": tensor(FP32, nbytes, 8), "axis": 1})
 

@@ -25,36 +25,46 @@ PEERS: dict[str, Callable[..., list[Callable[[], Any]]]] = {
     "ort": with_ort.calls,
 }
 _PAUSES = {"opserve": 0.002, "torch": 0.02, "ort": 0.15}  # Their threads spin for a while after a call.
-_HOPELESS = 4  # A peer's call that is this many times slower than the fastest is timed only once.
+_RETIME_WITHIN = 4  # A peer's call that is this many times slower than the fastest is timed only once.
 
 
 class Result(NamedTuple):
     family: str
     size: str
     case: str
-    seconds: dict[str, float]  # of opserve, and of each peer whose answer was right
+    seconds: dict[str, float]  # These are the times of opserve, and of each peer whose answer was right.
 
     def versus(self, *peers: str) -> float:
-        return min(self.seconds[peer] for peer in peers or PEERS if peer in self.seconds) / self.seconds["opserve"]
+        """Return opserve's speed as a multiple of the fastest of these peers, or of all peers if none is named."""
+        names = peers or PEERS
+        fastest = min(self.seconds[name] for name in names if name in self.seconds)
+        return fastest / self.seconds["opserve"]
 
 
 def as_array(answer: Any) -> Any:
-    answer = answer["values"] if isinstance(answer, dict) else answer
+    """Return any contender's answer as a flat NumPy array."""
+    if isinstance(answer, dict):
+        answer = answer["values"]
     if isinstance(answer, torch.Tensor):
-        answer = (answer.float() if answer.dtype == torch.bfloat16 else answer).cpu().numpy()
+        if answer.dtype == torch.bfloat16:
+            answer = answer.float()
+        answer = answer.cpu().numpy()
     return np.asarray(answer).ravel()
 
 
-def agrees(answer: Any, expected: Any, rough: bool) -> bool:
+def agrees(answer: Any, expected: Any, is_half: bool) -> bool:
+    """Return whether an answer is right. Floats need only be close, and less so if the inputs had 16 bits."""
     answer = as_array(answer)
+    if np.array_equal(answer, expected):
+        return True
     if answer.shape != expected.shape or expected.dtype not in INEXACT:
-        return np.array_equal(answer, expected)
-    return np.array_equal(answer, expected) or np.allclose(
-        answer.astype(np.float32), expected.astype(np.float32), *((1e-2, 2e-2) if rough else (1e-3, 1e-3))
-    )
+        return False
+    rtol = 1e-2 if is_half else 1e-3
+    atol = 2e-2 if is_half else 1e-3
+    return np.allclose(answer.astype(np.float32), expected.astype(np.float32), rtol, atol)
 
 
-def _once(run: Callable[[], Any]) -> float:
+def _time_once(run: Callable[[], Any]) -> float:
     started = time.perf_counter()
     run()
     return time.perf_counter() - started
@@ -64,30 +74,33 @@ def measure(case: Case) -> dict[str, float]:
     original = case.arguments["x"].copy() if case.op.endswith("_") else None
 
     def first_answer(run: Callable[[], Any]) -> Any:
-        if original is not None:
+        if original is not None:  # An earlier call of an in-place op has changed x.
             case.arguments["x"][...] = original
         return run()
 
-    expected = as_array(first_answer(with_numpy.calls(case.op, case.arguments)[0])).copy()
-    rough = "x" in case.arguments and case.arguments["x"].dtype in HALVES
+    reference = with_numpy.calls(case.op, case.arguments)[0]
+    expected = as_array(first_answer(reference)).copy()
+    is_half = "x" in case.arguments and case.arguments["x"].dtype in HALVES
     ours = partial(opserve_kernels.call, case.op, **case.arguments)
-    if not agrees(first_answer(ours), expected, rough):
+    if not agrees(first_answer(ours), expected, is_half):
         raise SystemExit(f"{case.op} {case.label}: opserve's answer is not NumPy's")
     best: dict[str, tuple[float, Callable[[], Any]]] = {}
     for peer, calls in PEERS.items():
-        right = [run for run in calls(case.op, case.arguments) if agrees(first_answer(run), expected, rough)]
+        right = [run for run in calls(case.op, case.arguments) if agrees(first_answer(run), expected, is_half)]
         if right:
-            best[peer] = min(((_once(run), run) for run in right), key=lambda timed: timed[0])
+            timed = [(_time_once(run), run) for run in right]
+            best[peer] = min(timed, key=lambda pair: pair[0])
             time.sleep(_PAUSES.get(peer, 0))
     fastest = min(seconds for seconds, _ in best.values())
-    close = {peer: run for peer, (seconds, run) in best.items() if seconds < max(_HOPELESS * fastest, 0.02)}
-    return {peer: seconds for peer, (seconds, _) in best.items()} | median_seconds(
-        {"opserve": ours, **close}, pauses=_PAUSES
-    )
+    limit = max(_RETIME_WITHIN * fastest, 0.02)
+    close = {peer: run for peer, (seconds, run) in best.items() if seconds < limit}
+    single_times = {peer: seconds for peer, (seconds, _) in best.items()}
+    medians = median_seconds({"opserve": ours, **close}, pauses=_PAUSES)
+    return single_times | medians
 
 
 def streaming_share() -> float:
-    """The slowest streaming FP32 reduction's bandwidth, over the best at which anything here reads the same bytes."""
+    """Return the slowest large FP32 reduction's bandwidth, as a share of the fastest read of the same bytes."""
     x = np.ones((1 << 16, 1024), np.float32)
     shared = torch.from_numpy(x)
     reads = {"torch": shared.sum, "torch bits": shared.view(torch.int32).amax, "blas": partial(np.dot, x, x[0])}
@@ -102,7 +115,7 @@ def streaming_share() -> float:
 
 
 def beside_a_copy() -> None:
-    """Time one pass that memory bounds, beside the fastest copy of its bytes into memory that is already mapped."""
+    """Compare a memory-bound op with the fastest copy of its bytes into memory that is already mapped."""
     x, target = np.ones((2, 1 << 14, 1024), np.float32)
     ours = partial(opserve_kernels.call, "multiply", x=x, y=2)
     copies = {
@@ -114,29 +127,68 @@ def beside_a_copy() -> None:
     print(f"multiply of 64 MB by a number takes {seconds['opserve'] * 1e3:.3g} ms, and a bare copy {copy * 1e3:.3g} ms")
 
 
-def summarise(results: list[Result]) -> None:
-    large = [result for result in results if result.size != "4KB"]
-    print("\n| Family | Cases | Mean | Worst | Mean beside NumPy | Worst beside NumPy |\n" + "| --- " * 6 + "|")
-    for family in [*dict.fromkeys(result.family for result in large), "all"] if large else []:
-        members = [result for result in large if family in (result.family, "all")]
-        columns = [[result.versus(*peers) for result in members] for peers in ((), ("numpy",))]
-        figures = " | ".join(f"{statistics.geometric_mean(ratios):.2f}x | {min(ratios):.2f}x" for ratios in columns)
-        print(f"| {family} | {len(members)} | {figures} |")
+def _print_family_row(family: str, results: list[Result]) -> None:
+    beside_fastest = [result.versus() for result in results]
+    beside_numpy = [result.versus("numpy") for result in results]
+    cells = [family, str(len(results))]
+    for ratios in (beside_fastest, beside_numpy):
+        cells.append(f"{statistics.geometric_mean(ratios):.2f}x")
+        cells.append(f"{min(ratios):.2f}x")
+    print(f"| {' | '.join(cells)} |")
+
+
+def _print_family_table(results: list[Result]) -> None:
+    print("\n| Family | Cases | Mean | Worst | Mean beside NumPy | Worst beside NumPy |")
+    print("| --- " * 6 + "|")
+    for family in dict.fromkeys(result.family for result in results):
+        _print_family_row(family, [result for result in results if result.family == family])
+    if results:
+        _print_family_row("all", results)
     print()
-    for size in dict.fromkeys(result.size for result in large):
-        for family in dict.fromkeys(["all", *(result.family for result in large if result.family == "glue")]):
-            ratios = [result.versus() for result in large if result.size == size and family in (result.family, "all")]
-            print(f"At {size}, {family}: mean {statistics.geometric_mean(ratios):.2f}x, worst {min(ratios):.2f}x")
-    print("Below 0.9x:", "; ".join(f"{r.case} {r.size} {r.versus():.2f}x" for r in large if r.versus() < 0.9) or "none")
-    if bags := [f"{r.case[14:]} {r.size} {r.versus('torch'):.2f}x" for r in large if r.family == "bags"]:
+
+
+def _print_by_size(results: list[Result]) -> None:
+    for size in dict.fromkeys(result.size for result in results):
+        of_size = [result for result in results if result.size == size]
+        glue = [result for result in of_size if result.family == "glue"]
+        for label, members in (("all", of_size), ("glue", glue)):
+            if members:
+                ratios = [result.versus() for result in members]
+                print(f"At {size}, {label}: mean {statistics.geometric_mean(ratios):.2f}x, worst {min(ratios):.2f}x")
+
+
+def _print_notable_cases(results: list[Result]) -> None:
+    losses = []
+    bags = []
+    for result in results:
+        if result.versus() < 0.9:
+            losses.append(f"{result.case} {result.size} {result.versus():.2f}x")
+        if result.family == "bags":
+            label = result.case.removeprefix("embedding_bag ")
+            bags.append(f"{label} {result.size} {result.versus('torch'):.2f}x")
+    print("Below 0.9x:", "; ".join(losses) if losses else "none")
+    if bags:
         print("embedding_bag beside PyTorch:", "; ".join(bags))
-    if extra := sorted((r.seconds["opserve"] - r.seconds["numpy"]) * 1e6 for r in results if r.size == "4KB"):
-        within = sum(microseconds <= 10 for microseconds in extra)
-        print(
-            f"A 4 KB call takes NumPy's time {statistics.median(extra):+.1f} us at the median,"
-            f" and {extra[-1]:+.1f} us at worst;"
-            f" {within} of {len(extra)} are within 10 us"
-        )
+
+
+def _print_call_overhead(results: list[Result]) -> None:
+    extra = [(result.seconds["opserve"] - result.seconds["numpy"]) * 1e6 for result in results]
+    within = [microseconds for microseconds in extra if microseconds <= 10]
+    print(
+        f"A 4 KB call takes NumPy's time {statistics.median(extra):+.1f} us at the median,"
+        f" and {max(extra):+.1f} us at worst;"
+        f" {len(within)} of {len(extra)} are within 10 us"
+    )
+
+
+def summarise(results: list[Result]) -> None:
+    small = [result for result in results if result.size == "4KB"]
+    large = [result for result in results if result.size != "4KB"]
+    _print_family_table(large)
+    _print_by_size(large)
+    _print_notable_cases(large)
+    if small:
+        _print_call_overhead(small)
 
 
 def main() -> None:
@@ -148,21 +200,23 @@ def main() -> None:
     torch.set_num_threads(thread_count())
     print(f"{thread_count()} threads. Times are in microseconds; a peer with a wrong answer or no kernel is left out.")
     results = []
-    for family in options.families or FAMILIES:
+    families = options.families or FAMILIES
+    for family in families:
         for size in options.sizes:
             for case in FAMILIES[family](SIZES[size]):
-                results.append(result := Result(family, size, f"{case.op} {case.label}", measure(case)))
-                times = " ".join(
-                    f"{name}={result.seconds[name] * 1e6:.0f}" for name in ("opserve", *PEERS) if name in result.seconds
-                )
+                result = Result(family, size, f"{case.op} {case.label}", measure(case))
+                results.append(result)
+                names = [name for name in ("opserve", *PEERS) if name in result.seconds]
+                times = " ".join(f"{name}={result.seconds[name] * 1e6:.0f}" for name in names)
                 print(f"{result.case:<42} {size:>4} {result.versus():6.2f}x  {times}", flush=True)
     summarise(results)
     if not options.families:
         print(f"The slowest streaming FP32 reduction reaches {streaming_share():.0%} of the best")
-    if "glue" in (options.families or FAMILIES):
+    if "glue" in families:
         beside_a_copy()
     if options.chart:
-        draw(options.chart, [(r.family, r.size, r.versus()) for r in results if r.size != "4KB"])
+        points = [(result.family, result.size, result.versus()) for result in results if result.size != "4KB"]
+        draw(options.chart, points)
 
 
 if __name__ == "__main__":

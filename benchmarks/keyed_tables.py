@@ -16,13 +16,17 @@ from examples.local_server import local_server
 from opserve_client import Client, Table
 from opserve_client._wire.tensors import Array
 
-ROWS, WIDTH, CALLERS, IDS, UPSERTED = 500_000, 384, 32, 100_000, 1000
+ROWS = 500_000
+WIDTH = 384
+CALLERS = 32
+IDS = 100_000
+UPSERTED = 1000
 _rng = np.random.default_rng(0)
 
 
 @contextmanager
 def _serving(*flags: str) -> Iterator[tuple[Client, int, int]]:
-    """Yield a client, the port and the process of a new server."""
+    """Yield a client, the port and the process id of a new server."""
     with local_server(*flags) as server, Client(server.url) as client:
         wait_until_idle(server.pid)
         yield client, urlsplit(server.url).port or 0, server.pid
@@ -33,14 +37,17 @@ def _random_keys(count: int) -> Array:
 
 
 def filled(client: Client, keys: Array, **columns: Array) -> Table:
+    """Create the table "t", and fill it with these keys and columns."""
     table = client.create_table("t", {name: (each.dtype, each.shape[1:]) for name, each in columns.items()})
-    for at in range(0, len(keys), 50_000):
-        table.upsert(keys[at : at + 50_000], {name: each[at : at + 50_000] for name, each in columns.items()})
+    for start in range(0, len(keys), 50_000):
+        batch = slice(start, start + 50_000)
+        table.upsert(keys[batch], {name: each[batch] for name, each in columns.items()})
     return table
 
 
 def callers() -> None:
-    vectors, queries = (_rng.standard_normal((count, WIDTH), np.float32) for count in (ROWS, 2048))
+    vectors = _rng.standard_normal((ROWS, WIDTH), np.float32)
+    queries = _rng.standard_normal((2048, WIDTH), np.float32)
     with _serving() as (client, port, pid):
         table = filled(client, _random_keys(ROWS), vector=vectors, year=_rng.integers(2000, 2025, ROWS, np.int32))
         filters: dict[str, Callable[[int], object]] = {
@@ -52,9 +59,12 @@ def callers() -> None:
                 infer_message("/v2/tables/t/search", {"queries": query}, k=5 + number % 11, filter=filter_of(number))
                 for number, query in enumerate(queries[:256])
             ]
-            requests_per_second(port, messages, CALLERS, 1)
-            turns = [[requests_per_second(port, messages, count, 2) for count in (1, CALLERS)] for _ in range(3)]
-            one, many = map(max, zip(*turns, strict=True))
+            requests_per_second(port, messages, CALLERS, 1)  # This warms the server up.
+            one = 0.0
+            many = 0.0
+            for _ in range(3):
+                one = max(one, requests_per_second(port, messages, 1, 2))
+                many = max(many, requests_per_second(port, messages, CALLERS, 2))
             print(
                 f"{CALLERS} callers with {label}: {many:.0f}/s beside {one:.0f}/s for one, {many / one:.1f}x the rate"
             )
@@ -63,16 +73,18 @@ def callers() -> None:
 
 
 def in_turn(connection: Connection, messages: Sequence[Message]) -> Callable[[], object]:
-    coming = itertools.cycle(messages)
+    """Warm the connection up, and return a function that sends the next message each time it is called."""
+    upcoming = itertools.cycle(messages)
     connection.exchange(messages[0])
-    return lambda: connection.exchange(next(coming))
+    return lambda: connection.exchange(next(upcoming))
 
 
 def by_key() -> None:
     offsets = np.arange(0, IDS, 20)
     for width in (16, 64):
         rows = _rng.standard_normal(((256 << 20) // (4 * width), width), np.float32)
-        keys, id_sets = _random_keys(len(rows)), _rng.integers(len(rows), size=(32, IDS))
+        keys = _random_keys(len(rows))
+        id_sets = _rng.integers(len(rows), size=(32, IDS))
         with _serving() as (client, port, _):
             client.put("x", rows)
             filled(client, keys, vector=rows)
@@ -97,13 +109,14 @@ def upserts() -> None:
 
         upsert(tables[10**6])()
         for rows, table in tables.items():
-            moments = [time.perf_counter()]
+            timestamps = [time.perf_counter()]
             for _ in range(rows // UPSERTED):
                 upsert(table)()
-                moments.append(time.perf_counter())
-            median, longest = np.quantile(np.diff(moments), [0.5, 1])
+                timestamps.append(time.perf_counter())
+            median, longest = np.quantile(np.diff(timestamps), [0.5, 1])
             print(f"Growing to {rows:,} rows: a median upsert of {median * 1e3:.1f} ms, the longest {longest:.2f} s")
-        small, large = median_seconds({str(rows): upsert(table) for rows, table in tables.items()}, 0.2).values()
+        runs = {str(rows): upsert(table) for rows, table in tables.items()}
+        small, large = median_seconds(runs, turn_seconds=0.2).values()
         print(f"An upsert then takes {large * 1e3:.2f} ms beside {small * 1e3:.2f}: {large / small:.2f}x\n")
 
 

@@ -21,9 +21,10 @@ class Encoder:
         self._tokenizer.enable_padding()
 
     def __call__(self, texts: list[str]) -> dict[str, NDArray[Any]]:
-        """The model's inputs for a batch of texts."""
+        """Return the model's inputs for a batch of texts."""
         encodings = self._tokenizer.encode_batch(texts)
-        fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
         return {
-            name: np.array([getattr(each, field) for each in encodings], np.int64) for name, field in fields.items()
+            "input_ids": np.array([each.ids for each in encodings], np.int64),
+            "attention_mask": np.array([each.attention_mask for each in encodings], np.int64),
+            "token_type_ids": np.array([each.type_ids for each in encodings], np.int64),
         }

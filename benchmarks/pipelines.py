@@ -14,7 +14,8 @@ rng = np.random.default_rng(0)
 
 def small_steps(client: Client) -> None:
     x = rng.standard_normal((32, 32), np.float32)
-    order, ids = rng.permutation(32), np.arange(32) // 2
+    order = rng.permutation(32)
+    ids = np.arange(32) // 2
     lazy = client.lazy(x)
     rows = ((lazy * 2 + 1).gather(order) - lazy).transpose().segment_max(ids)
     ten = (rows > 0).logical_not().sum(dims=1).argmax()
@@ -31,7 +32,7 @@ def fused_lookup(client: Client, pid: int) -> None:
     bags = rows.segment_sum(np.arange(500_000) // 50)
     # A second reader of the rows keeps the pair from being fused.
     lookups = {"fused": bags.numpy, "unfused": partial(client.fetch, bags, rows.is_empty())}
-    table.gather([0]).segment_sum([0]).numpy()  # Loads the kernels, whose memory is no part of a lookup.
+    table.gather([0]).segment_sum([0]).numpy()  # This loads the kernels, so that their memory is not counted.
     extra = {name: peak_extra_bytes(pid, lookup) for name, lookup in lookups.items()}
     seconds = median_seconds(lookups)
     print(

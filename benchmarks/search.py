@@ -17,18 +17,22 @@ from benchmarks.timing import median_seconds
 from opserve_kernels._datatypes import Array
 from opserve_kernels._machine import thread_count
 
-ROWS, WIDTHS, K = 500_000, (128, 384, 768), 10
+ROWS = 500_000
+WIDTHS = (128, 384, 768)
+K = 10
 QUERY_COUNTS = (1, 8, 32, 256)
 BAG_WIDTHS = (16, 24, 32, 48, 64, 72, 80, 96, 100, 128, 160, 200, 256, 300, 384, 500, 512)
 _PAUSES = {"opserve": 0.002, "faiss": 0.1, "torch": 0.02}  # Their threads spin for a while after a call.
-_HOPELESS = 3  # A way that is this many times slower than the fastest is timed only once.
+_RETIME_WITHIN = 3  # A peer's searcher that is this many times slower than the fastest is timed only once.
 _BLOCK_ROWS = 1 << 14
 Searcher = Callable[[Array], Any]
 
 
 def _random(rng: np.random.Generator, shape: tuple[int, int], dtype: str) -> Array:
     values = rng.standard_normal(shape, np.float32)
-    return (values * 24).clip(-127, 127).astype(dtype) if dtype == "int8" else values.astype(dtype)
+    if dtype == "int8":
+        values = (values * 24).clip(-127, 127)
+    return values.astype(dtype)
 
 
 def _with_faiss(x: Array) -> Searcher:
@@ -38,48 +42,60 @@ def _with_faiss(x: Array) -> Searcher:
         index = faiss.IndexFlatIP(x.shape[1])
     else:
         index = faiss.IndexScalarQuantizer(x.shape[1], kinds[x.dtype.name], faiss.METRIC_INNER_PRODUCT)
-    for at in range(0, len(x), _BLOCK_ROWS):
-        index.add(x[at : at + _BLOCK_ROWS].astype(np.float32))
+    for start in range(0, len(x), _BLOCK_ROWS):
+        index.add(x[start : start + _BLOCK_ROWS].astype(np.float32))
     return lambda queries: index.search(queries.astype(np.float32), K)[1]
 
 
 def _with_torch(x: Array) -> list[Searcher]:
-    """Return the ways that PyTorch has: all scores at once, or blocks of rows, in FP32 or in the rows' own type."""
+    """Return PyTorch's ways to search: all scores at once or in blocks of rows, in FP32 or in the rows' own type."""
     table = torch.from_numpy(x)
     products: list[Callable[[Any, Any], Any]] = [lambda queries, rows: queries.float() @ rows.float().T]
     if x.dtype == np.int8:
         products.append(lambda queries, rows: torch._int_mm(queries, rows.T))
 
     def search(product: Callable[[Any, Any], Any], block: int, queries: Array) -> Any:
-        asked, starts = torch.from_numpy(queries), range(0, len(x), block)
-        best = [product(asked, table[at : at + block]).topk(K) for at in starts]
-        indices = torch.cat([each.indices + at for each, at in zip(best, starts, strict=True)], 1)
-        return indices.gather(1, torch.cat([each.values for each in best], 1).topk(K).indices).numpy()
+        asked = torch.from_numpy(queries)
+        starts = range(0, len(x), block)
+        best = [product(asked, table[start : start + block]).topk(K) for start in starts]
+        indices = torch.cat([each.indices + start for each, start in zip(best, starts, strict=True)], 1)
+        scores = torch.cat([each.values for each in best], 1)
+        return indices.gather(1, scores.topk(K).indices).numpy()
 
-    ways: list[Searcher] = [partial(search, product, _BLOCK_ROWS) for product in products]
-    return ways if x.dtype == np.float16 else [*ways, partial(search, products[-1], len(x))]
+    searchers: list[Searcher] = [partial(search, product, _BLOCK_ROWS) for product in products]
+    if x.dtype != np.float16:
+        searchers.append(partial(search, products[-1], len(x)))
+    return searchers
 
 
 def _contenders(peers: dict[str, list[Searcher]], queries: Array, expected: Array) -> dict[str, Callable[[], object]]:
-    """Check and time each way once. Return those that might be the fastest, under their peer's name and a number."""
-    runs, seconds = {}, {}
-    for peer, ways in peers.items():
-        for number, way in enumerate(ways):
-            name, started = f"{peer} {number}", time.perf_counter()
-            found = way(queries)
-            runs[name], seconds[name] = partial(way, queries), time.perf_counter() - started
-            if (np.sort(found) == np.sort(expected)).mean() < 0.99:  # Rounding and ties may swap a few.
+    """Check and time each searcher once. Return those that might be the fastest, named by peer and number."""
+    runs = {}
+    seconds = {}
+    for peer, searchers in peers.items():
+        for number, searcher in enumerate(searchers):
+            name = f"{peer} {number}"
+            runs[name] = partial(searcher, queries)
+            started = time.perf_counter()
+            found = searcher(queries)
+            seconds[name] = time.perf_counter() - started
+            agreement = (np.sort(found) == np.sort(expected)).mean()
+            if agreement < 0.99:  # Rounding and ties may swap a few.
                 raise SystemExit(f"{peer} found other rows")
-    return {name: run for name, run in runs.items() if seconds[name] < _HOPELESS * min(seconds.values()) + 0.1}
+    limit = _RETIME_WITHIN * min(seconds.values()) + 0.1
+    return {name: run for name, run in runs.items() if seconds[name] < limit}
 
 
 def searches() -> None:
     print("| Rows | Width | " + " | ".join(f"{count} at once" for count in QUERY_COUNTS) + " | Share of bandwidth |")
     print("| --- " * (len(QUERY_COUNTS) + 3) + "|")
-    rng, ratios, shares = np.random.default_rng(0), [], []
+    rng = np.random.default_rng(0)
+    ratios = []
+    shares = []
     for dtype, name in (("float32", "FP32"), ("float16", "FP16"), ("int8", "INT8")):
         for width in WIDTHS:
-            x, cells = _random(rng, (ROWS, width), dtype), []
+            x = _random(rng, (ROWS, width), dtype)
+            cells = []
             peers = {"faiss": [_with_faiss(x)], "torch": _with_torch(x)}
             for count in QUERY_COUNTS:
                 queries = _random(rng, (count, width), dtype)
@@ -101,9 +117,10 @@ def searches() -> None:
 
 
 def _bag_ratios(rng: np.random.Generator, width: int) -> tuple[float, float]:
-    """Return the speed of `embedding_bag` beside PyTorch's, and that of reading as many bytes in order."""
+    """Return two multiples of PyTorch's speed: that of `embedding_bag`, and that of reading as many bytes in order."""
     x = _random(rng, ((256 << 20) // (4 * width), width), "float32")
-    table, offsets = torch.from_numpy(x), np.arange(0, 100_000, 20)
+    table = torch.from_numpy(x)
+    offsets = np.arange(0, 100_000, 20)
     id_sets = rng.integers(len(x), size=(64, 100_000))  # Each call gets other ids, so that its rows are not cached.
 
     def ours(ids: Array) -> Any:
@@ -119,7 +136,8 @@ def _bag_ratios(rng: np.random.Generator, width: int) -> tuple[float, float]:
         "read": partial(opserve_kernels.call, "max", x=x),
     }
     seconds = median_seconds(runs, turn_seconds=0.05, pauses=_PAUSES, rounds=10)
-    return seconds["torch"] / seconds["opserve"], seconds["torch"] / (seconds["read"] * id_sets.shape[1] / len(x))
+    sequential_seconds = seconds["read"] * id_sets.shape[1] / len(x)
+    return seconds["torch"] / seconds["opserve"], seconds["torch"] / sequential_seconds
 
 
 def bags() -> None:
@@ -139,7 +157,8 @@ def main() -> None:
     parser.add_argument("--only", choices=PARTS, action="append")
     torch.set_num_threads(thread_count())
     faiss.omp_set_num_threads(thread_count())
-    for name in parser.parse_args().only or PARTS:
+    names = parser.parse_args().only or PARTS
+    for name in names:
         PARTS[name]()
 
 

@@ -10,7 +10,8 @@ from benchmarks.timing import median_seconds
 from examples.local_server import local_server
 from opserve_client import Client, Handle
 
-WIDTH, UPDATED_ROWS = 64, 1000
+WIDTH = 64
+UPDATED_ROWS = 1000
 
 
 def durable_updates(client: Client) -> None:
@@ -21,7 +22,8 @@ def durable_updates(client: Client) -> None:
         client.scatter_nd_add_(table, rng.integers(table.shape[0], size=(UPDATED_ROWS, 1)), updates)
 
     tables = [client.full(shape=[rows, WIDTH], value=0, datatype="FP32", out=f"t{rows}") for rows in (10**6, 10**7)]
-    small, large = median_seconds({table.name: partial(update, table) for table in tables}, turn_seconds=2).values()
+    runs = {table.name: partial(update, table) for table in tables}
+    small, large = median_seconds(runs, turn_seconds=2).values()
     print(
         f"A durable update of {UPDATED_ROWS} rows: {small * 1e3:.2f} ms on 1 million rows,"
         f" {large * 1e3:.2f} ms on 10 million: {large / small:.2f}x"

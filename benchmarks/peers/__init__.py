@@ -1,1 +1,4 @@
-"""Each peer's calls for a case. Where a peer has several ways to do a job, all are tried, and its best counts."""
+"""The libraries that opserve is compared with, called peers.
+
+Each module's `calls` returns every way that its library can compute a case. All are tried, and the fastest counts.
+"""

@@ -13,12 +13,13 @@ def _top_values(x: Array, k: int) -> Array:
     return np.sort(np.partition(x, -k)[..., -k:])[..., ::-1]
 
 
-def _by_runs(ufunc: np.ufunc, data: Array, ids: Array, count: int) -> Array:
+def _reduce_sorted(ufunc: np.ufunc, data: Array, ids: Array, count: int) -> Array:
     return np.asarray(ufunc.reduceat(data, ids.searchsorted(np.arange(count))))
 
 
-def _by_scatter(ufunc: np.ufunc, data: Array, ids: Array, count: int) -> Array:
-    out = np.full((count, *data.shape[1:]), 0 if ufunc is np.add else -np.inf, data.dtype)
+def _reduce_unsorted(ufunc: np.ufunc, data: Array, ids: Array, count: int) -> Array:
+    identity = 0 if ufunc is np.add else -np.inf
+    out = np.full((count, *data.shape[1:]), identity, data.dtype)
     ufunc.at(out, ids, data)
     return out
 
@@ -37,37 +38,43 @@ def _along_axis(op: str, x: Array, axis: int) -> Array:
     if op == "normalize":
         return np.asarray(wide / np.linalg.norm(wide, axis=axis, keepdims=True), x.dtype)
     shifted = wide - wide.max(axis, keepdims=True)
-    totals = (powers := np.exp(shifted)).sum(axis, keepdims=True)
-    return np.asarray(powers / totals if op == "softmax" else shifted - np.log(totals), x.dtype)
+    powers = np.exp(shifted)
+    totals = powers.sum(axis, keepdims=True)
+    if op == "softmax":
+        return np.asarray(powers / totals, x.dtype)
+    return np.asarray(shifted - np.log(totals), x.dtype)
 
 
-def calls(op: str, a: dict[str, Any]) -> list[Callable[[], Any]]:
-    x: Any = a.get("x")
-    if "dims" in a or op.startswith("arg"):
-        # Summed in their own type, halves give a wrong answer.
+def calls(op: str, arguments: dict[str, Any]) -> list[Callable[[], Any]]:
+    x: Any = arguments.get("x")
+    if "dims" in arguments or op.startswith("arg"):
+        # Summing 16-bit floats in their own type gives a wrong answer.
         wide = {"dtype": FP32} if op in ("sum", "mean") and x.dtype in HALVES else {}
-        return [partial(getattr(x, op), a.get("dims", a.get("axis")), **wide)]
+        axis = arguments.get("dims", arguments.get("axis"))
+        return [partial(getattr(x, op), axis, **wide)]
     if op.startswith("segment"):
-        operands = np.add if op == "segment_sum" else np.maximum, a["data"], a["segment_ids"], a["num_segments"]
-        is_sorted = (np.diff(a["segment_ids"]) >= 0).all()
-        return [partial(_by_runs if is_sorted else _by_scatter, *operands)]
+        ufunc = np.add if op == "segment_sum" else np.maximum
+        ids = arguments["segment_ids"]
+        is_sorted = (np.diff(ids) >= 0).all()
+        reduce = _reduce_sorted if is_sorted else _reduce_unsorted
+        return [partial(reduce, ufunc, arguments["data"], ids, arguments["num_segments"])]
     if op.startswith("scatter"):
-        return [partial(_scatter, op, x, a["index"][:, 0], a["updates"])]
+        return [partial(_scatter, op, x, arguments["index"][:, 0], arguments["updates"])]
     match op:
         case "top_k":
-            return [partial(_top_values, x, a["k"])]
+            return [partial(_top_values, x, arguments["k"])]
         case "softmax" | "log_softmax" | "normalize":
-            return [partial(_along_axis, op, x, a["axis"])]
+            return [partial(_along_axis, op, x, arguments["axis"])]
         case "sigmoid":
             return [lambda: 1 / (1 + np.exp(-x))]
         case "cast":
-            return [partial(x.astype, a["datatype"])]
+            return [partial(x.astype, arguments["datatype"])]
         case "transpose":
-            return [x.transpose(a["perm"]).copy]
+            return [x.transpose(arguments["perm"]).copy]
         case "gather":
-            return [partial(x.take, a["indices"], a["axis"])]
+            return [partial(x.take, arguments["indices"], arguments["axis"])]
         case "gather_nd":
-            return [lambda: x[a["index"][:, 0], a["index"][:, 1]]]
+            return [lambda: x[arguments["index"][:, 0], arguments["index"][:, 1]]]
         case "embedding_bag":
-            return [lambda: x.take(a["indices"].reshape(len(a["offsets"]), -1), 0).sum(1, dtype=FP32)]
-    return [partial(getattr(np, _RENAMED.get(op, op)), *a.values())]
+            return [lambda: x.take(arguments["indices"].reshape(len(arguments["offsets"]), -1), 0).sum(1, dtype=FP32)]
+    return [partial(getattr(np, _RENAMED.get(op, op)), *arguments.values())]

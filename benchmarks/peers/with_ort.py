@@ -1,4 +1,4 @@
-"""ONNX Runtime's own node for each job, with its default options: not opserve's slower, exact graphs."""
+"""Runs each case as ONNX Runtime's own node with default options. opserve's graphs are exact, and so slower."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,59 +12,77 @@ from opserve_kernels._ort.runtime import onnxruntime
 
 _ERRORS = onnxruntime.capi.onnxruntime_pybind11_state
 _REDUCTIONS = {"sum": "Sum", "mean": "Mean", "max": "Max", "min": "Min", "all": "Min", "any": "Max"}
-_ELEMENTWISE = {"less_than": "Less", "greater_than": "Greater", "equal": "Equal", "logical_and": "And"}
-_ELEMENTWISE |= {"logical_not": "Not", "bitwise_xor": "BitwiseXor", "bitwise_and": "BitwiseAnd"}
-_ELEMENTWISE |= {op: op[:3].title() for op in ("add", "subtract", "multiply", "divide", "exp", "log")}
+_ELEMENTWISE = {
+    "less_than": "Less",
+    "greater_than": "Greater",
+    "equal": "Equal",
+    "logical_and": "And",
+    "logical_not": "Not",
+    "bitwise_xor": "BitwiseXor",
+    "bitwise_and": "BitwiseAnd",
+    "add": "Add",
+    "subtract": "Sub",
+    "multiply": "Mul",
+    "divide": "Div",
+    "exp": "Exp",
+    "log": "Log",
+}
 _ALONG_AXIS = {"softmax": "Softmax", "log_softmax": "LogSoftmax", "normalize": "LpNormalization"}
 
 
-def _result(g: Graph, op: str, a: dict[str, Any], v: dict[str, Value]) -> Value | None:
+def _result(g: Graph, op: str, arguments: dict[str, Any], inputs: dict[str, Value]) -> Value | None:
+    """Add the op's nodes to the graph and return their result, or None if ONNX has no node for the op."""
     if op in _REDUCTIONS:
-        axes = [] if a["dims"] is None else [g.constant([a["dims"]])]
-        return g(
-            f"Reduce{_REDUCTIONS[op]}", g.cast(v["x"], BOOL) if op in ("all", "any") else v["x"], *axes, keepdims=0
-        )
+        axes = [] if arguments["dims"] is None else [g.constant([arguments["dims"]])]
+        x = g.cast(inputs["x"], BOOL) if op in ("all", "any") else inputs["x"]
+        return g(f"Reduce{_REDUCTIONS[op]}", x, *axes, keepdims=0)
     if op in _ELEMENTWISE:
-        return g(_ELEMENTWISE[op], *(v.get(name, value) for name, value in a.items()))
+        operands = [inputs.get(name, value) for name, value in arguments.items()]
+        return g(_ELEMENTWISE[op], *operands)
     if op in _ALONG_AXIS:
-        return g(_ALONG_AXIS[op], v["x"], axis=a["axis"])
+        return g(_ALONG_AXIS[op], inputs["x"], axis=arguments["axis"])
     if op.startswith("segment"):
-        start = np.full((a["num_segments"], *a["data"].shape[1:]), 0 if op == "segment_sum" else -np.inf)
-        index = g("Unsqueeze", v["segment_ids"], g.constant([1]))
-        return g(
-            "ScatterND", g.constant(start, a["data"].dtype), index, v["data"], reduction=op[-3:].replace("sum", "add")
-        )
+        identity = 0 if op == "segment_sum" else -np.inf
+        reduction = "add" if op == "segment_sum" else op.removeprefix("segment_")
+        start = np.full((arguments["num_segments"], *arguments["data"].shape[1:]), identity)
+        index = g("Unsqueeze", inputs["segment_ids"], g.constant([1]))
+        return g("ScatterND", g.constant(start, arguments["data"].dtype), index, inputs["data"], reduction=reduction)
     match op:
         case "argmax" | "argmin":
-            return g(f"Arg{op[3:].title()}", v["x"], axis=a["axis"] or 0, keepdims=0)
+            node_type = "ArgMax" if op == "argmax" else "ArgMin"
+            return g(node_type, inputs["x"], axis=arguments["axis"] or 0, keepdims=0)
         case "top_k":
-            rows = g("Reshape", v["x"], g.constant([-1, a["x"].shape[-1]]))
-            return g("GatherElements", rows, g.top_positions(rows, g.constant([a["k"]]), True), axis=1)
+            rows = g("Reshape", inputs["x"], g.constant([-1, arguments["x"].shape[-1]]))
+            positions = g.top_positions(rows, g.constant([arguments["k"]]), True)
+            return g("GatherElements", rows, positions, axis=1)
         case "sigmoid":
-            return g("Sigmoid", v["x"])
+            return g("Sigmoid", inputs["x"])
         case "where":
-            return g.where(*v.values())
+            return g.where(*inputs.values())
         case "cast":
-            return g.cast(v["x"], a["datatype"])
+            return g.cast(inputs["x"], arguments["datatype"])
         case "transpose":
-            return g("Transpose", v["x"], perm=a["perm"])
+            return g("Transpose", inputs["x"], perm=arguments["perm"])
         case "gather":
-            return g("Gather", v["x"], v["indices"], axis=a["axis"])
+            return g("Gather", inputs["x"], inputs["indices"], axis=arguments["axis"])
         case "gather_nd":
-            return g("GatherND", v["x"], v["index"])
+            return g("GatherND", inputs["x"], inputs["index"])
         case "scatter_nd_add" | "scatter_nd_update":
-            return g("ScatterND", v["x"], v["index"], v["updates"], reduction="add" if "add" in op else "none")
+            reduction = "add" if "add" in op else "none"
+            return g("ScatterND", inputs["x"], inputs["index"], inputs["updates"], reduction=reduction)
     return None
 
 
 def calls(op: str, arguments: dict[str, Any]) -> list[Callable[[], Any]]:
     feeds = {name: value for name, value in arguments.items() if isinstance(value, np.ndarray)}
     g = Graph()
-    result = _result(g, op, arguments, {name: Value(name, value.dtype) for name, value in feeds.items()})
+    inputs = {name: Value(name, value.dtype) for name, value in feeds.items()}
+    result = _result(g, op, arguments, inputs)
     if result is None or any(value.dtype == BF16 for value in feeds.values()):
         return []
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = thread_count(), 4
+    options.intra_op_num_threads = thread_count()
+    options.log_severity_level = 4
     model = g.serialise({name: value.dtype for name, value in feeds.items()}, result)
     try:
         session = onnxruntime.InferenceSession(model, options)
