@@ -8,11 +8,11 @@ import pytest
 
 from opserve_kernels import InvalidArgumentError, call
 from opserve_kernels._backends import BACKENDS
+from opserve_kernels._caller import Caller, this_thread
 from opserve_kernels._catalogue import OPS, VARIANTS
 from opserve_kernels._check import CASE_MAKERS
 from opserve_kernels._check.runner import SMALL_AND_VECTOR_SIZES, THREADED_BYTES, cases, datatypes_of, difference, judge
 from opserve_kernels._datatypes import BYTES, COMPLEX, FP32, FP64, INT32, INT64, NAMES
-from opserve_kernels._machine import set_thread_count
 
 COMMON = (FP32, INT64, BYTES)
 MOVES_VALUES = {"gather", "gather_nd", "is_empty", "scatter_nd_update", "full", "reshape", "transpose", "unsqueeze"}
@@ -63,10 +63,10 @@ def results_by_thread_count(op, arguments):
     results = set()
     try:
         for threads in (1, 2, 5):
-            set_thread_count(threads)
+            this_thread.caller = Caller(threads)
             results.add(pickle.dumps(call(op, **arguments)))
     finally:
-        set_thread_count(2)
+        del this_thread.caller
     return results
 
 

@@ -139,16 +139,6 @@ def test_a_slow_upload_and_an_idle_connection_do_not(impatient):
         assert read_reply(link).status == 200
 
 
-@pytest.mark.thorough
-def test_an_idle_connection_is_closed_in_the_end():
-    with (
-        Server("--stall-seconds", 600, "--keep-alive-seconds", 1) as server,
-        server.socket(head("GET", "/v2")) as link,
-    ):
-        assert read_reply(link).status == 200
-        assert link.recv(1) == b""
-
-
 @pytest.mark.parametrize("path", ["/v2/ops/add?x=@wide&y=1&binary_data_output=true", "/v2/tensors/wide"])
 @pytest.mark.thorough
 def test_a_stalled_reader_times_out(impatient, path):

@@ -1,6 +1,7 @@
 """Many callers at once: who waits for whom, and what happens when a caller leaves."""
 
 import os
+import re
 import signal
 import sys
 import time
@@ -26,9 +27,10 @@ class Compiles(event.Listener):
     def on_end(self, _): pass
 
 def add(out, x, y, kernel=KERNELS["add"]):
+    if x.dtype != "float32":  # The warm-up adds those.
+        place = "the loop" if threading.current_thread() is threading.main_thread() else "a thread"
+        print("added on", place, file=sys.stderr, flush=True)
     kernel(out, x, y)
-    if threading.current_thread() is threading.main_thread():
-        print("added on the loop", file=sys.stderr, flush=True)
 
 event.register("numba:compile", Compiles())
 KERNELS["add"] = add
@@ -118,14 +120,27 @@ def test_waiting_for_a_lock_delays_no_other_tensor_and_no_short_read(busy_server
         assert {read_reply(link).status for link in (long_read, *writes)} == {200}
 
 
+def test_each_piece_of_work_runs_once_and_only_cheap_work_on_the_loop():
+    def places(size):
+        before = len(server.log)
+        assert server.op("add", x=np.ones(size, np.int8), y=1).out.sum() == 2 * size
+        return re.findall("added (on the loop|on a thread)", server.log[before:])
+
+    with Server(command=[sys.executable, "-c", WATCHED]) as server:
+        assert places(50_000) == ["on a thread"]  # Its loop may have had to be compiled.
+        assert places(50_000) == ["on the loop"]
+        assert places(9_000_000) + places(9_000_000) == ["on a thread"] * 2
+
+
 def test_a_pipeline_is_judged_by_all_its_work():
     steps = [step(f"s{n + 1}", "add", x=f"$s{n}", y=1) for n in range(31)]
     with Server(command=[sys.executable, "-c", WATCHED]) as server:
         assert server.op("add", x=1, y=1).out == 2
         assert server.op("add", x=1, y=1).out == 2
         assert (before := server.log.count("added on the loop"))
-        assert (server.pipeline(steps, {"out": "$s31"}, s0=np.zeros(20_000, np.float16)).out == 31).all()
-        assert server.log.count("added on the loop") - before <= 2
+        for _ in range(2):
+            assert (server.pipeline(steps, {"out": "$s31"}, s0=np.zeros(20_000, np.float16)).out == 31).all()
+        assert server.log.count("added on the loop") == before
 
 
 @pytest.mark.thorough

@@ -3,6 +3,7 @@
 import http.client
 import io
 import json
+import logging.handlers
 import os
 import re
 import socket
@@ -10,13 +11,17 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
+from types import MappingProxyType
 from typing import NamedTuple
+from urllib.parse import urlsplit
 
 import ml_dtypes
 import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
+
+import opserve
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
 OPSERVE = (sys.executable, "-m", "opserve")
@@ -127,31 +132,18 @@ def read_reply(link):
         return Reply(response.status, response.headers, response.read())
 
 
-class Server:
-    def __init__(self, *flags, command=OPSERVE, env=None, headers=None, started="listening on", **options):
-        self._headers = headers or {}
-        self._log = tempfile.NamedTemporaryFile("w+")  # noqa: SIM115
-        environment = {**os.environ, "OPSERVE_HTTP_PORT": "0", **(env or {})}
-        self.process = subprocess.Popen(
-            [*command, "serve", *map(str, flags)], stderr=self._log, env=environment, **options
-        )
-        deadline = time.monotonic() + 120
-        while not (found := re.search(rf"{started} https?://\S+:(\d+)", self.log)):
-            if self.process.poll() is not None or time.monotonic() > deadline:
-                self.process.kill()
-                raise RuntimeError(f"the server did not start: {self.log}")
-            time.sleep(0.02)
-        self.port = int(found[1])
-        self.address = f"127.0.0.1:{self.port}"
-        self.url = f"http://{self.address}"
+class Caller:
+    """Calls the server at `port`."""
+
+    _headers = MappingProxyType({})
 
     @property
-    def log(self):
-        return Path(self._log.name).read_text()
+    def address(self):
+        return f"127.0.0.1:{self.port}"
 
     @property
-    def grpc_address(self):
-        return "127.0.0.1:" + re.search(r"gRPC is on \S+:(\d+)", self.log)[1]
+    def url(self):
+        return f"http://{self.address}"
 
     def connect(self):
         return http.client.HTTPConnection(self.address, timeout=120)
@@ -160,7 +152,7 @@ class Server:
         connection = self.connect()
         try:
             connection.request(
-                method, path, json.dumps(body) if isinstance(body, dict) else body, self._headers | (headers or {})
+                method, path, json.dumps(body) if isinstance(body, dict) else body, {**self._headers, **(headers or {})}
             )
             response = connection.getresponse()
             return Reply(response.status, response.headers, response.read())
@@ -217,6 +209,54 @@ class Server:
         link = socket.create_connection(("127.0.0.1", self.port), timeout=60)
         link.sendall(sent)
         return link
+
+
+class InProcess(Caller):
+    """A server on a thread, which starts far sooner. It is for tests that need no signal, log or process of its own."""
+
+    def __init__(self, headers=None, **flags):
+        self._headers = headers or {}
+        self._errors = logging.handlers.BufferingHandler(1 << 30)
+        self._errors.setLevel(logging.ERROR)
+        self._stack = ExitStack()
+        logging.getLogger().addHandler(self._errors)
+        self._stack.callback(logging.getLogger().removeHandler, self._errors)
+        self.client = self._stack.enter_context(opserve.testing.serve(**flags))
+        self.port = urlsplit(self.client.url).port
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self._stack.close()
+        assert not [(each.getMessage(), getattr(each, "frames", each.exc_text)) for each in self._errors.buffer]
+
+
+class Server(Caller):
+    """`opserve serve`, in a process of its own."""
+
+    def __init__(self, *flags, command=OPSERVE, env=None, headers=None, started="listening on", **options):
+        self._headers = headers or {}
+        self._log = tempfile.NamedTemporaryFile("w+")  # noqa: SIM115
+        environment = {**os.environ, "OPSERVE_HTTP_PORT": "0", **(env or {})}
+        self.process = subprocess.Popen(
+            [*command, "serve", *map(str, flags)], stderr=self._log, env=environment, **options
+        )
+        deadline = time.monotonic() + 120
+        while not (found := re.search(rf"{started} https?://\S+:(\d+)", self.log)):
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                self.process.kill()
+                raise RuntimeError(f"the server did not start: {self.log}")
+            time.sleep(0.02)
+        self.port = int(found[1])
+
+    @property
+    def log(self):
+        return Path(self._log.name).read_text()
+
+    @property
+    def grpc_address(self):
+        return "127.0.0.1:" + re.search(r"gRPC is on \S+:(\d+)", self.log)[1]
 
     def memory(self, field="VmRSS"):
         return int(re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{self.process.pid}/status").read_text())[1]) * 1024

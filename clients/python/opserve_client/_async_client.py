@@ -60,6 +60,10 @@ class AsyncClient(
             self._pools = {process: ThreadPoolExecutor(self._max_connections, "opserve-client")}
         return self._pools[process]
 
+    @property
+    def url(self) -> str:
+        return self._transport.url
+
     async def _run(
         self, call: _calls.Call[T], timeout: float | None, retry: bool = True, started: float | None = None
     ) -> T:

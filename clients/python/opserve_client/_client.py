@@ -45,6 +45,10 @@ class Client(OpMethods[Array, dict[str, Array]], LazyMethods[Handle]):
         self._timeout = timeout
         self._retries = retries
 
+    @property
+    def url(self) -> str:
+        return self._transport.url
+
     def _run(self, call: _calls.Call[T], timeout: float | None, retry: bool = True, started: float | None = None) -> T:
         if timeout is None:
             timeout = self._timeout

@@ -105,6 +105,7 @@ async def _serve(app: App, shards: AbstractAsyncContextManager[None], inherited:
         on_signals(signalled.set, signal.SIGTERM)
         await stack.enter_async_context(serving_grpc(plane, inherited.grpc_port))
         shared.is_serving[worker.number] = True
+        _log.info("worker %d is serving", worker.number)
         await signalled.wait()
         await drain_or_exit(plane)
         while worker.number == OWNER and shared.ready_workers() != [
