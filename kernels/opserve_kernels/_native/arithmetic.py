@@ -50,8 +50,10 @@ def _result_of(*dtypes: DType) -> DType:
 
 
 def _binary_step(name: str, x_type: DType, y_type: DType) -> Compiled:
-    dtype, operation = _result_of(x_type, y_type), BINARY[name]
-    read_x, read_y = reader(x_type, dtype), reader(y_type, dtype)
+    dtype = _result_of(x_type, y_type)
+    operation = BINARY[name]
+    read_x = reader(x_type, dtype)
+    read_y = reader(y_type, dtype)
     store = is_nonzero(BOOL) if dtype == BOOL else storer(dtype)
     assert operation is not None
     return inline_jit(lambda x, y, _: store(operation(read_x(x), read_y(y))))
@@ -93,7 +95,8 @@ def clip(out: Array, x: Array, **limits: Array) -> None:
 
 
 def _sigmoid(dtype: DType) -> Compiled:
-    exp, one = exponential(dtype, never_positive=True), dtype.type(1)
+    exp = exponential(dtype, never_positive=True)
+    one = dtype.type(1)
 
     def sigmoid(x: Any) -> Any:
         small = exp(-abs(x))  # This never overflows, so a tiny result keeps its digits.
@@ -106,7 +109,8 @@ def _unary_step(name: str, dtype: DType, out_type: DType) -> Compiled:
     makers: dict[str, Callable[[DType], Compiled]] = {"exp": exponential, "log": logarithm, "sigmoid": _sigmoid}
     plain: dict[str, Callable[[Any], Any]] = {"abs": abs, "round": np.rint, "sqrt": np.sqrt}
     function = plain[name] if name in plain else makers[name](working_type(dtype))
-    load, store = loader(dtype), storer(dtype)
+    load = loader(dtype)
+    store = storer(dtype)
     return inline_jit(lambda x: store(function(load(x))))
 
 

@@ -30,7 +30,8 @@ def _reduce_bags(mode: str, out: Array, table: Array, indices: Array, weights: A
     """Reduce the table rows of each bag into `out`. `bags` are groups of positions in the flattened `indices`."""
     rows = _in_order_of(bags, indices)
     if rows.dtype != INT64:
-        narrow, rows = rows, empty(rows.shape, INT64)
+        narrow = rows
+        rows = empty(rows.shape, INT64)
         copy(rows, narrow)
     groups = bags._replace(order=rows)
     if needs_wide_mean(mode, table.dtype):
@@ -43,7 +44,8 @@ def _reduce_bags(mode: str, out: Array, table: Array, indices: Array, weights: A
 
 
 def embedding_bag(out: Array, x: Array, mode: str, padding_idx: int | None = None, **bags: Array) -> None:
-    count, width = bags["indices"].size, math.prod(x.shape[1:])
+    count = bags["indices"].size
+    width = math.prod(x.shape[1:])
     if count * width > MAX_VALUES_READ:
         raise TooLargeError(f"{count} indices times rows of {width} values is over the limit of {MAX_VALUES_READ}")
     indices, segment_ids, offsets, weights = Bags(**bags).without_padding(padding_idx)

@@ -38,7 +38,9 @@ def _offsets_loop(dtype: DType) -> Loop:
     def find_misplaced(offsets: Array, count: int, start: int, stop: int) -> None:
         if (offsets[0] != 0 or offsets[-1] > count) if offsets.size else count:
             raise RuntimeError
-        before, after, falls = offsets[start:], offsets[start + 1 : stop + 1], False
+        before = offsets[start:]
+        after = offsets[start + 1 : stop + 1]
+        falls = False
         for i in range(after.size):
             falls |= after[i] < before[i]
         if falls:
@@ -52,7 +54,10 @@ def _range_loop(dtype: DType) -> Loop:
     load = loader(dtype)
 
     def find_unfit(values: Array, limits: Array, start: int, stop: int) -> None:
-        run, below, above, fit = values[start:stop], limits[0], limits[1], True
+        run = values[start:stop]
+        below = limits[0]
+        above = limits[1]
+        fit = True
         for i in range(run.size):
             fit &= (load(run[i]) > below) & (load(run[i]) < above)
         if not fit:
@@ -63,7 +68,8 @@ def _range_loop(dtype: DType) -> Loop:
 
 def limits_of(dtype: DType, rule: Fits) -> Array:
     """Return the two floats that a value of `dtype` must lie strictly between."""
-    real, ends = working_type(dtype), np.iinfo(rule.dtype)
+    real = working_type(dtype)
+    ends = np.iinfo(rule.dtype)
     lowest = real.type(ends.min)
     return np.array([min(lowest - 1, np.nextafter(lowest, real.type(-np.inf))), ends.max + 1], real)
 
@@ -111,12 +117,14 @@ def _repeated(sizes: Shape) -> Array:
 
 
 def _first_outside(indices: Array, bounds: Bounds) -> str:
-    coordinates, highs = indices.reshape(-1, len(bounds.sizes)), np.array(bounds.sizes)
+    coordinates = indices.reshape(-1, len(bounds.sizes))
+    highs = np.array(bounds.sizes)
     lows = -highs if bounds.wraps else 0 * highs
     strips = (coordinates[row : row + _STRIP] for row in range(0, len(coordinates), _STRIP))
     outside = ((strip < lows) | (strip >= highs) for strip in strips)
     at = next(n * _STRIP * len(highs) + int(found.argmax()) for n, found in enumerate(outside) if found.any())
-    position, axis = [int(each) for each in np.unravel_index(at, indices.shape)], at % len(highs)
+    position = [int(each) for each in np.unravel_index(at, indices.shape)]
+    axis = at % len(highs)
     return f"{bounds.tensor}{position} is {indices.flat[at]}, outside [{lows[axis]}, {highs[axis]})"
 
 
@@ -141,7 +149,8 @@ def check_bounds(indices: Array, rule: ValueRule) -> None:
         if isinstance(rule, Offsets):
             parallel_for(_offsets_loop(indices.dtype), indices.size, indices.nbytes, indices, rule.length)
         elif indices.size:
-            loop, sizes = _scan_loop(indices.dtype, rule.wraps), _repeated(rule.sizes)
+            loop = _scan_loop(indices.dtype, rule.wraps)
+            sizes = _repeated(rule.sizes)
             parallel_for(loop, -(-indices.size // sizes.size), indices.nbytes, indices.ravel(), sizes)
     except RuntimeError:
         problem = _first_misplaced(indices, rule) if isinstance(rule, Offsets) else _first_outside(indices, rule)

@@ -33,7 +33,8 @@ class CompilerProcess:
         """
         self._niceness = _LOWEST_PRIORITY if is_nice else 0
         self._is_compiling = False
-        self._cpu, self._folders = cpu, [folder] if folder else cache_folders()
+        self._cpu = cpu
+        self._folders = [folder] if folder else cache_folders()
         self._requests: queue.SimpleQueue[tuple[Specialisation, Future[bytes | None]] | None] = queue.SimpleQueue()
         self._process: subprocess.Popen[bytes] | None = None
         self.unsaved = 0
@@ -105,14 +106,16 @@ class CompilerProcess:
         return process
 
     def _stop(self) -> None:
-        process, self._process = self._process, None
+        process = self._process
+        self._process = None
         if process is not None:
             with suppress(OSError), process:
                 process.kill()
 
 
 def _compile_for_parent() -> None:
-    replies, sys.stdout = sys.stdout.buffer, sys.stderr
+    replies = sys.stdout.buffer
+    sys.stdout = sys.stderr
     while True:  # An EOFError ends this, when the parent has gone.
         wanted: Specialisation = pickle.load(sys.stdin.buffer)
         pickle.dump((wanted.name, wanted.compile()[1]), replies)

@@ -18,7 +18,8 @@ def _running_loop(dtype: DType, result_type: DType) -> Loop:
     new_tile = stack_array(state, _TILE)
 
     def running_sums(x: Array, out: Array, start: int, stop: int) -> None:
-        states, (_, length, inner) = new_tile(), x.shape
+        states = new_tile()
+        _, length, inner = x.shape
         for tile in range(start, stop):
             outer, left = divmod(tile, -(-inner // _TILE))
             if inner == 1:
@@ -31,7 +32,8 @@ def _running_loop(dtype: DType, result_type: DType) -> Loop:
             for i in range(count):
                 states[i] = identity
             for position in range(length):
-                run, results = x[outer, position, left * _TILE :], out[outer, position, left * _TILE :]
+                run = x[outer, position, left * _TILE :]
+                results = out[outer, position, left * _TILE :]
                 for i in range(count):
                     states[i] = merge(states[i], lift(run[i]))
                     results[i] = finish(states[i], 1)

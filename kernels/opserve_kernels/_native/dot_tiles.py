@@ -17,7 +17,9 @@ BLOCK_ROWS = 16
 _TILE_ROWS = 4
 _MAX_INTEGER_WIDTH = 1 << 15  # The squares of this many bytes add up to less than 2**31.
 _PACE_BITS = 8
-_INT16, _INT32, _INT64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
+_INT16 = ir.IntType(16)
+_INT32 = ir.IntType(32)
+_INT64 = ir.IntType(64)
 
 
 class Tiling(NamedTuple):
@@ -59,7 +61,8 @@ def _lanes_of(builder: Any, first: Any, second: Any, picks: Sequence[int]) -> An
 
 def _totals(builder: Any, sums: list[Any]) -> list[Any]:
     """Add up the lanes of each register, many at a time. Return them as FP32 vectors, one for each four registers."""
-    count, is_float = len(sums), sums[0].type.element != _INT32
+    count = len(sums)
+    is_float = sums[0].type.element != _INT32
     while len(sums) > 1 or sums[0].type.count > count:
         length = sums[0].type.count * min(len(sums), 2)
         sums = [
@@ -109,7 +112,10 @@ class _RunningSums:
     """Writes the code for the sums of four rows with some of a tile's queries, and perhaps with themselves."""
 
     def __init__(self, builder: Any, dtype: DType, tiling: Tiling, queries: range, with_squares: bool) -> None:
-        self._builder, self._dtype, self._tiling, self._queries = builder, dtype, tiling, queries
+        self._builder = builder
+        self._dtype = dtype
+        self._tiling = tiling
+        self._queries = queries
         kind = ir.VectorType(ir.FloatType() if tiling.query_type == FP32 else _INT32, _lane_count())
         count = _TILE_ROWS * (len(queries) + with_squares)
         self._sums = [cgutils.alloca_once_value(builder, kind(None)) for _ in range(count)]
@@ -121,7 +127,8 @@ class _RunningSums:
         return extend(stored, ir.VectorType(_INT16, stored.type.count)) if self._tiling.query_type == INT16 else stored
 
     def _accumulate(self, slot: Any, first: Any, second: Any) -> None:
-        builder, so_far = self._builder, self._builder.load(slot)
+        builder = self._builder
+        so_far = self._builder.load(slot)
         if self._tiling.query_type == FP32:
             total = call_llvm(builder, f"llvm.fmuladd.v{first.type.count}f32", first.type, first, second, so_far)
         elif self._tiling.query_type == INT16:
@@ -135,7 +142,8 @@ class _RunningSums:
 
     def undo_the_shift(self, tile: Any, step: Any) -> None:
         """Start each sum from what this step holds, which makes up for the shift of rows of bytes."""
-        builder, tiling = self._builder, self._tiling
+        builder = self._builder
+        tiling = self._tiling
         for number, query in enumerate(self._queries):
             start = builder.gep(
                 tile,
@@ -150,8 +158,10 @@ class _RunningSums:
 
     def multiply(self, rows: list[Any], tile: Any, step: Any, elements: Any = None) -> None:
         """Add one step's products. The last step of a row may have fewer `elements`."""
-        builder, tiling = self._builder, self._tiling
-        at, size = builder.mul(step, _INT64(tiling.step)), tiling.step * _lane_count() // 16
+        builder = self._builder
+        tiling = self._tiling
+        at = builder.mul(step, _INT64(tiling.step))
+        size = tiling.step * _lane_count() // 16
         queries = builder.gep(tile, [builder.mul(at, _INT64(tiling.queries))])
         for half in range(0, tiling.step, size):
             sources = (vector_at(builder, queries, _INT64(each * tiling.step + half), size) for each in self._queries)
@@ -167,7 +177,8 @@ class _RunningSums:
 
     def totals(self) -> list[Any]:
         """Return a vector for each query, and then that of the squares."""
-        sums, lanes = [self._builder.load(slot) for slot in self._sums], _lane_count()
+        sums = [self._builder.load(slot) for slot in self._sums]
+        lanes = _lane_count()
         return [total for at in range(0, len(sums), lanes) for total in _totals(self._builder, sums[at : at + lanes])]
 
 
@@ -183,7 +194,8 @@ def block_scorer(dtype: DType, tiling: Tiling, with_squares: bool) -> Compiled:
     ) -> Any:
         def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
             x, rows, at, lead, pace, queries, tile, dots, squares = values_of(context, builder, signature, arguments)
-            width, steps = builder.extract_value(x.shape, 1), builder.extract_value(queries.shape, 1)
+            width = builder.extract_value(x.shape, 1)
+            steps = builder.extract_value(queries.shape, 1)
             whole_steps, rest = (divide(width, _INT64(tiling.step)) for divide in (builder.udiv, builder.urem))
             first_step = builder.mul(tile, builder.sub(steps, _INT64(tiling.extra_steps)))
             factors = builder.gep(
@@ -204,7 +216,8 @@ def block_scorer(dtype: DType, tiling: Tiling, with_squares: bool) -> Compiled:
             at_once = _lane_count() // 4  # The sums of more queries would not fit in the registers.
             with cgutils.for_range_slice(builder, *map(_INT64, (0, BLOCK_ROWS, _TILE_ROWS))) as (first, _):
                 place = builder.add(at, first)
-                current, coming = starts_of(place), starts_of(builder.add(place, lead))
+                current = starts_of(place)
+                coming = starts_of(builder.add(place, lead))
                 for query in range(0, tiling.queries, at_once):
                     some = range(tiling.queries)[query : query + at_once]
                     sums = _RunningSums(builder, dtype, tiling, some, with_squares and not query)

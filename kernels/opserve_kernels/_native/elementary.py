@@ -28,13 +28,20 @@ def exponential(dtype: DType, never_positive: bool = False) -> Compiled:
     2^n itself could overflow or vanish where the result does not, so it is applied as two factors. If x is
     `never_positive`, one of them can be a constant within the series.
     """
-    real, integer, limits = dtype.type, np.dtype(f"i{dtype.itemsize}").type, np.finfo(dtype)
-    to_bits, from_bits = reinterpret_as(np.dtype(integer)), reinterpret_as(dtype)
-    boost, degree = 64 * never_positive, 7 if dtype == FP32 else 13
+    real = dtype.type
+    integer = np.dtype(f"i{dtype.itemsize}").type
+    limits = np.finfo(dtype)
+    to_bits = reinterpret_as(np.dtype(integer))
+    from_bits = reinterpret_as(dtype)
+    boost = 64 * never_positive
+    degree = 7 if dtype == FP32 else 13
     series = polynomial(dtype, *(2.0**-boost / math.factorial(power) for power in range(degree, -1, -1)))
-    (ln2_high, ln2_low), log2_e = _split_ln2(dtype), real(1 / _LN2)
-    lowest, highest = real(math.log(limits.smallest_subnormal) - 1), real(math.log(limits.max) + 1)
-    digits, bias = limits.nmant, limits.maxexp - 1
+    ln2_high, ln2_low = _split_ln2(dtype)
+    log2_e = real(1 / _LN2)
+    lowest = real(math.log(limits.smallest_subnormal) - 1)
+    highest = real(math.log(limits.max) + 1)
+    digits = limits.nmant
+    bias = limits.maxexp - 1
     # Adding this rounds a number to a whole one, which then lies in the low bits as a float's exponent.
     shifter = real(1.5 * 2**digits + bias + boost)
 
@@ -43,7 +50,8 @@ def exponential(dtype: DType, never_positive: bool = False) -> Compiled:
         if not never_positive:
             x = highest if x > highest else x
         shifted = multiply_add(x, log2_e, shifter)
-        whole, exponent = shifted - shifter, to_bits(shifted)
+        whole = shifted - shifter
+        exponent = to_bits(shifted)
         power = series(multiply_add(whole, -ln2_low, multiply_add(whole, -ln2_high, x)))
         if never_positive:
             return power * from_bits(integer(exponent << digits))
@@ -56,17 +64,24 @@ def exponential(dtype: DType, never_positive: bool = False) -> Compiled:
 @cache
 def logarithm(dtype: DType) -> Compiled:
     """Return log as n * ln 2 + log(1 + f), where 1 + f is within a factor of sqrt(2) of 1, by the series of atanh."""
-    real, integer, limits = dtype.type, np.dtype(f"i{dtype.itemsize}").type, np.finfo(dtype)
-    to_bits, from_bits = reinterpret_as(np.dtype(integer)), reinterpret_as(dtype)
+    real = dtype.type
+    integer = np.dtype(f"i{dtype.itemsize}").type
+    limits = np.finfo(dtype)
+    to_bits = reinterpret_as(np.dtype(integer))
+    from_bits = reinterpret_as(dtype)
     series = polynomial(dtype, *(2 / (2 * k + 1) for k in range(4 if dtype == FP32 else 10, 0, -1)))
-    (ln2_high, ln2_low), digits, smallest = _split_ln2(dtype), limits.nmant, limits.smallest_normal
-    root_half, boost = real(math.sqrt(0.5)), real(2**digits)
+    ln2_high, ln2_low = _split_ln2(dtype)
+    digits = limits.nmant
+    smallest = limits.smallest_normal
+    root_half = real(math.sqrt(0.5))
+    boost = real(2**digits)
 
     def log(x: Any) -> Any:
         bits = to_bits(x * boost if x < smallest else x)
         n = integer(integer(bits - to_bits(root_half)) >> digits)
         f = from_bits(integer(bits - (n << digits))) - real(1)
-        whole, s = real(np.int32(n - digits if x < smallest else n)), f / (f + real(2))
+        whole = real(np.int32(n - digits if x < smallest else n))
+        s = f / (f + real(2))
         result = whole * ln2_high + (f - (s * (f - s * s * series(s * s)) - whole * ln2_low))
         special = real(-np.inf) if x == 0 else x if x > 0 else real(np.nan)
         return result if (x > 0) & (x < np.inf) else special

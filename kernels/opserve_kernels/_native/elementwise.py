@@ -13,14 +13,16 @@ from opserve_kernels._native.values import is_nonzero, loader
 
 def _as_triple(dtype: DType) -> Compiled:
     """Return a step that turns an element into an FP64 sort key: (rounded real part, remainder, imaginary part)."""
-    load, cast = loader(dtype), dtype.type
+    load = loader(dtype)
+    cast = dtype.type
     if dtype in COMPLEX:
         return inline_jit(lambda value: (np.float64(value.real), 0.0, np.float64(value.imag)))
     if dtype not in (INT64, UINT64):
         return inline_jit(lambda value: (np.float64(load(value)), 0.0, 0.0))
 
     def split_integer(value: Any) -> Any:
-        high, low = np.float64(value >> cast(32)) * 2.0**32, np.float64(np.uint32(value))
+        high = np.float64(value >> cast(32)) * 2.0**32
+        low = np.float64(np.uint32(value))
         nearest = high + low
         return nearest, low - (nearest - high), 0.0
 
@@ -30,12 +32,16 @@ def _as_triple(dtype: DType) -> Compiled:
 def comparison(compare: Callable[[Any, Any], Any], x_type: DType, y_type: DType) -> Compiled:
     common = exact_common_type(x_type, y_type)
     if common is not None:
-        load_x, load_y, cast = loader(x_type), loader(y_type), common.type
+        load_x = loader(x_type)
+        load_y = loader(y_type)
+        cast = common.type
         return inline_jit(lambda x, y, _: compare(cast(load_x(x)), cast(load_y(y))))
-    triple_x, triple_y = _as_triple(x_type), _as_triple(y_type)
+    triple_x = _as_triple(x_type)
+    triple_y = _as_triple(y_type)
 
     def compare_triples(x: Any, y: Any, _: Any) -> Any:
-        (a, a_rest, a_imag), (b, b_rest, b_imag) = triple_x(x), triple_y(y)
+        a, a_rest, a_imag = triple_x(x)
+        b, b_rest, b_imag = triple_y(y)
         # The first part that differs decides, unless an imaginary NaN makes the pair unordered.
         unordered = (a_imag != a_imag) | (b_imag != b_imag)
         if unordered | ((a == b) & (a_rest == b_rest)):
@@ -46,12 +52,14 @@ def comparison(compare: Callable[[Any, Any], Any], x_type: DType, y_type: DType)
 
 
 def _isclose(x_type: DType, y_type: DType) -> Compiled:
-    load_x, load_y = loader(x_type), loader(y_type)
+    load_x = loader(x_type)
+    load_y = loader(y_type)
     cast = np.complex128 if {x_type, y_type} & COMPLEX else np.float64
 
     def isclose(x: Any, y: Any, tolerance: Any) -> Any:
         rtol, atol, equal_nan = tolerance
-        a, b = cast(load_x(x)), cast(load_y(y))
+        a = cast(load_x(x))
+        b = cast(load_y(y))
         near = np.isfinite(a) & np.isfinite(b) & (abs(a - b) <= atol + rtol * abs(b))
         return near | (a == b) | ((equal_nan != 0) & (a != a) & (b != b))
 
@@ -59,7 +67,8 @@ def _isclose(x_type: DType, y_type: DType) -> Compiled:
 
 
 def logical(combine: Callable[[Any, Any], Any], x_type: DType, y_type: DType) -> Compiled:
-    x_true, y_true = is_nonzero(x_type), is_nonzero(y_type)
+    x_true = is_nonzero(x_type)
+    y_true = is_nonzero(y_type)
     return inline_jit(lambda x, y, _: combine(x_true(x), y_true(y)))
 
 

@@ -22,7 +22,8 @@ def _copy_loop() -> Loop:
 @specialised
 def _fill_loop(dtype: DType) -> Loop:
     def fill_range(target: Array, element: Array, start: int, stop: int) -> None:
-        run, value = target[start:stop], element[0]
+        run = target[start:stop]
+        value = element[0]
         for i in range(run.size):
             run[i] = value
 
@@ -34,7 +35,9 @@ def _range_loop(working: DType, dtype: DType) -> Loop:
     convert = converter(working, dtype)
 
     def fill_with_steps(out: Array, first_and_step: Array, start: int, stop: int) -> None:
-        run, first, step = out[start:stop], first_and_step[0], first_and_step[1]
+        run = out[start:stop]
+        first = first_and_step[0]
+        step = first_and_step[1]
         for i in range(run.size):
             run[i] = convert(first + (start + i) * step)
 

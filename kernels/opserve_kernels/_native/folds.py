@@ -65,7 +65,9 @@ def _wide(dtype: DType) -> DType:
 
 
 def _arithmetic(state: DType, identity: int, merge: Compiled, source: DType, result: DType) -> Fold:
-    load, store, cast = loader(source), storer(result), state.type
+    load = loader(source)
+    store = storer(result)
+    cast = state.type
     lift = inline_jit(lambda element: cast(load(element)))
     return Fold(state, cast(identity), lift, merge, inline_jit(lambda total, count: store(total)))
 
@@ -127,8 +129,11 @@ def _extreme(largest: bool, source: DType, result: DType) -> Fold:
     fold = Fold(keys, lowest, key, inline_jit(lambda a, b: max(a, b)), inline_jit(lambda best, count: element(best)))
     if source not in (FP16, BF16, FP32):
         return fold
-    signed, unsigned = keys.type, unsigned_like(keys).type
-    to_bits, from_bits, all_ones = reinterpret_as(keys), reinterpret_as(storage(source)), ~unsigned(0)
+    signed = keys.type
+    unsigned = unsigned_like(keys).type
+    to_bits = reinterpret_as(keys)
+    from_bits = reinterpret_as(storage(source))
+    all_ones = ~unsigned(0)
 
     # The result, even a NaN, is a minimum or maximum of the raw bits, which take half the instructions of a key.
     def note_extremes(extremes: Any, value: Any) -> Any:
@@ -183,7 +188,8 @@ def needs_wide_mean(name: str, dtype: DType) -> bool:
 
 @specialised
 def _divide_loop(dtype: DType) -> Loop:
-    cast, half = dtype.type, np.uint64(32)
+    cast = dtype.type
+    half = np.uint64(32)
 
     def divide_wide(out: Array, high_sums: Array, counts: Array, start: int, stop: int) -> None:
         for i in range(start, stop):

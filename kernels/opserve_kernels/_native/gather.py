@@ -22,20 +22,25 @@ _LOOKUP_COST = 16  # Finding a row takes about as long as copying this many byte
 def _gather_loop(index_type: DType, fixed_size: int) -> Loop:
     def gather_rows(x: Array, indices: Array, out: Array, tables_per_batch: int, start: int, stop: int) -> None:
         """Copy the picked rows. x is [tables, rows, bytes], indices [batches, picks], out [tables * picks, bytes]."""
-        rows, size = x.shape[1], fixed_size or x.shape[2]
+        rows = x.shape[1]
+        size = fixed_size or x.shape[2]
         table, pick = divmod(start, indices.shape[1])
         while start < stop:
-            source, targets = x[table], out[start:]
+            source = x[table]
+            targets = out[start:]
             picks = indices[table // tables_per_batch, pick : pick + stop - start]
             ahead = picks[_AHEAD if size > _CACHE_LINE else 4 * _AHEAD :]
             prefetched = ahead.size if source.size > _CACHED_BYTES else 0
             for i in range(prefetched):
                 prefetch_row(source[wrapped(ahead[i], rows)][:size])
                 copy_bytes(targets[i], source[wrapped(picks[i], rows)], size)
-            picks_left, targets = picks[prefetched:], targets[prefetched:]
+            picks_left = picks[prefetched:]
+            targets = targets[prefetched:]
             for i in range(picks_left.size):
                 copy_bytes(targets[i], source[wrapped(picks_left[i], rows)], size)
-            start, table, pick = start + picks.size, table + 1, 0
+            start = start + picks.size
+            table = table + 1
+            pick = 0
 
     return Loop(gather_rows, (reads(UINT8, 3), reads(index_type, 2), writes(UINT8, 2), INT))
 
@@ -43,7 +48,8 @@ def _gather_loop(index_type: DType, fixed_size: int) -> Loop:
 @specialised
 def _linear_loop(index_type: DType, depth: int) -> Loop:
     def to_rows(index: Array, sizes: Array, rows: Array, start: int, stop: int) -> None:
-        index, rows = index[start:stop], rows[start:stop]
+        index = index[start:stop]
+        rows = rows[start:stop]
         for i in range(rows.size):
             row = 0
             for axis in range(depth):
@@ -80,11 +86,10 @@ def gather(out: Array, x: Array, indices: Array, layout: tuple[int, int, int, in
         _gather_text(out, x, indices, layout)
         return
     batches, outer, rows, inner = layout
-    size, count = inner * x.itemsize, out.size // inner
-    tables, targets = (
-        x.ravel().view(UINT8).reshape(batches * outer, rows, size),
-        out.ravel().view(UINT8).reshape(count, size),
-    )
+    size = inner * x.itemsize
+    count = out.size // inner
+    tables = x.ravel().view(UINT8).reshape(batches * outer, rows, size)
+    targets = out.ravel().view(UINT8).reshape(count, size)
     nbytes = count * (2 * size + _LOOKUP_COST)
     loop = _gather_loop(indices.dtype, size if size in FIXED_SIZES else 0)
     parallel_for(loop, count, nbytes, tables, indices.reshape(batches, -1), targets, outer)
@@ -102,6 +107,7 @@ def _position_on_line(start_type: DType, index_type: DType) -> Compiled:
 
 
 def take_along_axis(out: Array, x: Array, indices: Array, axis: int) -> None:
-    (starts, pitch), positions = line_starts(x.shape, axis), empty(out.shape, INT64)
+    starts, pitch = line_starts(x.shape, axis)
+    positions = empty(out.shape, INT64)
     map_binary(_position_on_line, positions, starts, indices, (float(x.shape[axis]), float(pitch), 0.0))
     gather(out, x, positions, (1, 1, x.size, 1))

@@ -30,11 +30,13 @@ def groups_within(starts: Array, start: int, stop: int) -> Any:
     """Return the groups that begin in a range of work. Each member and each group is one unit, to even out skew."""
     first = end = 0
     for bound in (start, stop):
-        low, high = 0, starts.size - 1
+        low = 0
+        high = starts.size - 1
         while low < high:
             middle = (low + high) // 2
             low, high = (middle + 1, high) if starts[middle] + middle < bound else (low, middle)
-        first, end = end, low
+        first = end
+        end = low
     return range(first, end)
 
 
@@ -47,7 +49,8 @@ def _run_loop(dtype: DType) -> Loop:
         for target in range(ids[-1] + 1, starts.size if stop == ids.size - 1 else 0):
             starts[target] = ids.size
         for first in range(start, stop, _STRIP):
-            before, after = ids[first:], ids[first + 1 : min(first + _STRIP, stop) + 1]
+            before = ids[first:]
+            after = ids[first + 1 : min(first + _STRIP, stop) + 1]
             steps = 0
             for i in range(after.size):
                 steps |= after[i] - before[i]
@@ -92,7 +95,8 @@ def _by_sorting(ids: Array) -> Groups:
 
 
 def _by_counting(ids: Array, targets: int) -> Groups:
-    starts, order = zeroed((targets + 1,)), empty(ids.shape, INT64)
+    starts = zeroed((targets + 1,))
+    order = empty(ids.shape, INT64)
     parallel_for(_counting_sort_loop(ids.dtype), 1, 0, ids, starts, order)
     return Groups(ids.size, starts, order=order)
 
@@ -107,7 +111,8 @@ def with_groups(
     if targets > 8 * ids.size + 1024:
         use(_by_sorting(ids))
         return
-    starts, fell = empty((targets + 1,), INT64), zeroed((1,))
+    starts = empty((targets + 1,), INT64)
+    fell = zeroed((1,))
     parallel_for(_run_loop(ids.dtype), ids.size - 1, ids.nbytes, ids, starts, fell)
     if not fell[0]:
         use(Groups(ids.size, starts))

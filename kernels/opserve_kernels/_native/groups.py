@@ -19,7 +19,8 @@ _TILE = 2048
 def _group_loop(name: str, dtype: DType, result_type: DType, onto: bool, weighted: bool) -> Loop:
     state, identity, lift, merge, finish, *_ = fold_for(name, dtype, result_type)
     zero = storage(result_type).type(0)
-    new_tile, load = stack_array(state, _TILE), loader(dtype)
+    new_tile = stack_array(state, _TILE)
+    load = loader(dtype)
     if not weighted:
         term = inline_jit(lambda element, weights, member: lift(element))
     elif dtype == FP64:
@@ -33,14 +34,16 @@ def _group_loop(name: str, dtype: DType, result_type: DType, onto: bool, weighte
         states = new_tile()
         width = data.shape[1]
         for group in groups_within(starts, start, stop):
-            first, end = starts[group], starts[group + 1]
+            first = starts[group]
+            end = starts[group + 1]
             result = out[targets[group] if targets.size else group]
             if first == end:
                 for i in range(0 if onto else width):
                     result[i] = zero
                 continue
             if width == 1 and not (order.size or onto or weighted):
-                total, column = identity, data[first:end].flat
+                total = identity
+                column = data[first:end].flat
                 for member in range(end - first):
                     total = merge(total, lift(column[member]))
                 result[0] = finish(total, end - first)

@@ -61,10 +61,12 @@ def _opened(contents: bytes) -> Image.Image:
 
 def _tiff_tile_pixels(image: Any, what: str) -> int:
     """Check a TIFF file's tags. A tile is decoded whole, and may be larger than the picture."""
-    tags, names = image.tag_v2, ExifTags.Base
+    tags = image.tag_v2
+    names = ExifTags.Base
     if image.mode in ("I", "F") or (image.mode.startswith("I;") and tags[names.BitsPerSample] != (16,)):
         raise InvalidArgumentError(f"{what} has values of neither 8 nor 16 unsigned bits, so their range is unknown")
-    height, width = tags.get(names.TileLength, 0), tags.get(names.TileWidth, 0)
+    height = tags.get(names.TileLength, 0)
+    width = tags.get(names.TileWidth, 0)
     check_pixels(f"a tile of {what}", height, width)
     return int(height * width)
 
@@ -73,7 +75,9 @@ class ImageFile:
     """One file of a tensor, with its header checked."""
 
     def __init__(self, at: int, file: bytes) -> None:
-        self.name, self._at, self._file = f"x[{at}]", at, file
+        self.name = f"x[{at}]"
+        self._at = at
+        self._file = file
         with _blaming(at):
             contents = _contents(file)
             image = _opened(contents)
@@ -107,7 +111,8 @@ class ImageFile:
 
 
 def read_headers(x: Array) -> list[ImageFile]:
-    files, pixels = [], 0
+    files = []
+    pixels = 0
     for at, file in enumerate(x.flat):
         check_wanted()
         files.append(ImageFile(at, file))

@@ -50,7 +50,8 @@ def _plan_scaling(files: Sequence[ImageFile], box: tuple[int, int], fit: str, sh
     """Check and count what scaling the files will take, before any is decoded."""
     most_bytes = all_pixels = 0
     for file in files:
-        width, height = file.width, file.height
+        width = file.width
+        height = file.height
         sizes = [_scaled_size(*each, box, fit, shortest_edge) for each in ((width, height), (height, width))]
         wide, high = max(sizes, key=lambda size: size[0] * size[1])  # The file may say that it is to be turned.
         check_pixels(f"{file.name}, scaled for its crop,", high, wide)
@@ -87,7 +88,8 @@ def _nearest(old: int, new: int) -> Array:
 
 @np.errstate(all="ignore")
 def resize(out: Array, x: Array, resample: str) -> None:
-    (count, height, width, channels), (new_height, new_width) = x.shape, out.shape[1:3]
+    count, height, width, channels = x.shape
+    new_height, new_width = out.shape[1:3]
     if resample == "nearest":
         charge_memory(out.nbytes + 16 * (height + width + new_height + new_width))
         out[...] = x[:, _nearest(height, new_height)[:, None], _nearest(width, new_width)]

@@ -174,10 +174,8 @@ def flattened(typing: Any, matrix: Any) -> Any:
     row_type = matrix.copy(ndim=1)
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        whole, row = (
-            context.make_array(matrix)(context, builder, arguments[0]),
-            context.make_array(row_type)(context, builder),
-        )
+        whole = context.make_array(matrix)(context, builder, arguments[0])
+        row = context.make_array(row_type)(context, builder)
         step = whole.itemsize
         context.populate_array(row, data=whole.data, shape=[whole.nitems], strides=[step], itemsize=step, meminfo=None)
         return row._getvalue()

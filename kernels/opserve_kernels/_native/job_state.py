@@ -11,14 +11,24 @@ from numba.core import cgutils
 from opserve_kernels._native.intrinsics import define
 
 # These are the cells of JOB_STATE. Those that threads spin on have a cache line each.
-BUSY, UNCLAIMED, UNFINISHED, FUNCTION, ARGUMENTS, COUNT, PIECES, FAILED = 0, 8, 16, 24, 25, 26, 27, 28
-HELPERS, STOPPING, MAX_HELPERS = 32, 33, 255
+BUSY = 0
+UNCLAIMED = 8
+UNFINISHED = 16
+FUNCTION = 24
+ARGUMENTS = 25
+COUNT = 26
+PIECES = 27
+FAILED = 28
+HELPERS = 32
+STOPPING = 33
+MAX_HELPERS = 255
 ASLEEP, WAKE_LOCK = 40, 40 + MAX_HELPERS  # Each helper has a cell that says whether it sleeps, and one for its lock.
 JOB_STATE = np.zeros(WAKE_LOCK + MAX_HELPERS, np.int64)
 
 _SYMBOL = "opserve_job_state"  # Cached code finds the cells by name, since their address differs in each process.
 llvmlite.binding.add_symbol(_SYMBOL, JOB_STATE.ctypes.data)
-_WORD, _STATUS = ir.IntType(64), ir.IntType(32)
+_WORD = ir.IntType(64)
+_STATUS = ir.IntType(32)
 _PIECE = ir.FunctionType(_WORD, [_WORD] * 3)  # It takes packed arguments, start and stop, and says whether it failed.
 
 

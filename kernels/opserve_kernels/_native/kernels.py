@@ -25,7 +25,8 @@ def _binary(make_step: Callable[..., Any], operation: Callable[[Any, Any], Any])
 
 
 _CONNECTIVES = {"and": operator.and_, "or": operator.or_, "xor": operator.xor}
-_less_than, _less_equal = _binary(elementwise.comparison, operator.lt), _binary(elementwise.comparison, operator.le)
+_less_than = _binary(elementwise.comparison, operator.lt)
+_less_equal = _binary(elementwise.comparison, operator.le)
 
 KERNELS: dict[str, Callable[..., Any]] = {
     **{name: partial(reduce, name) for name in ("max", "min", "sum", "mean", "prod", "all", "any")},

@@ -47,7 +47,8 @@ def _probe(slots: Array, key: int, home: int) -> Any:
 def _find_loop() -> Loop:
     def find(slots: Array, secret: Array, all_keys: Array, all_rows: Array, start: int, stop: int) -> None:
         use_widest_vectors()
-        keys, rows = all_keys[start:stop], all_rows[start:stop]
+        keys = all_keys[start:stop]
+        rows = all_rows[start:stop]
         for i in range(keys.size):
             rows[i] = _home(keys[i], secret, len(slots))
         coming = rows[_AHEAD:]
@@ -109,7 +110,8 @@ class KeyIndex:
 
     def make_room(self, count: int, keys: Array) -> None:
         """Get ready to hold `count` keys. `keys` are those that it has now, by row."""
-        change, capacity = _change_loop(), _capacity_for(count)
+        change = _change_loop()
+        capacity = _capacity_for(count)
         if capacity > len(self._slots):
             self._slots = np.zeros((capacity, 2), INT64)  # The old slots go before these get their pages.
             change(self._slots, self._secret, keys.view(INT64), keys.view(INT64), _NUMBER)

@@ -54,7 +54,8 @@ def load_first(builder: Any, source: Any, elements: Any) -> Any:
 def as_floats(builder: Any, stored: Any, dtype: DType) -> Any:
     """Convert a vector of stored floats, INT8 or UINT8 elements to FP32."""
     count = stored.type.count
-    floats, words = ir.VectorType(ir.FloatType(), count), ir.VectorType(_INT32, count)
+    floats = ir.VectorType(ir.FloatType(), count)
+    words = ir.VectorType(_INT32, count)
     if dtype == FP32:
         return stored
     if dtype == FP64:
@@ -75,7 +76,8 @@ def as_floats(builder: Any, stored: Any, dtype: DType) -> Any:
 def as_stored(builder: Any, floats: Any, dtype: DType) -> Any:
     """Round a vector of FP32 to the nearest FP32, FP16 or BF16, as stored elements."""
     count = floats.type.count
-    words, halves = ir.VectorType(_INT32, count), ir.VectorType(ir.IntType(16), count)
+    words = ir.VectorType(_INT32, count)
+    halves = ir.VectorType(ir.IntType(16), count)
     if dtype != BF16:
         return (
             floats
@@ -95,7 +97,8 @@ def has_lanes(dtype: DType) -> bool:
 
 def lanes(dtype: DType, count: int) -> Lanes:
     """Return the steps for `count` sums of FP32, FP16 or BF16 elements. They do not check an array's length."""
-    sums, floats = _LanesType(count), ir.VectorType(ir.FloatType(), count)
+    sums = _LanesType(count)
+    floats = ir.VectorType(ir.FloatType(), count)
 
     def zeros(typing: Any) -> Any:
         return sums(), lambda context, builder, signature, arguments: floats([0.0] * count)
@@ -112,13 +115,12 @@ def lanes(dtype: DType, count: int) -> Lanes:
 
     def total(typing: Any, totals: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            vector, half = arguments[0], count // 2
+            vector = arguments[0]
+            half = count // 2
             while half:
                 picks = (ir.VectorType(_INT32, half)(list(range(first, first + half))) for first in (0, half))
-                vector, half = (
-                    builder.fadd(*(builder.shuffle_vector(vector, vector, each) for each in picks)),
-                    half // 2,
-                )
+                vector = builder.fadd(*(builder.shuffle_vector(vector, vector, each) for each in picks))
+                half = half // 2
             return builder.extract_element(vector, _INT32(0))
 
         return numba.float32(sums), emit

@@ -24,12 +24,14 @@ TernaryStep: TypeAlias = Callable[[DType, DType, DType], Compiled]  # It builds 
 SMALL = 4096  # NumPy handles so many elements in less time than a loop takes to start, and needs no compiling.
 _DECIDING_STRIP = 1 << 14  # A conjunction compares this many pairs between checks for an early exit.
 _STRIP_BYTES = 512
-_SHORT_ROW, _LONG_ROW = 64, 1024
+_SHORT_ROW = 64
+_LONG_ROW = 1024
 
 
 @specialised
 def _unary_loop(make_step: UnaryStep, x_type: DType, out_type: DType) -> Loop:
-    step, strip = make_step(x_type, out_type), _STRIP_BYTES // max(x_type.itemsize, out_type.itemsize)
+    step = make_step(x_type, out_type)
+    strip = _STRIP_BYTES // max(x_type.itemsize, out_type.itemsize)
 
     def map_elements(x: Array, out: Array, start: int, stop: int) -> None:
         use_widest_vectors()
@@ -51,7 +53,8 @@ def map_unary(make_step: UnaryStep, out: Array, x: Array) -> None:
 
 def _merged_axes(*shapes: Shape) -> list[list[int]]:
     """Return the axes of a broadcast, innermost first. Each is its size, and then the stride of each operand."""
-    shape, strides = reduce(broadcast, shapes), [1] * len(shapes)
+    shape = reduce(broadcast, shapes)
+    strides = [1] * len(shapes)
     axes: list[list[int]] = []
     for back in range(1, len(shape) + 1):
         if (size := shape[-back]) == 1:
@@ -74,7 +77,8 @@ def _walk(x_shape: Shape, y_shape: Shape) -> tuple[Array, int, int, int]:
     axes = _merged_axes(x_shape, y_shape)
     pairs = math.prod(axis[0] for axis in axes)
     if len(axes) == 2 and axes[0][1:] == [1, 1] and axes[0][0] < _SHORT_ROW and pairs >= 8 * _LONG_ROW:
-        repeats, (rows, x_moves_on, y_moves_on) = _LONG_ROW // axes[0][0], axes[1]
+        repeats = _LONG_ROW // axes[0][0]
+        rows, x_moves_on, y_moves_on = axes[1]
         axes = [[axes[0][0] * repeats, 1, 1], [-(-rows // repeats), x_moves_on * repeats, y_moves_on * repeats]]
         return np.array(axes, INT64), pairs, 1 if x_moves_on else repeats, 1 if y_moves_on else repeats
     return np.array(axes + [[1, 1, 1]] * (2 - len(axes)), INT64), pairs, 1, 1
@@ -93,18 +97,23 @@ def _binary_loop(make_step: BinaryStep, x_type: DType, y_type: DType, out_type: 
         return False
 
     def map_pairs(x: Array, y: Array, axes: Array, numbers: Any, out: Array, start: int, stop: int) -> None:
-        width, x_step, y_step = axes[0, 0], axes[0, 1], axes[0, 2]
+        width = axes[0, 0]
+        x_step = axes[0, 1]
+        y_step = axes[0, 2]
         while start < stop:
             rest, column = divmod(start, width)
             rows_left = axes[1, 0] - rest % axes[1, 0]
             x_row = y_row = 0
             for axis in range(1, len(axes)):
                 rest, coordinate = divmod(rest, axes[axis, 0])
-                x_row, y_row = x_row + coordinate * axes[axis, 1], y_row + coordinate * axes[axis, 2]
+                x_row = x_row + coordinate * axes[axis, 1]
+                y_row = y_row + coordinate * axes[axis, 2]
             while rows_left and start < stop:
                 count = min(width - column, stop - start, _DECIDING_STRIP if conjunction else width)
-                run, failures = out[0 if conjunction else start :], False
-                xs, ys = x[x_row + column * x_step :], y[y_row + column * y_step :]
+                run = out[0 if conjunction else start :]
+                failures = False
+                xs = x[x_row + column * x_step :]
+                ys = y[y_row + column * y_step :]
                 if x_step == y_step:
                     for i in range(count):
                         failures = emit(run, i, step(xs[i], ys[i], numbers), failures)
@@ -119,9 +128,13 @@ def _binary_loop(make_step: BinaryStep, x_type: DType, y_type: DType, out_type: 
                 if conjunction and (failures or not out[0]):
                     out[0] = False
                     return
-                start, column = start + count, column + count
+                start = start + count
+                column = column + count
                 if column == width:
-                    column, rows_left, x_row, y_row = 0, rows_left - 1, x_row + axes[1, 1], y_row + axes[1, 2]
+                    column = 0
+                    rows_left = rows_left - 1
+                    x_row = x_row + axes[1, 1]
+                    y_row = y_row + axes[1, 2]
 
     return Loop(
         map_pairs, (reads(x_type), reads(y_type), reads(INT64, 2), numba.types.UniTuple(FLOAT, 3), writes(out_type))
@@ -146,13 +159,12 @@ def map_binary(
     With `conjunction`, `out` is one BOOL that says whether the step holds for all pairs.
     """
     axes, pairs, x_repeats, y_repeats = _walk(x.shape, y.shape)
-    loop, nbytes = (
-        _binary_loop(make_step, x.dtype, y.dtype, out.dtype, conjunction),
-        pairs * max(x.itemsize, y.itemsize, out.itemsize),
-    )
+    loop = _binary_loop(make_step, x.dtype, y.dtype, out.dtype, conjunction)
+    nbytes = pairs * max(x.itemsize, y.itemsize, out.itemsize)
     if conjunction:
         out[...] = True
-    x, y = _repeated(x, x_repeats), _repeated(y, y_repeats)
+    x = _repeated(x, x_repeats)
+    y = _repeated(y, y_repeats)
     parallel_for(loop, pairs, nbytes, x, y, axes, numbers, stored(out).ravel())
 
 
@@ -170,15 +182,23 @@ def _ternary_loop(make_step: TernaryStep, x_type: DType, y_type: DType, z_type: 
     new_x_tile, new_y_tile, new_z_tile = (stack_array(storage(each), _LONG_ROW) for each in (x_type, y_type, z_type))
 
     def map_triples(x: Array, y: Array, z: Array, axes: Array, out: Array, start: int, stop: int) -> None:
-        x_tile, y_tile, z_tile = new_x_tile(), new_y_tile(), new_z_tile()
+        x_tile = new_x_tile()
+        y_tile = new_y_tile()
+        z_tile = new_z_tile()
         for i in range(min(stop - start, _LONG_ROW)):
             x_tile[i], y_tile[i], z_tile[i] = x[0], y[0], z[0]
         while start < stop:
-            rest, x_at, y_at, z_at = start, 0, 0, 0
+            rest = start
+            x_at = 0
+            y_at = 0
+            z_at = 0
             for axis in range(len(axes)):
                 rest, at = divmod(rest, axes[axis, 0])
-                x_at, y_at, z_at = x_at + at * axes[axis, 1], y_at + at * axes[axis, 2], z_at + at * axes[axis, 3]
-            count, run = min(axes[0, 0] - start % axes[0, 0], stop - start, _LONG_ROW), out[start:]
+                x_at = x_at + at * axes[axis, 1]
+                y_at = y_at + at * axes[axis, 2]
+                z_at = z_at + at * axes[axis, 3]
+            count = min(axes[0, 0] - start % axes[0, 0], stop - start, _LONG_ROW)
+            run = out[start:]
             xs = x[x_at:] if _moves(x, x_at, axes[0, 1], x_tile[:count]) else x_tile
             ys = y[y_at:] if _moves(y, y_at, axes[0, 2], y_tile[:count]) else y_tile
             zs = z[z_at:] if _moves(z, z_at, axes[0, 3], z_tile[:count]) else z_tile

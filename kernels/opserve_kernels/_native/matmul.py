@@ -11,7 +11,8 @@ from opserve_kernels._memory import charge_memory
 
 _MATMUL_BLOCK = 1 << 20
 # So many multiplications take under a second. Integers have no BLAS.
-_FLOAT_PRODUCTS_AT_ONCE, _INTEGER_PRODUCTS_AT_ONCE = 1 << 35, 1 << 27
+_FLOAT_PRODUCTS_AT_ONCE = 1 << 35
+_INTEGER_PRODUCTS_AT_ONCE = 1 << 27
 
 
 def _batch_slices(out: Array, x: Array, y: Array) -> Iterator[tuple[Array, Array, Array]]:
@@ -29,9 +30,11 @@ def _batch_slices(out: Array, x: Array, y: Array) -> Iterator[tuple[Array, Array
 def _matmul_converted(out: Array, x: Array, y: Array, dtype: DType, is_first: bool) -> None:
     """Convert a block at a time, since one operand may be a table that memory cannot hold twice."""
     rows, columns = (max(_MATMUL_BLOCK * size // each.size, 1) for each, size in ((x, x.shape[-2]), (y, y.shape[-1])))
-    rows, columns = min(rows, x.shape[-2]), min(columns, y.shape[-1])
+    rows = min(rows, x.shape[-2])
+    columns = min(columns, y.shape[-1])
     if is_first:  # No later slice is larger.
-        x_block, y_block = x.size // x.shape[-2] * rows, y.size // y.shape[-1] * columns
+        x_block = x.size // x.shape[-2] * rows
+        y_block = y.size // y.shape[-1] * columns
         charge_memory((x_block + 2 * y_block + math.prod(out.shape[:-2]) * rows * columns) * dtype.itemsize)
     for left in range(0, y.shape[-1], columns):
         block = y[..., left : left + columns].astype(dtype)
@@ -54,7 +57,8 @@ def _matmul_in_tiles(out: Array, x: Array, y: Array, most_products: int) -> None
 
 @np.errstate(all="ignore")
 def matmul(out: Array, x: Array, y: Array, transpose_y: bool) -> None:
-    dtype, products = working_type(out.dtype), out.size * x.shape[-1]
+    dtype = working_type(out.dtype)
+    products = out.size * x.shape[-1]
     if transpose_y:
         y = y.swapaxes(-1, -2)
     is_converted = not x.dtype == y.dtype == dtype
@@ -62,7 +66,8 @@ def matmul(out: Array, x: Array, y: Array, transpose_y: bool) -> None:
     if not is_converted and products <= most_products:
         np.matmul(x, y, out=out)
         return
-    x, y = x[None] if x.ndim == 1 else x, y[:, None] if y.ndim == 1 else y
+    x = x[None] if x.ndim == 1 else x
+    y = y[:, None] if y.ndim == 1 else y
     out = out.reshape(*np.broadcast_shapes(x.shape[:-2], y.shape[:-2]), x.shape[-2], y.shape[-1])
     x, y = (each[(None,) * (out.ndim - each.ndim)] for each in (x, y))
     for number, part in enumerate(_batch_slices(out, x, y)):

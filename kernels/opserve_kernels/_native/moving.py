@@ -24,16 +24,21 @@ def _tile_loop(dtype: DType) -> Loop:
         target: Array, source: Array, first: int, axes: Array, height: int, width: int, start: int, stop: int
     ) -> None:
         """Copy tiles of the first two axes. Each axis is its size, the target's stride and the source's stride."""
-        across, down = -(-axes[0, 0] // width), -(-axes[1, 0] // height)
-        to_step, from_step = axes[0, 1], axes[0, 2]
+        across = -(-axes[0, 0] // width)
+        down = -(-axes[1, 0] // height)
+        to_step = axes[0, 1]
+        from_step = axes[0, 2]
         for tile in range(start, stop):
             rest, left = divmod(tile, across)
             rest, top = divmod(rest, down)
-            left, top = left * width, top * height
-            to, at = left * to_step + top * axes[1, 1], first + left * from_step + top * axes[1, 2]
+            left = left * width
+            top = top * height
+            to = left * to_step + top * axes[1, 1]
+            at = first + left * from_step + top * axes[1, 2]
             for axis in range(2, len(axes)):
                 rest, coordinate = divmod(rest, axes[axis, 0])
-                to, at = to + coordinate * axes[axis, 1], at + coordinate * axes[axis, 2]
+                to = to + coordinate * axes[axis, 1]
+                at = at + coordinate * axes[axis, 2]
             count = min(width, axes[0, 0] - left)
             for _ in range(min(height, axes[1, 0] - top)):
                 if to_step == from_step == 1:
@@ -41,7 +46,8 @@ def _tile_loop(dtype: DType) -> Loop:
                 else:
                     for i in range(count):
                         target[np.uint64(to + i * to_step)] = source[np.uint64(at + i * from_step)]
-                to, at = to + axes[1, 1], at + axes[1, 2]
+                to = to + axes[1, 1]
+                at = at + axes[1, 2]
 
     return Loop(copy_tiles, (writes(dtype), reads(dtype), INT, reads(INT64, 2), INT, INT))
 

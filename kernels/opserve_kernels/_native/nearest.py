@@ -25,7 +25,8 @@ _MAX_QUERY_ELEMENTS = 1 << 20
 _HEAP_COST = 4096  # A row that enters a heap takes as long as a pass over this many bytes, beside its own.
 _LEAD_BYTES = 8192
 _INTEGER_UNIT = 32000  # A unit query is scaled to this length before it is rounded to INT16.
-_NO_LABELS, _NO_MASK = np.empty(0, INT64), np.empty(0, BOOL)
+_NO_LABELS = np.empty(0, INT64)
+_NO_MASK = np.empty(0, BOOL)
 
 
 def _part_count(rows: int, k: int) -> int:
@@ -58,7 +59,8 @@ def _prepare(queries: Array, metric: str, tiling: Tiling, error: float) -> tuple
     count, width = queries.shape
     squares = np.einsum("ij,ij->i", queries, queries)
     norms = np.sqrt(squares)
-    tiles, steps = -(-count // tiling.queries), -(-width // tiling.step) + tiling.extra_steps
+    tiles = -(-count // tiling.queries)
+    steps = -(-width // tiling.step) + tiling.extra_steps
     padded = np.zeros((tiles * tiling.queries, steps * tiling.step), tiling.query_type)
     if tiling.extra_steps:
         padded[:count, :width], unit = queries, norms
@@ -90,7 +92,8 @@ def _joined_masks(searches: Sequence[Search]) -> _Masks:
     counts = [search.query_count for search in searches]
     if len(searches) == 1 or not masks:
         return _Masks(masks[0] if masks else _NO_MASK, _NO_MASK[None], np.full(sum(counts), -1))
-    joined, is_masked = np.stack(masks), np.array([search.mask is not None for search in searches])
+    joined = np.stack(masks)
+    is_masked = np.array([search.mask is not None for search in searches])
     numbers = np.where(is_masked, is_masked.cumsum() - 1, -1).repeat(counts)
     return _Masks(np.asarray(joined.any(0)) if is_masked.all() else _NO_MASK, joined, numbers)
 
@@ -102,9 +105,11 @@ def _joined_queries(matrices: Sequence[Array]) -> Array:
 
 def _scan(search: Search, masks: _Masks, queries: Array, scores: Array, labels: Array) -> None:
     """Fill `scores` and `labels` for as many queries as one run of the loop takes."""
-    x, k = search.x, scores.shape[1]
+    x = search.x
+    k = scores.shape[1]
     tiling = tiling_for(x, queries)
-    error, queries = _error_of(tiling, x.shape[1]), queries.astype(FP64, order="C")
+    error = _error_of(tiling, x.shape[1])
+    queries = queries.astype(FP64, order="C")
     if search.metric == "cosine":
         _bring_into_range(queries)
     tiles, terms = _prepare(queries, search.metric, tiling, error)
@@ -135,11 +140,14 @@ def search_together(searches: Sequence[Search]) -> None:
     k = max(search.k for search in searches)
     matrices = [as_rows(search.queries, search.queries.ndim - 1) for search in searches]
     if len(searches) == 1:
-        queries, scores, labels = matrices[0], first.scores.reshape(-1, k), first.indices.reshape(-1, k).view(INT64)
+        queries = matrices[0]
+        scores = first.scores.reshape(-1, k)
+        labels = first.indices.reshape(-1, k).view(INT64)
     else:
         queries = _joined_queries(matrices)
         scores, labels = (empty((len(queries), k), dtype) for dtype in (first.scores.dtype, INT64))
-    masks, entries = _joined_masks(searches), k * _part_count(rows, k)
+    masks = _joined_masks(searches)
+    entries = k * _part_count(rows, k)
     most = max(min(loops.MAX_QUERIES, _MAX_HEAP_ENTRIES // entries, _MAX_QUERY_ELEMENTS // max(width, 1)), 1)
     charge_memory(min(most, len(queries)) * (16 * entries + 32 * width))
     for at in range(0, len(queries), most):

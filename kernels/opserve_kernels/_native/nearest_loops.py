@@ -18,7 +18,9 @@ from opserve_kernels._native.values import loader, ranking, storer
 MAX_QUERIES = 256
 MAX_LEAD = 128
 GAIN, NORM, LIMIT_SCALE, LIMIT_OFFSET = range(4)  # These are the columns of a query's `terms`.
-NO_RANK, LOWEST_RANK, TOP_RANK = -(2**63), 1 - 2**63, 2**63 - 1
+NO_RANK = -(2**63)
+LOWEST_RANK = 1 - 2**63
+TOP_RANK = 2**63 - 1
 TINY_SQUARES, HUGE_SQUARES = 1e-280, 1e280  # Beyond these, a vector is scaled by `RESCALING` for its cosine.
 RESCALING = 2.0**600
 _CHUNK = 2048
@@ -47,7 +49,8 @@ def _exact_scorer(dtype: DType) -> Compiled:
             return -total
         for i in range(row.size):
             value = np.float64(load(row[i]))
-            total, square = total + value * query[i], square + value * value
+            total = total + value * query[i]
+            square = square + value * value
         if may_leave_range and metric == COSINE and not TINY_SQUARES <= square <= HUGE_SQUARES:
             total, square = _rescaled_sums(row, query, RESCALING if square < 1 else 1 / RESCALING)
         return total / (np.sqrt(square) * query_norm) if metric == COSINE and total != 0 else total
@@ -81,9 +84,13 @@ def _list_rows(rows: Array, first: int, end: int, done: int, wanted: Array) -> A
 def scan_loop(dtype: DType, tiling: Tiling, score_type: DType) -> Loop:
     """Scores are ranked as they stand once rounded to `score_type`."""
     first_tile, later_tile = (block_scorer(dtype, tiling, with_squares) for with_squares in (True, False))
-    new_rows, new_block = stack_array(INT64, _CHUNK + MAX_LEAD), stack_array(FP32, BLOCK_ROWS)
-    new_dots, new_limits = stack_array(FP32, MAX_QUERIES * BLOCK_ROWS), stack_array(FP32, MAX_QUERIES)
-    exact_score, load, store = _exact_scorer(dtype), loader(score_type), storer(score_type)
+    new_rows = stack_array(INT64, _CHUNK + MAX_LEAD)
+    new_block = stack_array(FP32, BLOCK_ROWS)
+    new_dots = stack_array(FP32, MAX_QUERIES * BLOCK_ROWS)
+    new_limits = stack_array(FP32, MAX_QUERIES)
+    exact_score = _exact_scorer(dtype)
+    load = loader(score_type)
+    store = storer(score_type)
     _, rank_of, score_of = ranking(FP64, True)
     grain, least = (2.0**-7, 2.0**-24) if score_type.itemsize == 2 else (2.0**-21, 2.0**-149)
     has_more_tiles = tiling.queries > 1
@@ -110,13 +117,18 @@ def scan_loop(dtype: DType, tiling: Tiling, score_type: DType) -> Loop:
     ) -> None:
         """Keep a heap of each query's best rows in each part of x. The heaps are [parts, queries, k]."""
         use_widest_vectors()
-        rows, dots, limits = new_rows(), new_dots(), new_limits()
-        squares, scales, offsets = new_block(), new_block(), new_block()
+        rows = new_rows()
+        dots = new_dots()
+        limits = new_limits()
+        squares = new_block()
+        scales = new_block()
+        offsets = new_block()
         parts, count, k = all_ranks.shape
         for query in range(count):
             limits[query] = np.nan
         for part in range(start, stop):
-            first, end = len(x) * part // parts, len(x) * (part + 1) // parts
+            first = len(x) * part // parts
+            end = len(x) * (part + 1) // parts
             for done in range(0, end - first, _CHUNK):
                 listed = _list_rows(rows, first, end, done, wanted)
                 for at in range(0, listed, BLOCK_ROWS):
@@ -129,14 +141,16 @@ def scan_loop(dtype: DType, tiling: Tiling, score_type: DType) -> Loop:
                         gain = np.float32(terms[query, GAIN])
                         candidates = not_below(dots, query, gain, scales, offsets, limits[query]) & in_block
                         while candidates:
-                            row, candidates = rows[at + lowest_set_bit(candidates)], candidates & (candidates - 1)
+                            row = rows[at + lowest_set_bit(candidates)]
+                            candidates = candidates & (candidates - 1)
                             if mask_numbers[query] >= 0 and not masks[mask_numbers[query], row]:
                                 continue
                             exact = exact_score(metric, x[row], queries[query], terms[query, NORM])
                             score = np.float64(load(store(exact)))
                             rank = rank_of(score) if score == score else nan_rank
                             label = labels[row] ^ label_flip if labels.size else row
-                            ranks, kept = all_ranks[part, query], all_labels[part, query]
+                            ranks = all_ranks[part, query]
+                            kept = all_labels[part, query]
                             if rank > ranks[0] or (rank == ranks[0] and label < kept[0]):
                                 sift_down(ranks, kept, k, 0, rank, label)
                                 if ranks[0] > LOWEST_RANK:
@@ -158,10 +172,12 @@ def merge_loop(score_type: DType) -> Loop:
         """Join the parts' heaps of each query, and list the result, best first."""
         parts, _, k = all_ranks.shape
         for query in range(start, stop):
-            ranks, kept = all_ranks[0, query], all_labels[0, query]
+            ranks = all_ranks[0, query]
+            kept = all_labels[0, query]
             for part in range(1, parts):
                 for i in range(k):
-                    rank, label = all_ranks[part, query, i], all_labels[part, query, i]
+                    rank = all_ranks[part, query, i]
+                    label = all_labels[part, query, i]
                     if rank > ranks[0] or (rank == ranks[0] and label < kept[0]):
                         sift_down(ranks, kept, k, 0, rank, label)
             for size in range(k - 1, -1, -1):

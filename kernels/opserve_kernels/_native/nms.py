@@ -20,13 +20,22 @@ def _suppression_loop() -> Loop:
         """A box is x1, y1, x2, y2 and its class. `kept` has a row for each of those, so that its loop uses SIMD."""
         count = 0
         for at in range(len(boxes)):
-            x1, y1, x2, y2, kind = boxes[at, 0], boxes[at, 1], boxes[at, 2], boxes[at, 3], boxes[at, 4]
-            goes, first = count == kept.shape[1], 0
+            x1 = boxes[at, 0]
+            y1 = boxes[at, 1]
+            x2 = boxes[at, 2]
+            y2 = boxes[at, 3]
+            kind = boxes[at, 4]
+            goes = count == kept.shape[1]
+            first = 0
             while first < count and not goes:
-                lefts, tops, rights, bottoms = kept[0, first:], kept[1, first:], kept[2, first:], kept[3, first:]
+                lefts = kept[0, first:]
+                tops = kept[1, first:]
+                rights = kept[2, first:]
+                bottoms = kept[3, first:]
                 kinds = kept[4, first : min(first + _STRIP, count)]
                 for i in range(kinds.size):
-                    width, height = min(x2, rights[i]) - max(x1, lefts[i]), min(y2, bottoms[i]) - max(y1, tops[i])
+                    width = min(x2, rights[i]) - max(x1, lefts[i])
+                    height = min(y2, bottoms[i]) - max(y1, tops[i])
                     union = (x2 - x1) * (y2 - y1) + (rights[i] - lefts[i]) * (bottoms[i] - tops[i]) - width * height
                     goes |= (kinds[i] == kind) & (width > 0) & (height > 0) & (width * height / union > threshold)
                 first += _STRIP
@@ -65,7 +74,8 @@ def nms(
         raise TooLargeError(
             f"{len(order)} candidates times {most} boxes to keep is over {MAX_PAIRS}; set score_threshold or max_boxes"
         )
-    ranked, is_kept = np.zeros((len(order), 5)), empty(order.shape, BOOL)
+    ranked = np.zeros((len(order), 5))
+    is_kept = empty(order.shape, BOOL)
     ranked[:, :4] = boxes[order]
     if classes is not None:
         ranked[:, 4] = np.unique(classes[order].astype(working_type(classes.dtype)), return_inverse=True)[1]

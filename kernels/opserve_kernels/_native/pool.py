@@ -66,7 +66,9 @@ def _run_unclaimed(from_front: bool) -> Any:
             return ran
         if compare_and_swap(UNCLAIMED, unclaimed, unclaimed + _FRONT if from_front else unclaimed - 1):
             # The job cannot end, nor its cells change, until this piece is done.
-            piece, count, pieces = first if from_front else end - 1, read(COUNT), read(PIECES)
+            piece = first if from_front else end - 1
+            count = read(COUNT)
+            pieces = read(PIECES)
             if run_piece(read(FUNCTION), read(ARGUMENTS), count * piece // pieces, count * (piece + 1) // pieces):
                 write(FAILED, 1)
             left = read(UNFINISHED)
@@ -163,7 +165,8 @@ class _Pool:
     def grow(self, helpers: int) -> None:
         if len(self._threads) >= min(helpers, MAX_HELPERS):
             return
-        helper, self._stop_helpers = _helper(), _stopper()
+        helper = _helper()
+        self._stop_helpers = _stopper()
         with self._growing:
             for number in range(len(self._threads), min(helpers, MAX_HELPERS)):
                 JOB_STATE[WAKE_LOCK + number], JOB_STATE[HELPERS] = _new_lock(), number + 1

@@ -70,7 +70,9 @@ def _stages(name: str, source: DType, result: DType, shape: Shape, axes: Shape) 
             loop = column_loop(*options)
         elif streams and length >= _LONG_ROW:
             # Two blocks are folded together only up to the shorter one's length, so they are made nearly equal.
-            loop, block, tasks = twin_row_loop(name, source, result, last), -(-length // blocks), -(-tasks // 2)
+            loop = twin_row_loop(name, source, result, last)
+            block = -(-length // blocks)
+            tasks = -(-tasks // 2)
         else:
             loop = row_loop(*options, fixed_length(outer, length))
         state = None if last else storage(fold.state)

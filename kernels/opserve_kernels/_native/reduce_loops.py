@@ -8,7 +8,8 @@ from opserve_kernels._native.runs import run_folder, twin_folder
 from opserve_kernels._native.values import loader, unchanged
 
 _TILE_BYTES = 1 << 14  # The states of a tile of columns stay in the first-level cache while rows stream past.
-_SHORT_ROW, _MANY_ROWS = 16, 4096
+_SHORT_ROW = 16
+_MANY_ROWS = 4096
 _STREAMS = 8  # Reading this many distant rows at once updates the states less often and uses the memory better.
 _NARROW_STEPS = 16  # A sum of 128 rows fits its partial type.
 _SPAN = 256  # Rows narrower than this are read several at a time, to fill SIMD vectors.
@@ -48,7 +49,9 @@ def _few_terms(fold: Fold, source: DType) -> tuple[Compiled, Compiled, Compiled]
     """
     if fold.partial_sum is None:
         return fold.lift, inline_jit(fold.merge.py_func), unchanged  # type: ignore[attr-defined]
-    load, narrow, wide = loader(source), fold.partial_sum.type, fold.state.type
+    load = loader(source)
+    narrow = fold.partial_sum.type
+    wide = fold.state.type
     add = inline_jit(lambda a, b: narrow(a + b))
     return inline_jit(lambda element: narrow(load(element))), add, inline_jit(lambda few: wide(few))
 
@@ -56,7 +59,8 @@ def _few_terms(fold: Fold, source: DType) -> tuple[Compiled, Compiled, Compiled]
 @specialised
 def row_loop(name: str, source: DType, result: DType, first: bool, last: bool, length: int) -> Loop:
     fold, source, result = _stage(name, source, result, first, last)
-    fold_run, finish = run_folder(fold, source), fold.finish
+    fold_run = run_folder(fold, source)
+    finish = fold.finish
     lift, merge, widen = _few_terms(fold, source)
 
     def fold_rows(x: Array, out: Array, block: int, count: int, start: int, stop: int) -> None:
@@ -66,10 +70,12 @@ def row_loop(name: str, source: DType, result: DType, first: bool, last: bool, l
             out[row, part] = finish(fold_run(x[row, part * block : (part + 1) * block]), count)
             part += 1
             if part == blocks:
-                row, part = row + 1, 0
+                row = row + 1
+                part = 0
 
     def fold_short_rows(x: Array, out: Array, block: int, count: int, start: int, stop: int) -> None:
-        rows, targets = x[start:stop].flat, out[start:stop].flat
+        rows = x[start:stop].flat
+        targets = out[start:stop].flat
         for row in range(stop - start):
             state = lift(rows[row * length])
             for i in range(1, length):
@@ -83,7 +89,10 @@ def row_loop(name: str, source: DType, result: DType, first: bool, last: bool, l
 def twin_row_loop(name: str, source: DType, result: DType, last: bool) -> Loop:
     """Build the row loop for a tensor too large for the cache. Each task folds one block from each half of it."""
     fold, source, result = _stage(name, source, result, True, last)
-    fold_runs, lift, merge, finish = twin_folder(fold, source), fold.lift, fold.merge, fold.finish
+    fold_runs = twin_folder(fold, source)
+    lift = fold.lift
+    merge = fold.merge
+    finish = fold.finish
 
     def fold_twin_rows(x: Array, out: Array, block: int, count: int, start: int, stop: int) -> None:
         for task in range(start, stop):
@@ -105,17 +114,19 @@ def twin_row_loop(name: str, source: DType, result: DType, last: bool) -> Loop:
 @specialised
 def column_loop(name: str, source: DType, result: DType, first: bool, last: bool) -> Loop:
     fold, source, result = _stage(name, source, result, first, last)
-    identity, lift, merge, finish = fold.identity, fold.lift, fold.merge, fold.finish
+    identity = fold.identity
+    lift = fold.lift
+    merge = fold.merge
+    finish = fold.finish
     few, join, widen = _few_terms(fold, source)
-    width, regroups = tile_width(fold.state), name != "prod"
+    width = tile_width(fold.state)
+    regroups = name != "prod"
     # Types under 4 bytes are summed in their partial type for several steps. For FP32, that would lose a digit.
     narrow = fold.partial_sum is not None and source.itemsize < 4
     partial_type = fold.partial_sum if fold.partial_sum is not None and narrow else fold.state
-    new_states, new_partials, zero = (
-        stack_array(fold.state, width),
-        stack_array(partial_type, width),
-        partial_type.type(0),
-    )
+    new_states = stack_array(fold.state, width)
+    new_partials = stack_array(partial_type, width)
+    zero = partial_type.type(0)
     accumulate = join if narrow or fold.partial_sum is None else inline_jit(lambda total, few: total + widen(few))
 
     def fold_columns(x: Array, out: Array, block: int, count: int, start: int, stop: int) -> None:
@@ -127,20 +138,28 @@ def column_loop(name: str, source: DType, result: DType, first: bool, last: bool
             rest, tile = divmod(task, tiles)
             outer, part = divmod(rest, out.shape[1])
             left = tile * width
-            target, rows = out[outer, part, left : left + width], x[outer, part * block : (part + 1) * block]
+            target = out[outer, part, left : left + width]
+            rows = x[outer, part * block : (part + 1) * block]
             abreast = 1
             while regroups and 2 * abreast * inner <= _SPAN and 16 * _STREAMS * abreast <= len(rows):
                 abreast *= 2
-            span, steps = abreast * target.size, len(rows) // (_STREAMS * abreast) if regroups else 0
+            span = abreast * target.size
+            steps = len(rows) // (_STREAMS * abreast) if regroups else 0
             for i in range(span):
                 states[i] = identity
                 if narrow:
                     partials[i] = zero
-            elements, gap = flattened(rows), steps * abreast * inner
+            elements = flattened(rows)
+            gap = steps * abreast * inner
             for step in range(steps):
                 a = elements[step * abreast * inner + left :]
-                b, c, d, e = a[gap:], a[2 * gap :], a[3 * gap :], a[4 * gap :]
-                f, g, h = a[5 * gap :], a[6 * gap :], a[7 * gap :]
+                b = a[gap:]
+                c = a[2 * gap :]
+                d = a[3 * gap :]
+                e = a[4 * gap :]
+                f = a[5 * gap :]
+                g = a[6 * gap :]
+                h = a[7 * gap :]
                 for i in range(span):
                     upper = join(join(few(a[i]), few(b[i])), join(few(c[i]), few(d[i])))
                     lower = join(join(few(e[i]), few(f[i])), join(few(g[i]), few(h[i])))

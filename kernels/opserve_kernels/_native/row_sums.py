@@ -36,7 +36,8 @@ def _smaller(builder: Any, one: Any, other: Any) -> Any:
 
 def _vector_starts(builder: Any, most: int, size: Any) -> list[Any]:
     """Return the columns at which a tile's vectors start. The last ones overlap the others, to stay within the row."""
-    lanes, fewest = _lane_count(most), max((each for each in _TILE_WIDTHS if each < most), default=0)
+    lanes = _lane_count(most)
+    fewest = max((each for each in _TILE_WIDTHS if each < most), default=0)
     last = builder.sub(size, _INT64(lanes))
     return [_INT64(at) if at + lanes <= fewest else _smaller(builder, _INT64(at), last) for at in range(0, most, lanes)]
 
@@ -62,7 +63,8 @@ def _tile_storer(dtype: DType, most: int, mean: bool) -> Compiled:
 def _tile_summer(dtype: DType, most: int, weighted: bool, fetches: bool) -> Compiled:
     """Return a step that sums `size` columns, from `left` on, over the rows of some members, into `block`."""
     lanes = _lane_count(most)
-    floats, tile_bytes = ir.VectorType(ir.FloatType(), lanes), most * dtype.itemsize
+    floats = ir.VectorType(ir.FloatType(), lanes)
+    tile_bytes = most * dtype.itemsize
     ahead = _AHEAD_BYTES // max(tile_bytes, _CACHE_LINE)
 
     def sum_tile(
@@ -78,14 +80,16 @@ def _tile_summer(dtype: DType, most: int, weighted: bool, fetches: bool) -> Comp
                 place = _smaller(builder, builder.add(member, _INT64(distance)), builder.sub(order.nitems, _INT64(1)))
                 return row_start(builder.load(builder.gep(order.data, [place])))
 
-            width, columns = builder.extract_value(data.shape, 1), _vector_starts(builder, most, size)
+            width = builder.extract_value(data.shape, 1)
+            columns = _vector_starts(builder, most, size)
             sums = [cgutils.alloca_once_value(builder, floats(None)) for _ in columns]
             row = cgutils.alloca_once(builder, _INT64)
             with cgutils.for_range_slice(builder, first, end, _INT64(1)) as (member, _):
                 builder.store(member, row)
                 with builder.if_then(builder.icmp_signed("!=", order.nitems, _INT64(0))):
                     builder.store(builder.load(builder.gep(order.data, [member])), row)
-                start, coming = row_start(builder.load(row)), coming_row(member, ahead) if fetches else None
+                start = row_start(builder.load(row))
+                coming = coming_row(member, ahead) if fetches else None
                 if fetches and tile_bytes > 2 * _CACHE_LINE:  # A row's first line is the slowest, so it goes first.
                     emit_prefetch(builder, coming_row(member, 3 * ahead), _INT64(0))
                 if weighted:
@@ -111,23 +115,30 @@ def _tile_summer(dtype: DType, most: int, weighted: bool, fetches: bool) -> Comp
 @specialised
 def _sum_loop(dtype: DType, most: int, mean: bool, weighted: bool) -> Loop:
     sum_nearby, sum_distant = (_tile_summer(dtype, most, weighted, fetches) for fetches in (False, True))
-    new_block, new_total = stack_array(FP32, most), stack_array(FP64, most)
-    finish, store_tile = storer(dtype), _tile_storer(dtype, most, mean)
+    new_block = stack_array(FP32, most)
+    new_total = stack_array(FP64, most)
+    finish = storer(dtype)
+    store_tile = _tile_storer(dtype, most, mean)
 
     def sum_rows(
         data: Array, out: Array, starts: Array, targets: Array, order: Array, weights: Array, start: int, stop: int
     ) -> None:
         use_widest_vectors()
-        block, total = new_block(), new_total()
-        width, fetches = data.shape[1], order.size > 0 and data.nbytes > _CACHED_BYTES
+        block = new_block()
+        total = new_total()
+        width = data.shape[1]
+        fetches = order.size > 0 and data.nbytes > _CACHED_BYTES
         tiles = -(-width // most)
         size = -(-width // tiles)
         for group in groups_within(starts, start, stop):
-            first, end = starts[group], starts[group + 1]
-            result, divisor = out[targets[group] if targets.size else group], max(end - first, 1)
+            first = starts[group]
+            end = starts[group + 1]
+            result = out[targets[group] if targets.size else group]
+            divisor = max(end - first, 1)
             done = 0
             while done < width:
-                left, done = min(done, width - size), done + size
+                left = min(done, width - size)
+                done = done + size
                 for at in range(first, max(end, first + 1), _FP32_TERMS):
                     if fetches:
                         sum_distant(data, left, size, order, weights, at, min(at + _FP32_TERMS, end), block)

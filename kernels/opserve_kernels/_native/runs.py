@@ -21,15 +21,19 @@ def _sums_in_lanes(source: DType, twice: bool) -> Compiled:
     load = loader(source)
 
     def sum_runs(run: Array, twin: Array) -> Any:
-        total, twin_total, whole = 0.0, 0.0, run.size - run.size % _LANES
+        total = 0.0
+        twin_total = 0.0
+        whole = run.size - run.size % _LANES
         for first in range(0, whole, _LANE_STRIP):
             sums = twin_sums = zeros()
             for at in range(first, min(first + _LANE_STRIP, whole), _LANES):
                 sums = add(sums, run, at, np.float32(1))
                 twin_sums = add(twin_sums, twin, at, np.float32(1)) if twice else twin_sums
-            total, twin_total = total + total_of(sums), twin_total + total_of(twin_sums)
+            total = total + total_of(sums)
+            twin_total = twin_total + total_of(twin_sums)
         rest = twin_rest = np.float32(0)
-        tail, twin_tail = run[whole:], twin[whole:]
+        tail = run[whole:]
+        twin_tail = twin[whole:]
         for i in range(tail.size):
             rest += load(tail[i])
             twin_rest += load(twin_tail[i]) if twice else np.float32(0)
@@ -41,7 +45,9 @@ def _sums_in_lanes(source: DType, twice: bool) -> Compiled:
 def _scan_of(fold: Fold, source: DType) -> Scan:
     if fold.scan is not None:
         return fold.scan
-    lift, merge, widen = fold.lift, fold.merge, fold.state.type
+    lift = fold.lift
+    merge = fold.merge
+    widen = fold.state.type
     if fold.partial_sum is None or source.itemsize > 1:
         return Scan(fold.identity, inline_jit(lambda state, element: merge(state, lift(element))), unchanged)
     load, enough = loader(source), np.uint16 if source == BOOL else np.int32  # This type holds the sum of a whole run.
@@ -59,7 +65,8 @@ def twin_folder(fold: Fold, source: DType) -> Compiled:
     def fold_runs(run: Array, twin: Array) -> Any:
         state = twin_state = start
         for i in range(run.size):
-            state, twin_state = step(state, run[i]), step(twin_state, twin[i])
+            state = step(state, run[i])
+            twin_state = step(twin_state, twin[i])
         return end(state), end(twin_state)
 
     return inline_jit(fold_runs)
@@ -70,7 +77,8 @@ def run_folder(fold: Fold, source: DType) -> Compiled:
     if fold.partial_sum is FP32 and has_lanes(source):
         sum_runs = _sums_in_lanes(source, False)
         return inline_jit(lambda run: sum_runs(run, run)[0])
-    identity, (start, step, end) = fold.identity, _scan_of(fold, source)
+    identity = fold.identity
+    start, step, end = _scan_of(fold, source)
 
     @inline_jit
     def fold_run(run: Array) -> Any:

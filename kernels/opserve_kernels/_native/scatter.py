@@ -33,8 +33,10 @@ def _adder(fixed_width: int) -> Compiled:
 @specialised
 def _scatter_loop(adds: bool, dtype: DType, index_type: DType, fixed_width: int) -> Loop:
     replace = inline_jit(lambda target, update: copy_bytes(target, update, fixed_width or target.size))
-    apply, new_list = _adder(fixed_width) if adds else replace, stack_array(UINT64, _STRIP)
-    ahead, fixed_bytes = 4 * _AHEAD if fixed_width else _AHEAD, fixed_width * dtype.itemsize
+    apply = _adder(fixed_width) if adds else replace
+    new_list = stack_array(UINT64, _STRIP)
+    ahead = 4 * _AHEAD if fixed_width else _AHEAD
+    fixed_bytes = fixed_width * dtype.itemsize
 
     def scatter_rows(out: Array, rows: Array, updates: Array, low: int, high: int) -> None:
         """Apply the updates to rows in [low, high), which no other thread touches."""
@@ -43,9 +45,11 @@ def _scatter_loop(adds: bool, dtype: DType, index_type: DType, fixed_width: int)
             for i in range(rows.size):
                 apply(out[wrapped(rows[i], count)], updates[i])
             return
-        targets, sources = new_list(), new_list()
+        targets = new_list()
+        sources = new_list()
         for first in range(0, rows.size, _STRIP):
-            strip, found = rows[first : first + _STRIP], np.uint64(0)
+            strip = rows[first : first + _STRIP]
+            found = np.uint64(0)
             for i in range(strip.size):  # This loop has no branch, since one would be mispredicted half the time.
                 row = wrapped(strip[i], count)
                 targets[found], sources[found] = row, first + i
@@ -74,7 +78,8 @@ def _apply(adds: bool, table: Array, rows: Array, updates: Array) -> None:
 def _add(out: Array, index: Array, updates: Array) -> None:
     if not updates.size:
         return
-    table, updates = as_rows(out, index.shape[-1]), as_rows(updates, index.ndim - 1)
+    table = as_rows(out, index.shape[-1])
+    updates = as_rows(updates, index.ndim - 1)
     if out.dtype in HALVES:  # A row's updates must be summed in FP32 before the row is rounded.
         rows = linear_rows(index, out.shape)
         with_groups(rows, len(table), partial(fold_groups, "ordered_fp32_sum", table, updates, onto=True))
@@ -92,7 +97,8 @@ def scatter_nd_add(out: Array, x: Array, index: Array, updates: Array) -> None:
 def scatter_nd_update(out: Array, x: Array, index: Array, updates: Array) -> None:
     if out is not x:
         copy(out, x)
-    table, updates = as_rows(out, index.shape[-1]).view(UINT8), as_rows(updates, index.ndim - 1).view(UINT8)
+    table = as_rows(out, index.shape[-1]).view(UINT8)
+    updates = as_rows(updates, index.ndim - 1).view(UINT8)
     _apply(False, table, addressed_rows(index, out.shape), updates)
 
 

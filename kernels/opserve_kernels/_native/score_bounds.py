@@ -15,7 +15,8 @@ from opserve_kernels._native.lanes import broadcast, vector_at
 
 DOT, COSINE, L2 = range(3)
 _TINY = 1e-30  # A squared norm below this may have lost its digits to underflow.
-_INT64, _FLOATS = ir.IntType(64), ir.VectorType(ir.FloatType(), BLOCK_ROWS)
+_INT64 = ir.IntType(64)
+_FLOATS = ir.VectorType(ir.FloatType(), BLOCK_ROWS)
 
 
 def _all(number: float) -> Any:
@@ -29,7 +30,8 @@ def set_row_terms(typing: Any, metric: Any, error: Any, squares: Any, scales: An
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         metric, error, *arrays = values_of(context, builder, signature, arguments)
         source, *targets = (vector_at(builder, array.data, _INT64(0), BLOCK_ROWS) for array in arrays)
-        squares, errors = builder.load(source, align=4), broadcast(builder, error, BLOCK_ROWS)
+        squares = builder.load(source, align=4)
+        errors = broadcast(builder, error, BLOCK_ROWS)
         nan_if_infinite = builder.fsub(squares, squares)
 
         def root(values: Any) -> Any:
@@ -60,7 +62,8 @@ def not_below(typing: Any, dots: Any, query: Any, gain: Any, scales: Any, offset
         def block(array: Any, offset: Any) -> Any:
             return builder.load(vector_at(builder, array.data, offset, BLOCK_ROWS), align=4)
 
-        gains, limits = broadcast(builder, gain, BLOCK_ROWS), broadcast(builder, limit, BLOCK_ROWS)
+        gains = broadcast(builder, gain, BLOCK_ROWS)
+        limits = broadcast(builder, limit, BLOCK_ROWS)
         products = builder.fmul(block(dots, builder.mul(query, _INT64(BLOCK_ROWS))), gains)
         bounds = builder.fadd(builder.fmul(products, block(scales, _INT64(0))), block(offsets, _INT64(0)))
         bits = builder.bitcast(builder.fcmp_unordered(">=", bounds, limits), ir.IntType(BLOCK_ROWS))

@@ -23,19 +23,24 @@ _TILE = 2048
 @specialised
 def _row_loop(dtype: DType, largest: bool, length: int) -> Loop:
     fold = fold_for("max" if largest else "min", dtype, dtype)
-    top_of, key, lowest = run_folder(fold, dtype), fold.lift, fold.identity
-    strip, place = _STRIP_BYTES // dtype.itemsize, np.int16 if dtype.itemsize < 4 else np.int32
+    top_of = run_folder(fold, dtype)
+    key = fold.lift
+    lowest = fold.identity
+    strip = _STRIP_BYTES // dtype.itemsize
+    place = np.int16 if dtype.itemsize < 4 else np.int32
 
     def search_rows(x: Array, tops: Array, positions: Array, block: int, start: int, stop: int) -> None:
         row, part = divmod(start, tops.shape[1])
         for _ in range(start, stop):
             run = x[row, part * block : (part + 1) * block]
             # A vectorised pass finds the strip with the best key, and only that strip is searched for the position.
-            top, winner = lowest, 0
+            top = lowest
+            winner = 0
             for first in range(0, run.size, strip):
                 candidate = top_of(run[first : first + strip])
                 if candidate > top:
-                    top, winner = candidate, first
+                    top = candidate
+                    winner = first
             run = run[winner : winner + strip]
             offset = place(strip)
             for i in range(run.size):  # A vectorised scan of the whole strip is faster than a mispredicted exit.
@@ -43,12 +48,15 @@ def _row_loop(dtype: DType, largest: bool, length: int) -> Loop:
             tops[row, part], positions[row, part] = top, part * block + winner + offset
             part += 1
             if part == tops.shape[1]:
-                row, part = row + 1, 0
+                row = row + 1
+                part = 0
 
     def search_short_rows(x: Array, tops: Array, positions: Array, block: int, start: int, stop: int) -> None:
-        rows, targets = x[start:stop].flat, positions[start:stop].flat
+        rows = x[start:stop].flat
+        targets = positions[start:stop].flat
         for row in range(stop - start):
-            top, winner = key(rows[row * length]), np.int32(0)
+            top = key(rows[row * length])
+            winner = np.int32(0)
             for i in range(1, length):
                 candidate = key(rows[row * length + i])
                 top, winner = max(top, candidate), np.int32(i) if candidate > top else winner
@@ -64,22 +72,28 @@ def _row_loop(dtype: DType, largest: bool, length: int) -> Loop:
 def _column_loop(dtype: DType, largest: bool) -> Loop:
     keys, key, _ = ranking(dtype, largest)
     lowest = keys.type(np.iinfo(keys).min)
-    key_tile, row_tile = stack_array(keys, _TILE), stack_array(INT32, _TILE)
+    key_tile = stack_array(keys, _TILE)
+    row_tile = stack_array(INT32, _TILE)
 
     def search_columns(x: Array, tops: Array, positions: Array, block: int, start: int, stop: int) -> None:
-        best, best_rows = key_tile(), row_tile()
+        best = key_tile()
+        best_rows = row_tile()
         tiles = (x.shape[2] + _TILE - 1) // _TILE
         for task in range(start, stop):
             rest, tile = divmod(task, tiles)
             outer, part = divmod(rest, tops.shape[1])
-            left, right, first = tile * _TILE, (tile + 1) * _TILE, part * block
-            tile_tops, tile_positions = tops[outer, part, left:right], positions[outer, part, left:right]
+            left = tile * _TILE
+            right = (tile + 1) * _TILE
+            first = part * block
+            tile_tops = tops[outer, part, left:right]
+            tile_positions = positions[outer, part, left:right]
             for i in range(tile_tops.size):
                 best[i], best_rows[i] = lowest, 0
             for row in range(min(block, x.shape[1] - first)):
                 run = x[outer, first + row, left:right]
                 for i in range(run.size):
-                    candidate, top = key(run[i]), best[i]
+                    candidate = key(run[i])
+                    top = best[i]
                     # Row numbers only increase, so a maximum can replace a masked store, which is slow on many CPUs.
                     best_rows[i] = max(best_rows[i], np.int32(row) if candidate > top else np.int32(0))
                     best[i] = max(top, candidate)
@@ -95,7 +109,8 @@ def _plan(
 ) -> tuple[Compiled, Shape, Shape, DType, int, int]:
     """Return the loop, its source and target shapes, the key type, the block length and the number of tasks."""
     block = ROW_BLOCK if inner == 1 else 2 * column_block(inner, dtype.itemsize)
-    blocks, columns = -(-length // block), () if inner == 1 else (inner,)
+    blocks = -(-length // block)
+    columns = () if inner == 1 else (inner,)
     loop = _row_loop(dtype, largest, fixed_length(outer, length)) if inner == 1 else _column_loop(dtype, largest)
     tasks = outer * blocks * math.ceil(inner / _TILE)
     return loop, (outer, length, *columns), (outer, blocks, *columns), ranking(dtype, largest).dtype, block, tasks
@@ -117,7 +132,8 @@ def search(largest: bool, out: Array, x: Array, layout: tuple[int, int, int]) ->
         copy(out, positions)
         return
     loop, source_shape, shape, keys, block, tasks = _plan(x.dtype, largest, *layout)
-    tops, positions = empty(shape, keys), out.reshape(shape) if shape[1] == 1 else empty(shape, INT64)
+    tops = empty(shape, keys)
+    positions = out.reshape(shape) if shape[1] == 1 else empty(shape, INT64)
     parallel_for(loop, tasks, x.nbytes, stored(x).reshape(source_shape), tops, positions, block)
     if shape[1] > 1:  # The first block with the top key holds the answer.
         outer, _, inner = layout

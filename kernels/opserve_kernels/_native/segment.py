@@ -34,8 +34,11 @@ def _tally_loop(name: str, dtype: DType, id_type: DType) -> Loop:
     def tally(data: Array, ids: Array, tables: Array, counts: Array, start: int, stop: int) -> None:
         width = data.shape[1]
         for part in range(start, stop):
-            first, end = ids.size * part // len(tables), ids.size * (part + 1) // len(tables)
-            table, rows, part_ids = tables[part].flat, data[first:end].flat, ids[first:end]
+            first = ids.size * part // len(tables)
+            end = ids.size * (part + 1) // len(tables)
+            table = tables[part].flat
+            rows = data[first:end].flat
+            part_ids = ids[first:end]
             for i in range(tables[part].size):
                 table[i] = identity
             if counted:
@@ -60,7 +63,9 @@ def _total_loop(name: str, dtype: DType) -> Loop:
     zero = storage(dtype).type(0)  # Numba would unify a plain 0 with UINT64 as FP64.
 
     def total_tables(tables: Array, counts: Array, out: Array, start: int, stop: int) -> None:
-        totals, results, width = tables[0, start:stop].flat, out[start:stop].flat, out.shape[1]
+        totals = tables[0, start:stop].flat
+        results = out[start:stop].flat
+        width = out.shape[1]
         for part in range(1, len(tables)):
             states = tables[part, start:stop].flat
             for i in range((stop - start) * width):
@@ -116,7 +121,8 @@ def real_rows(tensor: Array, leading_axes: int) -> Array:
 
 
 def segment(name: str, out: Array, data: Array, segment_ids: Array) -> None:
-    out, data = real_rows(out, 1), real_rows(data, 1)
+    out = real_rows(out, 1)
+    data = real_rows(data, 1)
     if needs_wide_mean(name, data.dtype):
         charge_memory(2 * out.nbytes + 8 * segment_ids.size)
         counts = np.bincount(segment_ids, minlength=len(out)).repeat(out.shape[1])

@@ -19,7 +19,8 @@ from opserve_kernels._native.values import loader, ranking, storer
 
 _TILE = 1024
 _SHORT_LINE = 32  # Shorter lines cannot fill SIMD vectors, so they are turned into columns.
-_BLOCK, _STRIP = 4096, 256
+_BLOCK = 4096
+_STRIP = 256
 _PASSES = 4  # A line takes about as long as this many passes over its bytes.
 
 
@@ -36,8 +37,10 @@ class _Rescaling(NamedTuple):
 
 def _rescaling(name: str, dtype: DType) -> _Rescaling:
     working = working_type(dtype)
-    real, same = working.type, inline_jit(lambda value: value)
-    exp, log = exponential(working, never_positive=True), logarithm(FP64)
+    real = working.type
+    same = inline_jit(lambda value: value)
+    exp = exponential(working, never_positive=True)
+    log = logarithm(FP64)
     power = inline_jit(lambda value, shift: exp(value - shift))
     if name == "softmax":
         share = inline_jit(lambda value, term, shift, scale: term * real(scale))
@@ -66,21 +69,31 @@ def _rescaling(name: str, dtype: DType) -> _Rescaling:
 @specialised
 def _row_loop(name: str, dtype: DType) -> Loop:
     height, shift_of, term_of, scale_of, result_of, keeps_terms = _rescaling(name, dtype)
-    has_peak, height = height is not None, height or shift_of
-    load, store, (keys, key, value_of) = loader(dtype), storer(dtype), ranking(working_type(dtype), True)
-    lowest, add = keys.type(np.iinfo(keys).min + 1), inline_jit(lambda a, b: a + b, reassociate=True)
+    has_peak = height is not None
+    height = height or shift_of
+    load = loader(dtype)
+    store = storer(dtype)
+    keys, key, value_of = ranking(working_type(dtype), True)
+    lowest = keys.type(np.iinfo(keys).min + 1)
+    add = inline_jit(lambda a, b: a + b, reassociate=True)
     # Widening each term would halve the SIMD lanes, so a short strip of them is added up in their own type.
-    zero, strip = working_type(dtype).type(0), _BLOCK if dtype == FP64 else _STRIP
+    zero = working_type(dtype).type(0)
+    strip = _BLOCK if dtype == FP64 else _STRIP
 
     def rescale_rows(x: Array, out: Array, start: int, stop: int) -> None:
         use_widest_vectors()
         for row in range(start, stop):
-            line, results, top, total = x[row], out[row], lowest, 0.0
+            line = x[row]
+            results = out[row]
+            top = lowest
+            total = 0.0
             for i in range(line.size if has_peak else 0):
                 top = max(top, key(height(load(line[i]))))
             shift = shift_of(value_of(top))
             for first in range(0, line.size, strip):
-                run, kept, subtotal = line[first : first + strip], results[first:], zero
+                run = line[first : first + strip]
+                kept = results[first:]
+                subtotal = zero
                 prefetch_ahead(run, min(line.size, _BLOCK))
                 prefetch_ahead(kept[:strip], min(line.size, _BLOCK))
                 for i in range(run.size):
@@ -102,12 +115,18 @@ def _row_loop(name: str, dtype: DType) -> Loop:
 def _column_step(name: str, dtype: DType) -> Compiled:
     """Return a step that rescales up to `_TILE` neighbouring lines, which run down the rows of a flat array."""
     height, shift_of, term_of, scale_of, result_of, keeps_terms = _rescaling(name, dtype)
-    has_peak, height, load, store = height is not None, height or shift_of, loader(dtype), storer(dtype)
-    new_shifts, new_totals = stack_array(working_type(dtype), _TILE), stack_array(FP64, _TILE)
+    has_peak = height is not None
+    height = height or shift_of
+    load = loader(dtype)
+    store = storer(dtype)
+    new_shifts = stack_array(working_type(dtype), _TILE)
+    new_totals = stack_array(FP64, _TILE)
 
     def rescale_columns(x: Array, out: Array, rows: int, order: Array, pitch: int, count: int) -> None:
         """The rows are the first ones, unless `order` lists them."""
-        shifts, totals, subtotals = new_shifts(), new_totals(), new_totals()
+        shifts = new_shifts()
+        totals = new_totals()
+        subtotals = new_totals()
         for i in range(count):
             shifts[i], totals[i], subtotals[i] = -np.inf, 0, 0
         for row in range(rows if has_peak else 0):
@@ -119,7 +138,8 @@ def _column_step(name: str, dtype: DType) -> Compiled:
             shifts[i] = shift_of(shifts[i])
         for row in range(rows):
             at = np.uint64((order[row] if order.size else row) * pitch)
-            run, kept = x[at:], out[at:]
+            run = x[at:]
+            kept = out[at:]
             for i in range(count):
                 term = term_of(load(run[i]), shifts[i])
                 subtotals[i] += term
@@ -131,7 +151,8 @@ def _column_step(name: str, dtype: DType) -> Compiled:
             totals[i] = scale_of(totals[i] + subtotals[i])
         for row in range(rows):
             at = np.uint64((order[row] if order.size else row) * pitch)
-            run, results = x[at:], out[at:]
+            run = x[at:]
+            results = out[at:]
             for i in range(count):
                 value = load(run[i])
                 term = load(results[i]) if keeps_terms else term_of(value, shifts[i])
@@ -158,14 +179,18 @@ def _column_loop(name: str, dtype: DType) -> Loop:
 
 @specialised
 def _short_row_loop(name: str, dtype: DType) -> Loop:
-    rescale_columns, new_block = _column_step(name, dtype), stack_array(storage(dtype), _BLOCK)
+    rescale_columns = _column_step(name, dtype)
+    new_block = stack_array(storage(dtype), _BLOCK)
     width = _BLOCK // _SHORT_LINE
 
     def rescale_short_rows(x: Array, out: Array, none: Array, start: int, stop: int) -> None:
         use_widest_vectors()
-        columns, results, length = new_block(), new_block(), x.shape[1]
+        columns = new_block()
+        results = new_block()
+        length = x.shape[1]
         for block in range(start, stop):
-            rows, targets = x[block * width : (block + 1) * width], out[block * width :]
+            rows = x[block * width : (block + 1) * width]
+            targets = out[block * width :]
             for position in range(length):
                 for i in range(len(rows)):
                     columns[position * width + i] = rows[i, position]
@@ -178,8 +203,11 @@ def _short_row_loop(name: str, dtype: DType) -> Loop:
 
 
 def along_axis(name: str, out: Array, x: Array, layout: tuple[int, int, int]) -> None:
-    (outer, length, inner), dtype, nbytes = layout, x.dtype, _PASSES * x.nbytes
-    x, out = stored(x).reshape(outer, -1), stored(out).reshape(outer, -1)
+    outer, length, inner = layout
+    dtype = x.dtype
+    nbytes = _PASSES * x.nbytes
+    x = stored(x).reshape(outer, -1)
+    out = stored(out).reshape(outer, -1)
     if inner > 1:
         width = _TILE if outer * inner >= 8 * _TILE else _TILE // 8  # Narrow tiles give the threads enough to share.
         arguments = x.ravel(), out.ravel(), length, inner, width, IN_ORDER
@@ -197,7 +225,8 @@ def _segment_loop(dtype: DType) -> Loop:
     def rescale_groups(x: Array, out: Array, width: int, starts: Array, order: Array, start: int, stop: int) -> None:
         use_widest_vectors()
         for group in groups_within(starts, start, stop):
-            first, end = starts[group], starts[group + 1]
+            first = starts[group]
+            end = starts[group + 1]
             for left in range(0, width if end > first else 0, _TILE):
                 at = left if order.size else left + first * width
                 rescale_columns(x[at:], out[at:], end - first, order[first:end], width, min(_TILE, width - left))

@@ -12,7 +12,8 @@ from opserve_kernels._native.pool import parallel_for
 from opserve_kernels._native.values import ranking
 
 _STRIP = 64
-_MAX_PARTS, _MIN_PART = 8, 1 << 16
+_MAX_PARTS = 8
+_MIN_PART = 1 << 16
 
 
 @inline_jit
@@ -40,8 +41,10 @@ def _select_loop(dtype: DType, largest: bool) -> Loop:
         _, parts, k = values.shape
         for task in range(start, stop):
             row, part = divmod(task, parts)
-            first, end = x.shape[1] * part // parts, x.shape[1] * (part + 1) // parts
-            keys, positions = all_keys[row, part], all_positions[row, part]
+            first = x.shape[1] * part // parts
+            end = x.shape[1] * (part + 1) // parts
+            keys = all_keys[row, part]
+            positions = all_positions[row, part]
             for i in range(k - 1, -1, -1):
                 sift_down(keys, positions, k, i, key(x[row, first + i]), first + i)
             for at in range(first + k, end, _STRIP):
@@ -64,7 +67,8 @@ def _select_loop(dtype: DType, largest: bool) -> Loop:
 def _select(values: Array, positions: Array, x: Array, largest: bool) -> None:
     """Write the best k of each part of each row of x into `values` and `positions`, which are [rows, parts, k]."""
     keys = empty(values.shape, ranking(x.dtype, True).dtype)
-    tasks, nbytes = len(x) * values.shape[1], x.nbytes + 64 * values.size
+    tasks = len(x) * values.shape[1]
+    nbytes = x.nbytes + 64 * values.size
     parallel_for(_select_loop(x.dtype, largest), tasks, nbytes, stored(x), keys, positions, stored(values))
 
 
@@ -75,7 +79,8 @@ def _top_of_rows(values: Array, indices: Array, x: Array, largest: bool) -> None
         _select(values.reshape(rows, 1, k), indices.reshape(rows, 1, k), x, largest)
         return
     # There are too few rows to occupy the threads, so take the best of each part of a row, then the best of those.
-    finalists, positions = empty((rows, parts, k), x.dtype), empty((rows, parts, k), INT64)
+    finalists = empty((rows, parts, k), x.dtype)
+    positions = empty((rows, parts, k), INT64)
     places = empty((rows, 1, k), INT64)
     _select(finalists, positions, x, largest)
     _select(values.reshape(rows, 1, k), places, finalists.reshape(rows, -1), largest)

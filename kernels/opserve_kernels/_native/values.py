@@ -84,13 +84,15 @@ def _to_odd_fp32(value: Any) -> Any:
 @cache
 def reader(source: DType, target: DType) -> Compiled:
     """Return a step that turns a stored element into a number of the type in which `target` is computed."""
-    load, cast = loader(source), storage(working_type(target)).type
+    load = loader(source)
+    cast = storage(working_type(target)).type
     return inline_jit(lambda element: cast(load(element)))
 
 
 def converter(source: DType, target: DType) -> Compiled:
     """Return a step that turns a stored element of one real type into one of another, as NumPy's `astype` does."""
-    load, store = loader(source), storer(target)
+    load = loader(source)
+    store = storer(target)
     if target == BOOL:
         return is_nonzero(source)
     if (source, target) == (FP64, FP16):
@@ -118,7 +120,8 @@ class Ranking(NamedTuple):
 def ranking(dtype: DType, largest: bool) -> Ranking:
     """Return the ranking for a maximum or a minimum. In both, NaN gets the top key, and 0.0 and -0.0 share a key."""
     if dtype not in FLOATS:
-        integer, load = storage(dtype).type, loader(dtype)
+        integer = storage(dtype).type
+        load = loader(dtype)
         flip = integer(0) if largest else ~integer(0)
         return Ranking(
             UINT8 if dtype == BOOL else dtype,
@@ -126,8 +129,11 @@ def ranking(dtype: DType, largest: bool) -> Ranking:
             inline_jit(lambda key: integer(key ^ flip)),
         )
     keys = np.dtype(f"i{dtype.itemsize}")
-    signed, to_bits, from_bits = keys.type, reinterpret_as(keys), reinterpret_as(storage(dtype))
-    top, sign = signed(np.iinfo(keys).max), signed(np.iinfo(keys).min)
+    signed = keys.type
+    to_bits = reinterpret_as(keys)
+    from_bits = reinterpret_as(storage(dtype))
+    top = signed(np.iinfo(keys).max)
+    sign = signed(np.iinfo(keys).min)
     infinity = np.array(np.inf, dtype).view(keys)[()]
 
     def key(value: Any) -> Any:
