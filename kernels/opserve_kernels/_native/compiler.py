@@ -1,6 +1,7 @@
-"""A process that compiles loops for another, whose GIL a compile would otherwise hold for most of a second.
+"""Compiles loops in a child process, since a compile would hold the parent's GIL for most of a second.
 
-The two exchange pickles over a pair of pipes. They hold only this package's functions and datatypes, and machine code.
+The processes exchange pickles over pipes. The pickles hold only this package's functions and datatypes, and machine
+code.
 """
 
 import os
@@ -24,12 +25,12 @@ _LOWEST_PRIORITY = 19
 
 
 class CompilerProcess:
-    """It starts when it is needed, and also ends when its parent does."""
+    """A child process that compiles loops. It starts on demand, and ends when it is idle or its parent exits."""
 
     def __init__(self, cpu: Cpu | None = None, folder: Path | None = None, is_nice: bool = False) -> None:
         """Compile for `cpu` into `folder`, or by default for this machine into its cache.
 
-        One that `is_nice` takes only the processor time that nothing else wants.
+        With `is_nice`, the process runs at the lowest priority, so it uses only spare CPU time.
         """
         self._niceness = _LOWEST_PRIORITY if is_nice else 0
         self._is_compiling = False
@@ -41,7 +42,7 @@ class CompilerProcess:
         threading.Thread(target=self._serve, name="opserve-compiler", daemon=True).start()
 
     def submit(self, wanted: Specialisation) -> Future[bytes | None]:
-        """Return a future for a loop's code. That is None if the process could not give it."""
+        """Return a future for a loop's code. Its result is None if the process failed to compile the loop."""
         future: Future[bytes | None] = Future()
         future.set_running_or_notify_cancel()  # Others may be waiting for it too, so nobody can cancel it.
         self._requests.put((wanted, future))
@@ -53,7 +54,7 @@ class CompilerProcess:
 
     @property
     def backlog(self) -> int:
-        return self._requests.qsize() + self._is_compiling
+        return self._requests.qsize() + (1 if self._is_compiling else 0)
 
     def _serve(self) -> None:
         while True:
@@ -73,18 +74,22 @@ class CompilerProcess:
 
     def _cached_or_compiled(self, wanted: Specialisation) -> bytes | None:
         cpu = self._cpu or this_cpu()
-        if code := disk_cache.load(wanted.name, cpu, self._folders):
+        code = disk_cache.load(wanted.name, cpu, self._folders)
+        if code:
             return code
         try:
-            code = self._ask(wanted)
+            code = self._compile_in_child(wanted)
         except Exception:  # It could not start, or was killed, or the loop itself is wrong.
             self._stop()
             return None
-        self.unsaved += not disk_cache.save(wanted.name, cpu, self._folders, code)
+        if not disk_cache.save(wanted.name, cpu, self._folders, code):
+            self.unsaved += 1
         return code
 
-    def _ask(self, wanted: Specialisation) -> bytes:
-        process = self._process = self._process or self._start()
+    def _compile_in_child(self, wanted: Specialisation) -> bytes:
+        if self._process is None:
+            self._process = self._start()
+        process = self._process
         assert process.stdin
         assert process.stdout
         pickle.dump(wanted, process.stdin)
@@ -118,7 +123,9 @@ def _compile_for_parent() -> None:
     sys.stdout = sys.stderr
     while True:  # An EOFError ends this, when the parent has gone.
         wanted: Specialisation = pickle.load(sys.stdin.buffer)
-        pickle.dump((wanted.name, wanted.compile()[1]), replies)
+        name = wanted.name
+        _, code = wanted.compile()
+        pickle.dump((name, code), replies)
         replies.flush()
 
 

@@ -7,7 +7,7 @@ from numba.core.registry import cpu_target
 
 
 class Cpu(NamedTuple):
-    """A target, in LLVM's words."""
+    """A compilation target, as LLVM describes it."""
 
     triple: str
     name: str
@@ -32,7 +32,9 @@ def this_cpu() -> Cpu:
 def portable_cpus() -> list[Cpu]:
     """Return the standard levels of this machine's architecture, best first."""
     triple = this_cpu().triple
-    return [Cpu(triple, "x86-64-v4", _V4), Cpu(triple, "x86-64-v3", _V3)] if triple.startswith("x86_64") else []
+    if not triple.startswith("x86_64"):
+        return []
+    return [Cpu(triple, "x86-64-v4", _V4), Cpu(triple, "x86-64-v3", _V3)]
 
 
 def portable_cpus_for(cpu: Cpu) -> list[Cpu]:

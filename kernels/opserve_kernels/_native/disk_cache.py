@@ -18,7 +18,7 @@ from opserve_kernels._code_files import cache_folders, read_code, write_code
 from opserve_kernels._native.cpus import Cpu, portable_cpus_for, this_cpu
 
 _PACKAGE = Path(__file__).parents[1]
-# They are read at import, so that a process whose files change under it never saves old code under a new digest.
+# The sources are read at import, so that old code is never saved under a new digest if the files change later.
 _SOURCES = {
     ".".join(path.relative_to(_PACKAGE.parent).with_suffix("").parts): path.read_bytes()
     for path in _PACKAGE.rglob("*.py")
@@ -32,7 +32,8 @@ def _imported_names(tree: ast.Module, package: str) -> Iterator[str]:
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             base = resolve_name("." * node.level + (node.module or ""), package)
-            yield from (base, *(f"{base}.{alias.name}" for alias in node.names))
+            yield base
+            yield from (f"{base}.{alias.name}" for alias in node.names)
 
 
 @cache
@@ -47,7 +48,8 @@ def build_digest(module: str) -> bytes:
     sources: dict[str, bytes] = {}
     waiting = [module]
     while waiting:
-        if (name := waiting.pop()) not in sources:
+        name = waiting.pop()
+        if name not in sources:
             sources[name] = _SOURCES[name]
             waiting += _imports_of(name)
     settings = (sys.implementation.cache_tag, numba.config.BOUNDSCHECK, numba.__version__, np.__version__)
@@ -55,7 +57,8 @@ def build_digest(module: str) -> bytes:
 
 
 def _file_name(name: str, cpu: Cpu) -> str:
-    return f"{name}.{hashlib.sha256(repr(tuple(cpu)).encode()).hexdigest()[:12]}.nbc"
+    cpu_digest = hashlib.sha256(repr(tuple(cpu)).encode()).hexdigest()
+    return f"{name}.{cpu_digest[:12]}.nbc"
 
 
 def load(name: str, cpu: Cpu, folders: Iterable[Path]) -> bytes | None:
@@ -64,8 +67,14 @@ def load(name: str, cpu: Cpu, folders: Iterable[Path]) -> bytes | None:
 
 def load_best(name: str) -> bytes | None:
     """Return the code that was compiled for this very CPU, or else portable code that it can run."""
-    portable = (load(name, cpu, [PORTABLE_FOLDER]) for cpu in portable_cpus_for(this_cpu()))
-    return load(name, this_cpu(), cache_folders()) or next(filter(None, portable), None)
+    code = load(name, this_cpu(), cache_folders())
+    if code:
+        return code
+    for cpu in portable_cpus_for(this_cpu()):
+        code = load(name, cpu, [PORTABLE_FOLDER])
+        if code:
+            return code
+    return None
 
 
 def save(name: str, cpu: Cpu, folders: Iterable[Path], code: bytes) -> bool:

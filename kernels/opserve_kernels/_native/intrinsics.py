@@ -18,6 +18,7 @@ _INT32 = ir.IntType(32)
 
 
 def define(typing: Callable[..., Any]) -> Compiled:
+    """Apply Numba's `intrinsic` decorator, with a result type that mypy can check."""
     compiled: Compiled = intrinsic(typing)
     return compiled
 
@@ -121,7 +122,8 @@ def stack_array(dtype: DType, count: int) -> Compiled:
             memory = cgutils.alloca_once(builder, context.get_data_type(array_type.dtype), size=count)
             memory.align = 64
             array = context.make_array(array_type)(context, builder)
-            size, step = (context.get_constant(numba.intp, number) for number in (count, dtype.itemsize))
+            size = context.get_constant(numba.intp, count)
+            step = context.get_constant(numba.intp, dtype.itemsize)
             context.populate_array(array, data=memory, shape=[size], strides=[step], itemsize=step, meminfo=None)
             return array._getvalue()
 
@@ -139,8 +141,9 @@ def copy_bytes(typing: Any, target: Any, source: Any, count: Any) -> Any:
     """Copy bytes between two arrays with `memcpy`. A constant count compiles to a few moves."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        addresses = (address(context, builder, *pair) for pair in zip((target, source), arguments, strict=False))
-        cgutils.raw_memcpy(builder, *addresses, arguments[2], 1)
+        target_address = address(context, builder, target, arguments[0])
+        source_address = address(context, builder, source, arguments[1])
+        cgutils.raw_memcpy(builder, target_address, source_address, arguments[2], 1)
 
     return numba.void(target, source, numba.int64), emit
 

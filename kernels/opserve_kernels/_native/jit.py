@@ -32,7 +32,7 @@ _STORAGE = {BOOL: UINT8, **dict.fromkeys(HALVES, INT16)}
 
 
 def storage(dtype: DType) -> DType:
-    """Return the type that loops see. Numba has no 16-bit floats, so those travel as their bits."""
+    """Return the type that loops see. Numba has no 16-bit floats, so loops see those as their bits."""
     return _STORAGE.get(dtype, dtype)
 
 
@@ -66,10 +66,10 @@ class Loop(NamedTuple):
     takes_range: bool = True  # Only the thread pool's own functions have no `start` and `stop`.
 
 
-def _spelling(option: Hashable) -> object:
+def _cache_key(option: Hashable) -> object:
     """Describe a loop's option in a way that is the same in every process, and changes when its code does."""
     if isinstance(option, partial):
-        return [_spelling(each) for each in (option.func, *option.args)]
+        return [_cache_key(each) for each in (option.func, *option.args)]
     if inspect.isfunction(option):
         assert "<" not in option.__qualname__, "a lambda or a nested function has no name to be cached under"
         return option.__qualname__, build_digest(option.__module__)
@@ -99,15 +99,17 @@ class Specialisation(NamedTuple):
 
     @property
     def name(self) -> str:
-        identity = build_digest(self.module) + repr([*map(_spelling, self.options)]).encode()
-        return f"{self.factory.strip('_')}_{hashlib.sha256(identity + self.module.encode()).hexdigest()[:20]}"
+        identity = build_digest(self.module) + repr([*map(_cache_key, self.options)]).encode()
+        digest = hashlib.sha256(identity + self.module.encode()).hexdigest()
+        return f"{self.factory.strip('_')}_{digest[:20]}"
 
     def compile(self, code: bytes = b"") -> tuple[Compiled, bytes]:
         """Return the loop and its code. If the code is given, it is only loaded."""
         loop: Loop = inspect.unwrap(getattr(import_module(self.module), self.factory))(*self.options)
         loop.function.__qualname__ = self.name
         dispatcher = numba.njit(nogil=True, **_OPTIONS)(loop.function)
-        dispatcher._cache = holder = _CodeHolder(code)
+        holder = _CodeHolder(code)
+        dispatcher._cache = holder
         dispatcher.compile((*loop.argument_types, INT, INT) if loop.takes_range else loop.argument_types)
         dispatcher.disable_compile()
         return dispatcher, holder.code

@@ -22,7 +22,8 @@ FAILED = 28
 HELPERS = 32
 STOPPING = 33
 MAX_HELPERS = 255
-ASLEEP, WAKE_LOCK = 40, 40 + MAX_HELPERS  # Each helper has a cell that says whether it sleeps, and one for its lock.
+ASLEEP = 40  # From here on, each helper thread has a cell that says whether it is asleep.
+WAKE_LOCK = ASLEEP + MAX_HELPERS  # From here on, each has a cell for the lock that it sleeps on.
 JOB_STATE = np.zeros(WAKE_LOCK + MAX_HELPERS, np.int64)
 
 _SYMBOL = "opserve_job_state"  # Cached code finds the cells by name, since their address differs in each process.
@@ -33,7 +34,9 @@ _PIECE = ir.FunctionType(_WORD, [_WORD] * 3)  # It takes packed arguments, start
 
 
 def _cell(builder: Any, index: Any) -> Any:
-    cells = builder.module.globals.get(_SYMBOL) or ir.GlobalVariable(builder.module, _WORD, _SYMBOL)
+    cells = builder.module.globals.get(_SYMBOL)
+    if cells is None:
+        cells = ir.GlobalVariable(builder.module, _WORD, _SYMBOL)
     return builder.gep(cells, [index])
 
 

@@ -1,6 +1,7 @@
 """The one bounded pool of threads that large inputs are split across.
 
-One caller at a time has its help. Any other runs alone meanwhile, which keeps the cores just as busy.
+The pool's threads, the helpers, work for one caller at a time. Meanwhile any other caller runs its loop on its own
+thread, which keeps the cores just as busy.
 """
 
 import atexit
@@ -42,7 +43,7 @@ from opserve_kernels._native.job_state import (
 
 PIECE_BYTES = 1 << 17  # Below this, sharing costs more than it saves.
 _PIECES_PER_THREAD = 8
-_SPINS = 4096  # An idle thread looks for work this often, about 0.1 ms, before it sleeps. Waking it is slow.
+_SPINS = 4096  # An idle thread polls this many times, for about 0.1 ms, before it sleeps. Waking it is slow.
 _SPINS_PER_YIELD = 256
 _new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
 _FRONT = 1 << 32  # UNCLAIMED holds a range of pieces, as first * _FRONT + end.
@@ -92,8 +93,10 @@ def _dispatcher() -> Loop:
             if run_piece(function, arguments, 0, count):
                 raise RuntimeError
             return
-        for cell, value in ((FUNCTION, function), (ARGUMENTS, arguments), (COUNT, count), (PIECES, pieces)):
-            write(cell, value)
+        write(FUNCTION, function)
+        write(ARGUMENTS, arguments)
+        write(COUNT, count)
+        write(PIECES, pieces)
         write(FAILED, 0)
         write(UNFINISHED, pieces)
         compare_and_swap(UNCLAIMED, read(UNCLAIMED), pieces)  # Unlike a write, this is seen before the next read.
@@ -136,7 +139,7 @@ def _helper() -> Loop:
                 spins = 0 if _run_unclaimed(False) else spins + 1
                 _wait(spins)
             compare_and_swap(ASLEEP + me, 0, 1)
-            # A job that was posted just before that found this thread awake, and rang no alarm.
+            # Check again, since a job posted just before that line saw this thread awake and did not wake it.
             first, end = divmod(read(UNCLAIMED), _FRONT)
             if not ((first < end or read(STOPPING)) and compare_and_swap(ASLEEP + me, 1, 0)):
                 acquire(read(WAKE_LOCK + me))
@@ -169,7 +172,8 @@ class _Pool:
         self._stop_helpers = _stopper()
         with self._growing:
             for number in range(len(self._threads), min(helpers, MAX_HELPERS)):
-                JOB_STATE[WAKE_LOCK + number], JOB_STATE[HELPERS] = _new_lock(), number + 1
+                JOB_STATE[WAKE_LOCK + number] = _new_lock()
+                JOB_STATE[HELPERS] = number + 1
                 thread = threading.Thread(target=helper, args=[number], name="opserve-kernel", daemon=True)
                 thread.start()
                 self._threads.append(thread)
@@ -192,11 +196,13 @@ def parallel_for(
 ) -> None:
     """Call `loop(*arguments, start, stop)` on ranges that cover `range(count)` once, on several threads if that pays.
 
-    `nbytes` is how much memory the whole loop touches. The cuts depend on the thread count, so no result may.
+    `nbytes` is how much memory the whole loop touches. The ranges depend on the thread count, so the loop's results
+    must not depend on the ranges.
     """
     if nbytes >= 2 * PIECE_BYTES:
         threads = thread_count()
-        if threads > 1 and (pieces := min(count, nbytes // PIECE_BYTES, threads * per_thread)) > 1:
+        pieces = min(count, nbytes // PIECE_BYTES, threads * per_thread)
+        if threads > 1 and pieces > 1:
             _pool.grow(min(threads, pieces) - 1)
             _in_pieces(loop)(arguments, count, pieces)
             return
