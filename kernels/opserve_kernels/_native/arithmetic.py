@@ -1,4 +1,4 @@
-"""The elementwise glue ops. Where an answer is exact, NumPy gives it for small tensors and for complex ones."""
+"""Elementwise arithmetic, `cast` and `where`. Ops with exact results use NumPy for small and for complex tensors."""
 
 import operator
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from opserve_kernels._native.jit import Compiled, inline_jit
 from opserve_kernels._native.maps import SMALL, map_binary, map_ternary, map_unary
 from opserve_kernels._native.values import is_nonzero, loader, reader, storer
 
-_quietly = np.errstate(all="ignore")  # NaN and infinity are results here, not faults.
+_ignore_float_errors = np.errstate(all="ignore")  # NaN and infinity are results here, not faults.
 
 
 @inline_jit
@@ -29,7 +29,7 @@ def _smaller(a: Any, b: Any) -> Any:
     return a if (a < b) | (a != a) else b
 
 
-# Those with None always go to NumPy: a loop of ours could only call the C library for one element at a time.
+# Ops that map to None always use NumPy, since a compiled loop could only call the C library one element at a time.
 BINARY: dict[str, Callable[[Any, Any], Any] | None] = {
     "add": operator.add,
     "subtract": operator.sub,
@@ -37,7 +37,9 @@ BINARY: dict[str, Callable[[Any, Any], Any] | None] = {
     "divide": operator.truediv,
     "maximum": _larger,
     "minimum": _smaller,
-    **dict.fromkeys(("pow", "remainder", "floor_divide")),
+    "pow": None,
+    "remainder": None,
+    "floor_divide": None,
 }
 
 
@@ -46,6 +48,7 @@ def _is_for_numpy(out: Array, x: Array) -> bool:
 
 
 def _result_of(*dtypes: DType) -> DType:
+    """Return the one of `dtypes` that all the others are promoted to."""
     return next(each for each in dtypes if all(mixed_type(each, other) in {each} for other in dtypes))
 
 
@@ -67,7 +70,8 @@ def binary(name: str, out: Array, x: Array, y: Array) -> None:
         getattr(np, name)(x, y, out=out, dtype=working_type(out.dtype), casting="unsafe")
     if name == "pow" and y.dtype in FLOATS:
         charge_memory(y.size)
-        if (halves := y == 0.5).any():  # NumPy may take a square root instead, which is NaN for -inf.
+        halves = y == 0.5
+        if halves.any():  # NumPy may take a square root instead, which is NaN for -inf.
             charge_memory(2 * out.size)
             np.copyto(out, np.inf, "unsafe", where=(x == -np.inf) & halves)
 
@@ -77,7 +81,9 @@ _BINARY_STEPS = {name: partial(_binary_step, name) for name in BINARY}
 
 def _clip_step(x_type: DType, low_type: DType, high_type: DType) -> Compiled:
     dtype = _result_of(x_type, low_type, high_type)
-    read_x, read_low, read_high = (reader(each, dtype) for each in (x_type, low_type, high_type))
+    read_x = reader(x_type, dtype)
+    read_low = reader(low_type, dtype)
+    read_high = reader(high_type, dtype)
     store = storer(dtype)
     return inline_jit(lambda x, low, high: store(_smaller(_larger(read_x(x), read_low(low)), read_high(high))))
 
@@ -124,7 +130,7 @@ def unary(name: str, out: Array, x: Array) -> None:
         map_unary(_UNARY_STEPS[name], out, x)
 
 
-@_quietly
+@_ignore_float_errors
 def absolute(out: Array, x: Array) -> None:
     if _is_for_numpy(out, x):
         np.abs(x, out=out)
@@ -132,7 +138,7 @@ def absolute(out: Array, x: Array) -> None:
         unary("abs", out, x)
 
 
-@_quietly
+@_ignore_float_errors
 def cast(out: Array, x: Array) -> None:
     if not _is_for_numpy(out, x):
         copy(out, x)
@@ -146,16 +152,17 @@ def cast(out: Array, x: Array) -> None:
 def in_type(dtype: DType, x: Array) -> Array:
     if x.dtype == dtype:
         return x
-    cast(converted := empty(x.shape, dtype), x)
+    converted = empty(x.shape, dtype)
+    cast(converted, x)
     return converted
 
 
-def _choice(condition_type: DType, x_type: DType, y_type: DType) -> Compiled:
+def _where_step(condition_type: DType, x_type: DType, y_type: DType) -> Compiled:
     holds = is_nonzero(condition_type)
     return inline_jit(lambda condition, x, y: x if holds(condition) else y)
 
 
-@_quietly
+@_ignore_float_errors
 def where(out: Array, condition: Array, x: Array, y: Array) -> None:
     if _is_for_numpy(out, condition):
         charge_memory(condition.size)
@@ -163,4 +170,6 @@ def where(out: Array, condition: Array, x: Array, y: Array) -> None:
         np.copyto(out, x, casting="unsafe", where=condition != 0)
     else:
         bits = unsigned_like(out.dtype)
-        map_ternary(_choice, out.view(bits), condition, *(in_type(out.dtype, each).view(bits) for each in (x, y)))
+        x_bits = in_type(out.dtype, x).view(bits)
+        y_bits = in_type(out.dtype, y).view(bits)
+        map_ternary(_where_step, out.view(bits), condition, x_bits, y_bits)

@@ -22,7 +22,8 @@ MAX_VALUES_READ = 1 << 36  # Indices may repeat, so memory does not bound the wo
 def _in_order_of(bags: Groups, values: Array) -> Array:
     if not bags.order.size:
         return values.ravel()
-    gather(ordered := empty((values.size,), values.dtype), values, bags.order, (1, 1, values.size, 1))
+    ordered = empty((values.size,), values.dtype)
+    gather(ordered, values, bags.order, (1, 1, values.size, 1))
     return ordered
 
 
@@ -37,10 +38,13 @@ def _reduce_bags(mode: str, out: Array, table: Array, indices: Array, weights: A
     if needs_wide_mean(mode, table.dtype):
         charge_memory(2 * out.nbytes)
         counts = np.zeros(out.shape, INT64)
-        counts[groups.targets if groups.targets.size else slice(None)] = np.diff(groups.starts)[:, None]
+        targets = groups.targets if groups.targets.size else slice(None)
+        counts[targets] = np.diff(groups.starts)[:, None]
         wide_mean(out, lambda fold, target: reduce_groups(fold, target, table, groups), counts.ravel())
     else:
-        reduce_groups(mode, out, table, groups, None if weights is None else _in_order_of(bags, weights))
+        if weights is not None:
+            weights = _in_order_of(bags, weights)
+        reduce_groups(mode, out, table, groups, weights)
 
 
 def embedding_bag(out: Array, x: Array, mode: str, padding_idx: int | None = None, **bags: Array) -> None:
@@ -53,7 +57,8 @@ def embedding_bag(out: Array, x: Array, mode: str, padding_idx: int | None = Non
         clear(out)
         return
     if out.dtype != x.dtype and mode in ("min", "max"):  # These folds can give only the rows' own type.
-        embedding_bag(best := empty(out.shape, x.dtype), x, mode, padding_idx, **bags)
+        best = empty(out.shape, x.dtype)
+        embedding_bag(best, x, mode, padding_idx, **bags)
         cast(out, best)
         return
     out = real_rows(out, out.ndim - x.ndim + 1)
@@ -62,7 +67,8 @@ def embedding_bag(out: Array, x: Array, mode: str, padding_idx: int | None = Non
         assert offsets is not None
         if indices.ndim == 1:
             starts = empty((len(out) + 1,), INT64)
-            starts[: offsets.size], starts[offsets.size :] = offsets, indices.size
+            starts[: offsets.size] = offsets
+            starts[offsets.size :] = indices.size
             reduce_bags(Groups(indices.size, starts))
             return
         segment_ids = ids_from_offsets(offsets, len(indices))

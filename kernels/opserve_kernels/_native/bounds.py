@@ -1,4 +1,7 @@
-"""Checks on the host the values that have a rule, such as indices, and words the error for every back end."""
+"""Checks tensor values that must follow a rule, such as indices. Every back end uses these checks and their messages.
+
+A compiled loop only raises `RuntimeError` to say that some value is bad. NumPy then finds the first, for the message.
+"""
 
 from contextlib import suppress
 from functools import lru_cache
@@ -15,7 +18,7 @@ from opserve_kernels._native.pool import parallel_for
 from opserve_kernels._native.values import loader
 
 _REPEATS = 256  # The sizes are repeated this many times, so that short coordinates still fill SIMD vectors.
-_STRIP = 1 << 13  # Temporaries for this many values are too small to count.
+_STRIP = 1 << 13  # Temporaries for this many values are too small to charge to the memory budget.
 
 
 @specialised
@@ -36,14 +39,17 @@ def _scan_loop(dtype: DType, wraps: bool) -> Loop:
 @specialised
 def _offsets_loop(dtype: DType) -> Loop:
     def find_misplaced(offsets: Array, count: int, start: int, stop: int) -> None:
-        if (offsets[0] != 0 or offsets[-1] > count) if offsets.size else count:
+        if offsets.size:
+            if offsets[0] != 0 or offsets[-1] > count:
+                raise RuntimeError
+        elif count:
             raise RuntimeError
         before = offsets[start:]
         after = offsets[start + 1 : stop + 1]
-        falls = False
+        decreases = False
         for i in range(after.size):
-            falls |= after[i] < before[i]
-        if falls:
+            decreases |= after[i] < before[i]
+        if decreases:
             raise RuntimeError
 
     return Loop(find_misplaced, (reads(dtype), INT))
@@ -71,7 +77,8 @@ def limits_of(dtype: DType, rule: Fits) -> Array:
     real = working_type(dtype)
     ends = np.iinfo(rule.dtype)
     lowest = real.type(ends.min)
-    return np.array([min(lowest - 1, np.nextafter(lowest, real.type(-np.inf))), ends.max + 1], real)
+    below = min(lowest - 1, np.nextafter(lowest, real.type(-np.inf)))
+    return np.array([below, ends.max + 1], real)
 
 
 def _check_fits(x: Array, rule: Fits) -> None:
@@ -82,7 +89,8 @@ def _check_fits(x: Array, rule: Fits) -> None:
             return
     for first in range(0, x.size, _STRIP):
         strip = x.flat[first : first + _STRIP].astype(limits.dtype)
-        if not (fit := (strip > limits[0]) & (strip < limits[1])).all():
+        fit = (strip > limits[0]) & (strip < limits[1])
+        if not fit.all():
             at = np.unravel_index(first + fit.argmin(), x.shape)
             raise InvalidArgumentError(
                 f"{rule.tensor}{[*map(int, at)]} is {x[at]}, which does not fit {NAMES[rule.dtype]}"
@@ -95,7 +103,8 @@ def _check_integers(values: Array, rule: Nonzero | NotNegative) -> None:
     is_divisor = isinstance(rule, Nonzero)
     ordered = values.view(unsigned_like(values.dtype)) if is_divisor else values
     at = np.unravel_index(ordered.argmin(), values.shape)
-    if values[at] == 0 if is_divisor else values[at] < 0:
+    is_invalid = values[at] == 0 if is_divisor else values[at] < 0
+    if is_invalid:
         why = "an integer cannot be divided by zero" if is_divisor else "an integer has no negative power"
         raise InvalidArgumentError(
             f"{rule.tensor}{[*map(int, at)]} is {values[at]}, and {why}; cast x or y to a float first"
@@ -119,10 +128,11 @@ def _repeated(sizes: Shape) -> Array:
 def _first_outside(indices: Array, bounds: Bounds) -> str:
     coordinates = indices.reshape(-1, len(bounds.sizes))
     highs = np.array(bounds.sizes)
-    lows = -highs if bounds.wraps else 0 * highs
+    lows = -highs if bounds.wraps else np.zeros_like(highs)
     strips = (coordinates[row : row + _STRIP] for row in range(0, len(coordinates), _STRIP))
     outside = ((strip < lows) | (strip >= highs) for strip in strips)
-    at = next(n * _STRIP * len(highs) + int(found.argmax()) for n, found in enumerate(outside) if found.any())
+    strip_number, is_outside = next((number, mask) for number, mask in enumerate(outside) if mask.any())
+    at = strip_number * _STRIP * len(highs) + int(is_outside.argmax())
     position = [int(each) for each in np.unravel_index(at, indices.shape)]
     axis = at % len(highs)
     return f"{bounds.tensor}{position} is {indices.flat[at]}, outside [{lows[axis]}, {highs[axis]})"
@@ -131,7 +141,8 @@ def _first_outside(indices: Array, bounds: Bounds) -> str:
 def _first_misplaced(offsets: Array, rule: Offsets) -> str:
     if not offsets.size or offsets[0] != 0:
         return f"{rule.tensor} must start with 0, so that each of the {rule.length} indices is in a bag"
-    at = 1 + ((offsets[1:] < offsets[:-1]) | (offsets[1:] > rule.length)).argmax()
+    is_misplaced = (offsets[1:] < offsets[:-1]) | (offsets[1:] > rule.length)
+    at = 1 + is_misplaced.argmax()
     return f"{rule.tensor}[{at}] is {offsets[at]}, outside [{offsets[at - 1]}, {rule.length}]"
 
 

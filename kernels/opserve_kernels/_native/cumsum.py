@@ -12,9 +12,8 @@ _TILE = 1024
 
 @specialised
 def _running_loop(dtype: DType, result_type: DType) -> Loop:
-    state, identity, lift, merge, finish, *_ = fold_for(
-        "compensated_sum" if dtype == FP64 else "sum", dtype, result_type
-    )
+    fold_name = "compensated_sum" if dtype == FP64 else "sum"
+    state, identity, lift, merge, finish, *_ = fold_for(fold_name, dtype, result_type)
     new_tile = stack_array(state, _TILE)
 
     def running_sums(x: Array, out: Array, start: int, stop: int) -> None:
@@ -42,6 +41,8 @@ def _running_loop(dtype: DType, result_type: DType) -> Loop:
 
 
 def cumsum(out: Array, x: Array, layout: tuple[int, int, int]) -> None:
-    x, out = (real_rows(each.reshape(layout), 2).reshape(*layout[:2], -1) for each in (x, out))
+    outer, length, _ = layout
+    x = real_rows(x.reshape(layout), 2).reshape(outer, length, -1)
+    out = real_rows(out.reshape(layout), 2).reshape(outer, length, -1)
     tiles = len(x) * -(-x.shape[2] // _TILE)
     parallel_for(_running_loop(x.dtype, out.dtype), tiles, 32 * x.size, stored(x), stored(out))

@@ -25,8 +25,8 @@ _INT64 = ir.IntType(64)
 class Tiling(NamedTuple):
     """How the queries are laid out. Any CPU's loop can read each layout, since an image has loops for several."""
 
-    queries: int  # A tile has this many.
-    query_type: DType  # Rows of bytes are multiplied as INT16, at twice FP32's rate, or as bytes, at twice that.
+    queries: int  # This is the number of queries in a tile.
+    query_type: DType  # Rows of bytes multiply twice as fast as INT16 as they do as FP32, and twice again as bytes.
 
     @property
     def step(self) -> int:
@@ -35,7 +35,7 @@ class Tiling(NamedTuple):
 
     @property
     def extra_steps(self) -> int:
-        """Return how many steps follow a query. One of bytes is followed by the INT32 that its sums start from."""
+        """Return how many extra steps follow a query. A query of bytes has one, for the initial value of its sums."""
         return int(self.query_type.itemsize == 1)
 
 
@@ -43,7 +43,9 @@ def tiling_for(x: Array, queries: Array) -> Tiling:
     count = 1 if len(queries) == 1 else 4
     if x.itemsize > 1 or x.shape[1] > _MAX_INTEGER_WIDTH:
         return Tiling(count, FP32)
-    return Tiling(count, x.dtype if queries.dtype == x.dtype and count > 1 and _has_byte_products() else INT16)
+    if queries.dtype == x.dtype and count > 1 and _has_byte_products():
+        return Tiling(count, x.dtype)
+    return Tiling(count, INT16)
 
 
 def _has_byte_products() -> bool:
@@ -59,18 +61,23 @@ def _lanes_of(builder: Any, first: Any, second: Any, picks: Sequence[int]) -> An
     return builder.shuffle_vector(first, second, ir.VectorType(_INT32, len(picks))(list(picks)))
 
 
+def _add_neighbours(builder: Any, first: Any, second: Any, length: int) -> Any:
+    """Join two vectors, and add each even lane to the next odd one, among the first `length` lanes."""
+    evens = _lanes_of(builder, first, second, range(0, length, 2))
+    odds = _lanes_of(builder, first, second, range(1, length, 2))
+    add = builder.add if first.type.element == _INT32 else builder.fadd
+    return add(evens, odds)
+
+
 def _totals(builder: Any, sums: list[Any]) -> list[Any]:
     """Add up the lanes of each register, many at a time. Return them as FP32 vectors, one for each four registers."""
     count = len(sums)
     is_float = sums[0].type.element != _INT32
     while len(sums) > 1 or sums[0].type.count > count:
         length = sums[0].type.count * min(len(sums), 2)
-        sums = [
-            (builder.fadd if is_float else builder.add)(
-                *(_lanes_of(builder, first, second, range(parity, length, 2)) for parity in (0, 1))
-            )
-            for first, second in zip(sums[::2], sums[1::2] or sums, strict=True)
-        ]
+        firsts = sums[::2]
+        seconds = sums[1::2] if len(sums) > 1 else sums
+        sums = [_add_neighbours(builder, first, second, length) for first, second in zip(firsts, seconds, strict=True)]
     totals = sums[0] if is_float else builder.sitofp(sums[0], ir.VectorType(ir.FloatType(), count))
     return [_lanes_of(builder, totals, totals, range(at, at + _TILE_ROWS)) for at in range(0, count, _TILE_ROWS)]
 
@@ -81,25 +88,24 @@ def _pair_products(builder: Any, first: Any, second: Any) -> Any:
     if this_cpu().has("+avx2"):
         name = "llvm.x86.avx512.pmaddw.d.512" if count == 32 else "llvm.x86.avx2.pmadd.wd"
         return call_llvm(builder, name, ir.VectorType(_INT32, count // 2), first, second)
-    products = builder.mul(*(builder.sext(each, ir.VectorType(_INT32, count)) for each in (first, second)))
-    return builder.add(*(_lanes_of(builder, products, products, range(parity, count, 2)) for parity in (0, 1)))
+    wide = ir.VectorType(_INT32, count)
+    products = builder.mul(builder.sext(first, wide), builder.sext(second, wide))
+    return _add_neighbours(builder, products, products, count)
 
 
 def _add_byte_products(builder: Any, sums: Any, first: Any, second: Any, signs: tuple[bool, bool]) -> Any:
     """Add the products of two vectors of bytes, each signed or not, to some of the sums' lanes."""
     if _has_byte_products() and signs[0] != signs[1]:
-        unsigned, signed = (
-            builder.bitcast(each, sums.type) for each in ((second, first) if signs[0] else (first, second))
-        )
+        unsigned, signed = (second, first) if signs[0] else (first, second)
+        unsigned = builder.bitcast(unsigned, sums.type)
+        signed = builder.bitcast(signed, sums.type)
         return call_llvm(builder, "llvm.x86.avx512.vpdpbusd.512", sums.type, sums, unsigned, signed)
     half = first.type.count // 2
     for picks in (range(half), range(half, 2 * half)):
-        words = (
-            (builder.sext if is_signed else builder.zext)(
-                _lanes_of(builder, each, each, picks), ir.VectorType(_INT16, half)
-            )
-            for each, is_signed in zip((first, second), signs, strict=True)
-        )
+        words = []
+        for vector, is_signed in zip((first, second), signs, strict=True):
+            extend = builder.sext if is_signed else builder.zext
+            words.append(extend(_lanes_of(builder, vector, vector, picks), ir.VectorType(_INT16, half)))
         sums = builder.add(sums, _pair_products(builder, *words))
     return sums
 
@@ -109,7 +115,7 @@ def _lane_count() -> int:
 
 
 class _RunningSums:
-    """Writes the code for the sums of four rows with some of a tile's queries, and perhaps with themselves."""
+    """Emits the dot products of four rows with some of a tile's queries and, with `with_squares`, with themselves."""
 
     def __init__(self, builder: Any, dtype: DType, tiling: Tiling, queries: range, with_squares: bool) -> None:
         self._builder = builder
@@ -117,42 +123,41 @@ class _RunningSums:
         self._tiling = tiling
         self._queries = queries
         kind = ir.VectorType(ir.FloatType() if tiling.query_type == FP32 else _INT32, _lane_count())
-        count = _TILE_ROWS * (len(queries) + with_squares)
+        count = _TILE_ROWS * len(queries)
+        if with_squares:
+            count += _TILE_ROWS
         self._sums = [cgutils.alloca_once_value(builder, kind(None)) for _ in range(count)]
 
     def _widened(self, stored: Any) -> Any:
         if self._tiling.query_type == FP32:
             return as_floats(self._builder, stored, self._dtype)
-        extend = self._builder.sext if self._dtype == INT8 else self._builder.zext
-        return extend(stored, ir.VectorType(_INT16, stored.type.count)) if self._tiling.query_type == INT16 else stored
+        if self._tiling.query_type == INT16:
+            extend = self._builder.sext if self._dtype == INT8 else self._builder.zext
+            return extend(stored, ir.VectorType(_INT16, stored.type.count))
+        return stored
 
     def _accumulate(self, slot: Any, first: Any, second: Any) -> None:
         builder = self._builder
-        so_far = self._builder.load(slot)
+        is_signed = self._dtype == INT8
+        so_far = builder.load(slot)
         if self._tiling.query_type == FP32:
             total = call_llvm(builder, f"llvm.fmuladd.v{first.type.count}f32", first.type, first, second, so_far)
         elif self._tiling.query_type == INT16:
             total = builder.add(so_far, _pair_products(builder, first, second))
         elif first is second:
-            total = _add_byte_products(builder, so_far, first, first, (self._dtype == INT8,) * 2)
+            total = _add_byte_products(builder, so_far, first, first, (is_signed, is_signed))
         else:  # The instruction needs one side signed and one not, so the row is shifted by 128.
             shifted = builder.xor(first, first.type([-128] * first.type.count))
-            total = _add_byte_products(builder, so_far, shifted, second, (self._dtype != INT8, self._dtype == INT8))
+            total = _add_byte_products(builder, so_far, shifted, second, (not is_signed, is_signed))
         builder.store(total, slot)
 
     def undo_the_shift(self, tile: Any, step: Any) -> None:
-        """Start each sum from what this step holds, which makes up for the shift of rows of bytes."""
+        """Start each sum from the value stored at `step`, which cancels the shift of 128 that `_accumulate` applies."""
         builder = self._builder
         tiling = self._tiling
         for number, query in enumerate(self._queries):
-            start = builder.gep(
-                tile,
-                [
-                    builder.mul(
-                        builder.add(builder.mul(step, _INT64(tiling.queries)), _INT64(query)), _INT64(tiling.step)
-                    )
-                ],
-            )
+            position = builder.add(builder.mul(step, _INT64(tiling.queries)), _INT64(query))
+            start = builder.gep(tile, [builder.mul(position, _INT64(tiling.step))])
             for slot in self._sums[number * _TILE_ROWS : (number + 1) * _TILE_ROWS]:
                 builder.store(builder.load(builder.bitcast(start, slot.type), align=1), slot)
 
@@ -196,11 +201,11 @@ def block_scorer(dtype: DType, tiling: Tiling, with_squares: bool) -> Compiled:
             x, rows, at, lead, pace, queries, tile, dots, squares = values_of(context, builder, signature, arguments)
             width = builder.extract_value(x.shape, 1)
             steps = builder.extract_value(queries.shape, 1)
-            whole_steps, rest = (divide(width, _INT64(tiling.step)) for divide in (builder.udiv, builder.urem))
+            whole_steps = builder.udiv(width, _INT64(tiling.step))
+            rest = builder.urem(width, _INT64(tiling.step))
             first_step = builder.mul(tile, builder.sub(steps, _INT64(tiling.extra_steps)))
-            factors = builder.gep(
-                queries.data, [builder.mul(builder.mul(tile, steps), _INT64(tiling.queries * tiling.step))]
-            )
+            tile_offset = builder.mul(builder.mul(tile, steps), _INT64(tiling.queries * tiling.step))
+            factors = builder.gep(queries.data, [tile_offset])
             results = builder.gep(dots.data, [builder.mul(tile, _INT64(tiling.queries * BLOCK_ROWS))])
             targets = [builder.gep(results, [_INT64(query * BLOCK_ROWS)]) for query in range(tiling.queries)]
 
@@ -214,25 +219,26 @@ def block_scorer(dtype: DType, tiling: Tiling, with_squares: bool) -> Compiled:
                     emit_prefetch(builder, start, offset)
 
             at_once = _lane_count() // 4  # The sums of more queries would not fit in the registers.
-            with cgutils.for_range_slice(builder, *map(_INT64, (0, BLOCK_ROWS, _TILE_ROWS))) as (first, _):
+            with cgutils.for_range_slice(builder, _INT64(0), _INT64(BLOCK_ROWS), _INT64(_TILE_ROWS)) as (first, _):
                 place = builder.add(at, first)
                 current = starts_of(place)
                 coming = starts_of(builder.add(place, lead))
                 for query in range(0, tiling.queries, at_once):
                     some = range(tiling.queries)[query : query + at_once]
-                    sums = _RunningSums(builder, dtype, tiling, some, with_squares and not query)
+                    to_prefetch = coming if query == 0 else []
+                    sums = _RunningSums(builder, dtype, tiling, some, with_squares and query == 0)
                     if tiling.extra_steps:
                         sums.undo_the_shift(factors, builder.sub(steps, _INT64(1)))
                     with cgutils.for_range(builder, whole_steps) as loop:
-                        prefetch([] if query else coming, loop.index)
+                        prefetch(to_prefetch, loop.index)
                         sums.multiply(current, factors, loop.index)
                     with builder.if_then(builder.icmp_unsigned("!=", rest, _INT64(0))):
-                        prefetch([] if query else coming, whole_steps)
+                        prefetch(to_prefetch, whole_steps)
                         sums.multiply(current, factors, whole_steps, rest)
                     for total, target in zip(sums.totals(), [*targets[query : some.stop], squares.data], strict=False):
                         builder.store(total, vector_at(builder, target, first, _TILE_ROWS), align=4)
 
-        whole = numba.int64
-        return numba.void(x, rows, whole, whole, whole, queries, whole, dots, squares), emit
+        int64 = numba.int64
+        return numba.void(x, rows, int64, int64, int64, queries, int64, dots, squares), emit
 
     return define(score_block)

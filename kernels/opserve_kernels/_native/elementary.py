@@ -33,7 +33,7 @@ def exponential(dtype: DType, never_positive: bool = False) -> Compiled:
     limits = np.finfo(dtype)
     to_bits = reinterpret_as(np.dtype(integer))
     from_bits = reinterpret_as(dtype)
-    boost = 64 * never_positive
+    boost = 64 if never_positive else 0
     degree = 7 if dtype == FP32 else 13
     series = polynomial(dtype, *(2.0**-boost / math.factorial(power) for power in range(degree, -1, -1)))
     ln2_high, ln2_low = _split_ln2(dtype)
@@ -69,7 +69,8 @@ def logarithm(dtype: DType) -> Compiled:
     limits = np.finfo(dtype)
     to_bits = reinterpret_as(np.dtype(integer))
     from_bits = reinterpret_as(dtype)
-    series = polynomial(dtype, *(2 / (2 * k + 1) for k in range(4 if dtype == FP32 else 10, 0, -1)))
+    terms = 4 if dtype == FP32 else 10
+    series = polynomial(dtype, *(2 / (2 * k + 1) for k in range(terms, 0, -1)))
     ln2_high, ln2_low = _split_ln2(dtype)
     digits = limits.nmant
     smallest = limits.smallest_normal
@@ -83,7 +84,8 @@ def logarithm(dtype: DType) -> Compiled:
         whole = real(np.int32(n - digits if x < smallest else n))
         s = f / (f + real(2))
         result = whole * ln2_high + (f - (s * (f - s * s * series(s * s)) - whole * ln2_low))
-        special = real(-np.inf) if x == 0 else x if x > 0 else real(np.nan)
+        infinity_or_nan = x if x > 0 else real(np.nan)
+        special = real(-np.inf) if x == 0 else infinity_or_nan
         return result if (x > 0) & (x < np.inf) else special
 
     return inline_jit(log)

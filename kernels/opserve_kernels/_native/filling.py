@@ -76,5 +76,6 @@ def clear(out: Array) -> None:
 
 def zeroed(shape: Shape) -> Array:
     """Return an INT64 array of zeros to count in."""
-    clear(counts := empty(shape, INT64))
+    counts = empty(shape, INT64)
+    clear(counts)
     return counts

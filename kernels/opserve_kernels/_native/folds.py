@@ -95,6 +95,7 @@ def _mean(source: DType, result: DType) -> Fold:
     elif result in UNSIGNED:
         finish = inline_jit(lambda total, count: store(total // np.uint64(count)))
     else:
+        # Dividing the magnitude rounds the mean toward zero.
         finish = inline_jit(
             lambda total, count: store(np.sign(total) * np.int64(np.uint64(abs(total)) // np.uint64(count)))
         )
@@ -110,17 +111,18 @@ def _compensated(divides: bool, source: DType, result: DType) -> Fold:
     """Return a compensated FP64 sum or mean of any length. The state's imaginary part collects rounding errors."""
 
     def merge(a: Any, b: Any) -> Any:
+        # This is the two-sum algorithm, which gives the exact rounding error of an addition.
         total = a.real + b.real
         taken = total - a.real
-        return complex(total, a.imag + (((a.real - (total - taken)) + (b.real - taken)) + b.imag))
+        error = (a.real - (total - taken)) + (b.real - taken)
+        return complex(total, a.imag + (error + b.imag))
 
     def finish(state: Any, count: Any) -> Any:
         total = state.real + state.imag if np.isfinite(state.imag) else state.real
         return total / count if divides else total
 
-    return Fold(
-        COMPLEX128, 0j, inline_jit(lambda element: complex(element, -0.0)), inline_jit(merge), inline_jit(finish)
-    )
+    lift = inline_jit(lambda element: complex(element, -0.0))
+    return Fold(COMPLEX128, 0j, lift, inline_jit(merge), inline_jit(finish))
 
 
 def _extreme(largest: bool, source: DType, result: DType) -> Fold:
@@ -196,8 +198,9 @@ def _divide_loop(dtype: DType) -> Loop:
             count = max(counts[i if counts.size > 1 else 0], 1)
             low_sum = np.uint64(out[i]) - (np.uint64(high_sums[i]) << half)
             upper, carried = divmod(high_sums[i] + cast(low_sum >> half), cast(count))
-            lower, left = divmod((np.uint64(carried) << half) | (low_sum & np.uint64(0xFFFFFFFF)), np.uint64(count))
-            toward_zero = np.uint64(upper < 0 and left != 0)
+            low_dividend = (np.uint64(carried) << half) | (low_sum & np.uint64(0xFFFFFFFF))
+            lower, remainder = divmod(low_dividend, np.uint64(count))
+            toward_zero = np.uint64(upper < 0 and remainder != 0)
             out[i] = cast((np.uint64(upper) << half) + lower + toward_zero)
 
     return Loop(divide_wide, (writes(dtype), reads(dtype), reads(INT64)))

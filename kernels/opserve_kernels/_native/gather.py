@@ -1,5 +1,7 @@
 """The gather kernels. They only move bytes, so a loop depends on the size of a row and not on its datatype."""
 
+from typing import Any
+
 import numpy as np
 
 from opserve_kernels._datatypes import BYTES, INT64, UINT8, Array, DType, Shape
@@ -12,7 +14,7 @@ from opserve_kernels._native.pool import parallel_for
 from opserve_kernels._native.values import prefetch_row, wrapped
 
 FIXED_SIZES = (1, 2, 4, 8, 16, 32, 64)  # Rows of these sizes are copied without a function call.
-_AHEAD = 16
+_AHEAD = 16  # The loop prefetches this many rows ahead, or four times as many if the rows are short.
 _CACHE_LINE = 64
 _CACHED_BYTES = 1 << 21  # A table this small gains nothing from prefetching.
 _LOOKUP_COST = 16  # Finding a row takes about as long as copying this many bytes.
@@ -23,7 +25,7 @@ def _gather_loop(index_type: DType, fixed_size: int) -> Loop:
     def gather_rows(x: Array, indices: Array, out: Array, tables_per_batch: int, start: int, stop: int) -> None:
         """Copy the picked rows. x is [tables, rows, bytes], indices [batches, picks], out [tables * picks, bytes]."""
         rows = x.shape[1]
-        size = fixed_size or x.shape[2]
+        size = fixed_size if fixed_size else x.shape[2]
         table, pick = divmod(start, indices.shape[1])
         while start < stop:
             source = x[table]
@@ -78,7 +80,7 @@ def _gather_text(out: Array, x: Array, indices: Array, layout: tuple[int, int, i
     charge_memory(out.nbytes)
     picks = indices.reshape(batches, 1, -1, 1)
     out.reshape(batches, outer, -1, inner)[...] = np.take_along_axis(x.reshape(layout), picks, axis=2)
-    charge_memory(sum(map(len, out.flat)))  # The strings are shared here, but a reply spells each one out.
+    charge_memory(sum(map(len, out.flat)))  # The strings are shared here, but a reply holds a copy of each.
 
 
 def gather(out: Array, x: Array, indices: Array, layout: tuple[int, int, int, int]) -> None:
@@ -101,9 +103,12 @@ def gather_nd(out: Array, x: Array, index: Array) -> None:
 
 
 def _position_on_line(start_type: DType, index_type: DType) -> Compiled:
-    return inline_jit(
-        lambda start, index, line: start + np.int64(wrapped(index, np.int64(line[0]))) * np.int64(line[1])
-    )
+    def position(start: Any, index: Any, line: Any) -> Any:
+        length = np.int64(line[0])
+        pitch = np.int64(line[1])
+        return start + np.int64(wrapped(index, length)) * pitch
+
+    return inline_jit(position)
 
 
 def take_along_axis(out: Array, x: Array, indices: Array, axis: int) -> None:

@@ -27,14 +27,19 @@ class Groups(NamedTuple):
 
 @inline_jit
 def groups_within(starts: Array, start: int, stop: int) -> Any:
-    """Return the groups that begin in a range of work. Each member and each group is one unit, to even out skew."""
+    """Return the groups that begin in a range of work units.
+
+    Each member and each group counts as one unit, so threads get similar work even if group sizes differ widely.
+    """
     first = end = 0
     for bound in (start, stop):
         low = 0
         high = starts.size - 1
         while low < high:
             middle = (low + high) // 2
-            low, high = (middle + 1, high) if starts[middle] + middle < bound else (low, middle)
+            is_before = starts[middle] + middle < bound
+            low = middle + 1 if is_before else low
+            high = high if is_before else middle
         first = end
         end = low
     return range(first, end)
@@ -42,20 +47,25 @@ def groups_within(starts: Array, start: int, stop: int) -> Any:
 
 @specialised
 def _run_loop(dtype: DType) -> Loop:
-    def find_starts(ids: Array, starts: Array, fell: Array, start: int, stop: int) -> None:
-        """Record where each id first seen in rows start + 1 to stop begins, and likewise any ids that were skipped."""
-        for target in range(0 if start else ids[0] + 1):
-            starts[target] = 0
-        for target in range(ids[-1] + 1, starts.size if stop == ids.size - 1 else 0):
-            starts[target] = ids.size
+    def find_starts(ids: Array, starts: Array, unsorted: Array, start: int, stop: int) -> None:
+        """Record where each id first seen in rows start + 1 to stop begins, and likewise any ids that were skipped.
+
+        If the ids turn out not to be sorted, set `unsorted[0]` and stop.
+        """
+        if start == 0:
+            for target in range(ids[0] + 1):
+                starts[target] = 0
+        if stop == ids.size - 1:
+            for target in range(ids[-1] + 1, starts.size):
+                starts[target] = ids.size
         for first in range(start, stop, _STRIP):
             before = ids[first:]
             after = ids[first + 1 : min(first + _STRIP, stop) + 1]
-            steps = 0
+            steps = 0  # Any decrease sets the sign bit.
             for i in range(after.size):
                 steps |= after[i] - before[i]
-            if steps < 0 or fell[0]:
-                fell[0] = 1
+            if steps < 0 or unsorted[0]:
+                unsorted[0] = 1
                 return
             at = 0
             for target in range(before[0] + 1, after[-1] + 1):
@@ -112,9 +122,9 @@ def with_groups(
         use(_by_sorting(ids))
         return
     starts = empty((targets + 1,), INT64)
-    fell = zeroed((1,))
-    parallel_for(_run_loop(ids.dtype), ids.size - 1, ids.nbytes, ids, starts, fell)
-    if not fell[0]:
+    unsorted = zeroed((1,))
+    parallel_for(_run_loop(ids.dtype), ids.size - 1, ids.nbytes, ids, starts, unsorted)
+    if not unsorted[0]:
         use(Groups(ids.size, starts))
     elif if_unsorted is None:
         use(_by_counting(ids, targets))

@@ -38,8 +38,9 @@ def _group_loop(name: str, dtype: DType, result_type: DType, onto: bool, weighte
             end = starts[group + 1]
             result = out[targets[group] if targets.size else group]
             if first == end:
-                for i in range(0 if onto else width):
-                    result[i] = zero
+                if not onto:
+                    for i in range(width):
+                        result[i] = zero
                 continue
             if width == 1 and not (order.size or onto or weighted):
                 total = identity
@@ -75,8 +76,12 @@ def fold_groups(
     """
     weighted = weights is not None
     loop = row_sum_loop(name, data.dtype, data.shape[1], weighted) if out.dtype == data.dtype else None
-    loop = loop or _group_loop(name, data.dtype, out.dtype, onto, weighted)
+    if loop is None:
+        loop = _group_loop(name, data.dtype, out.dtype, onto, weighted)
     members, starts, targets, order = groups
-    data, nbytes = stored(data), members * data.shape[1] * data.itemsize + out.nbytes * (not onto)
+    nbytes = members * data.shape[1] * data.itemsize
+    if not onto:
+        nbytes += out.nbytes
+    data = stored(data)
     weights = np.empty(0, data.dtype) if weights is None else stored(weights)
     parallel_for(loop, members + starts.size - 1, nbytes, data, stored(out), starts, targets, order, weights)

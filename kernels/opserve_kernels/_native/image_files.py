@@ -1,4 +1,4 @@
-"""Reads image files with Pillow, within limits that their headers are enough to check."""
+"""Reads image files with Pillow. Size limits are checked from a file's header, before it is decoded."""
 
 import base64
 import io
@@ -20,7 +20,7 @@ from opserve_kernels._memory import charge_memory
 MAX_PIXELS_IN_ALL = 1 << 30
 MAX_SCANS = 100  # Each scan of a JPEG is a pass over the whole picture, and takes only a few bytes. Ten are usual.
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF")
-_BYTES_PER_PIXEL = 16  # Pillow holds a pixel in four bytes, and decoding, turning and converting may each copy it.
+_BYTES_PER_PIXEL = 16  # Pillow holds a pixel in four bytes, and decoding, rotating and converting may each copy it.
 _BYTES_PER_LINE = 64  # It also keeps a pointer to each row, and a filter's weights for each row and column.
 _SCAN_HEADER = re.compile(rb"\xff\xda\x00(?:\x08\x01|\x0a\x02|\x0c\x03|\x0e\x04)")
 _QUARTER_TURNS = (5, 6, 7, 8)  # These values of EXIF's orientation swap the width and the height.
@@ -36,7 +36,8 @@ def check_pixels_in_all(pixels: int) -> None:
 
 
 @contextmanager
-def _blaming(at: int) -> Iterator[None]:
+def _translating_errors(at: int) -> Iterator[None]:
+    """Turn Pillow's errors into errors that name the file `x[at]`."""
     try:
         yield
     except (OpError, MemoryError):
@@ -71,6 +72,11 @@ def _tiff_tile_pixels(image: Any, what: str) -> int:
     return int(height * width)
 
 
+def _has_too_many_scans(jpeg: bytes) -> bool:
+    scans_over_limit = islice(_SCAN_HEADER.finditer(jpeg), MAX_SCANS, None)
+    return next(scans_over_limit, None) is not None
+
+
 class ImageFile:
     """One file of a tensor, with its header checked."""
 
@@ -78,14 +84,14 @@ class ImageFile:
         self.name = f"x[{at}]"
         self._at = at
         self._file = file
-        with _blaming(at):
+        with _translating_errors(at):
             contents = _contents(file)
             image = _opened(contents)
             self.width, self.height = image.size
             check_pixels(self.name, self.height, self.width)
             tile_pixels = _tiff_tile_pixels(image, self.name) if image.format == "TIFF" else 0
         self._is_jpeg = image.format in ("JPEG", "MPO")
-        if self._is_jpeg and next(islice(_SCAN_HEADER.finditer(contents), MAX_SCANS, None), None):
+        if self._is_jpeg and _has_too_many_scans(contents):
             raise TooLargeError(f"{self.name} has more scans than the limit of {MAX_SCANS}")
         self.pixels = self.width * self.height + tile_pixels
         self.working_bytes = working_bytes(self.pixels, self.width, self.height) + len(file)
@@ -93,7 +99,7 @@ class ImageFile:
     def upright_rgb(self) -> Image.Image:
         """Decode the picture, or the first one if the file has several."""
         check_wanted()
-        with _blaming(self._at):
+        with _translating_errors(self._at):
             image = _opened(_contents(self._file))
             ImageOps.exif_transpose(image, in_place=True)
             if image.mode.startswith("I"):  # `convert` would clip 16-bit grey.
@@ -105,7 +111,7 @@ class ImageFile:
         """Return the height and the width. Only a JPEG is sure to have its orientation in its header."""
         if not self._is_jpeg:
             return self.upright_rgb().size[::-1]
-        with _blaming(self._at):
+        with _translating_errors(self._at):
             orientation = _opened(_contents(self._file)).getexif().get(ExifTags.Base.Orientation)
         return (self.width, self.height) if orientation in _QUARTER_TURNS else (self.height, self.width)
 

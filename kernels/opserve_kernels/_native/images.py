@@ -24,10 +24,15 @@ def _scaled_size(width: int, height: int, box: tuple[int, int], fit: str, edge: 
         return box
     if edge is not None:
         return edge * width // min(width, height), edge * height // min(width, height)
-    is_wider = width * box[1] > height * box[0]
+    box_width, box_height = box
+    is_wider = width * box_height > height * box_width
     if fit == "crop":
-        return (width * box[1] // height, box[1]) if is_wider else (box[0], height * box[0] // width)
-    return (box[0], round(height * box[0] / width) or 1) if is_wider else (round(width * box[1] / height) or 1, box[1])
+        if is_wider:
+            return width * box_height // height, box_height
+        return box_width, height * box_width // width
+    if is_wider:
+        return box_width, max(round(height * box_width / width), 1)
+    return max(round(width * box_height / height), 1), box_height
 
 
 def _at_their_own_size(files: Sequence[ImageFile]) -> Array:
@@ -47,26 +52,33 @@ def _at_their_own_size(files: Sequence[ImageFile]) -> Array:
 
 
 def _plan_scaling(files: Sequence[ImageFile], box: tuple[int, int], fit: str, shortest_edge: int | None) -> None:
-    """Check and count what scaling the files will take, before any is decoded."""
+    """Check the pixel limits and charge the memory for scaling the files, before any is decoded."""
     most_bytes = all_pixels = 0
     for file in files:
         width = file.width
         height = file.height
-        sizes = [_scaled_size(*each, box, fit, shortest_edge) for each in ((width, height), (height, width))]
-        wide, high = max(sizes, key=lambda size: size[0] * size[1])  # The file may say that it is to be turned.
+        # The file's orientation may swap its sides, so allow for both cases.
+        upright = _scaled_size(width, height, box, fit, shortest_edge)
+        rotated = _scaled_size(height, width, box, fit, shortest_edge)
+        wide, high = max(upright, rotated, key=lambda size: size[0] * size[1])
         check_pixels(f"{file.name}, scaled for its crop,", high, wide)
         # Pillow scales the width first, which makes an image of the new width and the old height.
-        scaled_pixels = wide * high + max(sizes[0][0] * height, sizes[1][0] * width) // 4
+        scaled_pixels = wide * high + max(upright[0] * height, rotated[0] * width) // 4
         most_bytes = max(most_bytes, file.working_bytes + working_bytes(scaled_pixels, wide, high))
         all_pixels += max(file.pixels, scaled_pixels)
     check_pixels_in_all(all_pixels)
     charge_memory(most_bytes)
 
 
+def _crop_offset(excess: int, fit: str) -> int:
+    """Return where a centred box starts on an axis that is `excess` pixels longer than the box."""
+    return round(excess / 2) if fit == "pad" else excess // 2
+
+
 def decode_image(
     out: Array | None = None, *, x: Array, fit: str, shortest_edge: int | None, resample: str
 ) -> list[Array]:
-    """There is no `out` if the files are to decide the size."""
+    """Decode the files into `out`. If `out` is None, the images keep their own size, which must be the same for all."""
     files = read_headers(x)
     if out is None:
         return [_at_their_own_size(files)]
@@ -74,14 +86,16 @@ def decode_image(
     _plan_scaling(files, box, fit, shortest_edge)
     for at, file in enumerate(files):
         image = file.upright_rgb()
-        image = image.resize(_scaled_size(*image.size, box, fit, shortest_edge), Image.Resampling[resample.upper()])
-        spare = (have - want for have, want in zip(image.size, box, strict=True))
-        left, top = (round(each / 2) if fit == "pad" else each // 2 for each in spare)
+        size = _scaled_size(image.width, image.height, box, fit, shortest_edge)
+        image = image.resize(size, Image.Resampling[resample.upper()])
+        left = _crop_offset(image.width - box[0], fit)
+        top = _crop_offset(image.height - box[1], fit)
         out[at] = image.crop((left, top, left + box[0], top + box[1]))  # What lies outside the image is black.
     return [out]
 
 
 def _nearest(old: int, new: int) -> Array:
+    """Return the positions that Pillow's nearest-neighbour filter picks when it resizes an axis."""
     positions = Image.fromarray(np.arange(old, dtype=INT32)[None])
     return np.asarray(positions.resize((new, 1), Image.Resampling.NEAREST)).ravel()
 

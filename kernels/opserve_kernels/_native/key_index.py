@@ -1,4 +1,7 @@
-"""A hash table from 64-bit keys to rows, with linear probing. Its hash has a secret, so no pattern of keys collides."""
+"""A hash table from 64-bit keys to rows, with linear probing.
+
+The hash is seeded with a random secret, so that a client cannot choose keys that collide.
+"""
 
 import secrets
 from typing import Any
@@ -11,7 +14,9 @@ from opserve_kernels._native.intrinsics import prefetch, use_widest_vectors
 from opserve_kernels._native.jit import INT, Loop, inline_jit, reads, specialised, writes
 from opserve_kernels._native.pool import parallel_for
 
-_KEY, _ROW = 0, 1  # A slot holds a key and its row plus one, so that fresh memory is an empty table.
+# A slot holds a key and its row plus one, so that zeroed memory is an empty table.
+_KEY = 0
+_ROW = 1
 _SLOT_BYTES = 16
 _CACHE_LINE = 64
 _AHEAD = 32
@@ -69,23 +74,27 @@ def _change_loop() -> Loop:
             prefetch(slots, _home(keys[min(i + _AHEAD, keys.size - 1)], secret, capacity) * _SLOT_BYTES)
             hole = slot = _probe(slots, keys[i], _home(keys[i], secret, capacity))
             if action != _REMOVE:
-                slots[slot, _KEY], slots[slot, _ROW] = keys[i], 1 + (rows[i] if action == _ASSIGN else i)
+                row = rows[i] if action == _ASSIGN else i
+                slots[slot, _KEY] = keys[i]
+                slots[slot, _ROW] = 1 + row
                 continue
-            # Later keys move up into the hole, so removals leave no marks that would slow a search.
+            # Later keys move up into the hole, so removals leave no tombstones that would slow a search.
             while slots[slot, _ROW]:
                 slot = _next(slot, capacity)
                 if not slots[slot, _ROW]:
                     break
                 home = _home(slots[slot, _KEY], secret, capacity)
                 if (np.int64(slot) - home) % capacity >= (np.int64(slot) - np.int64(hole)) % capacity:
-                    slots[hole, _KEY], slots[hole, _ROW], hole = slots[slot, _KEY], slots[slot, _ROW], slot
+                    slots[hole, _KEY] = slots[slot, _KEY]
+                    slots[hole, _ROW] = slots[slot, _ROW]
+                    hole = slot
             slots[hole, _ROW] = 0
 
     return Loop(change, (writes(INT64, 2), reads(UINT64), reads(INT64), reads(INT64), INT), takes_range=False)
 
 
 def _capacity_for(count: int) -> int:
-    """Return the slots for so many keys. They depend on nothing else, so a restart needs no more memory than before."""
+    """Return the number of slots for `count` keys. It depends only on `count`, so a restart needs no extra memory."""
     capacity = 16
     while 2 * capacity < 3 * count:
         capacity += capacity // 2
@@ -93,7 +102,7 @@ def _capacity_for(count: int) -> int:
 
 
 class KeyIndex:
-    """Keys are INT64 or UINT64 vectors. After `make_room`, no change can fail or wait."""
+    """Maps keys, given as INT64 or UINT64 vectors, to rows. After `make_room`, no change can fail or block."""
 
     def __init__(self) -> None:
         self._slots: Array = np.zeros((_capacity_for(0), 2), INT64)
@@ -113,7 +122,7 @@ class KeyIndex:
         change = _change_loop()
         capacity = _capacity_for(count)
         if capacity > len(self._slots):
-            self._slots = np.zeros((capacity, 2), INT64)  # The old slots go before these get their pages.
+            self._slots = np.zeros((capacity, 2), INT64)  # The old slots are freed before these use any memory.
             change(self._slots, self._secret, keys.view(INT64), keys.view(INT64), _NUMBER)
 
     def find(self, keys: Array) -> Array:

@@ -61,13 +61,16 @@ def as_floats(builder: Any, stored: Any, dtype: DType) -> Any:
     if dtype == FP64:
         return builder.fptrunc(stored, floats)
     if dtype in (INT8, UINT8):
-        return (builder.sitofp if dtype == INT8 else builder.uitofp)(stored, floats)
+        convert = builder.sitofp if dtype == INT8 else builder.uitofp
+        return convert(stored, floats)
     if dtype == BF16:
         return builder.bitcast(builder.shl(builder.zext(stored, words), words([16] * count)), floats)
     if has_fp16_conversion():
         return builder.fpext(builder.bitcast(stored, ir.VectorType(ir.HalfType(), count)), floats)
+    # Without hardware support, move the FP16 fields to their FP32 positions, and fix the exponent by multiplying.
     shifted = builder.shl(builder.sext(stored, words), words([13] * count))
-    bits, exponent = (builder.and_(shifted, words([mask] * count)) for mask in (-0x70000001, 0x0F800000))
+    bits = builder.and_(shifted, words([-0x70000001] * count))
+    exponent = builder.and_(shifted, words([0x0F800000] * count))
     is_finite = builder.icmp_signed("!=", exponent, words([0x0F800000] * count))
     bits = builder.select(is_finite, bits, builder.or_(bits, words([0x7F800000] * count)))
     return builder.fmul(builder.bitcast(bits, floats), floats([2.0**112] * count))
@@ -78,12 +81,10 @@ def as_stored(builder: Any, floats: Any, dtype: DType) -> Any:
     count = floats.type.count
     words = ir.VectorType(_INT32, count)
     halves = ir.VectorType(ir.IntType(16), count)
+    if dtype == FP32:
+        return floats
     if dtype != BF16:
-        return (
-            floats
-            if dtype == FP32
-            else builder.bitcast(builder.fptrunc(floats, ir.VectorType(ir.HalfType(), count)), halves)
-        )
+        return builder.bitcast(builder.fptrunc(floats, ir.VectorType(ir.HalfType(), count)), halves)
     bits = builder.bitcast(floats, words)
     is_odd = builder.and_(builder.lshr(bits, words([16] * count)), words([1] * count))
     nearest_even = builder.lshr(builder.add(builder.add(bits, words([0x7FFF] * count)), is_odd), words([16] * count))
@@ -105,9 +106,8 @@ def lanes(dtype: DType, count: int) -> Lanes:
 
     def add(typing: Any, so_far: Any, row: Any, offset: Any, weight: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            source = vector_at(
-                builder, context.make_array(row)(context, builder, arguments[1]).data, arguments[2], count
-            )
+            array = context.make_array(row)(context, builder, arguments[1])
+            source = vector_at(builder, array.data, arguments[2], count)
             values = as_floats(builder, builder.load(source, align=dtype.itemsize), dtype)
             return builder.fadd(arguments[0], builder.fmul(values, broadcast(builder, arguments[3], count)))
 
@@ -118,8 +118,10 @@ def lanes(dtype: DType, count: int) -> Lanes:
             vector = arguments[0]
             half = count // 2
             while half:
-                picks = (ir.VectorType(_INT32, half)(list(range(first, first + half))) for first in (0, half))
-                vector = builder.fadd(*(builder.shuffle_vector(vector, vector, each) for each in picks))
+                picks = ir.VectorType(_INT32, half)
+                lower = builder.shuffle_vector(vector, vector, picks(list(range(half))))
+                upper = builder.shuffle_vector(vector, vector, picks(list(range(half, 2 * half))))
+                vector = builder.fadd(lower, upper)
                 half = half // 2
             return builder.extract_element(vector, _INT32(0))
 

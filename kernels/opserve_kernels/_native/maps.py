@@ -21,8 +21,8 @@ UnaryStep: TypeAlias = Callable[[DType, DType], Compiled]  # It builds `step(x)`
 BinaryStep: TypeAlias = Callable[[DType, DType], Compiled]  # It builds `step(x, y, numbers)` for the types of x and y.
 TernaryStep: TypeAlias = Callable[[DType, DType, DType], Compiled]  # It builds `step(x, y, z)` for their types.
 
-SMALL = 4096  # NumPy handles so many elements in less time than a loop takes to start, and needs no compiling.
-_DECIDING_STRIP = 1 << 14  # A conjunction compares this many pairs between checks for an early exit.
+SMALL = 4096  # NumPy handles this many elements in less time than a loop takes to start, and needs no compiling.
+_EARLY_EXIT_STRIP = 1 << 14  # A conjunction compares this many pairs between checks for an early exit.
 _STRIP_BYTES = 512
 _SHORT_ROW = 64
 _LONG_ROW = 1024
@@ -37,7 +37,8 @@ def _unary_loop(make_step: UnaryStep, x_type: DType, out_type: DType) -> Loop:
         use_widest_vectors()
         for first in range(start, stop, strip):
             last = min(first + strip, stop)
-            elements, results = x[first:last], out[first:last]  # Indexing from 0 avoids Numba's negative-index test.
+            elements = x[first:last]  # Indexing from 0 avoids Numba's negative-index test.
+            results = out[first:last]
             prefetch_ahead(elements, 4 * strip)
             for i in range(elements.size):
                 results[i] = step(elements[i])
@@ -57,19 +58,21 @@ def _merged_axes(*shapes: Shape) -> list[list[int]]:
     strides = [1] * len(shapes)
     axes: list[list[int]] = []
     for back in range(1, len(shape) + 1):
-        if (size := shape[-back]) == 1:
+        size = shape[-back]
+        if size == 1:
             continue
         moves = [back <= len(given) and given[-back] != 1 for given in shapes]
         if axes and [stride != 0 for stride in axes[-1][1:]] == moves:
             axes[-1][0] *= size
         else:
-            axes.append([size, *(stride * each for stride, each in zip(strides, moves, strict=True))])
-        strides = [stride * size**each for stride, each in zip(strides, moves, strict=True)]
+            axis_strides = [stride if is_moving else 0 for stride, is_moving in zip(strides, moves, strict=True)]
+            axes.append([size, *axis_strides])
+        strides = [stride * size if is_moving else stride for stride, is_moving in zip(strides, moves, strict=True)]
     return axes
 
 
 @lru_cache(maxsize=1024)
-def _walk(x_shape: Shape, y_shape: Shape) -> tuple[Array, int, int, int]:
+def _plan_broadcast(x_shape: Shape, y_shape: Shape) -> tuple[Array, int, int, int]:
     """Plan a broadcast. Return the merged axes, the number of pairs, and how many times to repeat x and y first.
 
     A single short row is repeated to fill SIMD vectors.
@@ -78,10 +81,14 @@ def _walk(x_shape: Shape, y_shape: Shape) -> tuple[Array, int, int, int]:
     pairs = math.prod(axis[0] for axis in axes)
     if len(axes) == 2 and axes[0][1:] == [1, 1] and axes[0][0] < _SHORT_ROW and pairs >= 8 * _LONG_ROW:
         repeats = _LONG_ROW // axes[0][0]
-        rows, x_moves_on, y_moves_on = axes[1]
-        axes = [[axes[0][0] * repeats, 1, 1], [-(-rows // repeats), x_moves_on * repeats, y_moves_on * repeats]]
-        return np.array(axes, INT64), pairs, 1 if x_moves_on else repeats, 1 if y_moves_on else repeats
-    return np.array(axes + [[1, 1, 1]] * (2 - len(axes)), INT64), pairs, 1, 1
+        rows, x_stride, y_stride = axes[1]
+        axes = [[axes[0][0] * repeats, 1, 1], [-(-rows // repeats), x_stride * repeats, y_stride * repeats]]
+        x_repeats = 1 if x_stride else repeats
+        y_repeats = 1 if y_stride else repeats
+        return np.array(axes, INT64), pairs, x_repeats, y_repeats
+    while len(axes) < 2:
+        axes.append([1, 1, 1])
+    return np.array(axes, INT64), pairs, 1, 1
 
 
 @specialised
@@ -109,7 +116,7 @@ def _binary_loop(make_step: BinaryStep, x_type: DType, y_type: DType, out_type: 
                 x_row = x_row + coordinate * axes[axis, 1]
                 y_row = y_row + coordinate * axes[axis, 2]
             while rows_left and start < stop:
-                count = min(width - column, stop - start, _DECIDING_STRIP if conjunction else width)
+                count = min(width - column, stop - start, _EARLY_EXIT_STRIP if conjunction else width)
                 run = out[0 if conjunction else start :]
                 failures = False
                 xs = x[x_row + column * x_step :]
@@ -158,7 +165,7 @@ def map_binary(
 
     With `conjunction`, `out` is one BOOL that says whether the step holds for all pairs.
     """
-    axes, pairs, x_repeats, y_repeats = _walk(x.shape, y.shape)
+    axes, pairs, x_repeats, y_repeats = _plan_broadcast(x.shape, y.shape)
     loop = _binary_loop(make_step, x.dtype, y.dtype, out.dtype, conjunction)
     nbytes = pairs * max(x.itemsize, y.itemsize, out.itemsize)
     if conjunction:
@@ -171,22 +178,27 @@ def map_binary(
 @inline_jit
 def _moves(operand: Array, at: int, stride: int, tile: Array) -> bool:
     """Return whether an operand moves along a row. If not, repeat its element in `tile`, so one loop serves all."""
-    for i in range(tile.size if operand.size > 1 and not stride else 0):
-        tile[i] = operand[at]
+    if operand.size > 1 and not stride:
+        for i in range(tile.size):
+            tile[i] = operand[at]
     return stride != 0
 
 
 @specialised
 def _ternary_loop(make_step: TernaryStep, x_type: DType, y_type: DType, z_type: DType, out_type: DType) -> Loop:
     step = make_step(x_type, y_type, z_type)
-    new_x_tile, new_y_tile, new_z_tile = (stack_array(storage(each), _LONG_ROW) for each in (x_type, y_type, z_type))
+    new_x_tile = stack_array(storage(x_type), _LONG_ROW)
+    new_y_tile = stack_array(storage(y_type), _LONG_ROW)
+    new_z_tile = stack_array(storage(z_type), _LONG_ROW)
 
     def map_triples(x: Array, y: Array, z: Array, axes: Array, out: Array, start: int, stop: int) -> None:
         x_tile = new_x_tile()
         y_tile = new_y_tile()
         z_tile = new_z_tile()
         for i in range(min(stop - start, _LONG_ROW)):
-            x_tile[i], y_tile[i], z_tile[i] = x[0], y[0], z[0]
+            x_tile[i] = x[0]
+            y_tile[i] = y[0]
+            z_tile[i] = z[0]
         while start < stop:
             rest = start
             x_at = 0
@@ -211,8 +223,9 @@ def _ternary_loop(make_step: TernaryStep, x_type: DType, y_type: DType, z_type: 
 
 def map_ternary(make_step: TernaryStep, out: Array, x: Array, y: Array, z: Array) -> None:
     """Fill `out` with the step's result for each three elements."""
-    axes = np.array(_merged_axes(x.shape, y.shape, z.shape) or [[1] * 4], INT64)
+    axes = _merged_axes(x.shape, y.shape, z.shape)
+    if not axes:
+        axes = [[1, 1, 1, 1]]
     loop = _ternary_loop(make_step, x.dtype, y.dtype, z.dtype, out.dtype)
-    parallel_for(
-        loop, out.size, 2 * out.nbytes, *(stored(each).ravel() for each in (x, y, z)), axes, stored(out).ravel()
-    )
+    operands = [stored(each).ravel() for each in (x, y, z)]
+    parallel_for(loop, out.size, 2 * out.nbytes, *operands, np.array(axes, INT64), stored(out).ravel())

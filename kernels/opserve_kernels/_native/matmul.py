@@ -1,4 +1,4 @@
-"""The `matmul` kernel, which is NumPy's BLAS."""
+"""The `matmul` kernel, which calls BLAS through NumPy."""
 
 import math
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from opserve_kernels._datatypes import Array, DType, working_type
 from opserve_kernels._memory import charge_memory
 
 _MATMUL_BLOCK = 1 << 20
-# So many multiplications take under a second. Integers have no BLAS.
+# This many multiplications take under a second. BLAS does not handle integers, so they are far slower.
 _FLOAT_PRODUCTS_AT_ONCE = 1 << 35
 _INTEGER_PRODUCTS_AT_ONCE = 1 << 27
 
@@ -24,12 +24,16 @@ def _batch_slices(out: Array, x: Array, y: Array) -> Iterator[tuple[Array, Array
     step = max(_MATMUL_BLOCK // item_size, 1)
     for at in range(0, len(out), step):
         part = [each[at : at + step] if len(each) > 1 else each for each in (out, x, y)]
-        yield from _batch_slices(*(each[0] for each in part)) if step == 1 else [(part[0], part[1], part[2])]
+        if step == 1:
+            yield from _batch_slices(part[0][0], part[1][0], part[2][0])
+        else:
+            yield part[0], part[1], part[2]
 
 
 def _matmul_converted(out: Array, x: Array, y: Array, dtype: DType, is_first: bool) -> None:
     """Convert a block at a time, since one operand may be a table that memory cannot hold twice."""
-    rows, columns = (max(_MATMUL_BLOCK * size // each.size, 1) for each, size in ((x, x.shape[-2]), (y, y.shape[-1])))
+    rows = max(_MATMUL_BLOCK * x.shape[-2] // x.size, 1)
+    columns = max(_MATMUL_BLOCK * y.shape[-1] // y.size, 1)
     rows = min(rows, x.shape[-2])
     columns = min(columns, y.shape[-1])
     if is_first:  # No later slice is larger.
@@ -69,7 +73,9 @@ def matmul(out: Array, x: Array, y: Array, transpose_y: bool) -> None:
     x = x[None] if x.ndim == 1 else x
     y = y[:, None] if y.ndim == 1 else y
     out = out.reshape(*np.broadcast_shapes(x.shape[:-2], y.shape[:-2]), x.shape[-2], y.shape[-1])
-    x, y = (each[(None,) * (out.ndim - each.ndim)] for each in (x, y))
+    # Give both operands the rank of `out`, by adding leading axes.
+    x = x[(None,) * (out.ndim - x.ndim)]
+    y = y[(None,) * (out.ndim - y.ndim)]
     for number, part in enumerate(_batch_slices(out, x, y)):
         if is_converted:
             _matmul_converted(*part, dtype, is_first=number == 0)

@@ -61,17 +61,16 @@ def _tiling(target: Array, source: Array) -> tuple[list[list[int]], int, int]:
             axes[-1][0] *= size
         elif size > 1:
             axes.append([size, to, at])
-    axes += [[1, 0, 0]] * (2 - len(axes))
-    nearest = min(axes, key=lambda axis: abs(axis[2]) or math.inf)
+    axes += [[1, 0, 0]] * (2 - len(axes))  # A tile needs two axes.
+    nearest = min(axes, key=lambda axis: abs(axis[2]) if axis[2] else math.inf)
     if nearest is not axes[0]:  # A tile must use up the cache lines that it reads, as well as those that it writes.
         axes.remove(nearest)
         axes.insert(1, nearest)
-    if axes[0][0] < 8 and axes[1][0] > axes[0][0]:  # So short a row would cost more to start than to copy.
+    if axes[0][0] < 8 and axes[1][0] > axes[0][0]:  # Such a short row would cost more to start than to copy.
         axes[:2] = axes[1], axes[0]
         return axes, axes[1][0], _TILE_ELEMENTS // 8
-    width = min(
-        axes[0][0], _TILE_ELEMENTS if nearest is axes[0] else max(_TILE_SIDE, _TILE_ELEMENTS // axes[1][0] // 4)
-    )
+    max_width = _TILE_ELEMENTS if nearest is axes[0] else max(_TILE_SIDE, _TILE_ELEMENTS // axes[1][0] // 4)
+    width = min(axes[0][0], max_width)
     return axes, _TILE_ELEMENTS // width, width
 
 
@@ -85,10 +84,13 @@ def _copy_view(out: Array, target: Array, x: Array, source: Array) -> None:
         target[...] = source
         return
     axes, height, width = _tiling(target, source)
-    tiles = -(-axes[0][0] // width) * -(-axes[1][0] // height) * math.prod(axis[0] for axis in axes[2:])
+    across = -(-axes[0][0] // width)
+    down = -(-axes[1][0] // height)
+    tiles = across * down * math.prod(axis[0] for axis in axes[2:])
     unit = COMPLEX128 if out.dtype == COMPLEX128 else unsigned_like(out.dtype)
-    arrays = out.ravel().view(unit)[_offset(target, out) :], x.ravel().view(unit)
-    arguments = *arrays, _offset(source, x), np.array(axes, INT64), height, width
+    flat_target = out.ravel().view(unit)[_offset(target, out) :]
+    flat_source = x.ravel().view(unit)
+    arguments = flat_target, flat_source, _offset(source, x), np.array(axes, INT64), height, width
     parallel_for(_tile_loop(unit), tiles, target.size * (2 * out.itemsize + 8), *arguments)
 
 
@@ -109,4 +111,5 @@ def pad(out: Array, x: Array, before: Shape, element: Array) -> None:
 
 def concat(out: Array, x: Array, y: Array, axis: int) -> None:
     for target, given in zip(np.split(out, [x.shape[axis]], axis), (x, y), strict=True):
-        _copy_view(out, target, part := in_type(out.dtype, given), part)
+        part = in_type(out.dtype, given)
+        _copy_view(out, target, part, part)

@@ -63,20 +63,24 @@ def _prepare(queries: Array, metric: str, tiling: Tiling, error: float) -> tuple
     steps = -(-width // tiling.step) + tiling.extra_steps
     padded = np.zeros((tiles * tiling.queries, steps * tiling.step), tiling.query_type)
     if tiling.extra_steps:
-        padded[:count, :width], unit = queries, norms
+        padded[:count, :width] = queries
+        unit = norms
         shift = -128 if tiling.query_type == INT8 else 128
         padded[:, -tiling.step :].view(INT32)[:count, 0] = shift * queries.sum(1)
     else:
-        scaled = queries * ((unit := _INTEGER_UNIT if tiling.query_type == INT16 else 1) / norms)[:, None]
+        unit = _INTEGER_UNIT if tiling.query_type == INT16 else 1
+        scaled = queries * (unit / norms)[:, None]
         padded[:count, :width] = scaled if unit == 1 else np.rint(scaled)
     terms = np.empty((count, 4))
     terms[:, loops.NORM] = norms
     terms[:, loops.GAIN] = (norms if metric == "l2" else 1) / unit
     terms[:, loops.LIMIT_SCALE] = 1 / norms if metric == "dot" else 1
     terms[:, loops.LIMIT_OFFSET] = squares * (1 - error) if metric == "l2" else 0
-    terms[~((squares > 1e-30) & (squares < 1e30)), loops.GAIN] = np.nan  # No estimate is trusted for these queries.
+    is_in_range = (squares > 1e-30) & (squares < 1e30)
+    terms[~is_in_range, loops.GAIN] = np.nan  # No estimate is trusted for these queries.
     memory = np.empty(padded.nbytes + 64, np.uint8)
-    packed = np.ndarray((tiles, steps, tiling.queries, tiling.step), padded.dtype, memory, -memory.ctypes.data % 64)
+    aligned_offset = -memory.ctypes.data % 64
+    packed = np.ndarray((tiles, steps, tiling.queries, tiling.step), padded.dtype, memory, aligned_offset)
     packed[...] = padded.reshape(tiles, tiling.queries, steps, tiling.step).swapaxes(1, 2)
     return packed.reshape(tiles, steps, tiling.queries * tiling.step), terms
 
@@ -95,7 +99,8 @@ def _joined_masks(searches: Sequence[Search]) -> _Masks:
     joined = np.stack(masks)
     is_masked = np.array([search.mask is not None for search in searches])
     numbers = np.where(is_masked, is_masked.cumsum() - 1, -1).repeat(counts)
-    return _Masks(np.asarray(joined.any(0)) if is_masked.all() else _NO_MASK, joined, numbers)
+    wanted = np.asarray(joined.any(0)) if is_masked.all() else _NO_MASK
+    return _Masks(wanted, joined, numbers)
 
 
 def _joined_queries(matrices: Sequence[Array]) -> Array:
@@ -116,25 +121,23 @@ def _scan(search: Search, masks: _Masks, queries: Array, scores: Array, labels: 
     ranks = np.full((_part_count(len(x), k), len(queries), k), loops.NO_RANK)
     kept = np.zeros_like(ranks)
     row_labels = _NO_LABELS if search.labels is None else search.labels
-    flip = -(2**63) if row_labels.dtype == UINT64 else 0
+    flip = -(2**63) if row_labels.dtype == UINT64 else 0  # Flipping the top bit makes UINT64 labels sort as INT64.
     row_bytes = max(x.shape[1] * x.itemsize, 1)
     lead = min(max(_LEAD_BYTES // row_bytes, BLOCK_ROWS), loops.MAX_LEAD)
-    parallel_for(
-        loops.scan_loop(x.dtype, tiling, search.ranked_type),
-        len(ranks),
-        len(x) * max(row_bytes, 64) * len(tiles) + ranks.size * (_HEAP_COST + row_bytes),
-        *(stored(x), row_labels.view(INT64), flip, stored(masks.wanted), stored(masks.masks), masks.numbers),
-        *(tiles, queries, terms, _METRICS[search.metric], error),
-        *(loops.TOP_RANK if search.nan_first else loops.LOWEST_RANK, lead, pace_of(x.dtype, tiling, len(tiles))),
-        *(ranks, kept),
-    )
+    pace = pace_of(x.dtype, tiling, len(tiles))
+    nan_rank = loops.TOP_RANK if search.nan_first else loops.LOWEST_RANK
+    nbytes = len(x) * max(row_bytes, 64) * len(tiles) + ranks.size * (_HEAP_COST + row_bytes)
+    selection = row_labels.view(INT64), flip, stored(masks.wanted), stored(masks.masks), masks.numbers
+    scoring = tiles, queries, terms, _METRICS[search.metric], error, nan_rank
+    loop = loops.scan_loop(x.dtype, tiling, search.ranked_type)
+    parallel_for(loop, len(ranks), nbytes, stored(x), *selection, *scoring, lead, pace, ranks, kept)
     parallel_for(loops.merge_loop(scores.dtype), len(queries), 256 * ranks.size, ranks, kept, scores, labels)
     labels ^= flip
 
 
 @np.errstate(all="ignore")
 def search_together(searches: Sequence[Search]) -> None:
-    """Run searches of one kind."""
+    """Run compatible searches of the same rows, in a shared pass over those rows."""
     first = searches[0]._replace(x=searches[0].x[: rows_to_read(searches)])
     rows, width = first.x.shape
     k = max(search.k for search in searches)
@@ -145,22 +148,23 @@ def search_together(searches: Sequence[Search]) -> None:
         labels = first.indices.reshape(-1, k).view(INT64)
     else:
         queries = _joined_queries(matrices)
-        scores, labels = (empty((len(queries), k), dtype) for dtype in (first.scores.dtype, INT64))
+        scores = empty((len(queries), k), first.scores.dtype)
+        labels = empty((len(queries), k), INT64)
     masks = _joined_masks(searches)
     entries = k * _part_count(rows, k)
-    most = max(min(loops.MAX_QUERIES, _MAX_HEAP_ENTRIES // entries, _MAX_QUERY_ELEMENTS // max(width, 1)), 1)
-    charge_memory(min(most, len(queries)) * (16 * entries + 32 * width))
-    for at in range(0, len(queries), most):
+    batch_size = max(min(loops.MAX_QUERIES, _MAX_HEAP_ENTRIES // entries, _MAX_QUERY_ELEMENTS // max(width, 1)), 1)
+    charge_memory(min(batch_size, len(queries)) * (16 * entries + 32 * width))
+    for at in range(0, len(queries), batch_size):
         check_wanted()
-        some = slice(at, at + most)
-        _scan(first, masks._replace(numbers=masks.numbers[some]), queries[some], scores[some], labels[some])
+        batch = slice(at, at + batch_size)
+        _scan(first, masks._replace(numbers=masks.numbers[batch]), queries[batch], scores[batch], labels[batch])
     if first.metric == "l2":
         np.abs(scores, out=scores)
     if len(searches) > 1:
-        _hand_out(searches, scores, labels)
+        _split_results(searches, scores, labels)
 
 
-def _hand_out(searches: Sequence[Search], scores: Array, labels: Array) -> None:
+def _split_results(searches: Sequence[Search], scores: Array, labels: Array) -> None:
     """Give each search its own part of the results of a shared pass."""
     at = 0
     for search in searches:

@@ -1,6 +1,6 @@
 """The loops of `nearest`. They bound every score from above, and compute it exactly only where the bound might win.
 
-So the quick arithmetic decides how long a search takes, and never what it finds.
+The approximate arithmetic therefore affects how long a search takes, but never its result.
 """
 
 from typing import Any
@@ -21,7 +21,9 @@ GAIN, NORM, LIMIT_SCALE, LIMIT_OFFSET = range(4)  # These are the columns of a q
 NO_RANK = -(2**63)
 LOWEST_RANK = 1 - 2**63
 TOP_RANK = 2**63 - 1
-TINY_SQUARES, HUGE_SQUARES = 1e-280, 1e280  # Beyond these, a vector is scaled by `RESCALING` for its cosine.
+# A vector whose squared norm is outside these limits is scaled by `RESCALING` for its cosine.
+TINY_SQUARES = 1e-280
+HUGE_SQUARES = 1e280
 RESCALING = 2.0**600
 _CHUNK = 2048
 
@@ -60,7 +62,7 @@ def _exact_scorer(dtype: DType) -> Compiled:
 
 @inline_jit
 def _list_rows(rows: Array, first: int, end: int, done: int, wanted: Array) -> Any:
-    """List the wanted rows among the next of a part, and return their number. What follows them is only prefetched.
+    """List the wanted rows of a part's next chunk in `rows`, and return their count. Later entries are only prefetched.
 
     The rows are taken from the part's quarters in turn, since memory serves several streams faster than one.
     """
@@ -74,7 +76,7 @@ def _list_rows(rows: Array, first: int, end: int, done: int, wanted: Array) -> A
             row = min(rows[i], end - 1)
             is_wanted = (rows[i] < end) & (not wanted.size or wanted[np.uint64(row)] != 0)
             rows[np.uint64(count)] = row
-            count += is_wanted
+            count += is_wanted  # An `if` here would often be mispredicted.
     for i in range(count, -(-count // BLOCK_ROWS) * BLOCK_ROWS):
         rows[i] = first
     return count
@@ -82,8 +84,9 @@ def _list_rows(rows: Array, first: int, end: int, done: int, wanted: Array) -> A
 
 @specialised
 def scan_loop(dtype: DType, tiling: Tiling, score_type: DType) -> Loop:
-    """Scores are ranked as they stand once rounded to `score_type`."""
-    first_tile, later_tile = (block_scorer(dtype, tiling, with_squares) for with_squares in (True, False))
+    """Build the loop that scans the rows. It ranks scores after rounding them to `score_type`."""
+    first_tile = block_scorer(dtype, tiling, with_squares=True)
+    later_tile = block_scorer(dtype, tiling, with_squares=False)
     new_rows = stack_array(INT64, _CHUNK + MAX_LEAD)
     new_block = stack_array(FP32, BLOCK_ROWS)
     new_dots = stack_array(FP32, MAX_QUERIES * BLOCK_ROWS)
@@ -92,7 +95,9 @@ def scan_loop(dtype: DType, tiling: Tiling, score_type: DType) -> Loop:
     load = loader(score_type)
     store = storer(score_type)
     _, rank_of, score_of = ranking(FP64, True)
-    grain, least = (2.0**-7, 2.0**-24) if score_type.itemsize == 2 else (2.0**-21, 2.0**-149)
+    # These bound the error of rounding a score to `score_type`.
+    relative_error = 2.0**-7 if score_type.itemsize == 2 else 2.0**-21
+    absolute_error = 2.0**-24 if score_type.itemsize == 2 else 2.0**-149
     has_more_tiles = tiling.queries > 1
 
     def scan(
@@ -133,8 +138,9 @@ def scan_loop(dtype: DType, tiling: Tiling, score_type: DType) -> Loop:
                 listed = _list_rows(rows, first, end, done, wanted)
                 for at in range(0, listed, BLOCK_ROWS):
                     first_tile(x, rows, at, lead, pace, tiles, 0, dots, squares)
-                    for tile in range(1, len(tiles) if has_more_tiles else 0):
-                        later_tile(x, rows, at, lead, pace, tiles, tile, dots, squares)
+                    if has_more_tiles:
+                        for tile in range(1, len(tiles)):
+                            later_tile(x, rows, at, lead, pace, tiles, tile, dots, squares)
                     set_row_terms(metric, np.float32(error), squares, scales, offsets)
                     in_block = (1 << min(listed - at, BLOCK_ROWS)) - 1
                     for query in range(count):
@@ -155,13 +161,14 @@ def scan_loop(dtype: DType, tiling: Tiling, score_type: DType) -> Loop:
                                 sift_down(ranks, kept, k, 0, rank, label)
                                 if ranks[0] > LOWEST_RANK:
                                     worst = score_of(ranks[0])
-                                    worst -= abs(worst) * grain + least  # A score this low may round up to a tie.
+                                    # A score this much lower may round up to a tie.
+                                    worst -= abs(worst) * relative_error + absolute_error
                                     limit = np.float32(worst * terms[query, LIMIT_SCALE] + terms[query, LIMIT_OFFSET])
                                     limits[query] = limits[query] if limit < limits[query] else limit
 
     selection = reads(INT64), INT, reads(BOOL), reads(BOOL, 2), reads(INT64)
-    asking = reads(tiling.query_type, 3), reads(FP64, 2), reads(FP64, 2), INT, FLOAT, INT
-    return Loop(scan, (reads(dtype, 2), *selection, *asking, INT, INT, writes(INT64, 3), writes(INT64, 3)))
+    scoring = reads(tiling.query_type, 3), reads(FP64, 2), reads(FP64, 2), INT, FLOAT, INT
+    return Loop(scan, (reads(dtype, 2), *selection, *scoring, INT, INT, writes(INT64, 3), writes(INT64, 3)))
 
 
 @specialised
@@ -182,7 +189,8 @@ def merge_loop(score_type: DType) -> Loop:
                         sift_down(ranks, kept, k, 0, rank, label)
             for size in range(k - 1, -1, -1):
                 is_number = LOWEST_RANK < ranks[0] < TOP_RANK
-                scores[query, size], labels[query, size] = score_of(ranks[0]) if is_number else np.nan, kept[0]
+                scores[query, size] = score_of(ranks[0]) if is_number else np.nan
+                labels[query, size] = kept[0]
                 sift_down(ranks, kept, size, 0, ranks[size], kept[size])
 
     return Loop(merge, (writes(INT64, 3), writes(INT64, 3), writes(score_type, 2), writes(INT64, 2)))

@@ -1,4 +1,4 @@
-"""Non-maximum suppression. Each candidate, best first, is held against the boxes of its class that were kept."""
+"""Non-maximum suppression. Each candidate, best first, is compared with the kept boxes of its class."""
 
 import numpy as np
 
@@ -25,9 +25,9 @@ def _suppression_loop() -> Loop:
             x2 = boxes[at, 2]
             y2 = boxes[at, 3]
             kind = boxes[at, 4]
-            goes = count == kept.shape[1]
+            is_dropped = count == kept.shape[1]
             first = 0
-            while first < count and not goes:
+            while first < count and not is_dropped:
                 lefts = kept[0, first:]
                 tops = kept[1, first:]
                 rights = kept[2, first:]
@@ -37,12 +37,14 @@ def _suppression_loop() -> Loop:
                     width = min(x2, rights[i]) - max(x1, lefts[i])
                     height = min(y2, bottoms[i]) - max(y1, tops[i])
                     union = (x2 - x1) * (y2 - y1) + (rights[i] - lefts[i]) * (bottoms[i] - tops[i]) - width * height
-                    goes |= (kinds[i] == kind) & (width > 0) & (height > 0) & (width * height / union > threshold)
+                    overlaps = (kinds[i] == kind) & (width > 0) & (height > 0)
+                    is_dropped |= overlaps & (width * height / union > threshold)
                 first += _STRIP
-            is_kept[at] = not goes
-            for row in range(0 if goes else 5):
-                kept[row, count] = boxes[at, row]
-            count += not goes
+            is_kept[at] = not is_dropped
+            if not is_dropped:
+                for row in range(5):
+                    kept[row, count] = boxes[at, row]
+                count += 1
 
     return Loop(suppress, (reads(FP64, 2), FLOAT, writes(FP64, 2), writes(BOOL)))
 
@@ -55,7 +57,8 @@ def _best_first(scores: Array, threshold: float | None) -> Array:
     else:
         limit = number_as_tensor("score_threshold", threshold, ScalarRule.COMPARED, scores.dtype)
         candidates = np.flatnonzero(keys > limit.astype(working_type(limit.dtype)))
-    return candidates[np.argsort(-keys[candidates] if scores.dtype in FLOATS else ~keys[candidates], kind="stable")]
+    reversed_keys = -keys[candidates] if scores.dtype in FLOATS else ~keys[candidates]
+    return candidates[np.argsort(reversed_keys, kind="stable")]
 
 
 @np.errstate(all="ignore")

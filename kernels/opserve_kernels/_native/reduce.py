@@ -61,11 +61,13 @@ def _stages(name: str, source: DType, result: DType, shape: Shape, axes: Shape) 
             block = FP64_TERMS if source in (FP64, COMPLEX128) else ROW_BLOCK
         blocks = -(-length // block)
         last = blocks == 1 and len(axes) == 1
-        options = name, source, result, not stages, last
+        first = not stages
+        options = name, source, result, first, last
         columns = () if inner == 1 else (inner,)
         tasks = outer * blocks * math.ceil(inner / tile_width(fold.state))
         may_stop_early = fold.short_circuits and length > DECIDING_STRIP
-        streams = not (stages or in_order or may_stop_early) and outer * length * itemsize > _CACHED_BYTES
+        exceeds_cache = outer * length * itemsize > _CACHED_BYTES
+        streams = first and exceeds_cache and not in_order and not may_stop_early
         if inner > 1:
             loop = column_loop(*options)
         elif streams and length >= _LONG_ROW:
@@ -87,7 +89,8 @@ def _fold_axes(name: str, out: Array, x: Array, axes: Shape) -> None:
     stages = _stages(name, x.dtype, out.dtype, x.shape, axes)
     if stages is None:
         charge_memory(x.nbytes)
-        _fold_axes(name, out, np.ascontiguousarray(np.moveaxis(x, axes, range(len(axes)))).reshape(count, -1), (0,))
+        reduced_axes_first = np.ascontiguousarray(np.moveaxis(x, axes, range(len(axes))))
+        _fold_axes(name, out, reduced_axes_first.reshape(count, -1), (0,))
         return
     x = stored(x)
     for loop, source_shape, target_shape, state, block, tasks in stages:

@@ -36,9 +36,11 @@ def _stage(name: str, source: DType, result: DType, first: bool, last: bool) -> 
     """Return a stage's fold, input type and output type. Only the first stage lifts, and only the last finishes."""
     fold = fold_for(name, source, result)
     if not first:
-        fold, source = fold._replace(lift=unchanged, partial_sum=None, scan=None), fold.state
+        fold = fold._replace(lift=unchanged, partial_sum=None, scan=None)
+        source = fold.state
     if not last:
-        fold, result = fold._replace(finish=inline_jit(lambda state, count: state)), fold.state
+        fold = fold._replace(finish=inline_jit(lambda state, count: state))
+        result = fold.state
     return fold, source, result
 
 
@@ -106,7 +108,8 @@ def twin_row_loop(name: str, source: DType, result: DType, last: bool) -> Loop:
                 state = merge(state, lift(run[i]))
             for i in range(shared, twin.size):
                 twin_state = merge(twin_state, lift(twin[i]))
-            out[row, part], out[twin_row, twin_part] = finish(state, count), finish(twin_state, count)
+            out[row, part] = finish(state, count)
+            out[twin_row, twin_part] = finish(twin_state, count)
 
     return Loop(fold_twin_rows, (reads(source, 2), writes(result, 2), INT, INT))
 
@@ -140,19 +143,19 @@ def column_loop(name: str, source: DType, result: DType, first: bool, last: bool
             left = tile * width
             target = out[outer, part, left : left + width]
             rows = x[outer, part * block : (part + 1) * block]
-            abreast = 1
-            while regroups and 2 * abreast * inner <= _SPAN and 16 * _STREAMS * abreast <= len(rows):
-                abreast *= 2
-            span = abreast * target.size
-            steps = len(rows) // (_STREAMS * abreast) if regroups else 0
+            joined_rows = 1  # This many narrow rows are read as one wide row.
+            while regroups and 2 * joined_rows * inner <= _SPAN and 16 * _STREAMS * joined_rows <= len(rows):
+                joined_rows *= 2
+            span = joined_rows * target.size
+            steps = len(rows) // (_STREAMS * joined_rows) if regroups else 0
             for i in range(span):
                 states[i] = identity
                 if narrow:
                     partials[i] = zero
             elements = flattened(rows)
-            gap = steps * abreast * inner
+            gap = steps * joined_rows * inner
             for step in range(steps):
-                a = elements[step * abreast * inner + left :]
+                a = elements[step * joined_rows * inner + left :]
                 b = a[gap:]
                 c = a[2 * gap :]
                 d = a[3 * gap :]
@@ -166,12 +169,13 @@ def column_loop(name: str, source: DType, result: DType, first: bool, last: bool
                     partials[i] = accumulate(partials[i], join(upper, lower))
                 if narrow and (step % _NARROW_STEPS == _NARROW_STEPS - 1 or step == steps - 1):
                     for i in range(span):
-                        states[i], partials[i] = merge(states[i], widen(partials[i])), zero
-            for copy in range(1, abreast):
+                        states[i] = merge(states[i], widen(partials[i]))
+                        partials[i] = zero
+            for copy in range(1, joined_rows):
                 further = states[copy * inner :]
                 for i in range(inner):
                     states[i] = merge(states[i], further[i])
-            for row in range(_STREAMS * steps * abreast, len(rows)):
+            for row in range(_STREAMS * steps * joined_rows, len(rows)):
                 a = rows[row, left:]
                 for i in range(target.size):
                     states[i] = merge(states[i], lift(a[i]))

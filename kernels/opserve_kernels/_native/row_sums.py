@@ -60,7 +60,7 @@ def _tile_storer(dtype: DType, most: int, mean: bool) -> Compiled:
     return define(store_tile)
 
 
-def _tile_summer(dtype: DType, most: int, weighted: bool, fetches: bool) -> Compiled:
+def _tile_summer(dtype: DType, most: int, weighted: bool, prefetches: bool) -> Compiled:
     """Return a step that sums `size` columns, from `left` on, over the rows of some members, into `block`."""
     lanes = _lane_count(most)
     floats = ir.VectorType(ir.FloatType(), lanes)
@@ -89,32 +89,35 @@ def _tile_summer(dtype: DType, most: int, weighted: bool, fetches: bool) -> Comp
                 with builder.if_then(builder.icmp_signed("!=", order.nitems, _INT64(0))):
                     builder.store(builder.load(builder.gep(order.data, [member])), row)
                 start = row_start(builder.load(row))
-                coming = coming_row(member, ahead) if fetches else None
-                if fetches and tile_bytes > 2 * _CACHE_LINE:  # A row's first line is the slowest, so it goes first.
+                coming = coming_row(member, ahead) if prefetches else None
+                if prefetches and tile_bytes > 2 * _CACHE_LINE:  # A row's first line is the slowest, so it goes first.
                     emit_prefetch(builder, coming_row(member, 3 * ahead), _INT64(0))
                 if weighted:
                     stored = builder.load(builder.gep(weights.data, [member]))
                     weight = as_floats(builder, broadcast(builder, stored, lanes), dtype)
                 for number, (column, total) in enumerate(zip(columns, sums, strict=True)):
-                    if fetches and not number * lanes * dtype.itemsize % _CACHE_LINE:
+                    starts_cache_line = (number * lanes * dtype.itemsize) % _CACHE_LINE == 0
+                    if prefetches and starts_cache_line:
                         emit_prefetch(builder, builder.gep(coming, [column]), _INT64(0))
                     terms = as_floats(builder, builder.load(vector_at(builder, start, column, lanes), align=1), dtype)
-                    terms = builder.fmul(terms, weight) if weighted else terms
+                    if weighted:
+                        terms = builder.fmul(terms, weight)
                     builder.store(builder.fadd(builder.load(total), terms), total)
-                if fetches:
+                if prefetches:
                     emit_prefetch(builder, builder.gep(coming, [size]), _INT64(-1))
             for column, total in zip(columns, sums, strict=True):
                 builder.store(builder.load(total), vector_at(builder, block.data, column, lanes), align=4)
 
-        whole = numba.int64
-        return numba.void(data, whole, whole, order, weights, whole, whole, block), emit
+        int64 = numba.int64
+        return numba.void(data, int64, int64, order, weights, int64, int64, block), emit
 
     return define(sum_tile)
 
 
 @specialised
 def _sum_loop(dtype: DType, most: int, mean: bool, weighted: bool) -> Loop:
-    sum_nearby, sum_distant = (_tile_summer(dtype, most, weighted, fetches) for fetches in (False, True))
+    sum_cached = _tile_summer(dtype, most, weighted, prefetches=False)
+    sum_prefetched = _tile_summer(dtype, most, weighted, prefetches=True)
     new_block = stack_array(FP32, most)
     new_total = stack_array(FP64, most)
     finish = storer(dtype)
@@ -127,7 +130,7 @@ def _sum_loop(dtype: DType, most: int, mean: bool, weighted: bool) -> Loop:
         block = new_block()
         total = new_total()
         width = data.shape[1]
-        fetches = order.size > 0 and data.nbytes > _CACHED_BYTES
+        prefetches = order.size > 0 and data.nbytes > _CACHED_BYTES
         tiles = -(-width // most)
         size = -(-width // tiles)
         for group in groups_within(starts, start, stop):
@@ -140,12 +143,13 @@ def _sum_loop(dtype: DType, most: int, mean: bool, weighted: bool) -> Loop:
                 left = min(done, width - size)
                 done = done + size
                 for at in range(first, max(end, first + 1), _FP32_TERMS):
-                    if fetches:
-                        sum_distant(data, left, size, order, weights, at, min(at + _FP32_TERMS, end), block)
+                    if prefetches:
+                        sum_prefetched(data, left, size, order, weights, at, min(at + _FP32_TERMS, end), block)
                     else:
-                        sum_nearby(data, left, size, order, weights, at, min(at + _FP32_TERMS, end), block)
-                    for i in range(size if end - first > _FP32_TERMS else 0):
-                        total[i] = block[i] + (total[i] if at > first else 0.0)
+                        sum_cached(data, left, size, order, weights, at, min(at + _FP32_TERMS, end), block)
+                    if end - first > _FP32_TERMS:
+                        for i in range(size):
+                            total[i] = block[i] + (total[i] if at > first else 0.0)
                 if end - first > _FP32_TERMS:
                     target = result[left:]
                     for i in range(size):

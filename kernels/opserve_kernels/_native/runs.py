@@ -50,10 +50,10 @@ def _scan_of(fold: Fold, source: DType) -> Scan:
     widen = fold.state.type
     if fold.partial_sum is None or source.itemsize > 1:
         return Scan(fold.identity, inline_jit(lambda state, element: merge(state, lift(element))), unchanged)
-    load, enough = loader(source), np.uint16 if source == BOOL else np.int32  # This type holds the sum of a whole run.
-    return Scan(
-        enough(0), inline_jit(lambda total, element: enough(total + load(element))), inline_jit(lambda t: widen(t))
-    )
+    load = loader(source)
+    total_type = np.uint16 if source == BOOL else np.int32  # This type holds the sum of a whole run.
+    add = inline_jit(lambda total, element: total_type(total + load(element)))
+    return Scan(total_type(0), add, inline_jit(lambda total: widen(total)))
 
 
 def twin_folder(fold: Fold, source: DType) -> Compiled:

@@ -24,7 +24,7 @@ _SHARED_ROW_BYTES = 64
 
 def _adder(fixed_width: int) -> Compiled:
     def add(target: Array, update: Array) -> None:
-        for column in range(fixed_width or target.size):
+        for column in range(fixed_width if fixed_width else target.size):
             target[column] += update[column]
 
     return inline_jit(add)
@@ -32,7 +32,7 @@ def _adder(fixed_width: int) -> Compiled:
 
 @specialised
 def _scatter_loop(adds: bool, dtype: DType, index_type: DType, fixed_width: int) -> Loop:
-    replace = inline_jit(lambda target, update: copy_bytes(target, update, fixed_width or target.size))
+    replace = inline_jit(lambda target, update: copy_bytes(target, update, fixed_width if fixed_width else target.size))
     apply = _adder(fixed_width) if adds else replace
     new_list = stack_array(UINT64, _STRIP)
     ahead = 4 * _AHEAD if fixed_width else _AHEAD
@@ -52,7 +52,8 @@ def _scatter_loop(adds: bool, dtype: DType, index_type: DType, fixed_width: int)
             found = np.uint64(0)
             for i in range(strip.size):  # This loop has no branch, since one would be mispredicted half the time.
                 row = wrapped(strip[i], count)
-                targets[found], sources[found] = row, first + i
+                targets[found] = row
+                sources[found] = first + i
                 found += np.uint64(row - np.uint64(low) < np.uint64(high - low))
             last: Any = np.int64(found) - 1
             for at in range(last + 1):
@@ -69,7 +70,8 @@ def _scatter_loop(adds: bool, dtype: DType, index_type: DType, fixed_width: int)
 
 def _apply(adds: bool, table: Array, rows: Array, updates: Array) -> None:
     width = table.shape[1]
-    loop = _scatter_loop(adds, table.dtype, rows.dtype, width if width in ((1,) if adds else FIXED_SIZES) else 0)
+    fixed_widths = (1,) if adds else FIXED_SIZES
+    loop = _scatter_loop(adds, table.dtype, rows.dtype, width if width in fixed_widths else 0)
     # Every thread reads all the indices, so threads help only with wide rows or a table too large for the cache.
     shared = width * table.itemsize >= _SHARED_ROW_BYTES or table.nbytes > _CACHED_BYTES
     parallel_for(loop, len(table), 2 * updates.nbytes if shared else 0, table, rows, updates, per_thread=1)

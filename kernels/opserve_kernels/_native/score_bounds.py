@@ -1,7 +1,7 @@
 """Steps, in LLVM IR, that bound the scores of a block of rows from above.
 
-With a query of length 1, a score is at most dot * gain * scale + offset. The gain is the query's, and the other two the
-row's. Where a norm has overflowed or underflowed, the bound is NaN, and rules nothing out.
+With a query of length 1, a score is at most dot * gain * scale + offset. The gain belongs to the query, and the
+scale and offset to the row. If a norm has overflowed or underflowed, the bound is NaN, which excludes no row.
 """
 
 from typing import Any
@@ -19,7 +19,8 @@ _INT64 = ir.IntType(64)
 _FLOATS = ir.VectorType(ir.FloatType(), BLOCK_ROWS)
 
 
-def _all(number: float) -> Any:
+def _splat(number: float) -> Any:
+    """Return a vector with `number` in every lane."""
     return _FLOATS([number] * BLOCK_ROWS)
 
 
@@ -42,12 +43,12 @@ def set_row_terms(typing: Any, metric: Any, error: Any, squares: Any, scales: An
                 builder.store(terms, target, align=4)
 
         with builder.if_then(builder.icmp_signed("==", metric, _INT64(DOT))):
-            store(_all(1), builder.fmul(errors, root(builder.fadd(squares, _all(_TINY)))))
+            store(_splat(1), builder.fmul(errors, root(builder.fadd(squares, _splat(_TINY)))))
         with builder.if_then(builder.icmp_signed("==", metric, _INT64(COSINE))):
-            is_sound = builder.fcmp_ordered(">", squares, _all(_TINY))
-            store(builder.fdiv(_all(1), root(squares)), builder.select(is_sound, errors, _all(float("nan"))))
+            is_sound = builder.fcmp_ordered(">", squares, _splat(_TINY))
+            store(builder.fdiv(_splat(1), root(squares)), builder.select(is_sound, errors, _splat(float("nan"))))
         with builder.if_then(builder.icmp_signed("==", metric, _INT64(L2))):
-            store(_all(2), builder.fadd(builder.fmul(builder.fsub(errors, _all(1)), squares), _all(_TINY)))
+            store(_splat(2), builder.fadd(builder.fmul(builder.fsub(errors, _splat(1)), squares), _splat(_TINY)))
 
     return numba.void(numba.int64, numba.float32, squares, scales, offsets), emit
 

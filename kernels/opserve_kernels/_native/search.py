@@ -45,7 +45,8 @@ def _row_loop(dtype: DType, largest: bool, length: int) -> Loop:
             offset = place(strip)
             for i in range(run.size):  # A vectorised scan of the whole strip is faster than a mispredicted exit.
                 offset = min(offset, place(i) if key(run[i]) == top else place(strip))
-            tops[row, part], positions[row, part] = top, part * block + winner + offset
+            tops[row, part] = top
+            positions[row, part] = part * block + winner + offset
             part += 1
             if part == tops.shape[1]:
                 row = row + 1
@@ -59,7 +60,8 @@ def _row_loop(dtype: DType, largest: bool, length: int) -> Loop:
             winner = np.int32(0)
             for i in range(1, length):
                 candidate = key(rows[row * length + i])
-                top, winner = max(top, candidate), np.int32(i) if candidate > top else winner
+                winner = np.int32(i) if candidate > top else winner
+                top = max(top, candidate)
             targets[row] = winner
 
     return Loop(
@@ -88,7 +90,8 @@ def _column_loop(dtype: DType, largest: bool) -> Loop:
             tile_tops = tops[outer, part, left:right]
             tile_positions = positions[outer, part, left:right]
             for i in range(tile_tops.size):
-                best[i], best_rows[i] = lowest, 0
+                best[i] = lowest
+                best_rows[i] = 0
             for row in range(min(block, x.shape[1] - first)):
                 run = x[outer, first + row, left:right]
                 for i in range(run.size):
@@ -98,7 +101,8 @@ def _column_loop(dtype: DType, largest: bool) -> Loop:
                     best_rows[i] = max(best_rows[i], np.int32(row) if candidate > top else np.int32(0))
                     best[i] = max(top, candidate)
             for i in range(tile_tops.size):
-                tile_tops[i], tile_positions[i] = best[i], first + best_rows[i]
+                tile_tops[i] = best[i]
+                tile_positions[i] = first + best_rows[i]
 
     return Loop(search_columns, (reads(dtype, 3), writes(keys, 3), writes(INT64, 3), INT))
 
@@ -128,7 +132,8 @@ def _pick_loop() -> Loop:
 
 def search(largest: bool, out: Array, x: Array, layout: tuple[int, int, int]) -> None:
     if out.dtype != INT64:
-        search(largest, positions := empty(out.shape, INT64), x, layout)
+        positions = empty(out.shape, INT64)
+        search(largest, positions, x, layout)
         copy(out, positions)
         return
     loop, source_shape, shape, keys, block, tasks = _plan(x.dtype, largest, *layout)

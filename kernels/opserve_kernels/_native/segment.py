@@ -84,17 +84,21 @@ def _total_loop(name: str, dtype: DType) -> Loop:
     return Loop(total_tables, (writes(state, 3), reads(INT64, 2), writes(dtype, 2)))
 
 
-def _accurate(name: str, dtype: DType, terms: int) -> str:
-    return f"compensated_{name}" if dtype == FP64 and name in ("sum", "mean") and terms > FP64_TERMS else name
+def _accurate_fold(name: str, dtype: DType, terms: int) -> str:
+    """Return the name of the fold to use. A long FP64 sum needs compensation to stay within its error bound."""
+    if dtype == FP64 and name in ("sum", "mean") and terms > FP64_TERMS:
+        return f"compensated_{name}"
+    return name
 
 
 def _by_tables(name: str, out: Array, data: Array, ids: Array) -> None:
     """Accumulate each part of the rows into its own table of states. The parts depend on shapes, not on threads."""
-    name = _accurate(name, data.dtype, ids.size)
+    name = _accurate_fold(name, data.dtype, ids.size)
     nbytes = data.nbytes + ids.nbytes
     parts = max(1, min(_MAX_TABLES, nbytes // PIECE_BYTES, ids.size // (8 * len(out))))
     tables = empty((parts, *out.shape), fold_for(name, data.dtype, data.dtype).state)
-    counts = zeroed((parts, len(out) * _needs_counts(name, data.dtype)))
+    counted_segments = len(out) if _needs_counts(name, data.dtype) else 0
+    counts = zeroed((parts, counted_segments))
     parallel_for(_tally_loop(name, data.dtype, ids.dtype), parts, nbytes, stored(data), ids, tables, counts)
     parallel_for(_total_loop(name, data.dtype), len(out), tables.nbytes, tables, counts, stored(out))
 
@@ -104,7 +108,7 @@ def reduce_groups(name: str, out: Array, data: Array, groups: Groups, weights: A
         clear(out)
     if data.dtype == FP64 and groups.members > FP64_TERMS:
         charge_memory(groups.starts.nbytes)
-        name = _accurate(name, FP64, np.diff(groups.starts).max())
+        name = _accurate_fold(name, FP64, np.diff(groups.starts).max())
     fold_groups(name, out, data, groups, weights)
 
 

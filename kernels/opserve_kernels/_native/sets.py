@@ -13,7 +13,8 @@ def _comparable(x: Array, y: Array) -> DType:
     """Return a type that holds every value of both tensors."""
     if x.dtype == y.dtype:
         return working_type(x.dtype)
-    if (common := exact_common_type(x.dtype, y.dtype)) is None and np.finfo(_WIDEST).nmant < 63:
+    common = exact_common_type(x.dtype, y.dtype)
+    if common is None and np.finfo(_WIDEST).nmant < 63:
         raise UnsupportedError(f"this CPU has no type that holds {NAMES[x.dtype]} and {NAMES[y.dtype]}; cast one first")
     return _WIDEST if common is None else common
 

@@ -32,7 +32,7 @@ class _Rescaling(NamedTuple):
     term: Compiled  # `term(value, shift)` is added to the total.
     scale: Compiled  # `scale(total)` is worked out once for the line.
     result: Compiled  # This is `result(value, term, shift, scale)`.
-    keeps_terms: bool = False  # The terms are costly and needed again, so they wait in the output.
+    keeps_terms: bool = False  # The terms are costly and needed again, so they are kept in the output.
 
 
 def _rescaling(name: str, dtype: DType) -> _Rescaling:
@@ -70,7 +70,8 @@ def _rescaling(name: str, dtype: DType) -> _Rescaling:
 def _row_loop(name: str, dtype: DType) -> Loop:
     height, shift_of, term_of, scale_of, result_of, keeps_terms = _rescaling(name, dtype)
     has_peak = height is not None
-    height = height or shift_of
+    if height is None:
+        height = shift_of  # This is never called, but the loop needs a step to compile.
     load = loader(dtype)
     store = storer(dtype)
     keys, key, value_of = ranking(working_type(dtype), True)
@@ -87,8 +88,9 @@ def _row_loop(name: str, dtype: DType) -> Loop:
             results = out[row]
             top = lowest
             total = 0.0
-            for i in range(line.size if has_peak else 0):
-                top = max(top, key(height(load(line[i]))))
+            if has_peak:
+                for i in range(line.size):
+                    top = max(top, key(height(load(line[i]))))
             shift = shift_of(value_of(top))
             for first in range(0, line.size, strip):
                 run = line[first : first + strip]
@@ -105,9 +107,8 @@ def _row_loop(name: str, dtype: DType) -> Loop:
             scale = scale_of(total)
             for i in range(line.size):
                 value = load(line[i])
-                results[i] = store(
-                    result_of(value, load(results[i]) if keeps_terms else term_of(value, shift), shift, scale)
-                )
+                line_term = load(results[i]) if keeps_terms else term_of(value, shift)
+                results[i] = store(result_of(value, line_term, shift, scale))
 
     return Loop(rescale_rows, (reads(dtype, 2), writes(dtype, 2)))
 
@@ -116,24 +117,28 @@ def _column_step(name: str, dtype: DType) -> Compiled:
     """Return a step that rescales up to `_TILE` neighbouring lines, which run down the rows of a flat array."""
     height, shift_of, term_of, scale_of, result_of, keeps_terms = _rescaling(name, dtype)
     has_peak = height is not None
-    height = height or shift_of
+    if height is None:
+        height = shift_of  # This is never called, but the loop needs a step to compile.
     load = loader(dtype)
     store = storer(dtype)
     new_shifts = stack_array(working_type(dtype), _TILE)
     new_totals = stack_array(FP64, _TILE)
 
     def rescale_columns(x: Array, out: Array, rows: int, order: Array, pitch: int, count: int) -> None:
-        """The rows are the first ones, unless `order` lists them."""
+        """Rescale `count` columns over the rows that `order` lists, or over the first `rows` if it is empty."""
         shifts = new_shifts()
         totals = new_totals()
         subtotals = new_totals()
         for i in range(count):
-            shifts[i], totals[i], subtotals[i] = -np.inf, 0, 0
-        for row in range(rows if has_peak else 0):
-            run = x[np.uint64((order[row] if order.size else row) * pitch) :]
-            for i in range(count):
-                value = height(load(run[i]))
-                shifts[i] = value if value > shifts[i] else shifts[i]
+            shifts[i] = -np.inf
+            totals[i] = 0
+            subtotals[i] = 0
+        if has_peak:
+            for row in range(rows):
+                run = x[np.uint64((order[row] if order.size else row) * pitch) :]
+                for i in range(count):
+                    value = height(load(run[i]))
+                    shifts[i] = value if value > shifts[i] else shifts[i]
         for i in range(count):
             shifts[i] = shift_of(shifts[i])
         for row in range(rows):
@@ -145,8 +150,10 @@ def _column_step(name: str, dtype: DType) -> Compiled:
                 subtotals[i] += term
                 if keeps_terms:
                     kept[i] = term
-            for i in range(count if row % _BLOCK == _BLOCK - 1 else 0):
-                totals[i], subtotals[i] = totals[i] + subtotals[i], 0
+            if row % _BLOCK == _BLOCK - 1:
+                for i in range(count):
+                    totals[i] += subtotals[i]
+                    subtotals[i] = 0
         for i in range(count):
             totals[i] = scale_of(totals[i] + subtotals[i])
         for row in range(rows):
@@ -166,13 +173,13 @@ def _column_loop(name: str, dtype: DType) -> Loop:
     rescale_columns = _column_step(name, dtype)
 
     def rescale_tiles(
-        x: Array, out: Array, length: int, inner: int, width: int, none: Array, start: int, stop: int
+        x: Array, out: Array, length: int, inner: int, width: int, no_order: Array, start: int, stop: int
     ) -> None:
         use_widest_vectors()
         for tile in range(start, stop):
             outer, left = divmod(tile, -(-inner // width))
             at = outer * length * inner + left * width
-            rescale_columns(x[at:], out[at:], length, none, inner, min(width, inner - left * width))
+            rescale_columns(x[at:], out[at:], length, no_order, inner, min(width, inner - left * width))
 
     return Loop(rescale_tiles, (reads(dtype), writes(dtype), INT, INT, INT, reads(INT64)))
 
@@ -183,7 +190,7 @@ def _short_row_loop(name: str, dtype: DType) -> Loop:
     new_block = stack_array(storage(dtype), _BLOCK)
     width = _BLOCK // _SHORT_LINE
 
-    def rescale_short_rows(x: Array, out: Array, none: Array, start: int, stop: int) -> None:
+    def rescale_short_rows(x: Array, out: Array, no_order: Array, start: int, stop: int) -> None:
         use_widest_vectors()
         columns = new_block()
         results = new_block()
@@ -194,7 +201,7 @@ def _short_row_loop(name: str, dtype: DType) -> Loop:
             for position in range(length):
                 for i in range(len(rows)):
                     columns[position * width + i] = rows[i, position]
-            rescale_columns(columns, results, length, none, width, len(rows))
+            rescale_columns(columns, results, length, no_order, width, len(rows))
             for position in range(length):
                 for i in range(len(rows)):
                     targets[i, position] = results[position * width + i]
@@ -227,7 +234,9 @@ def _segment_loop(dtype: DType) -> Loop:
         for group in groups_within(starts, start, stop):
             first = starts[group]
             end = starts[group + 1]
-            for left in range(0, width if end > first else 0, _TILE):
+            if end <= first:
+                continue
+            for left in range(0, width, _TILE):
                 at = left if order.size else left + first * width
                 rescale_columns(x[at:], out[at:], end - first, order[first:end], width, min(_TILE, width - left))
 

@@ -22,11 +22,15 @@ def sift_down(keys: Array, positions: Array, size: int, at: int, key: Any, posit
     while 2 * at + 1 < size:
         child = 2 * at + 1
         other = min(child + 1, size - 1)
+        # Pick the worse child without a branch, which would be mispredicted half the time.
         child += (keys[other] < keys[child]) | ((keys[other] == keys[child]) & (positions[other] > positions[child]))
         if key < keys[child] or (key == keys[child] and position > positions[child]):
             break
-        keys[at], positions[at], at = keys[child], positions[child], child
-    keys[at], positions[at] = key, position
+        keys[at] = keys[child]
+        positions[at] = positions[child]
+        at = child
+    keys[at] = key
+    positions[at] = position
 
 
 @specialised
@@ -59,7 +63,8 @@ def _select_loop(dtype: DType, largest: bool) -> Loop:
             for size in range(k - 1, -1, -1):  # The heap gives up its worst entry first, so fill from the back.
                 worst = positions[0]
                 sift_down(keys, positions, size, 0, keys[size], positions[size])
-                positions[size], values[row, part, size] = worst, x[row, worst]
+                positions[size] = worst
+                values[row, part, size] = x[row, worst]
 
     return Loop(select, (reads(dtype, 2), writes(key_type, 3), writes(INT64, 3), writes(dtype, 3)))
 

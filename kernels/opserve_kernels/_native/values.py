@@ -78,7 +78,8 @@ def _to_odd_fp32(value: Any) -> Any:
     """Round FP64 toward zero, and set the last bit if that lost anything, so that a second rounding is still right."""
     single = np.float32(value)
     odd = np.int32(np.int32(_bits_of_float(single) - (abs(single) > abs(value))) | 1)
-    return _float_from_bits(odd) if abs(single) < abs(value) or abs(single) > abs(value) else single
+    is_inexact = abs(single) < abs(value) or abs(single) > abs(value)  # Unlike `!=`, this is false for NaN.
+    return _float_from_bits(odd) if is_inexact else single
 
 
 @cache
@@ -144,7 +145,8 @@ def ranking(dtype: DType, largest: bool) -> Ranking:
 
     def element(key: Any) -> Any:
         magnitude = signed(abs(key))
-        return from_bits(signed(magnitude | sign) if (key < 0 if largest else key > 0) else magnitude)
+        is_negative = key < 0 if largest else key > 0
+        return from_bits(signed(magnitude | sign) if is_negative else magnitude)
 
     return Ranking(keys, inline_jit(key), inline_jit(element))
 
