@@ -23,7 +23,9 @@ def with_declared_names(op: Op, arguments: dict[str, T]) -> dict[str, T]:
         return arguments
     given: dict[str, str] = {}
     for name in arguments:
-        if (earlier := given.setdefault(op.spellings.get(name, name), name)) != name:
+        declared = op.spellings.get(name, name)
+        earlier = given.setdefault(declared, name)
+        if earlier != name:
             raise InvalidArgumentError(f"{earlier} and {name} are the same argument of {op.name}; give one of them")
     return {declared: arguments[name] for declared, name in given.items()}
 
@@ -74,9 +76,12 @@ def read_tensors(op: Op, arguments: Mapping[str, Any]) -> dict[str, Any]:
         if value is None:
             if not tensor.optional:
                 raise InvalidArgumentError(f"{op.name} needs the tensor {tensor.name!r}")
-        elif type(value) is TensorSpec or type(value) is DeviceTensor:
+            continue
+        if type(value) is TensorSpec or type(value) is DeviceTensor:
             typed[tensor.name] = _checked(op, tensor, value)
-        elif BYTES in tensor.datatypes and (text := _as_text(tensor.name, value)) is not None:
+            continue
+        text = _as_text(tensor.name, value) if BYTES in tensor.datatypes else None
+        if text is not None:
             typed[tensor.name] = _checked(op, tensor, text)
         elif type(value) in _UNTYPED:
             untyped.append(tensor)
@@ -84,13 +89,14 @@ def read_tensors(op: Op, arguments: Mapping[str, Any]) -> dict[str, Any]:
             typed[tensor.name] = _checked_numbers(op, tensor, _as_array(tensor.name, value))
     # Lists are converted first, because a bare number's type may depend on a list's type.
     for tensor in untyped:
-        if isinstance(values := arguments[tensor.name], list | tuple):
+        values = arguments[tensor.name]
+        if isinstance(values, list | tuple):
             typed[tensor.name] = _checked_numbers(op, tensor, _from_list(tensor, values, typed))
-    numbers = {
-        tensor.name: _checked(op, tensor, _from_number(tensor, arguments[tensor.name], _type_of(tensor.partner, typed)))
-        for tensor in untyped
-        if tensor.name not in typed
-    }
+    numbers = {}
+    for tensor in untyped:
+        if tensor.name not in typed:
+            number = _from_number(tensor, arguments[tensor.name], _type_of(tensor.partner, typed))
+            numbers[tensor.name] = _checked(op, tensor, number)
     return typed | numbers
 
 
@@ -110,11 +116,10 @@ def _as_array(name: str, value: Any) -> Array:
         array = np.from_dlpack(value) if only_dlpack else np.asarray(value)
     except (TypeError, ValueError) as error:
         raise InvalidArgumentError(f"{name} is not a tensor: {error}") from None
-    return (
-        array
-        if _is_plain(array)
-        else np.require(array, array.dtype if array.dtype.isnative else array.dtype.newbyteorder("="), ["C", "A"])
-    )
+    if _is_plain(array):
+        return array
+    native_dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
+    return np.require(array, native_dtype, ["C", "A"])
 
 
 def _is_string_array(value: Any) -> bool:
@@ -126,7 +131,7 @@ def _as_text(name: str, value: Any) -> Array | None:
     first = value
     if isinstance(value, np.ndarray) and value.dtype == BYTES:
         first = next(value.flat, b"")
-        if isinstance(first, bytes):  # A table of labels is not read in full for each call.
+        if isinstance(first, bytes):  # Only the first is checked, so that a large table of labels stays cheap.
             return _as_array(name, value)
     while isinstance(first, list | tuple) and first:
         first = first[0]
@@ -144,7 +149,8 @@ def _from_list(tensor: Tensor, values: object, typed: Mapping[str, Array]) -> Ar
     array = _as_array(tensor.name, values)
     if tensor.is_index and not array.size:
         return array.astype(INT64)
-    if (required := _type_of(tensor.typed_like, typed)) is not None:
+    required = _type_of(tensor.typed_like, typed)
+    if required is not None:
         return list_as_tensor(tensor.name, values, required)
     if tensor.list_type is not None:
         return list_as_tensor(tensor.name, values, tensor.list_type)

@@ -33,7 +33,8 @@ class Backend:
     runs_graphs: bool = False  # It builds a graph for ONNX Runtime, so only an attempt shows whether it can run an op.
     adds_in_order: bool = True  # Updates of one position are added as a plain loop would add them.
     serves_tables: bool = False
-    # As a default, it takes only ops whose data is resident or on its device. If it is named, it takes all or refuses.
+    # As the default back end, it runs only ops whose data is resident or already on its device.
+    # When a caller names it, it runs every op or refuses it.
     follows_the_data: bool = False
     opened: Device | str | None = None  # A string says why there is no device.
 
@@ -55,7 +56,8 @@ class Backend:
         if self.opened is None and self.device_module is not None:
             with no_fork:
                 try:
-                    self.opened = self.opened or _imported(self.device_module).open_device()
+                    if not self.opened:  # Another thread may have opened it while this one waited for the lock.
+                        self.opened = _imported(self.device_module).open_device()
                 except UnsupportedError as error:
                     self.opened = str(error)
         if isinstance(self.opened, str):
@@ -82,14 +84,17 @@ BACKENDS = {backend.name: backend for backend in (NATIVE, ORT_CPU, ORT_CUDA, CUD
 
 
 def backend_named(name: object) -> Backend:
-    """Return a back end, if this machine has it."""
-    if not isinstance(name, str) or (backend := BACKENDS.get(name.strip().lower())) is None:
+    """Return the back end with this name, or raise if it is unknown or this machine cannot run it."""
+    backend = BACKENDS.get(name.strip().lower()) if isinstance(name, str) else None
+    if backend is None:
         raise InvalidArgumentError(f"backend must be one of {', '.join(BACKENDS)}, not {show(name)}")
-    _ = backend.device
+    _ = backend.device  # This opens the device, and raises if it is missing.
     return backend
 
 
 def device_failure() -> str | None:
     """Return why this process can never use its GPU again, or None if nothing is wrong."""
-    failures = (backend.opened.failure for backend in BACKENDS.values() if isinstance(backend.opened, Device))
-    return next(filter(None, failures), None)
+    for backend in BACKENDS.values():
+        if isinstance(backend.opened, Device) and backend.opened.failure:
+            return backend.opened.failure
+    return None

@@ -19,14 +19,16 @@ def call(op: str, /, *, backend: str = NATIVE.name, **arguments: Any) -> Any:
     It returns an array, or a dict of them for an op with several outputs, and raises an `OpError` if it refuses.
     An in-place op overwrites the caller's array when the datatype stays, and returns the result either way.
     """
-    variant, chosen = find_op(op), backend_named(backend)
+    variant = find_op(op)
+    chosen = backend_named(backend)
     arguments = with_declared_names(variant.op, arguments)
     bound = check_values(bind(variant, arguments), usable_memory())
     name = variant.mutates
     if not (name and isinstance(arguments[name], np.ndarray) and bound.plan.out.dtype == bound.tensors[name].dtype):
         outputs = run(bound, chosen)
         return outputs.get("out", outputs)
-    target, read_as = arguments[name], bound.tensors[name]
+    target = arguments[name]
+    read_as = bound.tensors[name]
     if not target.flags.writeable:
         raise InvalidArgumentError(f"{variant.name} cannot write to {name}, which is read-only")
     if bound.op.row_update and chosen is NATIVE and (read_as is target or np.may_share_memory(read_as, target)):

@@ -11,11 +11,13 @@ _CHECKSUM_BYTES = 32
 
 
 def cache_folders() -> list[Path]:
-    """Return where this machine's code may be kept. The first one that can be written is used."""
-    if chosen := os.environ.get("NUMBA_CACHE_DIR"):
-        return [Path(chosen, "opserve")]
-    users = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111  This needs no home.
-    return [Path(__file__).parent / "_native/__pycache__", Path(users, "opserve")]
+    """Return the folders that may hold compiled code. The first writable one is used."""
+    configured = os.environ.get("NUMBA_CACHE_DIR")
+    if configured:
+        return [Path(configured, "opserve")]
+    # Unlike `Path.home`, `expanduser` does not raise for a user who has no home folder.
+    user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
+    return [Path(__file__).parent / "_native/__pycache__", Path(user_cache, "opserve")]
 
 
 def read_code(file_name: str, folders: Iterable[Path]) -> bytes | None:
@@ -23,13 +25,18 @@ def read_code(file_name: str, folders: Iterable[Path]) -> bytes | None:
     for folder in folders:
         with contextlib.suppress(OSError):
             data = (folder / file_name).read_bytes()
-            if hashlib.sha256(data[_CHECKSUM_BYTES:]).digest() == data[:_CHECKSUM_BYTES]:
-                return data[_CHECKSUM_BYTES:]
+            checksum = data[:_CHECKSUM_BYTES]
+            code = data[_CHECKSUM_BYTES:]
+            if hashlib.sha256(code).digest() == checksum:
+                return code
     return None
 
 
 def write_code(file_name: str, folders: Iterable[Path], code: bytes) -> bool:
-    """Return whether some folder took the code. If none did, that costs the next start time, and fails no request."""
+    """Save the code in the first writable folder, and return whether there was one.
+
+    A failure is not an error, since it only means that the next start compiles the code again.
+    """
     for folder in folders:
         staged = folder / f"{file_name}.{uuid.uuid4().hex}"
         with contextlib.suppress(OSError):

@@ -63,9 +63,16 @@ def working_type(dtype: DType) -> DType:
     return FP32 if dtype in HALVES else dtype
 
 
+def computable_type(dtype: DType) -> DType:
+    """Return a type that holds every value of `dtype` and supports arithmetic, which BOOL and 16-bit floats lack."""
+    return UINT8 if dtype == BOOL else working_type(dtype)
+
+
 def exact_common_type(first: DType, second: DType) -> DType | None:
     """Return a real type that supports arithmetic and holds every value of both types, or None if there is none."""
     if first in COMPLEX or second in COMPLEX:
         return None
-    common = np.promote_types(*(FP32 if t in HALVES else UINT8 if t == BOOL else t for t in (first, second)))
-    return None if common == FP64 and {first, second} & {INT64, UINT64} else common
+    common = np.promote_types(computable_type(first), computable_type(second))
+    if common == FP64 and {first, second} & {INT64, UINT64}:  # FP64 would round large integers.
+        return None
+    return common

@@ -36,7 +36,7 @@ class Device(ABC):
 
     @abstractmethod
     def upload(self, array: Array) -> Array:
-        """Make a lasting copy of a non-empty array. The array must not change while the copy is in use."""
+        """Copy a non-empty array into long-lived device memory. The array must not change while the copy is in use."""
 
     @abstractmethod
     def download(self, tensor: DeviceTensor, out: Array) -> None: ...
@@ -82,7 +82,8 @@ class Device(ABC):
                         raise
                     raise otherwise(f"{prefix}: {error}") from None
                 shortage = str(error)
-            for device in list(_devices):  # Until here, the traceback held the failed work's tensors.
+            # This comes after the `except` block, whose traceback keeps the failed work's tensors alive.
+            for device in list(_devices):
                 device._free_unused()
         raise TooLargeError(f"{self.label} ran out of memory: {shortage}")
 
@@ -103,7 +104,7 @@ class Device(ABC):
 
 
 class ProgrammableDevice(Device):
-    """A device that runs opserve's own kernels. It can check, patch and cut its tensors without the host."""
+    """A device that runs opserve's own kernels, so it can check, update and slice tensors without the host."""
 
     @abstractmethod
     def flag_breach(self, tensor: Any, rule: ValueRule) -> Array:
@@ -114,11 +115,11 @@ class ProgrammableDevice(Device):
 
     @abstractmethod
     def moved(self, tensor: Any, capacity: int) -> Array:
-        """Return a lasting copy of a tensor, in memory that has room for `capacity` bytes."""
+        """Copy a tensor into long-lived memory that has room for `capacity` bytes, and return the copy."""
 
     @abstractmethod
     def mirroring(self, tensor: Any, array: Array) -> Array:
-        """Return a copy's memory as the copy of `array`, which may have another length. No values are sent."""
+        """Return the memory of `tensor` as the device copy of `array`, whose length may differ. No values are sent."""
 
     @abstractmethod
     def put_rows(self, tensor: Any, rows: Array, values: Array) -> None:

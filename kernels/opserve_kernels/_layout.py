@@ -22,7 +22,9 @@ def merge_axes(shape: Shape, axes: Shape) -> tuple[Shape, Shape]:
     runs = [(reduced, math.prod(size for _, size in run)) for reduced, run in groupby(sized, key=lambda item: item[0])]
     if not any(reduced for reduced, _ in runs):
         runs.insert(0, (True, 1))
-    return tuple(size for _, size in runs), tuple(axis for axis, (reduced, _) in enumerate(runs) if reduced)
+    merged_shape = tuple(size for _, size in runs)
+    merged_axes = tuple(axis for axis, (reduced, _) in enumerate(runs) if reduced)
+    return merged_shape, merged_axes
 
 
 def around(shape: Shape, axis: int) -> tuple[int, int, int]:
@@ -70,15 +72,20 @@ class Bags(NamedTuple):
         indices, ids, offsets, weights = self
         if ids is None and offsets is None:  # Each row of the indices is a bag.
             charge_memory(8 * len(indices))
-            offsets, indices = np.arange(0, indices.size, indices.shape[1]), indices.ravel()
-            weights = None if weights is None else weights.ravel()
+            offsets = np.arange(0, indices.size, indices.shape[1])
+            indices = indices.ravel()
+            if weights is not None:
+                weights = weights.ravel()
         if padding is None:
             return Bags(indices, ids, offsets, weights)
         charge_memory(25 * indices.size)
         indices = on_host(indices)
-        ids = flat_ids(ids_from_offsets(on_host(offsets), len(indices)) if ids is None else on_host(ids), indices)
+        ids = ids_from_offsets(on_host(offsets), len(indices)) if ids is None else on_host(ids)
+        ids = flat_ids(ids, indices)
         kept = indices.ravel() != padding
-        return Bags(indices.ravel()[kept], ids[kept], None, None if weights is None else on_host(weights).ravel()[kept])
+        if weights is not None:
+            weights = on_host(weights).ravel()[kept]
+        return Bags(indices.ravel()[kept], ids[kept], None, weights)
 
 
 def flat_ids(segment_ids: Array, indices: Array) -> Array:

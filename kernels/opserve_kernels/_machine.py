@@ -23,7 +23,8 @@ def _words(path: Path) -> list[str]:
 def _cgroup_folders(controller: str) -> Iterator[Path]:
     """Yield this process's cgroup and its ancestors, v1 or v2, since a limit on any of them applies."""
     for line in _words(_MEMBERSHIP):
-        controllers, _, group = line.partition(":")[2].partition(":")
+        _, _, after_id = line.partition(":")
+        controllers, _, group = after_id.partition(":")
         if not controllers or controller in controllers.split(","):
             root = _CGROUPS / controller if controllers else _CGROUPS
             relative = Path(group.lstrip("/"))
@@ -34,7 +35,9 @@ def _cgroup_folders(controller: str) -> Iterator[Path]:
 def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for folder in _cgroup_folders("cpu"):
-        limit = _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
+        limit = _words(folder / "cpu.max")
+        if not limit:  # Cgroups v1 keep the quota and its period in two files.
+            limit = _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
         if len(limit) == 2 and limit[0].isdigit():
             cores = min(cores, math.ceil(int(limit[0]) / int(limit[1])))
     return max(cores, 1)

@@ -14,12 +14,16 @@ _POOLED_BYTES = 1 << 18  # Below this, malloc reuses memory by itself.
 _ALIGNMENT = 64
 _MAX_BLOCKS = 32
 DEFAULT_LIMIT = 1 << 28
-# The references that `_Pool.lend` sees to a block that nothing uses. Every view of a result has its block as its base.
+# This is the reference count that `_Pool.lend` sees for a block that nothing else uses.
+# Every view of a result refers to the result's block, so a higher count means that the block is in use.
 _UNUSED = next(sys.getrefcount(block) for block in (np.empty(0),))
 
 
 class _Pool:
-    """It needs no lock: a thread that looks at a block holds a reference, so to the others it is in use."""
+    """Large blocks that are kept for reuse.
+
+    It needs no lock: a thread that looks at a block holds a reference to it, so other threads see it as in use.
+    """
 
     def __init__(self) -> None:
         self.limit = DEFAULT_LIMIT
@@ -36,6 +40,7 @@ class _Pool:
         return np.ndarray(shape, dtype, block)
 
     def keep(self, blocks: tuple[Array, ...] | None = None) -> None:
+        """Keep as many of the newest blocks as fit the limit. By default, this trims the current blocks."""
         blocks = blocks or self._blocks
         while sum(map(len, blocks)) > self.limit:
             blocks = blocks[:-1]
@@ -52,8 +57,11 @@ def charge_memory(nbytes: int) -> None:
 
 def empty(shape: Shape, dtype: DType) -> Array:
     """Return an array as `np.empty` does, and charge its memory."""
-    charge_memory(nbytes := math.prod(shape) * dtype.itemsize)
-    return np.empty(shape, dtype) if nbytes < _POOLED_BYTES or dtype.hasobject else _pool.lend(shape, dtype, nbytes)
+    nbytes = math.prod(shape) * dtype.itemsize
+    charge_memory(nbytes)
+    if nbytes < _POOLED_BYTES or dtype.hasobject:
+        return np.empty(shape, dtype)
+    return _pool.lend(shape, dtype, nbytes)
 
 
 def unmapped(tensor: Array) -> Array:

@@ -12,7 +12,10 @@ def gpu_problem() -> str | None:
         driver = ctypes.CDLL(_DRIVER)
     except OSError:
         return "there is no NVIDIA driver; install one for CUDA 13, and give a container the GPU"
-    if status := driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(ctypes.c_int()), 0):
+    status = driver.cuInit(0)
+    if not status:
+        status = driver.cuDeviceGet(ctypes.byref(ctypes.c_int()), 0)
+    if status:
         return f"the NVIDIA driver finds no GPU (error {status}); see nvidia-smi and CUDA_VISIBLE_DEVICES"
     return None
 
@@ -22,6 +25,9 @@ def gpu_bytes() -> int:
     driver = ctypes.CDLL(_DRIVER)
     device = ctypes.c_int()
     total = ctypes.c_size_t()
-    if status := driver.cuDeviceGet(ctypes.byref(device), 0) or driver.cuDeviceTotalMem_v2(ctypes.byref(total), device):
+    status = driver.cuDeviceGet(ctypes.byref(device), 0)
+    if not status:
+        status = driver.cuDeviceTotalMem_v2(ctypes.byref(total), device)
+    if status:
         raise RuntimeError(f"the NVIDIA driver does not tell the GPU's size (error {status})")
     return total.value

@@ -76,7 +76,7 @@ def on_device(dtype: DType, shape: Shape, allocation: Allocation) -> Array:
 
 
 def device_of(tensor: object) -> "Device | None":
-    """Return the device that a tensor lies on, or None for anything else."""
+    """Return the device that holds a tensor, or None for anything that is not a device tensor."""
     return tensor.allocation.device if type(tensor) is DeviceTensor else None
 
 
@@ -86,7 +86,8 @@ def address_of(tensor: Array | DeviceTensor) -> int:
 
 def empty_beside(tensor: Any, shape: Shape) -> Array:
     """Return a tensor for a kernel to fill, of the same type as `tensor` and in the same memory."""
-    if device := device_of(tensor):
+    device = device_of(tensor)
+    if device:
         return cast(Array, device.empty(tensor.dtype, shape))
     return empty(shape, tensor.dtype)
 
@@ -106,12 +107,12 @@ def on_host(tensor: Any, out: Array | None = None) -> Array:
 
 
 def count_nonzero(tensor: Any) -> int:
-    """Count a tensor's nonzero elements where it lies."""
+    """Count a tensor's nonzero elements, on its device if it has one."""
     device = device_of(tensor)
     return device.count_nonzero(tensor) if device else int(np.count_nonzero(tensor))
 
 
 def largest(tensor: Any) -> int:
-    """Find the largest of some integers where they lie."""
+    """Return the largest value of an integer tensor, computed on its device if it has one."""
     device = device_of(tensor)
     return device.largest(tensor) if device else int(np.max(tensor))

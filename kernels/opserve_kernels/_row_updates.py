@@ -1,4 +1,4 @@
-"""Applies an op that declares a `RowUpdate` to its table in place, at a cost that follows the update."""
+"""Applies an op that declares a `RowUpdate` in place, so its cost depends on the update and not on the table's size."""
 
 from collections.abc import Sequence
 from itertools import groupby
@@ -21,8 +21,11 @@ class RowWrite:
     def __init__(self, bound: BoundOp) -> None:
         assert bound.op.mutates
         assert bound.op.row_update
-        self._bound, self._target, self._names = bound, bound.op.mutates, bound.op.row_update
-        self.table = as_rows(bound.tensors[self._target], bound.tensors[self._names.coordinates].shape[-1])
+        self._bound = bound
+        self._target = bound.op.mutates
+        self._names = bound.op.row_update
+        indexed_axes = bound.tensors[self._names.coordinates].shape[-1]
+        self.table = as_rows(bound.tensors[self._target], indexed_axes)
 
     @property
     def cost(self) -> Cost:
@@ -53,8 +56,9 @@ class RowWrite:
         return self._bound.op, self._bound.tensors[self._names.coordinates].shape[-1]
 
     def _joined_with(self, others: Sequence["RowWrite"]) -> tuple["RowWrite", Array, Array]:
-        """Return this write, with the rows and the updates of itself and then of others of its kind."""
-        names, tensors = self._names, [each._bound.tensors for each in (self, *others)]
+        """Return this write, with its rows and updates followed by those of `others`, which have the same `_kind`."""
+        names = self._names
+        tensors = [each._bound.tensors for each in (self, *others)]
         coordinates = [as_rows(each[names.coordinates], each[names.coordinates].ndim - 1) for each in tensors]
         width = self.table.shape[1]
         updates = [each[names.values].reshape(len(at), width) for each, at in zip(tensors, coordinates, strict=True)]
@@ -72,16 +76,19 @@ class RowWrite:
 
 
 def preview(writes: Sequence[RowWrite]) -> tuple[Array, Array]:
-    """Return the distinct rows that some writes would change, and the values that they would leave there in turn.
+    """Return the distinct rows that the writes would change, and those rows' values after all the writes, in order.
 
-    They must all see their tensor as the same `table`, which stays as it is.
+    All the writes must have the same `table`, which is not changed.
     """
     parts = [first._joined_with(others) for _, (first, *others) in groupby(writes, RowWrite._kind)]
     distinct, positions = np.unique(_joined([rows for _, rows, _ in parts]), return_inverse=True)
-    values, positions = writes[0].table[distinct], positions.reshape(-1, 1)
+    values = writes[0].table[distinct]
+    positions = positions.reshape(-1, 1)
     for write, rows, updates in parts:
-        names, own, positions = write._names, positions[: len(rows)], positions[len(rows) :]
-        write._run(write._bound.tensors | {write._target: values, names.coordinates: own, names.values: updates})
+        own_positions = positions[: len(rows)]
+        positions = positions[len(rows) :]
+        replaced = {write._target: values, write._names.coordinates: own_positions, write._names.values: updates}
+        write._run(write._bound.tensors | replaced)
     return distinct, values
 
 

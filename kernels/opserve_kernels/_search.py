@@ -8,7 +8,8 @@ from opserve_kernels._datatypes import FP32, FP64, INTEGERS, Array, DType
 from opserve_kernels._errors import TooLargeError
 from opserve_kernels._placement import address_of
 
-MAX_PRODUCTS = 1 << 46  # Nothing stops a kernel, and this many take some minutes. A row counts as at least 64.
+# A running kernel cannot be cancelled, and this many products take minutes. A row counts as at least 64 products.
+MAX_PRODUCTS = 1 << 46
 
 
 class Search(NamedTuple):
@@ -20,8 +21,8 @@ class Search(NamedTuple):
     queries: Array
     metric: str
     mask: Array | None = None
-    labels: Array | None = None  # Each row has one, of 64 bits. They are returned, and break ties, in place of indices.
-    score_type: DType = FP32  # Scores are ranked as they stand once rounded to this.
+    labels: Array | None = None  # Each row's 64-bit label replaces its index in the result and in breaking ties.
+    score_type: DType = FP32  # Scores are rounded to this type before they are ranked.
     nan_first: bool = False
 
     @property
@@ -43,7 +44,8 @@ class Search(NamedTuple):
         """Return a value that is equal for searches which can share a pass."""
         rows = address_of(self.x), self.x.shape, self.x.dtype, self.labels is None
         ranking = self.metric, self.ranked_type, self.nan_first, self.scores.dtype
-        return rows, ranking, max(self.k, 16).bit_length() // 4
+        k_class = max(self.k, 16).bit_length() // 4  # Only searches with a similar k share a pass.
+        return rows, ranking, k_class
 
 
 def rows_to_read(searches: Sequence[Search]) -> int:

@@ -1,4 +1,4 @@
-"""Checks a tensor's values where they lie. On a GPU the check only sets a flag, so the host need not wait for it."""
+"""Checks a tensor's values, on its device if it can. On a GPU a check only sets a flag, so the host need not wait."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -13,11 +13,11 @@ from opserve_kernels._placement import device_of, on_host
 class PendingCheck(NamedTuple):
     """A check that a device has started. Until it is settled, only that device's kernels may use the values.
 
-    They treat a bad value as a harmless one, so their results are worthless but nothing else is hurt.
+    Those kernels replace a bad value with a safe one, so the result is wrong but no other memory is touched.
     """
 
     flag: Array
-    check_on_host: Callable[[], object]  # This finds the value, and words the error.
+    check_on_host: Callable[[], object]  # This finds the bad value and raises an error that names it.
 
     def settle(self) -> None:
         """Wait for the check, and raise its error if it has one."""
@@ -28,7 +28,7 @@ class PendingCheck(NamedTuple):
 def start_check(tensor: Array, rule: ValueRule) -> tuple[PendingCheck, ...]:
     """Check a tensor now, or return the check that its device has started."""
     device = device_of(tensor)
-    # An axis of size 0 has no harmless index.
+    # An axis of size 0 has no safe index that a kernel could use in place of a bad one.
     if isinstance(device, ProgrammableDevice) and tensor.size and not (isinstance(rule, Bounds) and 0 in rule.sizes):
         return (PendingCheck(device.flag_breach(tensor, rule), lambda: check_bounds(on_host(tensor), rule)),)
     check_bounds(on_host(tensor), rule)

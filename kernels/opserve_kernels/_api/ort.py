@@ -1,4 +1,4 @@
-"""What the server needs to run models. It is apart, since importing ONNX Runtime slows the start."""
+"""What the server needs to run models. It is a separate module, since importing ONNX Runtime slows the start."""
 
 from opserve_kernels._ort.arena import cpu_with_shared_arena, shrink_arena
 from opserve_kernels._ort.device import model_provider

@@ -28,12 +28,20 @@ FAMILIES = {
     "Images and boxes": images.OPS,
 }
 OPS = {op.name: op for family in FAMILIES.values() for op in family}
-VARIANTS = {
-    name + suffix: OpVariant(name + suffix, op, op.mutates if suffix else None)
-    for op in OPS.values()
-    for name in (op.name, *op.aliases)
-    for suffix in (("", "_") if op.mutates else ("",))
-}
+
+
+def _variants() -> dict[str, OpVariant]:
+    """Return every name that an op can be called by. An in-place variant's name ends in an underscore."""
+    variants = {}
+    for op in OPS.values():
+        for name in (op.name, *op.aliases):
+            variants[name] = OpVariant(name, op, None)
+            if op.mutates:
+                variants[f"{name}_"] = OpVariant(f"{name}_", op, op.mutates)
+    return variants
+
+
+VARIANTS = _variants()
 
 
 class UnknownOpError(InvalidArgumentError):

@@ -1,4 +1,4 @@
-"""Arithmetic glue ops, which prepare a model's output for a core op."""
+"""Arithmetic ops, which prepare a model's output for a core op."""
 
 from dataclasses import replace
 from functools import partial
@@ -32,7 +32,8 @@ from opserve_kernels._layout import around
 
 
 def _float_type(name: str, x: TensorOrSpec, y: TensorOrSpec) -> DType:
-    if (dtype := result_type(x, y)) not in FLOATS:
+    dtype = result_type(x, y)
+    if dtype not in FLOATS:
         raise DatatypeError(f"{name} takes floats, not {NAMES[dtype]}; cast x or y first")
     return dtype
 
@@ -57,7 +58,8 @@ def _arithmetic_rule(name: str, x: TensorOrSpec, y: TensorOrSpec) -> Plan:
 def _clip_rule(x: TensorOrSpec, **limits: TensorOrSpec) -> Plan:
     out = TensorSpec(x.dtype, x.shape)
     for name, limit in limits.items():
-        if (dtype := mixed_type(out.dtype, limit.dtype)) is None:
+        dtype = mixed_type(out.dtype, limit.dtype)
+        if dtype is None:
             raise DatatypeError(f"x is {NAMES[x.dtype]} and {name} is {NAMES[limit.dtype]}; cast one of them first")
         out = TensorSpec(dtype, broadcast(out.shape, limit.shape))
     return Plan(out)
@@ -78,16 +80,17 @@ def _matmul_rule(x: TensorOrSpec, y: TensorOrSpec, transpose_y: bool) -> Plan:
     transpose_y = transpose_y and len(y.shape) > 1
     depth, *columns = y.shape[:-3:-1] if transpose_y else y.shape[-2:]
     if x.shape[-1] != depth:
+        note = ", transposed," if transpose_y else ""
         raise InvalidArgumentError(
-            f"x {list(x.shape)} has {x.shape[-1]} columns, but y {list(y.shape)}{', transposed,' * transpose_y}"
-            f" has {depth} rows"
+            f"x {list(x.shape)} has {x.shape[-1]} columns, but y {list(y.shape)}{note} has {depth} rows"
         )
     shape = (*broadcast(x.shape[:-2], y.shape[:-2]), *x.shape[-2:-1], *columns)
     return Plan(TensorSpec(dtype, shape), {"transpose_y": transpose_y}, constant=None if depth else 0)
 
 
 def _along_axis_rule(x: TensorOrSpec, axis: int) -> Plan:
-    return Plan(TensorSpec(x.dtype, x.shape), {"layout": around(x.shape or (1,), normal_axis("axis", axis, x.shape))})
+    layout = around(x.shape or (1,), normal_axis("axis", axis, x.shape))
+    return Plan(TensorSpec(x.dtype, x.shape), {"layout": layout})
 
 
 def operands(datatypes: frozenset[DType] = EVERY) -> tuple[Tensor, Tensor]:

@@ -17,7 +17,9 @@ def broadcast(first: Shape, second: Shape) -> Shape:
     if first == second:
         return first
     rank = max(len(first), len(second))
-    pairs = list(zip(*((1,) * (rank - len(shape)) + shape for shape in (first, second)), strict=True))
+    padded_first = (1,) * (rank - len(first)) + first
+    padded_second = (1,) * (rank - len(second)) + second
+    pairs = list(zip(padded_first, padded_second, strict=True))
     if any(a != b and 1 not in (a, b) for a, b in pairs):
         raise InvalidArgumentError(f"shapes {list(first)} and {list(second)} do not broadcast")
     return tuple(b if a == 1 else a for a, b in pairs)
@@ -35,7 +37,7 @@ def require_sizes(shape: Shape) -> None:
 
 
 def mixed_type(x: DType, y: DType) -> DType | None:
-    """Return the result type of a glue op on these two types, or None if they cannot be mixed.
+    """Return the result type of an arithmetic op, `where` or `concat` on two types, or None if they cannot be mixed.
 
     No type is widened implicitly, so a float keeps the type that a model expects.
     """
@@ -46,6 +48,7 @@ def mixed_type(x: DType, y: DType) -> DType | None:
 
 
 def result_type(x: TensorOrSpec, y: TensorOrSpec) -> DType:
-    if (dtype := mixed_type(x.dtype, y.dtype)) is None:
+    dtype = mixed_type(x.dtype, y.dtype)
+    if dtype is None:
         raise DatatypeError(f"x is {NAMES[x.dtype]} and y is {NAMES[y.dtype]}; cast one of them first")
     return dtype

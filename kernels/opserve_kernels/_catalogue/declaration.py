@@ -71,7 +71,7 @@ class Bounds(NamedTuple):
     tensor: str
     sizes: Shape
     wraps: bool = True  # If this is true, indices in [-size, -1] count from the end.
-    padding: int | None = None  # This index stands for nothing, so it may lie anywhere.
+    padding: int | None = None  # This index marks padding, so it may be out of range.
 
 
 class Offsets(NamedTuple):
@@ -89,13 +89,13 @@ class Fits(NamedTuple):
 
 
 class Nonzero(NamedTuple):
-    """A rule for a tensor of integers that are divided by."""
+    """A rule for a tensor of integer divisors: none may be zero."""
 
     tensor: str
 
 
 class NotNegative(NamedTuple):
-    """A rule for a tensor of integers that are exponents."""
+    """A rule for a tensor of integers, such as exponents: none may be negative."""
 
     tensor: str
 
@@ -146,18 +146,29 @@ class Op:
     cost: Callable[[Mapping[str, TensorSpec], Plan], Cost] = field(default=costs.one_pass, kw_only=True)
     mutates: str | None = None  # Naming a tensor gives the op a variant, ending in "_", whose result replaces it.
     row_update: RowUpdate | None = None
-    false_friends: Mapping[str, str] = field(default_factory=dict)  # Each of these names is refused, with its advice.
+    # These argument names mean something else in another library, so each is refused with its advice.
+    false_friends: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def datatypes(self) -> frozenset[DType]:
-        """Return the datatypes that the op accepts for its data, not its indices, or else those that it makes."""
-        made = next((each.kind.datatypes for each in self.parameters if each.kind.datatypes), EVERY)
-        return next((tensor.datatypes for tensor in self.tensors if not tensor.is_index), made)
+        """Return the datatypes of the op's data, not of its indices. An op without data gives those it can make."""
+        for tensor in self.tensors:
+            if not tensor.is_index:
+                return tensor.datatypes
+        for parameter in self.parameters:
+            if parameter.kind.datatypes:
+                return parameter.kind.datatypes
+        return EVERY
 
     def example_in_fp32(self) -> dict[str, Any]:
-        """Return the example with the floats that callers usually send."""
-        tensors = {name: np.asarray(self.example[name]) for name in self.tensor_names if name in self.example}
-        return {**self.example, **{name: each.astype(FP32) for name, each in tensors.items() if each.dtype == FP64}}
+        """Return the example with its float tensors as FP32, which callers usually send."""
+        example = dict(self.example)
+        for name in self.tensor_names:
+            if name in example:
+                tensor = np.asarray(example[name])
+                if tensor.dtype == FP64:
+                    example[name] = tensor.astype(FP32)
+        return example
 
     @cached_property
     def tensor_names(self) -> tuple[str, ...]:
@@ -177,7 +188,7 @@ class Op:
 
     @cached_property
     def spellings(self) -> dict[str, str]:
-        """Return the other names that the arguments go by, each with the declared one."""
+        """Map each alternative name of an argument to its declared name."""
         others = {other: name for name in self.argument_names for other in _SPELLINGS.get(name, ())}
         return {other: name for other, name in others.items() if other not in self.false_friends}
 

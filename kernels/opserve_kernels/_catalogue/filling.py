@@ -17,6 +17,10 @@ def _full_rule(shape: Shape, value: Number, datatype: DType | None) -> Plan:
     return Plan(TensorSpec(element.dtype, shape), {"element": element})
 
 
+def _wrapped_to_int64(number: Number) -> Number:
+    return (number + 2**63) % 2**64 - 2**63
+
+
 def _arange_rule(start: Number, stop: Number, step: Number, datatype: DType) -> Plan:
     for name, value in (("start", start), ("stop", stop), ("step", step)):
         if not math.isfinite(number_as_tensor(name, value, ScalarRule.FITTED, FP64)):
@@ -27,15 +31,25 @@ def _arange_rule(start: Number, stop: Number, step: Number, datatype: DType) -> 
             )
     if not step:
         raise InvalidArgumentError("step must not be 0")
-    start, step = (int(start), int(step)) if datatype in INTEGERS else (float(start), float(step))
-    steps = (Fraction(stop) - int(start)) / int(step) if datatype in INTEGERS else (stop - start) / step
+    steps: Fraction | float
+    if datatype in INTEGERS:
+        start = int(start)
+        step = int(step)
+        steps = (Fraction(stop) - start) / step
+    else:
+        start = float(start)
+        step = float(step)
+        steps = (stop - start) / step
     if steps >= 2**62:
         raise TooLargeError("the result would have more than 2^62 elements")
     count = math.ceil(max(steps, 0))
-    for name, value in (("start", start), ("the last value", start + (count - 1) * step)) if count else ():
-        number_as_tensor(name, value, ScalarRule.FITTED, datatype)
+    if count:  # These calls raise if either end does not fit the datatype.
+        last = start + (count - 1) * step
+        number_as_tensor("start", start, ScalarRule.FITTED, datatype)
+        number_as_tensor("the last value", last, ScalarRule.FITTED, datatype)
     if datatype in INTEGERS:  # Every value fits, so arithmetic that wraps in INT64 gives it exactly.
-        start, step = ((each + 2**63) % 2**64 - 2**63 for each in (start, step))
+        start = _wrapped_to_int64(start)
+        step = _wrapped_to_int64(step)
     return Plan(TensorSpec(datatype, (count,)), {"start": start, "step": step})
 
 

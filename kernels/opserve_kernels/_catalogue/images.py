@@ -1,5 +1,6 @@
 """Ops that come before and after a model of images."""
 
+import math
 from typing import Any
 
 from opserve_kernels._catalogue import costs
@@ -65,9 +66,9 @@ def _nms_rule(boxes: TensorOrSpec, scores: TensorOrSpec, classes: TensorOrSpec |
             raise InvalidArgumentError(f"{name} must have shape [{boxes.shape[0]}], not {list(each.shape)}")
     if not 0 <= limits["iou_threshold"] <= 1:
         raise InvalidArgumentError(f"iou_threshold must be from 0 to 1, not {limits['iou_threshold']}")
-    if limits["score_threshold"] != limits["score_threshold"]:
+    if limits["score_threshold"] is not None and math.isnan(limits["score_threshold"]):
         raise InvalidArgumentError("score_threshold must not be NaN")
-    if (limits["max_boxes"] or 0) < 0:
+    if limits["max_boxes"] is not None and limits["max_boxes"] < 0:
         raise InvalidArgumentError(f"max_boxes must not be negative, but is {limits['max_boxes']}")
     return Plan(TensorSpec(INT64, (UNKNOWN,)), limits)
 

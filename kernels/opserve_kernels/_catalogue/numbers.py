@@ -28,23 +28,32 @@ def _keep_value(number: Number) -> Array:
     """Convert `number` to a type in which it compares as the original number would."""
     if not isinstance(number, float):
         for dtype in (INT64, UINT64):
-            if (exact := _fit(number, dtype)) is not None:
+            exact = _fit(number, dtype)
+            if exact is not None:
                 return exact
-        # For a number just below INT64's range, the nearest float would wrongly equal INT64's minimum.
-        return np.array(min(float(number), math.nextafter(-(2.0**63), -math.inf)) if number < 0 else float(number))
+        if number < 0:  # Just below INT64's range, the nearest float would wrongly equal INT64's minimum.
+            below_int64 = math.nextafter(-(2.0**63), -math.inf)
+            return np.array(min(float(number), below_int64))
+        return np.array(float(number))
     return np.array(number)
 
 
 def number_as_tensor(name: str, number: Number, scalar_rule: ScalarRule, partner: DType | None) -> Array:
     if partner is None:
         scalar_rule = ScalarRule.ALONE
-        partner = BOOL if isinstance(number, bool) else INT64 if isinstance(number, int) else FP64
+        if isinstance(number, bool):
+            partner = BOOL
+        elif isinstance(number, int):
+            partner = INT64
+        else:
+            partner = FP64
     try:
         tensor = _fit(number, partner)
         if tensor is None and scalar_rule is ScalarRule.COMPARED:
             return _keep_value(number)
     except OverflowError:
-        tensor, partner = None, FP64
+        tensor = None
+        partner = FP64
     if tensor is None:
         raise InvalidArgumentError(f"{name} is {show(number)}, which does not fit {NAMES[partner]}")
     return tensor
@@ -57,7 +66,9 @@ def list_as_tensor(name: str, values: object, dtype: DType) -> Array:
         with np.errstate(all="ignore"):
             if given.dtype.kind in "biufO" or given.dtype.kind == dtype.kind == "c":
                 tensor = given.astype(dtype)
-                if (np.isinf(tensor) == np.isinf(given) if dtype in INEXACT else tensor == given).all():
+                # A float may be rounded, but it must not overflow to infinity.
+                fits = np.isinf(tensor) == np.isinf(given) if dtype in INEXACT else tensor == given
+                if fits.all():
                     return tensor
     except (OverflowError, TypeError, ValueError):
         pass

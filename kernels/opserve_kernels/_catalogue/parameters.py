@@ -105,7 +105,8 @@ def _read_float(value: Any) -> float:
 
 
 def _read_bare_number(value: Any) -> Any:
-    if not isinstance(number := _scalar(value), int | float):
+    number = _scalar(value)
+    if not isinstance(number, int | float):
         raise TypeError(value)
     return number
 
@@ -119,7 +120,12 @@ def _read_boolean(value: Any) -> bool:
 
 def datatype_among(allowed: frozenset[DType]) -> Kind:
     """Return a parameter type that accepts the `allowed` datatypes, by protocol name or in NumPy's spelling."""
-    spellings = {word: DATATYPES[name] for name in names_of(allowed) for word in (name.lower(), DATATYPES[name].name)}
+    names = names_of(allowed)
+    spellings = {}
+    for name in names:
+        dtype = DATATYPES[name]
+        spellings[name.lower()] = dtype
+        spellings[dtype.name] = dtype
 
     def read(value: Any) -> DType:
         word = np.dtype(value).name if isinstance(value, type | np.dtype) else value
@@ -127,7 +133,6 @@ def datatype_among(allowed: frozenset[DType]) -> Kind:
             raise ValueError(value)
         return spellings[word.strip().lower()]
 
-    names = names_of(allowed)
     return Kind("datatype", f"one of {', '.join(names)}", "DTypeLike", {"type": "string", "enum": names}, read, allowed)
 
 

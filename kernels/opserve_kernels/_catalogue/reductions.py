@@ -27,7 +27,7 @@ from opserve_kernels._datatypes import (
 from opserve_kernels._errors import InvalidArgumentError, TooLargeError
 from opserve_kernels._layout import around
 
-_OVER_NOTHING = {"sum": 0, "prod": 1, "all": 1, "any": 0, "mean": math.nan}
+_EMPTY_AXIS_RESULTS = {"sum": 0, "prod": 1, "all": 1, "any": 0, "mean": math.nan}
 
 
 def require_exact_mean(dtype: DType, count: int) -> None:
@@ -70,22 +70,23 @@ def _reduction_rule(name: str, x: TensorOrSpec, dims: Shape | None, keep_dim: bo
         require_exact_mean(x.dtype, count)
     if count:
         return Plan(out, {"axes": axes})
-    if name not in _OVER_NOTHING or (name == "mean" and x.dtype in INTEGERS):
+    if name not in _EMPTY_AXIS_RESULTS or (name == "mean" and x.dtype in INTEGERS):
         raise _no_values(name, x)
-    return Plan(out, constant=_OVER_NOTHING[name])
+    return Plan(out, constant=_EMPTY_AXIS_RESULTS[name])
 
 
 def _search_rule(
     name: str, x: TensorOrSpec, axis: int | None, output_dtype: DType, keep_dim: bool, flatten: bool
 ) -> Plan:
     axes = _reduced_axes(x.shape, ()) if flatten or axis is None else (normal_axis("axis", axis, x.shape),)
-    axes = axes[: len(x.shape)]
+    axes = axes[: len(x.shape)]  # Rank 0 accepts an axis, but has none to search.
     count = math.prod([x.shape[axis] for axis in axes])
     if not count:
         raise _no_values(name, x)
     if output_dtype == INT32 and count > 2**31:
         raise InvalidArgumentError(f"output_dtype INT32 cannot hold a position among {count} values")
-    outer, inner = (math.prod(x.shape[: axes[0]]), math.prod(x.shape[axes[-1] + 1 :])) if axes else (1, 1)
+    outer = math.prod(x.shape[: axes[0]]) if axes else 1
+    inner = math.prod(x.shape[axes[-1] + 1 :]) if axes else 1
     return Plan(TensorSpec(output_dtype, _reduced_shape(x.shape, axes, keep_dim)), {"layout": (outer, count, inner)})
 
 
@@ -93,7 +94,8 @@ def _top_k_rule(x: TensorOrSpec, k: int, axis: int, largest: bool, clamp: bool) 
     if not x.shape:
         raise InvalidArgumentError("x must have rank 1 or more, not 0")
     axis = normal_axis("axis", axis, x.shape)
-    k = min(k, x.shape[axis]) if clamp else k
+    if clamp:
+        k = min(k, x.shape[axis])
     if not 0 <= k <= x.shape[axis]:
         raise InvalidArgumentError(f"k is {k}, outside [0, {x.shape[axis]}] for axis {axis} of shape {list(x.shape)}")
     shape = (*x.shape[:axis], k, *x.shape[axis + 1 :])

@@ -14,7 +14,8 @@ def _searchsorted_rule(x: TensorOrSpec, y: TensorOrSpec, side: str) -> Plan:
 
 
 def _unique_rule(x: TensorOrSpec) -> Plan:
-    inverse, counts = TensorSpec(INT64, x.shape), TensorSpec(INT64, (UNKNOWN,))
+    inverse = TensorSpec(INT64, x.shape)
+    counts = TensorSpec(INT64, (UNKNOWN,))
     return Plan(TensorSpec(x.dtype, (UNKNOWN,)), extra_outputs=(inverse, counts))
 
 

@@ -1,4 +1,4 @@
-"""Glue ops that rearrange or convert."""
+"""Ops that change a tensor's shape or datatype."""
 
 import math
 
@@ -14,20 +14,23 @@ from opserve_kernels._placement import count_nonzero
 
 
 def _concat_rule(x: TensorOrSpec, y: TensorOrSpec, axis: int) -> Plan:
-    dtype, axis = result_type(x, y), normal_axis("axis", axis, x.shape)
-    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    dtype = result_type(x, y)
+    axis = normal_axis("axis", axis, x.shape)
+    before = x.shape[:axis]
+    after = x.shape[axis + 1 :]
     if not x.shape or len(x.shape) != len(y.shape) or (before, after) != (y.shape[:axis], y.shape[axis + 1 :]):
         raise InvalidArgumentError(f"shapes {list(x.shape)} and {list(y.shape)} cannot be joined along axis {axis}")
     return Plan(TensorSpec(dtype, (*before, x.shape[axis] + y.shape[axis], *after)), {"axis": axis})
 
 
 def _cast_rule(x: TensorOrSpec, datatype: DType) -> Plan:
-    narrows = x.dtype in INEXACT and datatype in INTEGERS
-    return Plan(TensorSpec(datatype, x.shape), bounds=(Fits("x", datatype),) * narrows)
+    bounds = (Fits("x", datatype),) if x.dtype in INEXACT and datatype in INTEGERS else ()
+    return Plan(TensorSpec(datatype, x.shape), bounds=bounds)
 
 
 def _reshape_rule(x: TensorOrSpec, shape: Shape) -> Plan:
-    count, fixed = math.prod(x.shape), math.prod(size for size in shape if size != -1)
+    count = math.prod(x.shape)
+    fixed = math.prod(size for size in shape if size != -1)
     sizes = tuple(count // fixed if size == -1 and fixed > 0 else size for size in shape)
     if shape.count(-1) > 1 or any(size < 0 for size in sizes) or math.prod(sizes) != count:
         raise InvalidArgumentError(f"x {list(x.shape)}, with {count} elements, cannot take the shape {list(shape)}")
@@ -46,14 +49,15 @@ def _unsqueeze_rule(x: TensorOrSpec, axis: int) -> Plan:
     rank = len(x.shape) + 1
     if not -rank <= axis < rank:
         raise InvalidArgumentError(f"axis {axis} is outside [{-rank}, {rank}) for shape {list(x.shape)}")
-    return Plan(TensorSpec(x.dtype, (*x.shape[: axis % rank], 1, *x.shape[axis % rank :])))
+    axis %= rank
+    return Plan(TensorSpec(x.dtype, (*x.shape[:axis], 1, *x.shape[axis:])))
 
 
 def _distinct_axes(name: str, axes: Shape, shape: Shape) -> list[int]:
     if axes and not shape:
         raise InvalidArgumentError(f"{name} is {list(axes)}, but x has rank 0")
     normal = [normal_axis("axis", axis, shape) for axis in axes]
-    if len({*normal}) < len(normal):
+    if len(set(normal)) < len(normal):
         raise InvalidArgumentError(f"{name} {list(axes)} names an axis of shape {list(shape)} twice")
     return normal
 
@@ -61,13 +65,19 @@ def _distinct_axes(name: str, axes: Shape, shape: Shape) -> list[int]:
 def _squeeze_rule(x: TensorOrSpec, axis: Shape | None) -> Plan:
     ones = [at for at, size in enumerate(x.shape) if size == 1]
     axes = ones if axis is None else _distinct_axes("axis", axis, x.shape)
-    for wrong in sorted({*axes} - {*ones}):
-        raise InvalidArgumentError(f"axis {wrong} of shape {list(x.shape)} cannot be dropped, since its size is not 1")
+    wrong = set(axes) - set(ones)
+    if wrong:
+        raise InvalidArgumentError(
+            f"axis {min(wrong)} of shape {list(x.shape)} cannot be dropped, since its size is not 1"
+        )
     return Plan(TensorSpec(x.dtype, tuple(size for at, size in enumerate(x.shape) if at not in axes)))
 
 
 def _slice_rule(x: TensorOrSpec, starts: Shape, ends: Shape, axes: Shape | None, steps: Shape | None) -> Plan:
-    axes, steps = tuple(range(len(starts))) if axes is None else axes, (1,) * len(starts) if steps is None else steps
+    if axes is None:
+        axes = tuple(range(len(starts)))
+    if steps is None:
+        steps = (1,) * len(starts)
     for name, given in (("ends", ends), ("axes", axes), ("steps", steps)):
         if len(given) != len(starts):
             raise InvalidArgumentError(f"{name} {list(given)} must be as long as starts {list(starts)}")
@@ -81,7 +91,10 @@ def _slice_rule(x: TensorOrSpec, starts: Shape, ends: Shape, axes: Shape | None,
 
 
 def _pad_rule(x: TensorOrSpec, before: Shape | None, after: Shape | None, value: Number) -> Plan:
-    before, after = ((0,) * len(x.shape) if given is None else given for given in (before, after))
+    if before is None:
+        before = (0,) * len(x.shape)
+    if after is None:
+        after = (0,) * len(x.shape)
     for name, counts in (("before", before), ("after", after)):
         if len(counts) != len(x.shape) or min(counts, default=0) < 0:
             raise InvalidArgumentError(
@@ -93,7 +106,8 @@ def _pad_rule(x: TensorOrSpec, before: Shape | None, after: Shape | None, value:
 
 
 def _nonzero_rule(x: TensorOrSpec) -> Plan:
-    return Plan(TensorSpec(INT64, (UNKNOWN if isinstance(x, TensorSpec) else count_nonzero(x), len(x.shape))))
+    count = UNKNOWN if isinstance(x, TensorSpec) else count_nonzero(x)
+    return Plan(TensorSpec(INT64, (count, len(x.shape))))
 
 
 _X = (Tensor("x"),)

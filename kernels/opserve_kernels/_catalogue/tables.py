@@ -45,7 +45,8 @@ def _bags_by_offsets(rows: TensorSpec, offsets: TensorOrSpec, num_segments: int 
     if len(offsets.shape) != 1:
         raise InvalidArgumentError(f"offsets must have rank 1, not shape {list(offsets.shape)}")
     bags = _bag_count(offsets.shape[0], num_segments, "offsets starts")
-    out, count = TensorSpec(rows.dtype, (bags, *rows.shape[1:])), rows.shape[0]
+    out = TensorSpec(rows.dtype, (bags, *rows.shape[1:]))
+    count = rows.shape[0]
     return Plan(out, bounds=(Offsets("offsets", count),), constant=None if count else 0)
 
 
@@ -102,7 +103,12 @@ def _nearest_rule(
         raise InvalidArgumentError(f"mask must have shape [{rows}], one for each row, not {list(mask.shape)}")
     if k < 0:
         raise InvalidArgumentError(f"k must not be negative, but is {k}")
-    passing = UNKNOWN if isinstance(mask, TensorSpec) else rows if mask is None else count_nonzero(mask)
+    if mask is None:
+        passing = rows
+    elif isinstance(mask, TensorSpec):
+        passing = UNKNOWN
+    else:
+        passing = count_nonzero(mask)
     shape = (*queries.shape[:-1], min(k, passing))
     return Plan(TensorSpec(FP32, shape), {"metric": metric}, extra_outputs=(TensorSpec(INT64, shape),))
 
