@@ -1,4 +1,4 @@
-"""Cases for the arithmetic glue ops."""
+"""Cases for the arithmetic ops."""
 
 from collections.abc import Callable
 from functools import partial
@@ -84,14 +84,16 @@ def _clip(rng: Rng, dtype: DType, size: int) -> Case:
     limits = pick(rng, {}, {"min": low}, {"max": high}, *[{"min": low, "max": high}] * 3)
     expected = widened(x) if dtype in FLOATS else x
     for name, limit in limits.items():
-        expected = (np.maximum if name == "min" else np.minimum)(expected, widened(limit) if dtype in FLOATS else limit)
+        combine = np.maximum if name == "min" else np.minimum
+        expected = combine(expected, widened(limit) if dtype in FLOATS else limit)
     return Case({"x": x, **limits}, np.asarray(expected).astype(dtype))
 
 
 def _arithmetic(ufunc: np.ufunc, rng: Rng, dtype: DType, size: int) -> Case:
-    *types, result = mixed_types(rng, dtype, floats_only=ufunc is np.divide)
-    shapes = broadcasting_shapes(rng, size)
-    x, y = (random_tensor(rng, *each, summable=dtype in COMPLEX) for each in zip(types, shapes, strict=True))
+    x_type, y_type, result = mixed_types(rng, dtype, floats_only=ufunc is np.divide)
+    x_shape, y_shape = broadcasting_shapes(rng, size)
+    x = random_tensor(rng, x_type, x_shape, summable=dtype in COMPLEX)
+    y = random_tensor(rng, y_type, y_shape, summable=dtype in COMPLEX)
     if ufunc in (np.power, np.remainder, np.floor_divide) and result in INTEGERS:
         is_refused = y < 0 if ufunc is np.power else y == 0
         if rng.random() < 0.9:
@@ -103,7 +105,8 @@ def _arithmetic(ufunc: np.ufunc, rng: Rng, dtype: DType, size: int) -> Case:
     working = FP32 if result in HALVES else result
     exact = np.asarray(ufunc(x.astype(working), y.astype(working)))
     if ufunc is np.power and result in FLOATS:
-        bases, powers = _precise(x.astype(working)), _precise(y.astype(working))
+        bases = _precise(x.astype(working))
+        powers = _precise(y.astype(working))
         # glibc's long double pow gives inf for -inf ** -2^63, so an even power gets the base's magnitude.
         return _within_ulps({"x": x, "y": y}, np.where(powers % 2 == 0, abs(bases), bases) ** powers, result)
     if result in COMPLEX:
@@ -112,9 +115,12 @@ def _arithmetic(ufunc: np.ufunc, rng: Rng, dtype: DType, size: int) -> Case:
 
 
 def _where(rng: Rng, dtype: DType, size: int) -> Case:
-    *types, result = mixed_types(rng, dtype)
-    types.append(pick(rng, BOOL, BOOL, FP32))
-    x, y, condition = (random_tensor(rng, *each) for each in zip(types, broadcasting_shapes(rng, size, 3), strict=True))
+    x_type, y_type, result = mixed_types(rng, dtype)
+    condition_type = pick(rng, BOOL, BOOL, FP32)
+    x_shape, y_shape, condition_shape = broadcasting_shapes(rng, size, 3)
+    x = random_tensor(rng, x_type, x_shape)
+    y = random_tensor(rng, y_type, y_shape)
+    condition = random_tensor(rng, condition_type, condition_shape)
     return Case({"condition": condition, "x": x, "y": y}, np.where(condition, x.astype(result), y.astype(result)))
 
 
@@ -130,7 +136,8 @@ def _matmul(rng: Rng, dtype: DType, size: int) -> Case:
     y = _moderate(rng, y_type, pick(rng, (depth,), *[(*y_batch, depth, columns)] * 3))
     transpose_y = rng.random() < 0.5
     arguments = {"x": x, "y": y.swapaxes(-1, -2) if transpose_y and y.ndim > 1 else y, "transpose_y": transpose_y}
-    error = np.abs(widened(x)) @ np.abs(widened(y)) * (depth * 2.0**-52 if result == FP64 else depth**0.5 * 2.0**-21)
+    relative_error = depth * 2.0**-52 if result == FP64 else depth**0.5 * 2.0**-21
+    error = np.abs(widened(x)) @ np.abs(widened(y)) * relative_error
     return Case(arguments, *rounded(widened(x) @ widened(y), result, error))
 
 
@@ -146,7 +153,8 @@ def _normalize(x: Array, axis: int) -> Array:
 
 
 def _smooth_case(arguments: dict[str, Any], exact: Array, dtype: DType) -> Case:
-    error = np.abs(exact) * (1e-11 if dtype == FP64 else 1e-5) + (1e-307 if dtype == FP64 else 3e-45)
+    relative, absolute = (1e-11, 1e-307) if dtype == FP64 else (1e-5, 3e-45)
+    error = np.abs(exact) * relative + absolute
     return Case(arguments, *rounded(exact, dtype, error))
 
 
@@ -154,18 +162,19 @@ def _smooth(answer: Callable[[Array, int], Array], has_axis: bool, rng: Rng, dty
     x = random_tensor(rng, dtype, random_shape(rng, size), summable=True)
     axis = any_axis(rng, x.ndim)
     exact = answer(np.atleast_1d(widened(x)).astype(np.longdouble), axis).astype(FP64).reshape(x.shape)
-    return _smooth_case({"x": x} | ({"axis": axis} if has_axis else {}), exact, dtype)
+    arguments = {"x": x, "axis": axis} if has_axis else {"x": x}
+    return _smooth_case(arguments, exact, dtype)
 
 
 def _log_softmax(rng: Rng, dtype: DType, size: int) -> Case:
     x = random_tensor(rng, dtype, random_shape(rng, size), summable=True)
-    axis, lines = any_axis(rng, x.ndim), np.atleast_1d(_precise(x))
+    axis = any_axis(rng, x.ndim)
+    lines = np.atleast_1d(_precise(x))
     shifted = lines - lines.max(axis, keepdims=True, initial=-np.inf)
     exact = shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
     exact = np.where((lines == -np.inf).all(axis, keepdims=True), -np.inf, exact).astype(FP64).reshape(x.shape)
-    return Case(
-        {"x": x, "axis": axis}, *rounded(exact, dtype, (1 + np.abs(exact)) * (1e-13 if dtype == FP64 else 1e-6))
-    )
+    error = (1 + np.abs(exact)) * (1e-13 if dtype == FP64 else 1e-6)
+    return Case({"x": x, "axis": axis}, *rounded(exact, dtype, error))
 
 
 def _segment_softmax(rng: Rng, dtype: DType, size: int) -> Case:
@@ -175,9 +184,12 @@ def _segment_softmax(rng: Rng, dtype: DType, size: int) -> Case:
     if ids.size and rng.random() < 0.05:
         ids[-1] = -1 if given is None else segments
         return Case(arguments, None)
-    peaks, totals = (np.full((segments, *data.shape[1:]), start, np.longdouble) for start in (-np.inf, 0))
+    shape = (segments, *data.shape[1:])
+    peaks = np.full(shape, -np.inf, np.longdouble)
     np.maximum.at(peaks, ids, _precise(data))
-    np.add.at(totals, ids, powers := np.exp(_precise(data) - peaks[ids]))
+    powers = np.exp(_precise(data) - peaks[ids])
+    totals = np.zeros(shape, np.longdouble)
+    np.add.at(totals, ids, powers)
     return _smooth_case(arguments, (powers / totals[ids]).astype(FP64), dtype)
 
 

@@ -60,7 +60,8 @@ def _extremes(dtype: DType) -> Array:
         limits = _float_limits(dtype)
         values = [np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0, limits.max, limits.min, limits.smallest_subnormal]
         return np.array([*values, 2.0**53, 2.0**63, -(2.0**63), 2.0**64], FP64).astype(component(dtype))
-    low, high = int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+    low = int(np.iinfo(dtype).min)
+    high = int(np.iinfo(dtype).max)
     near = [low, low + 1, high, high - 1, 0, 2**24 + 1, 2**31, 2**32 - 1, 2**53, 2**53 + 1, 2**63 - 1, -(2**31) - 1]
     return np.array([value for value in near if low <= value <= high], dtype)
 
@@ -72,7 +73,9 @@ def random_tensor(rng: Rng, dtype: DType, shape: tuple[int, ...], *, summable: b
     """
     count = math.prod(shape)
     if dtype == BOOL:
-        return np.asarray(rng.random(count) < pick(rng, 0.5, 2 / (count + 2), 1 - 2 / (count + 2))).reshape(shape)
+        draws = rng.random(count)
+        share_true = pick(rng, 0.5, 2 / (count + 2), 1 - 2 / (count + 2))
+        return np.asarray(draws < share_true).reshape(shape)
     if dtype == BYTES:
         words = np.array([b"", b"\0", *(rng.bytes(length) for length in range(1, 9))], BYTES)
         return words[rng.integers(words.size, size=count)].reshape(shape)
@@ -85,7 +88,9 @@ def random_tensor(rng: Rng, dtype: DType, shape: tuple[int, ...], *, summable: b
         values = (rng.standard_normal(count) * pick(rng, 1.0, 1e-3, 30.0)).astype(dtype)
     else:
         values = rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, count, dtype, endpoint=True)
-    extremes = _extremes(dtype)[:6] if summable and dtype in INEXACT else _extremes(dtype)
+    extremes = _extremes(dtype)
+    if summable and dtype in INEXACT:
+        extremes = extremes[:6]  # These are the NaNs, the infinities and the zeros.
     if count:
         places = rng.integers(count, size=pick(rng, 0, 0, 1, 3, count // 2))
         values[places] = rng.choice(extremes, places.size)
@@ -103,7 +108,8 @@ def widened(tensor: Array) -> Array:
 def rounded(exact: Any, dtype: DType, error: Any = 0.0) -> tuple[Array, Array]:
     """Round a high-precision result to `dtype`. Also return its tolerance, which is `error` plus that rounding."""
     limits = _float_limits(dtype)
-    return np.asarray(exact).astype(dtype), error + np.abs(exact) * float(limits.eps) + float(limits.smallest_subnormal)
+    tolerance = error + np.abs(exact) * float(limits.eps) + float(limits.smallest_subnormal)
+    return np.asarray(exact).astype(dtype), tolerance
 
 
 def sum_error(dtype: DType) -> float:

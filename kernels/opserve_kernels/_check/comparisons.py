@@ -23,14 +23,17 @@ def broadcasting_shapes(rng: Rng, size: int, count: int = 2) -> list[tuple[int, 
     shapes = [shape] * count
     for which in range(count):
         if rng.random() < 0.4:
-            shapes[which] = tuple(pick(rng, length, 1) for length in shape)[rng.integers(len(shape) + 1) :]
+            some_ones = tuple(pick(rng, length, 1) for length in shape)
+            dropped_axes = rng.integers(len(shape) + 1)
+            shapes[which] = some_ones[dropped_axes:]
     return shapes
 
 
 def _operands(rng: Rng, dtype: DType, size: int, mixed: bool = True) -> tuple[Array, Array]:
     x_shape, y_shape = broadcasting_shapes(rng, size)
     other = pick(rng, dtype, _PARTNERS[dtype]) if mixed else dtype
-    x, y = random_tensor(rng, dtype, x_shape), random_tensor(rng, other, y_shape)
+    x = random_tensor(rng, dtype, x_shape)
+    y = random_tensor(rng, other, y_shape)
     if x_shape == y_shape and rng.random() < 0.5:  # Here y gets the values of x, as far as its type can hold them.
         y = (x.real if other not in COMPLEX and dtype in COMPLEX else x).astype(other)
         if y.size and rng.random() < 0.5:
@@ -45,7 +48,8 @@ def _exact_parts(tensor: Array) -> tuple[Array, Array]:
 
 
 def _compared(compare: Callable[[Any, Any], Any], x: Array, y: Array) -> Array:
-    (a, a_imag), (b, b_imag) = _exact_parts(x), _exact_parts(y)
+    a, a_imag = _exact_parts(x)
+    b, b_imag = _exact_parts(y)
     verdict = np.where(a == b, compare(a_imag, b_imag), compare(a, b))
     return np.where(np.isnan(widened(x)) | np.isnan(widened(y)), compare is operator.ne, verdict)
 
@@ -64,8 +68,11 @@ def _closeness(conjunction: bool, rng: Rng, dtype: DType, size: int) -> Case:
     x, y = _operands(rng, dtype, size)
     if y.dtype in INEXACT and rng.random() < 0.5:
         y = np.asarray(widened(y) * (1 + 1e-5 * rng.standard_normal(y.shape))).astype(y.dtype)
-    rtol, atol, equal_nan = pick(rng, 1e-5, 0.0, 0.5), pick(rng, 1e-8, 0.0, 1.0), rng.random() < 0.5
-    a, b = widened(x), widened(y)
+    rtol = pick(rng, 1e-5, 0.0, 0.5)
+    atol = pick(rng, 1e-8, 0.0, 1.0)
+    equal_nan = rng.random() < 0.5
+    a = widened(x)
+    b = widened(y)
 
     def magnitude(value: Array) -> Array:
         return np.asarray(np.hypot(value.real, value.imag), FP64)

@@ -72,23 +72,29 @@ def _scatter_add(onto_zeros: bool, rng: Rng, dtype: DType, size: int) -> Case:
     arguments = {"index": index, "updates": updates} | ({"shape": list(x.shape)} if onto_zeros else {"x": x})
     if positions is None:
         return Case(arguments, None)
-    total = (np.zeros_like(x) if onto_zeros else x).astype(FP32 if dtype in HALVES else dtype).reshape(-1)
+    start = np.zeros_like(x) if onto_zeros else x
+    total = start.astype(FP32 if dtype in HALVES else dtype).reshape(-1)
     magnitudes = np.abs(widened(total))
-    np.add.at(total, targets := positions.reshape(-1), updates.astype(total.dtype).reshape(-1))
+    targets = positions.reshape(-1)
+    np.add.at(total, targets, updates.astype(total.dtype).reshape(-1))
     case = Case(arguments, total.astype(dtype).reshape(x.shape))
     if dtype not in FLOATS:
         return case
     np.add.at(magnitudes, targets, np.abs(widened(updates)).reshape(-1))
     plain_loop_error = np.bincount(targets, minlength=x.size) * np.finfo(total.dtype).eps * magnitudes
-    return case._replace(reordering=rounded(widened(total), dtype, plain_loop_error)[1].reshape(x.shape))
+    _, tolerance = rounded(widened(total), dtype, plain_loop_error)
+    return case._replace(reordering=tolerance.reshape(x.shape))
 
 
 def _take_along_axis(rng: Rng, dtype: DType, size: int) -> Case:
     shape = random_shape(rng, size, min_rank=1)
     axis = any_axis(rng, len(shape))
-    x_shape, picks = ([pick(rng, 1, *[length] * 5) for length in shape] for _ in range(2))
-    x_shape[axis], picks[axis] = shape[axis], pick(rng, 1, 3, shape[axis])
-    x, indices = random_tensor(rng, dtype, tuple(x_shape)), random_indices(rng, -shape[axis], shape[axis], tuple(picks))
+    x_shape = [pick(rng, 1, *[length] * 5) for length in shape]
+    picks = [pick(rng, 1, *[length] * 5) for length in shape]
+    x_shape[axis] = shape[axis]
+    picks[axis] = pick(rng, 1, 3, shape[axis])
+    x = random_tensor(rng, dtype, tuple(x_shape))
+    indices = random_indices(rng, -shape[axis], shape[axis], tuple(picks))
     arguments = {"x": x, "indices": indices, "axis": axis}
     if indices.size and (not shape[axis] or rng.random() < 0.05):
         indices.flat[-1] = shape[axis]

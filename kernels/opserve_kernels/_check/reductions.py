@@ -27,11 +27,13 @@ def _factors(rng: Rng, dtype: DType, shape: tuple[int, ...]) -> Array:
     """Return random values whose product stays finite and nonzero at any length."""
     if dtype not in INEXACT:
         return np.asarray(random_tensor(rng, dtype, shape) | np.array(rng.random() < 0.8, dtype))
-    turns = np.exp(2j * np.pi * rng.random(shape)) if dtype in COMPLEX else rng.choice([-1.0, 1.0], shape)
-    return np.asarray(turns * np.exp(rng.standard_normal(shape) / math.sqrt(math.prod(shape) + 1))).astype(dtype)
+    directions = np.exp(2j * np.pi * rng.random(shape)) if dtype in COMPLEX else rng.choice([-1.0, 1.0], shape)
+    magnitudes = np.exp(rng.standard_normal(shape) / math.sqrt(math.prod(shape) + 1))
+    return np.asarray(directions * magnitudes).astype(dtype)
 
 
 def _answer(name: str, x: Array, count: int, **where: Any) -> tuple[Any, ...]:
+    """Return the expected result, or None if the call must be refused, and then its tolerance if it has one."""
     if name in ("all", "any"):
         return (np.asarray(getattr(np, name)(widened(x) != 0, **where)),)
     if name in ("max", "min"):
@@ -49,7 +51,8 @@ def _answer(name: str, x: Array, count: int, **where: Any) -> tuple[Any, ...]:
     total = np.sum(x.astype(np.clongdouble if x.dtype in COMPLEX else np.longdouble), **where).astype(widened(x).dtype)
     error = np.nansum(np.abs(widened(x)), **where) * sum_error(x.dtype)
     if name == "mean":
-        total, error = divided(total, np.float64(count)), error / max(count, 1)
+        total = divided(total, np.float64(count))
+        error = error / max(count, 1)
     return rounded(total, x.dtype, error)
 
 
@@ -58,8 +61,12 @@ def _reduction(name: str, rng: Rng, dtype: DType, size: int) -> Case:
     rank = len(shape)
     summable = name in ("sum", "mean")
     x = _factors(rng, dtype, shape) if name == "prod" else random_tensor(rng, dtype, shape, summable=summable)
-    dims = [int(axis) - pick(rng, 0, rank) for axis in rng.permutation(rank) if rng.random() < 0.5]
-    keep_dim, reduce_all = rng.random() < 0.3, rng.random() < 0.1
+    dims = []
+    for axis in rng.permutation(rank):
+        if rng.random() < 0.5:
+            dims.append(int(axis) - pick(rng, 0, rank))  # Some axes are counted from the end.
+    keep_dim = rng.random() < 0.3
+    reduce_all = rng.random() < 0.1
     axes = tuple(dims if dims and not reduce_all else range(rank))
     arguments = {"x": x, "dims": dims if rank else pick(rng, [], [0], [-1]), "keep_dim": keep_dim}
     count = math.prod(shape[axis] for axis in axes)
@@ -68,8 +75,10 @@ def _reduction(name: str, rng: Rng, dtype: DType, size: int) -> Case:
 
 def _search(name: str, rng: Rng, dtype: DType, size: int) -> Case:
     x = random_tensor(rng, dtype, random_shape(rng, size))
-    axis = int(rng.integers(-max(x.ndim, 1), max(x.ndim, 1))) if rng.random() < 0.8 else None
-    keep_dim, flatten, output = rng.random() < 0.3, rng.random() < 0.1, pick(rng, INT32, INT64)
+    axis = any_axis(rng, x.ndim) if rng.random() < 0.8 else None
+    keep_dim = rng.random() < 0.3
+    flatten = rng.random() < 0.1
+    output = pick(rng, INT32, INT64)
     arguments = {"x": x, "axis": axis, "keep_dim": keep_dim, "flatten": flatten, "output_dtype": output.name}
     if flatten or not x.ndim:
         axis = None
@@ -81,12 +90,14 @@ def _search(name: str, rng: Rng, dtype: DType, size: int) -> Case:
 
 def _top_k(rng: Rng, dtype: DType, size: int) -> Case:
     x = random_tensor(rng, dtype, random_shape(rng, size, min_rank=1))
-    axis, largest = any_axis(rng, x.ndim), rng.random() < 0.5
+    axis = any_axis(rng, x.ndim)
+    largest = rng.random() < 0.5
     length = x.shape[axis]
     k = pick(rng, min(length, 1), min(length, 7), int(rng.integers(length + 2)))
     arguments = {"x": x, "k": k, "axis": axis, "largest": largest}
     if rng.random() < 0.3:
-        arguments["clamp"], k = True, min(k, length)
+        arguments["clamp"] = True
+        k = min(k, length)
     if k > length:
         return Case(arguments, None)
     ranks = np.unique(widened(x) if dtype in FLOATS else x, return_inverse=True)[1].reshape(x.shape)  # NaN sorts last.

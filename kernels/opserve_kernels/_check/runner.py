@@ -41,7 +41,8 @@ def difference(got: Array, expected: Array, tolerance: Array | float = 0.0) -> s
     with np.errstate(all="ignore"):
         right = got == expected
         if got.dtype in INEXACT or np.any(tolerance):
-            a, b = widened(got), widened(expected)
+            a = widened(got)
+            b = widened(expected)
             both_nan = np.isnan(a) & np.isnan(b)
             parts = [(a.real, b.real), (a.imag, b.imag)] if got.dtype in COMPLEX else [(a, b)]
             near = [(p == q) | (np.isfinite(q) & (np.abs(p - q) <= np.nan_to_num(tolerance))) for p, q in parts]
@@ -58,7 +59,11 @@ def _fault(run: Callable[..., Any], case: Case) -> str | None:
     except InvalidArgumentError as error:
         return None if case.expected is None else f"refused: {error}"
     if isinstance(case.expected, dict):
-        return next(filter(None, (difference(got[name], each) for name, each in case.expected.items())), None)
+        for name, expected in case.expected.items():
+            fault = difference(got[name], expected)
+            if fault:
+                return fault
+        return None
     return "not refused" if case.expected is None else difference(got, case.expected, case.tolerance)
 
 

@@ -35,15 +35,19 @@ def segment_answer(mode: str, data: Array, ids: Array, segments: int) -> tuple[A
         values = widened(data) if data.dtype in FLOATS else data
         best = np.zeros(shape, values.dtype)
         best[ids] = values
-        (np.maximum if mode == "max" else np.minimum).at(best, ids, values)
+        combine = np.maximum if mode == "max" else np.minimum
+        combine.at(best, ids, values)
         return (best.astype(data.dtype),)
     counts = np.bincount(ids, minlength=segments).clip(1).reshape(segments, *[1] * (data.ndim - 1))
     if data.dtype not in INEXACT:
-        return (summed(data) if mode == "sum" else truncated_quotient(summed(data.astype(object)), counts, data.dtype),)
+        if mode == "sum":
+            return (summed(data),)
+        return (truncated_quotient(summed(data.astype(object)), counts, data.dtype),)
     total = summed(data.astype(np.clongdouble if data.dtype in COMPLEX else np.longdouble)).astype(widened(data).dtype)
     error = summed(np.nan_to_num(np.abs(widened(data)))) * sum_error(data.dtype)
     if mode == "mean":
-        total, error = divided(total, counts), error / counts
+        total = divided(total, counts)
+        error = error / counts
     return rounded(total, data.dtype, error)
 
 

@@ -1,5 +1,6 @@
 """Cases for the ops that look values up. The answers come from Python's own numbers, which compare exactly."""
 
+import math
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from typing import Any
@@ -13,12 +14,13 @@ _MAX_SIZE = 40_000
 
 
 def _numbers(x: Array) -> list[Any]:
-    return [*(widened(x) if x.dtype in FLOATS else x).ravel().tolist()]
+    values = widened(x) if x.dtype in FLOATS else x
+    return list(values.ravel().tolist())
 
 
 def _keys(x: Array) -> list[tuple[bool, Any]]:
     """Return sort keys by which NaN comes last, and equals itself."""
-    return [(each != each, each if each == each else 0) for each in _numbers(x)]
+    return [(True, 0) if math.isnan(each) else (False, each) for each in _numbers(x)]
 
 
 def _two_tensors(rng: Rng, dtype: DType, size: int) -> tuple[Array, Array]:
@@ -29,14 +31,16 @@ def _two_tensors(rng: Rng, dtype: DType, size: int) -> tuple[Array, Array]:
 
 def _isin(rng: Rng, dtype: DType, size: int) -> Case:
     x, y = _two_tensors(rng, dtype, size)
-    members = {*_numbers(y)}
+    members = set(_numbers(y))
     return Case({"x": x, "y": y}, np.array([each in members for each in _numbers(x)], BOOL).reshape(x.shape))
 
 
 def _searchsorted(rng: Rng, dtype: DType, size: int) -> Case:
-    (x, y), side = _two_tensors(rng, dtype, size), pick(rng, "left", "right")
+    x, y = _two_tensors(rng, dtype, size)
+    side = pick(rng, "left", "right")
     x = x.ravel()[sorted(range(x.size), key=_keys(x).__getitem__)]
-    keys, place = _keys(x), bisect_left if side == "left" else bisect_right
+    keys = _keys(x)
+    place = bisect_left if side == "left" else bisect_right
     expected = np.array([place(keys, each) for each in _keys(y)], INT64).reshape(y.shape)
     return Case({"x": x, "y": y, "side": side}, expected)
 
@@ -44,7 +48,8 @@ def _searchsorted(rng: Rng, dtype: DType, size: int) -> Case:
 def _unique(rng: Rng, dtype: DType, size: int) -> Case:
     x = random_tensor(rng, dtype, random_shape(rng, min(size, _MAX_SIZE)))
     keys = _keys(x)
-    counts, found_at = Counter(keys), {key: at for at, key in enumerate(keys)}
+    counts = Counter(keys)
+    found_at = {key: at for at, key in enumerate(keys)}
     places = {key: place for place, key in enumerate(sorted(counts))}
     expected = {
         "values": x.ravel()[[found_at[key] for key in places]],

@@ -22,7 +22,9 @@ from opserve_kernels._datatypes import COMPLEX, FLOATS, FP16, FP32, FP64, INTEGE
 
 def _embedding_bag(rng: Rng, dtype: DType, size: int) -> Case:
     x = random_tensor(rng, dtype, random_shape(rng, size, min_rank=1), summable=True)
-    indices = random_indices(rng, 0, len(x), (int(rng.integers(2 * len(x) + 2)), *pick(rng, (), (), (), (2,))))
+    count = int(rng.integers(2 * len(x) + 2))
+    trailing_shape = pick(rng, (), (), (), (2,))
+    indices = random_indices(rng, 0, len(x), (count, *trailing_shape))
     ids, given, segments = random_ids(rng, len(indices))
     mode = pick(rng, "sum", "sum", "mean", *(() if dtype in COMPLEX else ("min", "max")))
     arguments = {"x": x, "indices": indices, "mode": mode, "num_segments": given, "segment_ids": ids}
@@ -53,7 +55,8 @@ def _scatter_nd_update(rng: Rng, dtype: DType, size: int) -> Case:
 
 
 def _full(rng: Rng, dtype: DType, size: int) -> Case:
-    shape, value = random_shape(rng, size), random_tensor(rng, dtype, ()).real.item()
+    shape = random_shape(rng, size)
+    value = random_tensor(rng, dtype, ()).real.item()
     expected = np.array(value).astype(dtype).repeat(math.prod(shape)).reshape(shape)
     return Case({"shape": list(shape), "value": value, "datatype": NAMES[dtype]}, expected)
 
@@ -61,17 +64,21 @@ def _full(rng: Rng, dtype: DType, size: int) -> Case:
 def _nearest(rng: Rng, dtype: DType, size: int) -> Case:
     """Values have few bits, so that the scores are exact in FP64, and many of them tie."""
     width = int(pick(rng, 0, 1, 3, 16, 33, 100) if size <= 5000 else pick(rng, 5, 64, 77))
-    unit, high = 1 if dtype in INTEGERS else 2.0 ** pick(rng, 0, -3, -12), pick(rng, 2, 100)
-    x = (rng.integers(0 if dtype == UINT8 else -high, high, (size // max(width, 1), width)) * unit).astype(dtype)
-    queries = rng.integers(0, high, (*pick(rng, (), (1,), (2,), (9,)), width)).astype(
-        pick(rng, dtype, FP32, FP16, FP64)
-    )
+    unit = 1 if dtype in INTEGERS else 2.0 ** pick(rng, 0, -3, -12)
+    high = pick(rng, 2, 100)
+    low = 0 if dtype == UINT8 else -high
+    x = (rng.integers(low, high, (size // max(width, 1), width)) * unit).astype(dtype)
+    batch_shape = pick(rng, (), (1,), (2,), (9,))
+    queries = rng.integers(0, high, (*batch_shape, width))
+    queries = queries.astype(pick(rng, dtype, FP32, FP16, FP64))
     if dtype not in INTEGERS and x.size:
         x.flat[rng.integers(x.size, size=pick(rng, 0, 0, 3))] = pick(rng, np.nan, np.inf, -np.inf)
-    k, metric = int(pick(rng, 0, 1, 10, 10, 300)), pick(rng, "dot", "cosine", "l2")
+    k = int(pick(rng, 0, 1, 10, 10, 300))
+    metric = pick(rng, "dot", "cosine", "l2")
     mask = pick(rng, None, None, rng.random(len(x)) < pick(rng, 0.02, 0.7))
     passing = np.arange(len(x)) if mask is None else np.flatnonzero(mask)
-    rows, asked = widened(x[passing]), widened(queries)[..., None, :]
+    rows = widened(x[passing])
+    asked = widened(queries)[..., None, :]
     scores = ((rows - asked) ** 2 if metric == "l2" else rows * asked).sum(-1)
     if metric == "cosine":
         scores = np.where(scores == 0, 0, scores / (np.sqrt((rows**2).sum(-1)) * np.sqrt((asked**2).sum(-1))))
