@@ -1,4 +1,4 @@
-"""What the kernels' launchers use of the GPU: its memory, and launches."""
+"""The GPU's memory and kernel launches, as the modules that launch kernels use them."""
 
 import math
 import struct
@@ -41,9 +41,8 @@ class Card(ProgrammableDevice):
 
     def empty(self, dtype: DType, shape: Shape) -> DeviceTensor:
         nbytes = math.prod(shape) * dtype.itemsize
-        return DeviceTensor(
-            dtype, shape, Allocation(self, *self.driver.allocate(nbytes)) if nbytes else Allocation(self)
-        )
+        allocation = Allocation(self, *self.driver.allocate(nbytes)) if nbytes else Allocation(self)
+        return DeviceTensor(dtype, shape, allocation)
 
     def filled(self, dtype: DType, shape: Shape, byte: int) -> DeviceTensor:
         """Return a tensor that has this value in every byte."""
@@ -62,12 +61,12 @@ class Card(ProgrammableDevice):
         return copy
 
     def copy(self, target: DeviceTensor, source: DeviceTensor, offset: int = 0) -> None:
-        """Copy all of a tensor's bytes to this byte of another."""
+        """Copy all the bytes of `source` into `target`, starting at the byte `offset`."""
         if source.size:
             self.driver.copy(target.allocation.address + offset, source.allocation.address, source.nbytes)
 
     def launch(self, file: str, kernel: str, threads: int, *fields: Any) -> None:
-        """Start a kernel on at least so many threads. The fields are those of its struct, in their order.
+        """Start a kernel on at least `threads` threads. The fields are those of its struct, in their order.
 
         Each is a 64-bit word: an integer, a float, a tensor's address, or None for null. A tuple is a nested struct.
         """
@@ -77,8 +76,10 @@ class Card(ProgrammableDevice):
         _add_words(words, fields)
         launcher = self._launchers.get((file, kernel))
         if launcher is None:
-            launcher = self._launchers[file, kernel] = self.driver.load(Program(file, kernel, 8 * len(words)))
-        launcher(-(-threads // BLOCK), struct.pack(f"<{len(words)}Q", *words))
+            launcher = self.driver.load(Program(file, kernel, 8 * len(words)))
+            self._launchers[file, kernel] = launcher
+        blocks = -(-threads // BLOCK)
+        launcher(blocks, struct.pack(f"<{len(words)}Q", *words))
 
 
 def card_of(tensor: DeviceTensor) -> Card:

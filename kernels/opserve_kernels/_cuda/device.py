@@ -21,7 +21,7 @@ class CudaDevice(Card):
         if self.failure is None:
             self.driver.free_unused()
 
-    def _made(self, make: Callable[[], DeviceTensor]) -> Array:
+    def _attempt_tensor(self, make: Callable[[], DeviceTensor]) -> Array:
         return cast(Array, self.attempt(make))
 
     def wait(self) -> None:
@@ -33,23 +33,25 @@ class CudaDevice(Card):
             self.driver.write(address, as_bytes(array))
             return DeviceTensor(array.dtype, array.shape, Allocation(self, owner, address, array))
 
-        return self._made(make)
+        return self._attempt_tensor(make)
 
     def download(self, tensor: DeviceTensor, out: Array) -> None:
         if out.size:
             self.attempt(lambda: self.driver.read(as_bytes(out), tensor.allocation.address))
 
     def count_nonzero(self, tensor: DeviceTensor) -> int:
-        return int(on_host(self._made(lambda: reduced("CountNonzero", INT64, tensor)))) if tensor.size else 0
+        if not tensor.size:
+            return 0
+        return int(on_host(self._attempt_tensor(lambda: reduced("CountNonzero", INT64, tensor))))
 
     def largest(self, tensor: DeviceTensor) -> int:
-        return int(on_host(self._made(lambda: reduced("Max", tensor.dtype, tensor))))
+        return int(on_host(self._attempt_tensor(lambda: reduced("Max", tensor.dtype, tensor))))
 
     def flag_breach(self, tensor: Any, rule: ValueRule) -> Array:
-        return self._made(lambda: checks.flag_breach(tensor, rule))
+        return self._attempt_tensor(lambda: checks.flag_breach(tensor, rule))
 
     def as_int64(self, tensor: Any) -> Array:
-        return self._made(lambda: converted(tensor, INT64))
+        return self._attempt_tensor(lambda: converted(tensor, INT64))
 
     def moved(self, tensor: Any, capacity: int) -> Array:
         def make() -> DeviceTensor:
@@ -59,7 +61,7 @@ class CudaDevice(Card):
             self.driver.wait()  # The old memory is not the pool's, so it must not be freed under the copy.
             return copy
 
-        return self._made(make)
+        return self._attempt_tensor(make)
 
     def mirroring(self, tensor: Any, array: Array) -> Array:
         return on_device(array.dtype, array.shape, Allocation(self, tensor.allocation.owner, address_of(tensor), array))
@@ -78,7 +80,7 @@ class CudaDevice(Card):
                 corner[0] += len(part)
             return out
 
-        return self._made(make)
+        return self._attempt_tensor(make)
 
     def cut(self, tensor: Any, slices: Sequence[slice]) -> Array:
         ranges = [range(size)[each] for size, each in zip(tensor.shape, slices, strict=True)]
@@ -88,21 +90,21 @@ class CudaDevice(Card):
             moving.slice_of(out, tensor, ranges)
             return out
 
-        return self._made(make)
+        return self._attempt_tensor(make)
 
     def run_model(
         self, session: Any, inputs: Mapping[str, Array], wanted: Mapping[str, DType], options: Any = None
     ) -> dict[str, Array]:
-        """ONNX Runtime reads the inputs where they lie. It has its own streams, so each side waits for the other."""
+        """Run a model on inputs that stay on the GPU. ONNX Runtime has its own streams, so each side waits in turn."""
         runtime = ORT_CUDA.device
         assert runtime is not None
 
-        def lent(tensor: Array) -> Array:
+        def lend_to_runtime(tensor: Array) -> Array:
             if device_of(tensor) is not self:
                 return tensor
             return on_device(tensor.dtype, tensor.shape, Allocation(runtime, tensor, address_of(tensor)))
 
-        def taken(tensor: Any) -> Array:
+        def copy_from_runtime(tensor: Any) -> Array:
             if not device_of(tensor):
                 return cast(Array, tensor)
             copy = self.empty(tensor.dtype, tensor.shape)
@@ -110,8 +112,10 @@ class CudaDevice(Card):
             return cast(Array, copy)
 
         self.wait()
-        outputs = runtime.run_model(session, {name: lent(each) for name, each in inputs.items()}, wanted, options)
+        outputs = runtime.run_model(
+            session, {name: lend_to_runtime(each) for name, each in inputs.items()}, wanted, options
+        )
         # ONNX Runtime would reuse its memory while kernels that are still queued read it. So they get copies.
-        copies = self.attempt(lambda: {name: taken(each) for name, each in outputs.items()})
+        copies = self.attempt(lambda: {name: copy_from_runtime(each) for name, each in outputs.items()})
         self.wait()
         return copies

@@ -25,7 +25,7 @@ class Driver(Protocol):
     total_bytes: int
 
     def allocate(self, nbytes: int, is_lasting: bool = False) -> Memory:
-        """Return memory from the pool, or from outside it if it is to last, since it would pin a larger block."""
+        """Return memory from the pool. Long-lived memory comes from outside it, since it would pin a larger block."""
 
     def send(self, data: Array) -> Memory:
         """Copy a few bytes into memory from the pool."""

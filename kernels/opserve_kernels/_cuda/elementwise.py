@@ -8,19 +8,22 @@ from opserve_kernels._placement import DeviceTensor
 
 
 def _widest(x: DeviceTensor) -> DeviceTensor:
-    return converted(x, FP64 if x.dtype in FLOATS else INT64 if x.dtype in SIGNED else UINT64)
+    if x.dtype in FLOATS:
+        return converted(x, FP64)
+    return converted(x, INT64 if x.dtype in SIGNED else UINT64)
 
 
 def _comparable(x: DeviceTensor, y: DeviceTensor) -> tuple[DeviceTensor, DeviceTensor]:
     """Return the same values in one type, or else in 64-bit types that `Compare` takes together."""
     if x.dtype == y.dtype:
         return x, y
-    if (common := exact_common_type(x.dtype, y.dtype)) is None:
+    common = exact_common_type(x.dtype, y.dtype)
+    if common is None:
         return _widest(x), _widest(y)
     return converted(x, common), converted(y, common)
 
 
-def _test(step: Step, out: DeviceTensor, x: DeviceTensor, y: DeviceTensor) -> None:
+def _apply_predicate(step: Step, out: DeviceTensor, x: DeviceTensor, y: DeviceTensor) -> None:
     if not step.is_verdict:
         map_elements(step, out, x, y)
         return
@@ -30,7 +33,7 @@ def _test(step: Step, out: DeviceTensor, x: DeviceTensor, y: DeviceTensor) -> No
 
 
 def compare(relation: str, out: DeviceTensor, x: DeviceTensor, y: DeviceTensor, is_verdict: bool = False) -> None:
-    _test(Step(f"Compare<{relation}>", is_verdict=is_verdict), out, *_comparable(x, y))
+    _apply_predicate(Step(f"Compare<{relation}>", is_verdict=is_verdict), out, *_comparable(x, y))
 
 
 def compare_swapped(relation: str, out: DeviceTensor, x: DeviceTensor, y: DeviceTensor) -> None:
@@ -41,13 +44,15 @@ def closeness(
     is_verdict: bool, out: DeviceTensor, x: DeviceTensor, y: DeviceTensor, rtol: float, atol: float, equal_nan: bool
 ) -> None:
     if x.dtype != y.dtype:
-        x, y = converted(x, FP64), converted(y, FP64)
-    _test(Step("IsClose", (float(rtol), float(atol), equal_nan), is_verdict=is_verdict), out, x, y)
+        x = converted(x, FP64)
+        y = converted(y, FP64)
+    _apply_predicate(Step("IsClose", (float(rtol), float(atol), equal_nan), is_verdict=is_verdict), out, x, y)
 
 
 def logical(connective: str, out: DeviceTensor, x: DeviceTensor, y: DeviceTensor) -> None:
     if x.dtype != y.dtype:
-        x, y = converted(x, BOOL), converted(y, BOOL)
+        x = converted(x, BOOL)
+        y = converted(y, BOOL)
     map_elements(Step(f"Logical<{connective}>"), out, x, y)
 
 

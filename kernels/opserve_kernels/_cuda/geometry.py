@@ -27,7 +27,7 @@ def clamp(value: int, low: int, high: int) -> int:
 
 def power_of_two(most: int) -> int:
     """Return the largest power of two that is not above `most`, or 1."""
-    return 1 << max(most, 1).bit_length() - 1
+    return 1 << (max(most, 1).bit_length() - 1)
 
 
 def pack_length(tensor: DeviceTensor, width: int) -> int:
@@ -52,7 +52,9 @@ def merged_axes(shape: Shape, *strides: Shape) -> list[list[int]]:
             axes[-1][0] *= size
         else:
             axes.append([size, *steps])
-    return axes or [[1] * (1 + len(strides))]
+    if not axes:  # A single element still needs one axis.
+        axes.append([1] * (1 + len(strides)))
+    return axes
 
 
 def capacity_for(rank: int) -> int:

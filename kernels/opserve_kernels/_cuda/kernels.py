@@ -15,7 +15,7 @@ from opserve_kernels._search import search_alone
 
 
 def _by_struct(launcher: Callable[..., None], *ops: str, prefix: str = "") -> dict[str, Callable[..., None]]:
-    """Return the kernels of ops whose C++ structs have their names, as `FloorDivide` has that of `floor_divide`."""
+    """Return the kernels of ops whose C++ struct is the op's name in CamelCase: `FloorDivide` for `floor_divide`."""
     return {prefix + op: partial(launcher, op.title().replace("_", "")) for op in ops}
 
 

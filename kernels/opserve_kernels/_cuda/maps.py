@@ -1,4 +1,4 @@
-"""Launches the one loop of the elementwise ops and the strided copies."""
+"""Launches the `Map` kernel, which runs all the elementwise ops and the strided copies."""
 
 import math
 from functools import lru_cache
@@ -53,7 +53,8 @@ def _walk(shape: Shape, strides: tuple[Shape, ...], offsets: Shape, itemsize: in
     axes = merged_axes(shape, *strides, *absent)
     length = PACK_BYTES // itemsize
     capacity = capacity_for(len(axes))
-    return _Walk(length if _is_packable(axes, offsets, length) else 1, capacity, layout_fields(axes, capacity))
+    pack_length = length if _is_packable(axes, offsets, length) else 1
+    return _Walk(pack_length, capacity, layout_fields(axes, capacity))
 
 
 def map_views(step: Step, shape: Shape, *views: View) -> None:

@@ -57,7 +57,9 @@ def transpose(out: DeviceTensor, x: DeviceTensor, perm: Shape) -> None:
         map_views(_COPY, out.shape, whole(bits(out), out.ndim), View(bits(x), strides))
         return
     columns, out_column_stride, _ = contiguous
-    matrices = [axis for axis in others if axis is not contiguous] or [[1, 0, 0]]
+    matrices = [axis for axis in others if axis is not contiguous]
+    if not matrices:
+        matrices = [[1, 0, 0]]
     capacity = capacity_for(len(matrices))
     tiles = math.prod(axis[0] for axis in matrices) * ceil_div(rows, _TILE_SIDE) * ceil_div(columns, _TILE_SIDE)
     card_of(out).launch(

@@ -59,9 +59,11 @@ def _error_of(x: DeviceTensor) -> float:
 
 def _bounds(problem: _Problem, directions: int, k: int) -> tuple[DeviceTensor, DeviceTensor]:
     """Return each chunk's upper bound, and the k best of the chunks' lower bounds, for each query."""
-    x, count = problem.x, problem.query_count
+    x = problem.x
+    count = problem.query_count
     card = card_of(x)
-    lower, upper = (card.empty(FP32, (count, problem.chunks)) for _ in range(2))
+    lower = card.empty(FP32, (count, problem.chunks))
+    upper = card.empty(FP32, (count, problem.chunks))
     tiles = 1 if count <= _TILE_QUERIES else _MAX_TILES
     kernel = f"BoundChunks<{C_TYPES[x.dtype]}, {math.gcd(problem.width, PACK_BYTES // x.itemsize)}, {tiles}>"
     threads = problem.chunks * ceil_div(count, tiles * _TILE_QUERIES) * WARP
@@ -78,7 +80,8 @@ def _label_flip(labels: Any) -> int:
 
 def _best_by_lists(problem: _Problem, directions: int, labels: Any, k: int) -> DeviceTensor:
     card = card_of(problem.x)
-    chunks, count = problem.chunks, problem.query_count
+    chunks = problem.chunks
+    count = problem.query_count
     is_bounded = problem.width > 0 and chunks > 2 * k  # With fewer chunks, bounds would rule out too few.
     bounds = _bounds(problem, directions, k) if is_bounded else (None, None)
     part_length = max(ceil_div(chunks * count, _SCORING_WARPS), WARP if is_bounded else slots_for(k))
@@ -126,7 +129,8 @@ def _mask_addresses(searches: Sequence[Any]) -> DeviceTensor | None:
 
 def _best_for_all(searches: Sequence[Any], scoring: tuple[int, int, bool], k: int) -> DeviceTensor:
     """Return k entries for each query of each search."""
-    x, labels = searches[0].x, searches[0].labels
+    x = searches[0].x
+    labels = searches[0].labels
     card = card_of(x)
     rows = rows_to_read(searches)
     queries = _joined_queries(searches)
@@ -137,16 +141,25 @@ def _best_for_all(searches: Sequence[Any], scoring: tuple[int, int, bool], k: in
     card.launch(_FILE, "PrepareQueries", count * WARP, queries, norms, directions, count, width, scoring[0])
 
     entries = new_entries(card, count, k)
-    group = clamp(_MAX_SCRATCH_ITEMS // (ceil_div(rows, WARP) if k <= MAX_LISTED else rows), 1, count)
+    items_per_query = ceil_div(rows, WARP) if k <= MAX_LISTED else rows
+    group = clamp(_MAX_SCRATCH_ITEMS // items_per_query, 1, count)
+
+    def row_address(tensor: DeviceTensor, row: int) -> int:
+        return address_of(tensor) + row * (tensor.nbytes // count)
+
     for first in range(0, count, group):
-
-        def own(tensor: DeviceTensor, first: int = first) -> int:
-            return address_of(tensor) + first * (tensor.nbytes // count)
-
-        own_masks = None if masks is None else own(masks)
-        problem = _Problem(x, own(queries), own(norms), own_masks, rows, width, min(group, count - first), scoring)
+        problem = _Problem(
+            x=x,
+            queries=row_address(queries, first),
+            norms=row_address(norms, first),
+            masks=None if masks is None else row_address(masks, first),
+            rows=rows,
+            width=width,
+            query_count=min(group, count - first),
+            scoring=scoring,
+        )
         if k <= MAX_LISTED:
-            best = _best_by_lists(problem, own(directions), labels, k)
+            best = _best_by_lists(problem, row_address(directions, first), labels, k)
         else:
             best = _best_by_sorting(problem, labels, k)
         card.copy(entries, best, first * k * _ENTRY_BYTES)

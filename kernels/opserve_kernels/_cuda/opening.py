@@ -24,9 +24,14 @@ def _check_libraries(device: CudaDevice) -> None:
 
 
 def open_device() -> CudaDevice:
-    problems = [gpu_problem(), None if importlib.util.find_spec("cupy") else f"CuPy is not installed; {INSTALL}"]
-    if any(problems):
-        raise _unusable(". Also, ".join(filter(None, problems)))
+    problems = []
+    no_gpu = gpu_problem()
+    if no_gpu:
+        problems.append(no_gpu)
+    if not importlib.util.find_spec("cupy"):
+        problems.append(f"CuPy is not installed; {INSTALL}")
+    if problems:
+        raise _unusable(". Also, ".join(problems))
     os.environ["CUPY_TF32"] = "0"  # TF32 keeps only 10 of FP32's 23 bits.
     try:
         from opserve_kernels._cuda.cupy_driver import CupyDriver

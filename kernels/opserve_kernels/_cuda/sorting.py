@@ -30,27 +30,32 @@ class Sorted(NamedTuple):
 
 def sort_keys(x: DeviceTensor, is_descending: bool = False) -> DeviceTensor:
     """Return unsigned integers that sort as the elements do. NaN is the largest value."""
-    return mapped(Step("SortKey", (-is_descending,)), UINT64 if x.itemsize == 8 else UINT32, x)
+    flipped_bits = -1 if is_descending else 0
+    return mapped(Step("SortKey", (flipped_bits,)), UINT64 if x.itemsize == 8 else UINT32, x)
 
 
 def sort(keys: DeviceTensor, limit: int | None = None) -> Sorted:
-    """Sort a non-empty tensor of 32- or 64-bit keys as unsigned numbers. A `limit` that all are below saves passes."""
+    """Sort a non-empty tensor of 32- or 64-bit keys as unsigned numbers. Knowing a `limit` above all saves passes."""
     card = card_of(keys)
     count = keys.size
-    key_bits = 8 * keys.itemsize if limit is None else min(max(limit - 1, 1).bit_length(), 8 * keys.itemsize)
+    key_bits = 8 * keys.itemsize
+    if limit is not None:
+        key_bits = min(max(limit - 1, 1).bit_length(), key_bits)
     key_type = INT32 if keys.itemsize == 4 or key_bits < 32 else INT64
     order_type = position_type(count)
     tiles = ceil_div(count, _TILE)
     threads = tiles * BLOCK
     is_unsorted = card.filled(INT32, (), 0)
     card.launch(_FILE, "FindDescent", threads, is_unsorted, as_indices(keys), count)
-    moved, order = keys, None
+    moved = keys
+    order = None
     for shift in range(0, key_bits, _DIGIT_BITS):
         counts = card.empty(INT32, (1 << _DIGIT_BITS, tiles))
         card.launch(_FILE, "CountDigits", threads, is_unsorted, counts, as_indices(moved), count, shift)
         ends = running_counts(counts)
         sources = as_indices(moved), as_indices(order)
-        moved, order = card.empty(key_type, (count,)), card.empty(order_type, (count,))
+        moved = card.empty(key_type, (count,))
+        order = card.empty(order_type, (count,))
         kernel = f"MoveByDigit<{C_TYPES[key_type]}, {C_TYPES[order_type]}>"
         card.launch(_FILE, kernel, threads, is_unsorted, ends, moved, order, sources, count, shift)
     return Sorted(is_unsorted, as_indices(keys), as_indices(moved), as_indices(order))

@@ -33,7 +33,8 @@ def _best_of_parts(x: DeviceTensor, element: str, k: int, largest: bool) -> Devi
     card = card_of(x)
     entries = new_entries(card, rows, parts * k)
     kernel = f"BestOfParts<{element}, {slots_for(k)}>"
-    card.launch(_FILE, kernel, rows * parts * WARP, entries, x, rows, length, parts, part_length, k, -(not largest))
+    flipped_bits = 0 if largest else -1
+    card.launch(_FILE, kernel, rows * parts * WARP, entries, x, rows, length, parts, part_length, k, flipped_bits)
     return entries
 
 
@@ -63,10 +64,11 @@ def top_k(values: DeviceTensor, indices: DeviceTensor, x: DeviceTensor, layout: 
     if inner > 1:
         lines = card.empty(x.dtype, (outer, inner, length))
         transpose(lines, x.reshape(layout), (0, 2, 1))
-        best = [card.empty(dtype, (outer, inner, k)) for dtype in (x.dtype, INT64)]
-        top_k(best[0], best[1], lines, (outer * inner, length, 1), largest)
-        for out, found in zip((values, indices), best, strict=True):
-            transpose(out.reshape(outer, k, inner), found, (0, 2, 1))
+        best_values = card.empty(x.dtype, (outer, inner, k))
+        best_indices = card.empty(INT64, (outer, inner, k))
+        top_k(best_values, best_indices, lines, (outer * inner, length, 1), largest)
+        transpose(values.reshape(outer, k, inner), best_values, (0, 2, 1))
+        transpose(indices.reshape(outer, k, inner), best_indices, (0, 2, 1))
         return
     x = x.reshape(outer, length)
     if k <= MAX_LISTED:

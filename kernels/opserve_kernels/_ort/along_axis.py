@@ -22,7 +22,8 @@ from opserve_kernels._placement import on_host
 
 def _softmax(g: Graph, groups: Grouping, x: Value) -> Value:
     x = g.cast(x, FP64)
-    powers = g("Exp", g("Sub", x, groups.spread(reduce_groups(g, groups, "max", x, False))))
+    peaks = groups.spread(reduce_groups(g, groups, "max", x, False))
+    powers = g("Exp", g("Sub", x, peaks))
     return g("Div", powers, groups.spread(groups.fold("add", powers)))
 
 
@@ -42,9 +43,10 @@ def segment_softmax(out: Array, data: Array, segment_ids: Array) -> None:
 
 
 def log_softmax_graph(g: Graph, x: Value) -> Value:
-    x, axis = g.cast(x, FP64), MiddleAxis(g, x)
-    peak = reduce_groups(g, axis, "max", x, False)
-    shifted = g("Sub", x, g.where(g("Equal", peak, -np.inf), 0, peak))
+    wide = g.cast(x, FP64)
+    axis = MiddleAxis(g, x)
+    peak = reduce_groups(g, axis, "max", wide, False)
+    shifted = g("Sub", wide, g.where(g("Equal", peak, -np.inf), 0, peak))
     total = axis.fold("add", g("Exp", shifted))
     return g("Sub", shifted, g("Log", g.where(g("Equal", total, 0), 1, total)))
 
@@ -61,9 +63,11 @@ def cumsum_graph(g: Graph, x: Value) -> Value:
 
 
 def normalize_graph(g: Graph, x: Value) -> Value:
-    x, axis = g.cast(x, FP64), MiddleAxis(g, x)
-    largest = reduce_groups(g, axis, "max", g("Abs", x), False)
-    scaled = g("Div", x, g.where(g("Not", g("And", g.is_finite(largest), g("Greater", largest, 0))), 1, largest))
+    wide = g.cast(x, FP64)
+    axis = MiddleAxis(g, x)
+    largest = reduce_groups(g, axis, "max", g("Abs", wide), False)
+    can_scale = g("And", g.is_finite(largest), g("Greater", largest, 0))
+    scaled = g("Div", wide, g.where(g("Not", can_scale), 1, largest))
     norm = g("Sqrt", axis.fold("add", g("Mul", scaled, scaled)))
     return g("Div", scaled, g.where(g("Equal", norm, 0), 1, norm))
 

@@ -1,4 +1,4 @@
-"""The one arena that all models on the CPU take their intermediates from, so that it can be made to give them back."""
+"""One memory arena for the intermediates of all CPU models. Sharing it lets the server free its unused blocks."""
 
 from functools import cache
 from typing import Any

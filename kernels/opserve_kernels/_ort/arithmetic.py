@@ -34,7 +34,8 @@ def unary_graph(g: Graph, node: str, x: Value) -> Value:
 
 
 def _extreme(g: Graph, comparison: str, dtype: DType, x: Value, y: Value) -> Value:
-    x, y = (g.cast(each, working_type(dtype)) for each in (x, y))
+    x = g.cast(x, working_type(dtype))
+    y = g.cast(y, working_type(dtype))
     wins = g(comparison, as_ordered(g, x), as_ordered(g, y))
     if dtype in FLOATS:
         return g.where(g("Or", wins, g("IsNaN", x)), x, y)
@@ -59,39 +60,49 @@ def power_graph(g: Graph, dtype: DType, x: Value, y: Value) -> Value:
     """Raise to a power. Pow would round integers, so they are squared and multiplied for each bit of y."""
     if dtype in FLOATS:
         return g("Pow", *(g.cast(g.cast(each, dtype), FP64) for each in (x, y)))
-    x, y, result = g.cast(x, INT64), g.cast(y, INT64), g.constant(1)
+    x = g.cast(x, INT64)
+    y = g.cast(y, INT64)
+    result = g.constant(1)
     for bit in range(8 * dtype.itemsize):
         is_set = g.is_nonzero(g("BitwiseAnd", y, 2**bit if bit < 63 else -(2**63)))
-        result, x = g.where(is_set, g("Mul", result, x), result), g("Mul", x, x)
+        result = g.where(is_set, g("Mul", result, x), result)
+        x = g("Mul", x, x)
     return result
 
 
-def _float_division(g: Graph, gives_rest: bool, x: Value, y: Value) -> Value:
+def _has_wrong_sign(g: Graph, remainder: Value, divisor: Value) -> Value:
+    """Return whether a truncated division's remainder has the other sign than the divisor, and needs correcting."""
+    return g("And", g.is_nonzero(remainder), g("Xor", g("Less", remainder, 0), g("Less", divisor, 0)))
+
+
+def _float_division(g: Graph, returns_remainder: bool, x: Value, y: Value) -> Value:
     """Divide as NumPy does: the exact remainder comes first, and the quotient is made to agree with it."""
-    rest = g("Mod", x, y, fmod=1)
-    is_off = g("And", g.is_nonzero(rest), g("Xor", g("Less", rest, 0), g("Less", y, 0)))
-    if gives_rest:
-        return g.where(is_off, g("Add", rest, y), rest)
-    quotient = g("Sub", g("Div", g("Sub", x, rest), y), g.cast(is_off, x.dtype))
+    remainder = g("Mod", x, y, fmod=1)
+    needs_fix = _has_wrong_sign(g, remainder, y)
+    if returns_remainder:
+        return g.where(needs_fix, g("Add", remainder, y), remainder)
+    quotient = g("Sub", g("Div", g("Sub", x, remainder), y), g.cast(needs_fix, x.dtype))
     floor = g("Floor", quotient)
     nearest = g("Add", floor, g.cast(g("Greater", g("Sub", quotient, floor), 0.5), x.dtype))
     return g.where(g("Equal", y, 0), g("Div", x, y), nearest)
 
 
-def division_graph(gives_rest: bool, g: Graph, dtype: DType, x: Value, y: Value) -> Value:
-    x, y = (g.cast(each, dtype if dtype in FLOATS or dtype == UINT64 else INT64) for each in (x, y))
+def division_graph(returns_remainder: bool, g: Graph, dtype: DType, x: Value, y: Value) -> Value:
+    operand_type = dtype if dtype in FLOATS or dtype == UINT64 else INT64
+    x = g.cast(x, operand_type)
+    y = g.cast(y, operand_type)
     if dtype in FLOATS:
-        return _float_division(g, gives_rest, x, y)
+        return _float_division(g, returns_remainder, x, y)
     if dtype == UINT64:
-        return g("Mod" if gives_rest else "Div", x, y)
+        return g("Mod" if returns_remainder else "Div", x, y)
     negates = g("Equal", y, -1)  # Dividing the lowest integer by -1 would stop the process.
     y = g.where(negates, 1, y)
     quotient = g("Div", x, y)
-    rest = g("Sub", x, g("Mul", quotient, y))
-    is_off = g("And", g.is_nonzero(rest), g("Xor", g("Less", rest, 0), g("Less", y, 0)))
-    if gives_rest:
-        return g.where(is_off, g("Add", rest, y), rest)
-    return g.where(negates, g("Neg", x), g("Sub", quotient, g.cast(is_off, INT64)))
+    remainder = g("Sub", x, g("Mul", quotient, y))
+    needs_fix = _has_wrong_sign(g, remainder, y)
+    if returns_remainder:
+        return g.where(needs_fix, g("Add", remainder, y), remainder)
+    return g.where(negates, g("Neg", x), g("Sub", quotient, g.cast(needs_fix, INT64)))
 
 
 def in_working_type(build: Callable[..., Value], out: Array, x: Array, y: Array) -> None:

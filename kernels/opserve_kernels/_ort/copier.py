@@ -25,7 +25,8 @@ def _open(node: str, provider: Provider) -> Any:
 class Copier:
     def __init__(self, provider: Provider) -> None:
         self._memory = provider.memory
-        self._uploader, self._downloader = _open("MemcpyFromHost", provider), _open("MemcpyToHost", provider)
+        self._uploader = _open("MemcpyFromHost", provider)
+        self._downloader = _open("MemcpyToHost", provider)
         self._spare_byte = self.allocate(1)
 
     def allocate(self, nbytes: int) -> Any:
@@ -34,7 +35,8 @@ class Copier:
 
     def upload(self, array: Array, target: Any = None, options: Any = None) -> Any:
         """Copy the array's bytes to the device, into `target` or else into the arena, and return the copy."""
-        binding, flat = self._uploader.io_binding(), array.reshape(-1).view(UINT8)
+        binding = self._uploader.io_binding()
+        flat = array.reshape(-1).view(UINT8)
         bind_input(binding, "x", flat)
         if target is None:
             binding.bind_output(OUTPUT, self._memory, 0)

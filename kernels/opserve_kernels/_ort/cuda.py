@@ -36,11 +36,9 @@ def _is_installed(name: str) -> bool:
 
 def _share_one_arena() -> None:
     """Make all sessions share one memory arena. Otherwise each would hold on to its own peak usage."""
-    kind, default = onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, onnxruntime.OrtMemType.DEFAULT
-    memory, growth = (
-        onnxruntime.OrtMemoryInfo("Cuda", kind, 0, default),
-        onnxruntime.OrtArenaCfg(0, _SAME_AS_REQUESTED, -1, -1),
-    )
+    kind = onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR
+    memory = onnxruntime.OrtMemoryInfo("Cuda", kind, 0, onnxruntime.OrtMemType.DEFAULT)
+    growth = onnxruntime.OrtArenaCfg(0, _SAME_AS_REQUESTED, -1, -1)
     onnxruntime.create_and_register_allocator_v2(_PROVIDER.name, memory, {}, growth)
 
 
@@ -63,7 +61,8 @@ def open_device() -> OrtDevice:
         )
     if _PROVIDER.name not in onnxruntime.get_available_providers():
         raise _unusable(f"this ONNX Runtime is built for the CPU only; {_INSTALL}")
-    if problem := gpu_problem():
+    problem = gpu_problem()
+    if problem:
         raise _unusable(problem)
     onnxruntime.set_default_logger_severity(FATAL_ONLY)
     try:

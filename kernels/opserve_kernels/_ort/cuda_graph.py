@@ -41,7 +41,8 @@ class CudaGraph(Graph):
         best = self.exact_fold(how, values, fold, lambda per_group: per_group)
         length = self("Gather", self("Shape", values), 1)
         positions = self("Reshape", self("Range", self.constant(0), length, 1), self.constant([-1, 1]))
-        return fold("min", self.where(self("Not", self("Equal", values, best)), 2**31, self.cast(positions, FP64)))
+        is_other = self("Not", self("Equal", values, best))
+        return fold("min", self.where(is_other, 2**31, self.cast(positions, FP64)))
 
     def exact_fold(self, how: str, values: Value, fold: Fold, spread: Callable[[Value], Value]) -> Value:
         """Fold only floats, since CUDA's reductions round integers and its scatters have misread them as float bits."""

@@ -33,10 +33,12 @@ class OrtDevice(Device):
 
     def _open(self, recipe: Recipe) -> tuple[Any, threading.Lock]:
         """Return a graph's session, and the lock that its runs take, since they share one set of library handles."""
-        model = recipe.model(graph := self._graph())
+        graph = self._graph()
+        model = recipe.model(graph)
         session = open_session(model, 1, self.provider.with_options(graph.provider_options()), generated=True)
         # Only arithmetic on shapes may run on the CPU. ONNX Runtime's own switch would forbid that too.
-        for node in nodes_elsewhere(session, self.provider)[0]:
+        cpu_nodes, _ = nodes_elsewhere(session, self.provider)
+        for node in cpu_nodes:
             if node.name not in graph.shape_nodes:
                 raise UnsupportedError(f"{self.label} has no {node.op_type} for this op's datatypes")
         return session, threading.Lock()
@@ -47,7 +49,7 @@ class OrtDevice(Device):
     def _free_unused(self) -> None:
         self._copier.shrink_arena()
 
-    def _holding(self, value: Any, host: Array | None = None) -> Allocation:
+    def _allocation_of(self, value: Any, host: Array | None = None) -> Allocation:
         return Allocation(self, value, value.data_ptr(), host)
 
     def empty(self, dtype: DType, shape: Shape) -> DeviceTensor:
@@ -62,7 +64,7 @@ class OrtDevice(Device):
             UnsupportedError,
             f"{self.label} cannot take the tensor",
         )
-        return on_device(array.dtype, array.shape, self._holding(value, array))
+        return on_device(array.dtype, array.shape, self._allocation_of(value, array))
 
     def download(self, tensor: DeviceTensor, out: Array) -> None:
         prefix = f"{self.label} cannot return the tensor"
@@ -70,13 +72,15 @@ class OrtDevice(Device):
 
     def _placed(self, session: Any, inputs: Mapping[str, Array]) -> dict[str, Array]:
         """Return the inputs, with each large one moved to where the session reads it. Binding it would hold the GIL."""
-        placed, here = dict(inputs), self.provider.memory
+        placed = dict(inputs)
+        here = self.provider.memory
         large: dict[str, Any] = {name: each for name, each in inputs.items() if each.nbytes > _QUICK_COPY_BYTES}
         memories = input_memories(session) if large else {}
         for name, tensor in large.items():
-            is_here, is_read_here = isinstance(tensor, DeviceTensor), memories.get(name, here) == here
+            is_here = isinstance(tensor, DeviceTensor)
+            is_read_here = memories.get(name, here) == here
             if is_read_here and not is_here:
-                placed[name] = on_device(tensor.dtype, tensor.shape, self._holding(self._copier.upload(tensor)))
+                placed[name] = on_device(tensor.dtype, tensor.shape, self._allocation_of(self._copier.upload(tensor)))
             elif is_here and not is_read_here:
                 placed[name] = empty(tensor.shape, tensor.dtype)
                 self._copier.download(tensor, placed[name])
@@ -93,7 +97,8 @@ class OrtDevice(Device):
         return list(binding.get_outputs())
 
     def run_graph(self, recipe: Recipe, out: DeviceTensor, inputs: Mapping[str, Array], spans: int) -> None:
-        if (largest := max(spans, out.size, *(tensor.size for tensor in inputs.values()))) > MAX_ELEMENTS:
+        largest = max(spans, out.size, *(tensor.size for tensor in inputs.values()))
+        if largest > MAX_ELEMENTS:
             raise UnsupportedError(f"{self.label} takes at most {MAX_ELEMENTS} elements, and this op spans {largest}")
 
         def run() -> list[Any]:
@@ -109,12 +114,13 @@ class OrtDevice(Device):
 
     def _output(self, value: Any, dtype: DType, inputs: Iterable[Any]) -> Array:
         """Wrap a model's output in a tensor that keeps its memory alive, even if it is an input passed through."""
-        if not all(shape := tuple(value.shape())):
+        shape = tuple(value.shape())
+        if 0 in shape:
             return np.empty(shape, dtype)
         source = next((each for each in inputs if each.size and address_of(each) == value.data_ptr()), None)
         if isinstance(source, DeviceTensor):
             return on_device(dtype, shape, Allocation(self, source.allocation.owner, source.allocation.address))
-        return on_device(dtype, shape, self._holding(value if source is None else self._copier.upload(source)))
+        return on_device(dtype, shape, self._allocation_of(value if source is None else self._copier.upload(source)))
 
     def run_model(
         self, session: Any, inputs: Mapping[str, Array], wanted: Mapping[str, DType], options: Any = None

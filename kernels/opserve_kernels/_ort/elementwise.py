@@ -15,7 +15,8 @@ def _nearest_and_rest(g: Graph, value: Value) -> tuple[Value, Value]:
     if value.dtype not in (INT64, UINT64):
         return g.cast(value, FP64), g.constant(0, FP64)
     low_bits = g("BitwiseAnd", value, 2**32 - 1)
-    high, low = g.cast(g("Sub", value, low_bits), FP64), g.cast(low_bits, FP64)
+    high = g.cast(g("Sub", value, low_bits), FP64)
+    low = g.cast(low_bits, FP64)
     nearest = g("Add", high, low)
     return nearest, g("Sub", low, g("Sub", nearest, high))
 
@@ -24,7 +25,8 @@ def compare(g: Graph, node: str, x: Value, y: Value) -> Value:
     common = exact_common_type(x.dtype, y.dtype)
     if common is not None:
         return g(node, g.cast(x, common), g.cast(y, common))
-    (a, a_rest), (b, b_rest) = _nearest_and_rest(g, x), _nearest_and_rest(g, y)
+    a, a_rest = _nearest_and_rest(g, x)
+    b, b_rest = _nearest_and_rest(g, y)
     tie = g("Equal", a, b)
     return g("Or", g("And", tie, g(node, a_rest, b_rest)), g("And", g("Not", tie), g(node, a, b)))
 
@@ -50,7 +52,8 @@ def equal_all(out: Array, x: Array, y: Array) -> None:
 
 
 def _closeness(g: Graph, conjunction: bool, equal_nan: bool, x: Value, y: Value, rtol: Value, atol: Value) -> Value:
-    x, y = g.cast(x, FP64), g.cast(y, FP64)
+    x = g.cast(x, FP64)
+    y = g.cast(y, FP64)
     within = g("LessOrEqual", g("Abs", g("Sub", x, y)), g("Add", atol, g("Mul", rtol, g("Abs", y))))
     close = g("Or", g("Equal", x, y), g("And", within, g("And", g.is_finite(x), g.is_finite(y))))
     if equal_nan:

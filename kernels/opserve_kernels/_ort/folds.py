@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
-from opserve_kernels._datatypes import FLOATS, FP32, FP64, INT32, INT64, INTEGERS, UINT32, UINT64, UNSIGNED
+from opserve_kernels._datatypes import FLOATS, FP32, FP64, INT32, INT64, INTEGERS, UINT32, UINT64, UNSIGNED, DType
 from opserve_kernels._ort.graph import Graph, Value
 
 PLAIN_FP64_TERMS = 4096  # A plain sum of more terms could err by over 1e-12 of the sum of magnitudes.
@@ -74,7 +74,8 @@ def _wide_mean(g: Graph, groups: Grouping, x: Value) -> Value:
     high = g("Div", g("Sub", x, low), 2**32)
     low_sum = g.cast(_sum(g, groups, low, False), UINT64)
     high_sum = g("Add", g.cast(_sum(g, groups, high, False), x.dtype), g.cast(g("Div", low_sum, 2**32), x.dtype))
-    count, unsigned_count = g.cast(groups.count(), x.dtype), g.cast(groups.count(), UINT64)
+    count = g.cast(groups.count(), x.dtype)
+    unsigned_count = g.cast(groups.count(), UINT64)
     carried = g("Mod", high_sum, count)
     upper = g("Div", g("Sub", high_sum, carried), count)
     dividend = g("Add", g("Mul", g.cast(carried, UINT64), 2**32), g("BitwiseAnd", low_sum, 2**32 - 1))
@@ -86,7 +87,13 @@ def _wide_mean(g: Graph, groups: Grouping, x: Value) -> Value:
 def _mean(g: Graph, groups: Grouping, x: Value, long: bool) -> Value:
     if x.dtype in (INT64, UINT64):
         return _wide_mean(g, groups, x)
-    dtype = UINT64 if x.dtype in UNSIGNED else INT64 if x.dtype in INTEGERS else FP64
+    dtype: DType
+    if x.dtype in UNSIGNED:
+        dtype = UINT64
+    elif x.dtype in INTEGERS:
+        dtype = INT64
+    else:
+        dtype = FP64
     return g("Div", g.cast(_sum(g, groups, x, long), dtype), g.cast(groups.count(), dtype))
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from onnx import NodeProto, helper, numpy_helper
 
-from opserve_kernels._datatypes import BOOL, FP32, HALVES, INT32, INT64, UINT8, UINT16, DType
+from opserve_kernels._datatypes import BOOL, INT32, INT64, UINT16, DType, computable_type
 
 OUTPUT = "out"
 # The versions are pinned, because ONNX Runtime refuses the newest ones that the onnx package writes.
@@ -16,7 +16,7 @@ COMPARISONS = frozenset({"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEq
 _GIVE_BOOL = COMPARISONS | {"IsNaN"}
 _READ_SHAPES = ("Shape", "Size")
 _GROW = ("Expand", "Range")
-_ONLY_RENAME = ("Reshape", "Flatten", "Unsqueeze")
+_ONLY_RESHAPE = ("Reshape", "Flatten", "Unsqueeze")
 _GIVE_INT64 = frozenset({"Shape", "Size", "ArgMax", "ArgMin", "NonZero"})
 
 
@@ -52,7 +52,12 @@ class Graph:
     def __call__(self, op: str, first: Value, *others: Value | float, **attributes: Any) -> Value:
         """Add a node. A plain number among the inputs takes the type of the first one."""
         inputs = (first, *(item if isinstance(item, Value) else self.constant(item, first.dtype) for item in others))
-        dtype = BOOL if op in _GIVE_BOOL else INT64 if op in _GIVE_INT64 else first.dtype
+        if op in _GIVE_BOOL:
+            dtype = BOOL
+        elif op in _GIVE_INT64:
+            dtype = INT64
+        else:
+            dtype = first.dtype
         return self._add(op, inputs, dtype, **attributes)
 
     def constant(self, value: Any, dtype: DType = INT64) -> Value:
@@ -95,7 +100,7 @@ class Graph:
 
     def computable(self, value: Value) -> Value:
         """Cast `value` to a type that has arithmetic kernels."""
-        return self.cast(value, FP32 if value.dtype in HALVES else UINT8 if value.dtype == BOOL else value.dtype)
+        return self.cast(value, computable_type(value.dtype))
 
     def is_nonzero(self, value: Value) -> Value:
         return value if value.dtype == BOOL else self("Not", self("Equal", self.computable(value), 0))
@@ -109,7 +114,13 @@ class Graph:
 
     def read_in_full(self) -> set[str]:
         """Return the names of the values that some node reads in full, rather than only gathering or taking a shape."""
-        return {name for node in self._nodes for name in node.input[node.op_type in ("Gather", *_READ_SHAPES) :]}
+        names: set[str] = set()
+        for node in self._nodes:
+            if node.op_type == "Gather" or node.op_type in _READ_SHAPES:
+                names.update(node.input[1:])
+            else:
+                names.update(node.input)
+        return names
 
     def temporary_bytes_per_element(self) -> int:
         """Estimate a run's temporary memory per element, as if every value were as large as the largest one."""
@@ -118,7 +129,7 @@ class Graph:
         most = 0
         for node in self._nodes:
             if node.name not in self.shape_nodes and node.output[-1] != OUTPUT:
-                is_a_view = node.op_type in _ONLY_RENAME and node.input[0] not in alive
+                is_a_view = node.op_type in _ONLY_RESHAPE and node.input[0] not in alive
                 alive[node.name] = 0 if is_a_view else self._itemsizes[node.name]
             most = max(most, sum(alive.values()))
             alive = {name: size for name, size in alive.items() if last_reader.get(name) != node.name}

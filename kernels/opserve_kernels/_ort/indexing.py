@@ -16,21 +16,24 @@ def bits(tensor: Array) -> Array:
     return tensor.view(unsigned_like(component(tensor.dtype)))
 
 
-def _from_front(g: Graph, indices: Value, sizes: Value) -> Value:
+def _non_negative(g: Graph, indices: Value, sizes: Value) -> Value:
+    """Return indices as INT64, with each negative one turned into its position from the start of the axis."""
     indices = g.cast(indices, INT64)
     return g.where(g("Less", indices, 0), g("Add", indices, sizes), indices)
 
 
 def _linear_rows(g: Graph, depth: int, index: Value, sizes: Value, pitches: Value) -> Value:
-    steps = g("Mul", _from_front(g, index, sizes), pitches)
+    steps = g("Mul", _non_negative(g, index, sizes), pitches)
     return reduce(partial(g, "Add"), (g("Gather", steps, axis, axis=1) for axis in range(max(depth, 1))))
 
 
 def _coordinates(index: Array, shape: Shape) -> dict[str, Any]:
     """Return the graph inputs that `_linear_rows` needs."""
-    coordinates, sizes = as_rows(index, index.ndim - 1), shape[: index.shape[-1]]
+    coordinates = as_rows(index, index.ndim - 1)
+    sizes = shape[: index.shape[-1]]
     if not sizes:  # An index with no coordinates selects the whole tensor, which is a single row.
-        coordinates, sizes = np.zeros((len(coordinates), 1), INT64), (1,)
+        coordinates = np.zeros((len(coordinates), 1), INT64)
+        sizes = (1,)
     return {"index": coordinates, "sizes": np.array(sizes, INT64), "pitches": np.array(row_pitches(sizes), INT64)}
 
 
@@ -47,7 +50,7 @@ def _gather_graph(g: Graph, x: Value, indices: Value) -> Value:
 def _batched_gather_graph(g: Graph, x: Value, indices: Value, rows: Value, tables: Value) -> Value:
     count = g("Gather", g("Shape", x), 0)
     first_rows = g("Reshape", g("Range", g.constant(0), count, rows), tables)
-    return g("Gather", x, g("Add", first_rows, _from_front(g, indices, rows)))
+    return g("Gather", x, g("Add", first_rows, _non_negative(g, indices, rows)))
 
 
 def gather(out: Array, x: Array, indices: Array, layout: tuple[int, int, int, int]) -> None:
@@ -67,7 +70,7 @@ def gather(out: Array, x: Array, indices: Array, layout: tuple[int, int, int, in
 
 
 def _take_graph(g: Graph, x: Value, indices: Value, starts: Value, length: Value, pitch: Value) -> Value:
-    return g("Gather", x, g("Add", starts, g("Mul", _from_front(g, indices, length), pitch)))
+    return g("Gather", x, g("Add", starts, g("Mul", _non_negative(g, indices, length), pitch)))
 
 
 def take_along_axis(out: Array, x: Array, indices: Array, axis: int) -> None:
@@ -106,7 +109,8 @@ def _scatter_add_graph(g: Graph, depth: int, x: Value, updates: Value, **coordin
 
 
 def scatter_nd_add(out: Array, x: Array, index: Array, updates: Array) -> None:
-    depth, coordinates = index.shape[-1], _coordinates(index, x.shape)
+    depth = index.shape[-1]
+    coordinates = _coordinates(index, x.shape)
     updates = as_rows(updates, index.ndim - 1)
     run_graph(as_rows(out, depth), _scatter_add_graph, depth, x=as_rows(x, depth), updates=updates, **coordinates)
 
@@ -117,7 +121,8 @@ def _scatter_nd_graph(g: Graph, depth: int, shape: Value, updates: Value, **coor
 
 
 def scatter_nd(out: Array, index: Array, updates: Array) -> None:
-    table, updates = as_rows(out, index.shape[-1]), as_rows(updates, index.ndim - 1)
+    table = as_rows(out, index.shape[-1])
+    updates = as_rows(updates, index.ndim - 1)
     shape = np.array(table.shape, INT64)
     run_graph(table, _scatter_nd_graph, index.shape[-1], shape=shape, updates=updates, **_coordinates(index, out.shape))
 
@@ -132,6 +137,7 @@ def _scatter_update_graph(g: Graph, depth: int, x: Value, updates: Value, **coor
 
 
 def scatter_nd_update(out: Array, x: Array, index: Array, updates: Array) -> None:
-    table, result = (bits(as_rows(tensor, index.shape[-1])) for tensor in (x, out))
+    table = bits(as_rows(x, index.shape[-1]))
+    result = bits(as_rows(out, index.shape[-1]))
     updates = bits(as_rows(updates, index.ndim - 1))
     run_graph(result, _scatter_update_graph, index.shape[-1], x=table, updates=updates, **_coordinates(index, x.shape))

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from opserve_kernels._ort import along_axis, arithmetic, elementwise, glue, indexing, moving, tables
+from opserve_kernels._ort import along_axis, arithmetic, casting, elementwise, indexing, moving, tables
 from opserve_kernels._ort.elementwise import plain
 from opserve_kernels._ort.reduce import reduce, search, top_k
 from opserve_kernels._ort.segment import segment
@@ -49,9 +49,9 @@ KERNELS: dict[str, Callable[..., None]] = {
     "clip": arithmetic.clip,
     **{name: plain(arithmetic.unary_graph, name.title()) for name in ("abs", "round", "sqrt", "exp", "log")},
     "sigmoid": plain(arithmetic.sigmoid_graph),
-    "where": glue.where,
-    "cast": glue.cast,
-    "matmul": glue.matmul,
+    "where": casting.where,
+    "cast": casting.cast,
+    "matmul": casting.matmul,
     "softmax": partial(along_axis.along_axis, along_axis.softmax_graph),
     "log_softmax": partial(along_axis.along_axis, along_axis.log_softmax_graph),
     "normalize": partial(along_axis.along_axis, along_axis.normalize_graph),
@@ -63,5 +63,5 @@ KERNELS: dict[str, Callable[..., None]] = {
     "pad": moving.pad,
     "shape_of": moving.shape_of,
     "arange": moving.arange,
-    "nonzero": plain(glue.nonzero_graph),
+    "nonzero": plain(casting.nonzero_graph),
 }

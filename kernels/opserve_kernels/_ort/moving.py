@@ -3,7 +3,7 @@
 import numpy as np
 
 from opserve_kernels._datatypes import COMPLEX, INT64, Array, DType, Shape
-from opserve_kernels._ort.glue import cast_graph
+from opserve_kernels._ort.casting import cast_graph
 from opserve_kernels._ort.graph import Graph, Value
 from opserve_kernels._ort.indexing import bits
 from opserve_kernels._ort.sessions import run_graph
@@ -41,8 +41,12 @@ def _slice_graph(g: Graph, x: Value, starts: Value, ends: Value, axes: Value, st
 
 def slice_of(out: Array, x: Array, ranges: tuple[range, ...]) -> None:
     target = bits(out.reshape(*out.shape, 1))
-    cuts = [(each.start, each.stop if each.stop >= 0 else -(2**62), at, each.step) for at, each in enumerate(ranges)]
-    starts, ends, axes, steps = np.array([*cuts, (0, 2, len(cuts), 1)], INT64).T.copy()
+    cuts = []
+    for axis, taken in enumerate(ranges):
+        end = taken.stop if taken.stop >= 0 else -(2**62)  # Slice would count an end of -1 from the back.
+        cuts.append((taken.start, end, axis, taken.step))
+    cuts.append((0, 2, len(ranges), 1))  # The added last axis holds an element's parts, of which there are at most 2.
+    starts, ends, axes, steps = np.array(cuts, INT64).T.copy()
     run_graph(target, _slice_graph, x=bits(x.reshape(*x.shape, 1)), starts=starts, ends=ends, axes=axes, steps=steps)
 
 
@@ -56,7 +60,9 @@ def pad(out: Array, x: Array, before: Shape, element: Array) -> None:
         return
     after = [total - size - ahead for total, size, ahead in zip(out.shape, x.shape, before, strict=True)]
     if out.dtype not in COMPLEX:
-        out, x, element = bits(out), bits(x), bits(element)
+        out = bits(out)
+        x = bits(x)
+        element = bits(element)
     counts = np.array([*before, 0, *after, 0], INT64)
     run_graph(out.reshape(*out.shape, 1), _pad_graph, x=x.reshape(*x.shape, 1), counts=counts, element=element)
 

@@ -52,7 +52,8 @@ def reduce(name: str, out: Array, x: Array, axes: Shape) -> None:
 
 
 def _search_graph(g: Graph, how: str, x: Value) -> Value:
-    ordered, axis = as_ordered(g, x), MiddleAxis(g, x)
+    ordered = as_ordered(g, x)
+    axis = MiddleAxis(g, x)
     position = g.first_extreme(how, ordered, axis.plain_fold)
     if x.dtype not in FLOATS:
         return position
@@ -80,6 +81,7 @@ def _picked_graph(g: Graph, x: Value, positions: Value) -> Value:
 
 
 def top_k(values: Array, indices: Array, x: Array, layout: tuple[int, int, int], largest: bool) -> None:
-    x, positions = x.reshape(layout), indices.reshape(layout[0], -1, layout[2])
+    x = x.reshape(layout)
+    positions = indices.reshape(layout[0], -1, layout[2])
     run_graph(positions, _top_positions_graph, largest, x=x, k=np.array(positions.shape[1:2], INT64))
     run_graph(values.reshape(positions.shape), _picked_graph, x=x, positions=positions)

@@ -26,7 +26,7 @@ FATAL_ONLY = 4  # Errors reach the caller as exceptions; logging them too would 
 
 class Provider(NamedTuple):
     name: str
-    memory: str  # This is ONNX Runtime's word for where the provider's tensors lie.
+    memory: str  # This is ONNX Runtime's name for the memory that holds the provider's tensors.
     options: Mapping[str, str] = {}
     session_settings: Mapping[str, str] = {}
 
@@ -72,9 +72,10 @@ def open_session(
 
 def nodes_elsewhere(session: Any, provider: Provider) -> tuple[list[Any], int]:
     """Return the nodes that ONNX Runtime gave to the CPU rather than to `provider`, and the number of all nodes."""
-    placed = [
-        (part.ep_name, node) for part in session.get_provider_graph_assignment_info() for node in part.get_nodes()
-    ]
+    placed = []
+    for part in session.get_provider_graph_assignment_info():
+        for node in part.get_nodes():
+            placed.append((part.ep_name, node))
     return [node for name, node in placed if name != provider.name], len(placed)
 
 

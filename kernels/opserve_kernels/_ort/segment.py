@@ -15,11 +15,12 @@ class Segments(Grouping):
 
     def __init__(self, g: Graph, ids: Value, shape: Value) -> None:
         super().__init__(g)
-        self._ids, self._shape = ids, shape
+        self._ids = ids
+        self._shape = shape
         ones = g("Expand", g.constant(1, FP64), g("Shape", g("Unsqueeze", ids, g.constant([1]))))
-        zeros = g(
-            "Expand", g.constant(0, FP64), g("Concat", g("Gather", shape, g.constant([0])), g.constant([1]), axis=0)
-        )
+        zero = g.constant(0, FP64)
+        column_shape = g("Concat", g("Gather", shape, g.constant([0])), g.constant([1]), axis=0)
+        zeros = g("Expand", zero, column_shape)
         self.sizes = g.cast(scatter_rows(g, zeros, ids, ones, "add"), INT64)
 
     def plain_fold(self, how: str, values: Value) -> Value:
@@ -36,7 +37,8 @@ class Segments(Grouping):
 
 
 def segment_graph(g: Graph, name: str, long: bool, dtype: DType, data: Value, ids: Value, shape: Value) -> Value:
-    data = g.cast(data, dtype) if data.dtype not in FLOATS else data
+    if data.dtype not in FLOATS:
+        data = g.cast(data, dtype)
     groups = Segments(g, ids, shape)
     reduced = reduce_groups(g, groups, name, data, long)
     return g.where(g("Equal", groups.sizes, 0), 0, reduced) if name in ("max", "min") else reduced

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class Recipe(NamedTuple):
-    """All that decides a graph."""
+    """Everything that determines a graph. It is the key of the session caches."""
 
     build: Callable[..., Value]
     options: tuple[Hashable, ...]
@@ -34,7 +34,8 @@ class Recipe(NamedTuple):
 
 
 def _open(recipe: Recipe, threads: int) -> tuple[Any, int, set[str]]:
-    session = open_session(recipe.model(graph := Graph()), threads, generated=True)
+    graph = Graph()
+    session = open_session(recipe.model(graph), threads, generated=True)
     if threads > 1:
         _threaded.add(session)
     return session, graph.temporary_bytes_per_element(), graph.read_in_full()
@@ -61,7 +62,7 @@ def _device_of(tensor: DeviceTensor) -> "OrtDevice":
 
 
 def bind_input(binding: Any, name: str, tensor: Array | DeviceTensor) -> None:
-    """Bind an input where it lies. ONNX Runtime copies it if its first node runs elsewhere."""
+    """Bind an input in its current memory. ONNX Runtime copies it if its first node runs elsewhere."""
     memory = _device_of(tensor).provider.memory if isinstance(tensor, DeviceTensor) else "cpu"
     binding.bind_input(name, memory, 0, onnx_type(tensor.dtype), tensor.shape, address_of(tensor))
 
@@ -79,18 +80,21 @@ def run_graph(
 ) -> None:
     """Fill `out` from the graph that `build(graph, *options, **inputs)` describes, cast to the type of `out`.
 
-    It runs where `out` lies. `spans` is the size of its largest value, if that can outgrow its inputs and output.
+    It runs on the device of `out`. `spans` is the size of its largest value, if that can outgrow its inputs and output.
     """
-    for dtype in COMPLEX.intersection([out.dtype, *(tensor.dtype for tensor in inputs.values())]):
-        raise UnsupportedError(f"ONNX Runtime has no kernels for {NAMES[dtype]}; use the native back end")
+    complex_types = COMPLEX.intersection([out.dtype, *(tensor.dtype for tensor in inputs.values())])
+    if complex_types:
+        refused = next(iter(complex_types))
+        raise UnsupportedError(f"ONNX Runtime has no kernels for {NAMES[refused]}; use the native back end")
     recipe = Recipe(build, options, tuple((name, tensor.dtype) for name, tensor in inputs.items()), out.dtype)
     if isinstance(out, DeviceTensor):
         _device_of(out).run_graph(recipe, out, inputs, spans)
         return
     is_small = out.nbytes + sum(tensor.nbytes for tensor in inputs.values()) < THREADED_GRAPH_BYTES
-    session, width, read_in_full = (
-        _serial_session(recipe, 1) if is_small else _threaded_session(recipe, spinning_thread_count())
-    )
+    if is_small:
+        session, bytes_per_element, read_in_full = _serial_session(recipe, 1)
+    else:
+        session, bytes_per_element, read_in_full = _threaded_session(recipe, spinning_thread_count())
     size = max(spans, out.size, *(inputs[name].size for name in read_in_full & inputs.keys()))
-    charge_memory(width * size)
+    charge_memory(bytes_per_element * size)
     fill(out, session, **inputs)

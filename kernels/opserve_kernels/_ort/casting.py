@@ -1,4 +1,4 @@
-"""Graphs for `cast`, and for the other glue ops that mix datatypes."""
+"""Graphs for `cast`, and for the ops that convert their operands first: `where`, `matmul` and `nonzero`."""
 
 import numpy as np
 
@@ -17,7 +17,8 @@ def _where_graph(g: Graph, dtype: DType, condition: Value, x: Value, y: Value) -
 def _in_type_of(out: Array, x: Array) -> Array:
     if x.dtype == out.dtype:
         return x
-    cast(converted := empty_beside(out, x.shape), x)
+    converted = empty_beside(out, x.shape)
+    cast(converted, x)
     return converted
 
 
@@ -42,7 +43,8 @@ def matmul(out: Array, x: Array, y: Array, transpose_y: bool) -> None:
 def _rounded_once_to_fp16(g: Graph, x: Value) -> Value:
     """Round FP64 to FP16 once. Cast goes through FP32, which can turn a near tie into a tie, so x itself decides."""
     outer, inner = (g.cast(g.cast(g("Mul", x, factor), FP16), FP64) for factor in (1 + 2**-20, 1 - 2**-20))
-    tie, magnitude = g("Abs", g("Mul", g("Add", outer, inner), 0.5)), g("Abs", x)
+    tie = g("Abs", g("Mul", g("Add", outer, inner), 0.5))
+    magnitude = g("Abs", x)
     tie = g.where(g("Greater", tie, _FP16_OVERFLOW), _FP16_OVERFLOW, tie)
     nearest = g.where(g("Greater", magnitude, tie), outer, g.where(g("Less", magnitude, tie), inner, x))
     return g.where(g.is_nonzero(nearest), nearest, g("Mul", x, 0))  # This restores a zero's sign, which Where loses.
