@@ -18,12 +18,12 @@ if TYPE_CHECKING:
 _log = logging.getLogger("opserve")
 _IDLE_SECONDS = 60.0
 _RETRY_SECONDS = 5.0
-_PAUSE_SECONDS = 0.005  # Waiting writers get their turn between two batches of pruning.
+_PAUSE_SECONDS = 0.005  # Waiting writers can commit during this pause between two batches of pruning.
 
 
-async def _succeeds(chore: Awaitable[None]) -> bool:
+async def _succeeds(step: Awaitable[None]) -> bool:
     try:
-        await chore
+        await step
     except Exception as error:  # The log still holds every write.
         _log.warning("a checkpoint failed, and will be tried again: %r", error)
         return False
@@ -38,8 +38,10 @@ async def _wait_for(event: asyncio.Event, seconds: float) -> None:
 class Checkpointer:
     def __init__(self, folder: DataFolder, lock: Callable[[str], AbstractAsyncContextManager["Transaction"]]) -> None:
         """`lock` opens a transaction that may read one tensor."""
-        self._folder, self._lock = folder, lock
-        self._has_work, self._stopping = asyncio.Event(), asyncio.Event()
+        self._folder = folder
+        self._lock = lock
+        self._has_work = asyncio.Event()
+        self._stopping = asyncio.Event()
         self._waiting: list[asyncio.Future[None]] = []
         self._is_failing = False
         self._task: asyncio.Task[None] | None = None
@@ -60,16 +62,18 @@ class Checkpointer:
             self._has_work.set()
 
     def is_behind(self, name: str) -> bool:
-        """Return whether a write must wait for a checkpoint. None does while they fail, as on a full disk."""
+        """Return whether a write must wait for a checkpoint. No write waits while they fail, as on a full disk."""
         return self._folder.log_is_full(name) and not self._is_failing
 
     async def wait_for_progress(self, context: WorkContext) -> None:
-        self._waiting.append(progress := asyncio.get_running_loop().create_future())
+        progress = asyncio.get_running_loop().create_future()
+        self._waiting.append(progress)
         await context.wait(progress)
 
     def _note_progress(self) -> None:
         while self._waiting:
-            if not (progress := self._waiting.pop(0)).cancelled():
+            progress = self._waiting.pop(0)
+            if not progress.cancelled():
                 progress.set_result(None)
 
     async def _run(self) -> None:
@@ -77,7 +81,8 @@ class Checkpointer:
             self._has_work.clear()
             overdue = await asyncio.to_thread(self._folder.overdue)
             outcomes = [await _succeeds(self._checkpoint(name)) for name in overdue]
-            self._is_failing = not (await _succeeds(self._prune()) and all(outcomes))
+            outcomes.append(await _succeeds(self._prune()))
+            self._is_failing = not all(outcomes)
             self._note_progress()
             if self._is_failing:
                 await _wait_for(self._stopping, _RETRY_SECONDS)

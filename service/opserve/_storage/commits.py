@@ -15,21 +15,24 @@ from opserve._storage.row_writes import RowsWrite
 
 _MAX_WRITES = 100  # One SQL statement takes a row for each, and old versions of SQLite bind at most 999 values.
 _MAX_BYTES = 1 << 23
-_QUIET_ROUNDS = 3  # A request takes two rounds of the loop to get from its socket to this queue.
+_QUIET_ROUNDS = 3  # A request takes two iterations of the event loop to get from its socket to this queue.
 _MAX_GATHERING_SECONDS = 0.01
-# Once a write's version is settled, this gives what to keep for a retry of it.
+# Given a write's final version, this returns the idempotency record to store with it.
 RecordFor: TypeAlias = Callable[[int], IdempotencyRecord | None]
 
 
 class Commit(Job[None]):
-    """One write. Those to one name are logged as one, so they must be of one `kind`."""
+    """One write. Writes to the same name are logged together, so they must be of the same `kind`."""
 
     def __init__(self, name: str, record_for: RecordFor, nbytes: int, kind: object = None) -> None:
         super().__init__(lambda: None)
-        self.name, self.record_for, self.nbytes, self.kind = name, record_for, nbytes, kind
+        self.name = name
+        self.record_for = record_for
+        self.nbytes = nbytes
+        self.kind = kind
 
     def prepare(self, writes: Sequence[Self]) -> tuple[Change, Callable[[], object]]:
-        """Return the change that this write and the next make together, and what applies it in memory afterwards."""
+        """Return the combined change of `writes`, which start with this one, and a function that applies it."""
         raise NotImplementedError
 
 
@@ -58,21 +61,23 @@ class RowsCommit(Commit):
 class CommitQueue(Queue[Commit]):
     def __init__(self, folder: DataFolder, scheduler: Scheduler) -> None:
         super().__init__(max_running=1, threads=0)
-        self._folder, self._scheduler = folder, scheduler
+        self._folder = folder
+        self._scheduler = scheduler
         self._is_gathering = self._is_gathered = False
 
     def _gather(self, count: int, quiet_rounds: int) -> None:
-        """Let the event loop go round while more writes keep coming, so that those which have arrived can join."""
+        """Delay the commit while more writes keep arriving, so that they join it. `count` is the last queue length."""
         quiet_rounds = quiet_rounds + 1 if count == len(self.waiting) else 0
         waited = time.monotonic() - self.waiting[0].queued_at if self.waiting else math.inf
         if quiet_rounds < _QUIET_ROUNDS and waited < _MAX_GATHERING_SECONDS:
             asyncio.get_running_loop().call_soon(self._gather, len(self.waiting), quiet_rounds)
             return
-        self._is_gathering, self._is_gathered = False, True
+        self._is_gathering = False
+        self._is_gathered = True
         self._scheduler.dispatch()
 
     def take(self) -> Sequence[Commit]:
-        """Take the writes at the front. Those to one name get their versions in this order."""
+        """Take the next batch of writes. Writes to the same name get their versions in this order."""
         if not self._is_gathered:
             if not self._is_gathering:
                 self._is_gathering = True
@@ -83,7 +88,8 @@ class CommitQueue(Queue[Commit]):
         kinds: dict[str, object] = {}
         nbytes = 0
         while self.waiting and len(taken) < _MAX_WRITES:
-            nbytes += (write := self.waiting[0]).nbytes
+            write = self.waiting[0]
+            nbytes += write.nbytes
             if taken and (nbytes > _MAX_BYTES or kinds.get(write.name, write.kind) != write.kind):
                 break
             kinds[write.name] = write.kind
@@ -96,7 +102,7 @@ class CommitQueue(Queue[Commit]):
         except Exception as error:
             if len(jobs) == 1:
                 jobs[0].outcome = error
-            else:  # Each write gets only its own error.
+            else:  # Retry them one at a time, so that one bad write does not fail the others.
                 for job in jobs:
                     self.run([job])
             return
@@ -110,11 +116,18 @@ class CommitQueue(Queue[Commit]):
         by_name: dict[str, list[Commit]] = {}
         for job in jobs:
             by_name.setdefault(job.name, []).append(job)
-        prepared = [writes[0].prepare(writes) for writes in by_name.values()]
-        records = [
-            write.record_for(version)
-            for writes, (change, _) in zip(by_name.values(), prepared, strict=True)
-            for version, write in enumerate(writes, change.version - len(writes) + 1)
-        ]
-        self._folder.commit([change for change, _ in prepared], [record for record in records if record is not None])
-        return [apply for _, apply in prepared]
+        changes = []
+        steps = []
+        records = []
+        for writes in by_name.values():
+            change, apply = writes[0].prepare(writes)
+            changes.append(change)
+            steps.append(apply)
+        for writes, change in zip(by_name.values(), changes, strict=True):
+            first_version = change.version - len(writes) + 1
+            for version, write in enumerate(writes, first_version):
+                record = write.record_for(version)
+                if record is not None:
+                    records.append(record)
+        self._folder.commit(changes, records)
+        return steps

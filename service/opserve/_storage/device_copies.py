@@ -1,4 +1,4 @@
-"""Keeps resident tensors and columns on a device. Each is copied on its first use, and the least used give way."""
+"""Caches resident tensors and columns on a device. Each is copied on first use, and eviction is LRU."""
 
 import itertools
 import threading
@@ -13,7 +13,7 @@ _HEADROOM = 1.25  # A column that outgrows its copy gets this much room, so that
 
 class DeviceCopies:
     def __init__(self, limit: int | None) -> None:
-        """With no `limit`, they may take half of the device's memory."""
+        """With no `limit`, the copies may take half of the device's memory."""
         self._limit = limit
         self._residents: weakref.WeakKeyDictionary[Resident, None] = weakref.WeakKeyDictionary()
         self._clock = itertools.count(1)
@@ -45,15 +45,19 @@ class DeviceCopies:
 
     def _current(self, resident: Resident, device: Device) -> DeviceCopy:
         array = resident.array
-        if (copy := resident.copies.get(device)) and copy.is_current(array):
+        copy = resident.copies.get(device)
+        if copy and copy.is_current(array):
             return copy
-        resident.copies.pop(device, None)  # So a copy is dropped if anything below fails.
+        resident.copies.pop(device, None)  # If anything below fails, no half-updated copy is left in the cache.
         limit = device.total_bytes // 2 if self._limit is None else self._limit
         if array.nbytes > limit:
             raise UnsupportedError(
                 f"a resident tensor has {array.nbytes} bytes, and --max-device-bytes lets CUDA hold {limit}"
             )
-        copy = self._updated(copy, array, device, limit) if copy and isinstance(device, ProgrammableDevice) else None
+        if not isinstance(device, ProgrammableDevice):  # Such a device can only take a whole tensor.
+            copy = None
+        elif copy is not None:
+            copy = self._updated(copy, array, device, limit)
         if copy is None:
             self._make_room(array.nbytes, limit)
             copy = DeviceCopy(device.upload(array), array)

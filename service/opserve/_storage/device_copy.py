@@ -4,27 +4,27 @@ import numpy as np
 
 from opserve_kernels._api import Array, ProgrammableDevice
 
-_MAX_NOTED_BYTES = 1 << 23  # The notes of one copy may take this much memory. After that, the tensor is sent whole.
-_NOTE_BYTES = 256  # Even a note of one row takes about this much.
+_MAX_NOTED_BYTES = 1 << 23  # If the list of a copy's stale rows outgrows this, the whole tensor is sent again.
+_NOTE_BYTES = 256  # An entry of that list takes about this much, even for one row.
 _PIECE_BYTES = 1 << 24
 
 
 class DeviceCopy:
-    """A write only notes its rows, so it never waits for the device, or fails with it. The next read sends them."""
+    """A write only marks its rows as stale, so the device cannot delay it or fail it. The next read sends them."""
 
     def __init__(self, tensor: Array, array: Array) -> None:
         self.tensor = tensor
         self.capacity = array.nbytes
         self.last_used = 0
-        self._array = array  # A column is another array once its table has grown or shrunk.
-        self._stale: dict[int, list[Array]] = {}  # A write may see rows of any length, so they go by that.
+        self._array = array  # A column gets a new array object whenever its table grows or shrinks.
+        self._stale: dict[int, list[Array]] = {}  # The key is the row length, which may differ from write to write.
         self._noted_bytes = 0
 
     def is_current(self, array: Array) -> bool:
         return self._array is array and not self._stale
 
     def note(self, rows: Array, row_length: int) -> bool:
-        """Note that some rows are about to change. Return whether the copy is still worth keeping."""
+        """Mark rows that are about to change as stale. Return whether the copy is still worth keeping."""
         self._noted_bytes += _NOTE_BYTES + rows.nbytes
         if self._noted_bytes > _MAX_NOTED_BYTES:
             return False
@@ -45,7 +45,8 @@ class DeviceCopy:
             rows = rows[rows < len(matrix)]  # The others have been deleted since.
             step = max(_PIECE_BYTES // (row_length * array.itemsize), 1)
             for at in range(0, rows.size, step):
-                device.put_rows(tensor, rows[at : at + step], matrix[rows[at : at + step]])
+                piece = rows[at : at + step]
+                device.put_rows(tensor, piece, matrix[piece])
             sent += rows.size * row_length * array.itemsize
         self.tensor = tensor  # This comes before the rest, since a reader that finds the copy current takes no lock.
         self._array = array

@@ -22,14 +22,16 @@ _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_
 
 class MappedFile:
     def __init__(self, path: Path, reload: Callable[[], object]) -> None:
-        """`reload` maps the file afresh, and gives its tensors' names to the new contents."""
+        """`reload` maps the file again, and points its tensors' names at the new contents."""
         _install_handler()
-        self.path, self.reload = path, reload
-        self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # It stays on this file if another is renamed in.
+        self.path = path
+        self.reload = reload
+        # The descriptor keeps referring to this file, even if another one is renamed over it.
+        self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         weakref.finalize(self, os.close, self._descriptor)
         self._stamp = self._current_stamp()
         self.data = memoryview(mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ))
-        # The version is the same on every replica and after a restart, and new when the file is.
+        # The version comes from the file's modification time, so it is the same on every replica and after a restart.
         self.version = max(self._stamp[1] // 1000, 1)
         self._is_blanked = False
         _open_files[id(self)] = self
@@ -54,7 +56,8 @@ class MappedFile:
     def blank(self) -> None:
         """Put zeros in the mapping's place, so that a kernel which is reading it can finish."""
         self._is_blanked = True
-        address, flags = np.frombuffer(self.data, np.uint8).ctypes.data, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+        address = np.frombuffer(self.data, np.uint8).ctypes.data
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
         _libc.mmap(address, len(self.data), mmap.PROT_READ, flags | _MAP_FIXED, -1, 0)
 
 
@@ -63,7 +66,8 @@ _open_files: weakref.WeakValueDictionary[int, MappedFile] = weakref.WeakValueDic
 
 def _on_bus_error(number: int) -> None:
     """Run on a thread that has read past the end of a shrunken file. When this returns, the read is tried again."""
-    changed = [file for reference in _open_files.valuerefs() if (file := reference()) and file.has_changed()]
+    files = [reference() for reference in _open_files.valuerefs()]
+    changed = [file for file in files if file and file.has_changed()]
     for file in changed:
         file.blank()
     if not changed:  # The fault has another cause, so the second try goes to the handler that was there before.
@@ -71,7 +75,7 @@ def _on_bus_error(number: int) -> None:
 
 
 class _Handlers(NamedTuple):
-    own: object  # This keeps it alive.
+    own: object  # This reference keeps the callback from being garbage-collected.
     replaced: ctypes.c_void_p
 
 

@@ -32,7 +32,7 @@ class Resident:
         self.array = array
         self.version = version
         self.file = file
-        self.key: str | None = None  # It is set where the name does not spell the key in its safetensors file.
+        self.key: str | None = None  # This is the tensor's key in its safetensors file, if the name differs from it.
         self.retired = False
         self.readers: list[SnapshotReader] = []
         self.copies: dict[Device, DeviceCopy] = {}
@@ -40,7 +40,7 @@ class Resident:
         self._guard = threading.Lock()
 
     def retire(self) -> None:
-        """Note that the name no longer leads here. The memory stays counted until the last reader closes."""
+        """Mark the tensor as deleted or replaced. Its memory stays in the budget until the last reader closes."""
         self.retired = True
         self.copies.clear()
         self.forget(None)
@@ -56,7 +56,7 @@ class Resident:
             self.array.reshape(-1, values.shape[1])[rows] = values
 
     def _before_change(self, rows: Array, matrix: Array) -> None:
-        """Tell the readers and the copies on devices. Every write of rows, to a tensor or a column, comes by here."""
+        """Tell the readers and the device copies. Every write of rows, to a tensor or a column, calls this first."""
         for reader in self.readers:
             reader.preserve(rows, matrix.shape[1] * matrix.itemsize)
         for device, copy in self.copies.copy().items():
@@ -101,11 +101,15 @@ class SnapshotReader:
     def extra_bytes(self) -> int:
         """Return the memory that is held only for this reader."""
         resident = self._resident
-        return self._lease.nbytes + (resident.array.nbytes if resident and resident.retired else 0)
+        if resident and resident.retired:
+            return self._lease.nbytes + resident.array.nbytes
+        return self._lease.nbytes
 
     def preserve(self, rows: Array, row_bytes: int) -> None:
-        firsts, lasts = rows * row_bytes // _BLOCK, ((rows + 1) * row_bytes - 1) // _BLOCK
-        spanned = np.minimum(firsts[:, None] + np.arange(row_bytes // _BLOCK + 2), lasts[:, None])
+        """Save the unread blocks that these rows touch. If the budget has no room for them, close the reader."""
+        first_blocks = rows * row_bytes // _BLOCK
+        last_blocks = ((rows + 1) * row_bytes - 1) // _BLOCK
+        spanned = np.minimum(first_blocks[:, None] + np.arange(row_bytes // _BLOCK + 2), last_blocks[:, None])
         with self._guard:
             blocks = np.unique(spanned[(spanned >= self._next_block) & (spanned < len(self._blocks))])
             if not blocks.size:
@@ -126,7 +130,8 @@ class SnapshotReader:
             if self._resident is None:
                 raise SnapshotLostError("what was written meanwhile outgrew --max-memory-bytes")
             span = slice(self._next_block, self._next_block + PIECE_BYTES // _BLOCK)
-            piece, slots = self._blocks[span].copy(), self._slots[span]
+            piece = self._blocks[span].copy()
+            slots = self._slots[span]
             changed = np.flatnonzero(slots)
             if changed.size:
                 piece[changed] = self._saved[slots[changed] - 1]
@@ -142,7 +147,8 @@ class SnapshotReader:
 
     def close(self) -> None:
         with self._guard:
-            resident, self._resident = self._resident, None
+            resident = self._resident
+            self._resident = None
             self._blocks = self._saved = self._slots = np.empty(0, UINT8)
             self._lease.release()
             self._open_readers.discard(self)

@@ -15,19 +15,23 @@ from opserve_kernels._api import TensorSpec, TooLargeError
 
 
 def restore_tensor(folder: DataFolder, entry: Entry, spec: TensorSpec, budget: Budget) -> Resident:
-    (lease := Lease(budget)).resize(spec.nbytes, f"the stored tensor {entry.name!r}")
-    folder.read_snapshot(entry, [array := allocate(spec)])
+    lease = Lease(budget)
+    lease.resize(spec.nbytes, f"the stored tensor {entry.name!r}")
+    array = allocate(spec)
+    folder.read_snapshot(entry, [array])
     folder.replay(entry, partial(TensorRows.replay, array), lambda: spec.nbytes)
     return Resident(array, entry.version, lease)
 
 
 def restore_table(folder: DataFolder, entry: Entry, columns: Mapping[str, TensorSpec], budget: Budget) -> Table:
     def apply(part: LogPart) -> None:
-        table.apply(table.prepare([KeyedWrite(*KeyedRows.from_part(schema, part))], account), entry.version)
+        write = KeyedWrite(*KeyedRows.from_part(schema, part))
+        table.apply(table.prepare([write], account), entry.version)
 
     schema = {name: TensorSpec(dtype, shape[1:]) for name, (dtype, shape) in columns.items()}
+    account = MemoryAccount(budget)
     try:
-        table = Table(schema, entry.version, budget, account := MemoryAccount(budget))
+        table = Table(schema, entry.version, budget, account)
         folder.read_snapshot(entry, table.arrays_to_restore(columns[KEY].shape[0], account))
         table.finish_restoring()
         folder.replay(entry, apply, lambda: table.nbytes)

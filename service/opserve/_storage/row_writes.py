@@ -36,7 +36,7 @@ class RowsWrite(Protocol):
 
 
 def scatter_zeros(op: str, dtype: DType, width: int) -> None:
-    """Run a scatter on made-up rows, so that its loops are loaded."""
+    """Run a scatter on dummy rows, so that its compiled loops are loaded."""
     for rows in ([[0], [1]], [[1], [0]]):  # Rows that are in order may take another loop.
         x = np.zeros((2, min(width, _WIDEST_SPECIAL_ROW)), dtype)
         call(op, x=x, index=np.array(rows), updates=x)
@@ -72,7 +72,9 @@ class TensorWrite:
 
     def cost(self) -> Cost:
         cost = self._update.cost
-        return cost.plus(WAITS) if self._resident.readers else cost  # A reader may be copying, under its lock.
+        if self._resident.readers:  # The write may have to wait for a reader that is copying a piece.
+            return cost.plus(WAITS)
+        return cost
 
     async def load_loops(self, context: WorkContext) -> None:
         update = self._update
@@ -80,7 +82,7 @@ class TensorWrite:
 
 
 class TableWrite:
-    """If the table must grow, the account of the first write asks for the memory."""
+    """If a batch of writes makes the table grow, the memory is reserved through the first write's account."""
 
     def __init__(self, table: Table, write: KeyedWrite, account: MemoryAccount) -> None:
         self.nbytes = write.nbytes
@@ -96,7 +98,8 @@ class TableWrite:
         return change, partial(table.apply, prepared, change.version)
 
     def apply_now(self, version: int) -> None:
-        self._table.apply(self._table.prepare([self._write], self._account), version)
+        prepared = self._table.prepare([self._write], self._account)
+        self._table.apply(prepared, version)
 
     def cost(self) -> Cost:
         return self._table.cost_of(self._write)

@@ -44,23 +44,23 @@ class Store:
         self.budget = Budget(settings.max_memory_bytes, self._reclaim, ledger)
         self.records = IdempotencyRecords(settings.max_memory_bytes)
         self.tensors: dict[str, Resident] = {}  # Only a transaction changes this.
-        self.tables: dict[str, Table] = {}  # These go by their stored names.
+        self.tables: dict[str, Table] = {}  # The keys are stored names, which start with TABLE_PREFIX.
         self.files: Mapping[str, Resident] = {}  # The repository replaces this whole.
         self.readers: set[SnapshotReader] = set()
-        # New names start above every deleted tensor's version, so no name has one twice, and nothing is kept per name.
+        # A new name starts above every deleted version, so no name repeats a version and no tombstones are needed.
         self.version_floor = 0
         self.folder = DataFolder(settings.data, settings.is_shard) if settings.data else None
-        self.checkpointer = self.folder and Checkpointer(
-            self.folder, lambda name: self.transaction(WorkContext(scheduler), [name])
-        )
+        self.checkpointer: Checkpointer | None = None
         self._locks = NameLocks()
         if self.folder:
+            self.checkpointer = Checkpointer(self.folder, lambda name: self.transaction(WorkContext(scheduler), [name]))
             try:
                 self._restore(self.folder)
             except BaseException:
                 self.folder.close()  # The process may go on, and open it again.
                 raise
-            self.commits, self.recent_keys = CommitQueue(self.folder, scheduler), RecentKeys(self.folder.keys())
+            self.commits = CommitQueue(self.folder, scheduler)
+            self.recent_keys = RecentKeys(self.folder.keys())
 
     def _restore(self, folder: DataFolder) -> None:
         for entry in folder.entries:
@@ -75,7 +75,7 @@ class Store:
         folder.open_for_writing()
 
     def _reclaim(self) -> bool:
-        """Give up some memory that can be spared, or return False if there is none."""
+        """Drop expired records, or close the reader that holds the most memory. Return whether any was freed."""
         if self.records.drop_expired():
             return True
         greediest = max(self.readers.copy(), key=lambda reader: reader.extra_bytes, default=None)
@@ -85,10 +85,10 @@ class Store:
         return True
 
     def available_bytes(self, account: MemoryAccount) -> int:
-        """Return the further bytes that a request could have if it were alone. Downloads give way to it."""
-        yielding = sum(reader.extra_bytes for reader in self.readers.copy()) if self.readers else 0
-        free = self.budget.limit - max(self.budget.resident_bytes - yielding, 0) - account.counted
-        return max(free, ALLOWANCE - account.held)  # So much is not counted, so even a full server has it.
+        """Return how many more bytes a request could get if it were alone. Downloads are closed to make room."""
+        reclaimable = sum(reader.extra_bytes for reader in self.readers.copy()) if self.readers else 0
+        free = self.budget.limit - max(self.budget.resident_bytes - reclaimable, 0) - account.counted
+        return max(free, ALLOWANCE - account.held)  # The allowance is outside the budget, so a full server has it too.
 
     def find(self, name: str) -> Resident:
         """Look a tensor up. Without its lock, only its datatype, shape and version may be read."""
@@ -100,7 +100,8 @@ class Store:
 
     def find_table(self, stored_name: str) -> Table:
         """Look a table up. Without its lock, only its schema and its state may be read."""
-        if (table := self.tables.get(stored_name)) is None:
+        table = self.tables.get(stored_name)
+        if table is None:
             raise no_table_error(stored_name)
         return table
 
@@ -138,9 +139,11 @@ class Store:
         record: IdempotencyRecord | None = self.records.find_record(key)
         if self.folder and key in self.recent_keys:
             record = await context.run(partial(self.folder.find_record, key), WAITS)
-        if record is not None and record.fingerprint != fingerprint:
+        if record is None:
+            return None
+        if record.fingerprint != fingerprint:
             raise reused_key_error(key)
-        return record and record.reply
+        return record.reply
 
     def _modes(self, names: list[str], write: WriteIntent | None, is_small: IsSmall) -> dict[str, Mode]:
         """Choose the lock for each name. `is_small` is asked only where its answer matters."""
@@ -157,7 +160,8 @@ class Store:
         """Take the locks, and add each to `held`. A write first waits for a checkpoint, if its log is full."""
         while True:
             for name, mode in modes.items():
-                held.append((name, await self._locks.acquire(name, mode, context)))
+                overtook = await self._locks.acquire(name, mode, context)
+                held.append((name, overtook))
             if not (write and self.checkpointer and self.checkpointer.is_behind(write.name)):
                 context.check_active()
                 return
@@ -181,7 +185,8 @@ class Store:
         try:
             if write and write.key is not None:
                 key_lock = f" {write.key}"  # No tensor's name has a space.
-                held.append((key_lock, await self._locks.acquire(key_lock, Mode.EXCLUSIVE, context)))
+                await self._locks.acquire(key_lock, Mode.EXCLUSIVE, context)
+                held.append((key_lock, False))
                 earlier_reply = await self.earlier_reply(context, write.key, write.fingerprint)
             if earlier_reply is None:
                 modes = self._modes(names, write, is_small)
@@ -199,5 +204,5 @@ class Store:
             if write is None:  # A write has checked before its commit.
                 transaction.check_files()
         finally:
-            for lock in held:
-                self._locks.release(*lock)
+            for name, overtook in held:
+                self._locks.release(name, overtook)

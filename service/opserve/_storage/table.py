@@ -23,10 +23,11 @@ from opserve_kernels._api import (
 )
 from opserve_kernels._api.tables import KeyIndex
 
-_SMALL_SHARE = 256  # A table that has under this share of the budget grows by copying.
+_SMALL_SHARE = 256  # A table that takes less than about 1/256 of the budget grows by copying.
 _BYTES_PER_KEY = 96  # Sorting and placing a key takes about this much in temporaries.
 _MIN_RETURNED_BYTES = 1 << 18
 _COLUMN_BYTES = 2048  # Even an empty column takes about this much.
+_INDEX = ""  # The index's lease is kept with the columns' leases, under this name, which no column can have.
 
 
 class KeyedWrite(NamedTuple):
@@ -39,7 +40,8 @@ class KeyedWrite(NamedTuple):
     @property
     def nbytes(self) -> int:
         """Return about how much memory it takes to make the write."""
-        return _BYTES_PER_KEY * self.keys.size + sum(values.nbytes for values in (self.columns or {}).values())
+        columns = self.columns or {}
+        return _BYTES_PER_KEY * self.keys.size + sum(values.nbytes for values in columns.values())
 
     @property
     def kind(self) -> object:
@@ -48,22 +50,24 @@ class KeyedWrite(NamedTuple):
 
 
 class PreparedRows(NamedTuple):
-    """What some writes come to, and the row that each of their keys has now, or -1."""
+    """The combined result of some writes, and the current row of each of their keys, or -1 for an absent key."""
 
     change: KeyedRows
     rows: Array
-    table_bytes: int  # The table will have at most this many.
+    table_bytes: int  # After the writes, the table has at most this many bytes.
 
 
 class Table:
     def __init__(self, schema: Schema, version: int, budget: Budget, account: MemoryAccount) -> None:
-        self.schema, self.index, self._budget = schema, KeyIndex(), budget
+        self.schema = schema
+        self.index = KeyIndex()
+        self._budget = budget
         self.state = version, 0  # The version and the number of rows change together, for readers without the lock.
-        self._room = 0  # The budget counts this many rows.
+        self._room = 0  # Memory for this many rows is reserved in the budget.
         self._memory: dict[str, Array] = {name: np.zeros((1, *shape), dtype) for name, (dtype, shape) in schema.items()}
-        self._leases = {name: Lease(budget) for name in (*schema, "")}  # The last is that of the index.
+        self._leases = {name: Lease(budget) for name in (*schema, _INDEX)}
         self.columns = {name: Resident(each[:0], 0, self._leases[name]) for name, each in self._memory.items()}
-        self._count_room(1, account)
+        self._reserve_room(1, account)
 
     @property
     def version(self) -> int:
@@ -82,13 +86,13 @@ class Table:
         return self._memory[name][:1]
 
     def retire(self) -> None:
-        self._leases[""].release()
+        self._leases[_INDEX].release()
         for column in self.columns.values():
             column.retire()
 
-    def _count_room(self, rows: int, account: MemoryAccount) -> None:
+    def _reserve_room(self, rows: int, account: MemoryAccount) -> None:
         needs = {name: rows * spec.nbytes + _COLUMN_BYTES for name, spec in self.schema.items()}
-        needs[""] = KeyIndex.nbytes_for(rows)
+        needs[_INDEX] = KeyIndex.nbytes_for(rows)
         extra = {name: max(nbytes - self._leases[name].nbytes, 0) for name, nbytes in needs.items()}
         account.reserve(sum(extra.values()), "the table's growth")
         for name, nbytes in extra.items():
@@ -98,17 +102,22 @@ class Table:
         return min(self._budget.limit, usable_memory()) // row_bytes(self.schema)
 
     def _is_small(self, rows: int) -> bool:
-        return rows <= 1 << (self._most_rows() // _SMALL_SHARE).bit_length() >> 1
+        share = self._most_rows() // _SMALL_SHARE
+        power_of_two = (1 << share.bit_length()) // 2  # This rounds down, since a small table's room doubles.
+        return rows <= power_of_two
 
     def _make_room(self, rows: int, account: MemoryAccount) -> None:
-        """Get ready to have so many rows. That changes no row, so it may come before the commit.
+        """Make room for so many rows. That changes no row, so it may come before the commit.
 
-        A large table takes addresses for all that the budget could hold, and the system adds pages as they are written.
+        A large table reserves address space for the whole budget, and the system adds pages as they are written.
         """
         if rows > self._room:
-            doubled = 1 << (rows - 1).bit_length()
-            room, capacity = (doubled, doubled) if self._is_small(rows) else (rows, max(self._most_rows(), rows))
-            self._count_room(room, account)
+            if self._is_small(rows):
+                room = capacity = 1 << (rows - 1).bit_length()
+            else:
+                room = rows
+                capacity = max(self._most_rows(), rows)
+            self._reserve_room(room, account)
             for name, (dtype, shape) in self.schema.items():
                 if capacity > len(self._memory[name]):
                     old = self.columns[name].array
@@ -137,20 +146,16 @@ class Table:
         self.state = self.version, self.row_count
 
     def _values_after(self, writes: Sequence[KeyedWrite], name: str, rows: Array, positions: Array) -> Array:
-        """Make the writes in turn to a copy of one column's `rows`. Their keys are at `positions` among those."""
+        """Apply the writes in order to a copy of one column's `rows`. `positions` maps their keys into `rows`."""
         values = np.zeros((rows.size, math.prod(self.schema[name].shape)), self.schema[name].dtype)
         if self.row_count and any(write.adds for write in writes):
             np.take(self._matrix(name), rows, 0, values, "clip")
             values[rows < 0] = 0
         for write in writes:
             assert write.columns is not None
-            own, positions = positions[: write.keys.size, None], positions[write.keys.size :]
-            call(
-                "scatter_nd_add_" if write.adds else "scatter_nd_update_",
-                x=values,
-                index=own,
-                updates=write.columns[name],
-            )
+            op = "scatter_nd_add_" if write.adds else "scatter_nd_update_"
+            call(op, x=values, index=positions[: write.keys.size, None], updates=write.columns[name])
+            positions = positions[write.keys.size :]
         return values
 
     def cost_of(self, write: KeyedWrite) -> Cost:
@@ -163,26 +168,33 @@ class Table:
                 nbytes += 4 * self.nbytes
             if self._is_small(self._room) or KeyIndex.nbytes_for(rows) > KeyIndex.nbytes_for(self._room):
                 nbytes += 16 * KeyIndex.nbytes_for(rows)  # Its index is about to be rebuilt.
-        has_readers = any(column.readers for column in self.columns.values())  # One may be copying, under its lock.
+        # The write may have to wait for a reader that is copying a piece.
+        has_readers = any(column.readers for column in self.columns.values())
         signature = hash((*self.schema.values(), count, write.adds, write.kind))
         return Cost(nbytes, may_wait=has_readers, signature=signature)
 
     def prepare(self, writes: Sequence[KeyedWrite], account: MemoryAccount) -> PreparedRows:
-        """Work out what writes of one `kind` leave, and do all that can fail or wait. The rows stay as they are."""
+        """Combine writes of one `kind`, and do everything that can fail or wait. No row changes yet."""
         given = np.concatenate([write.keys for write in writes])
-        ordered, columns = np.sort(given), writes[0].columns
+        ordered = np.sort(given)
+        columns = writes[0].columns
         if len(writes) == 1 and not writes[0].adds and (ordered[1:] != ordered[:-1]).all():
-            keys, rows = given, self.index.find(given)
+            keys = given
+            rows = self.index.find(given)
         else:
             keys, positions = np.unique(given, return_inverse=True)
             rows = self.index.find(keys)
-            columns = columns and {name: self._values_after(writes, name, rows, positions) for name in columns}
-        row_count = self.row_count + (0 if columns is None else int(np.count_nonzero(rows < 0)))
+            if columns:
+                columns = {name: self._values_after(writes, name, rows, positions) for name in columns}
+        row_count = self.row_count
+        if columns is not None:
+            row_count += int(np.count_nonzero(rows < 0))
         self._make_room(row_count, account)
         return PreparedRows(KeyedRows(keys, columns), rows, row_count * row_bytes(self.schema))
 
     def apply(self, prepared: PreparedRows, version: int) -> None:
-        (keys, columns), rows, _ = prepared
+        keys, columns = prepared.change
+        rows = prepared.rows
         if columns is None:
             self._delete(keys[rows >= 0], rows[rows >= 0])
         else:
@@ -190,8 +202,11 @@ class Table:
         self.state = version, self.row_count
 
     def _upsert(self, keys: Array, rows: Array, columns: Mapping[str, Array]) -> None:
-        if (new_keys := keys[is_new := rows < 0]).size:
-            rows[is_new] = new_rows = np.arange(self.row_count, self.row_count + new_keys.size)
+        is_new = rows < 0
+        new_keys = keys[is_new]
+        if new_keys.size:
+            new_rows = np.arange(self.row_count, self.row_count + new_keys.size)
+            rows[is_new] = new_rows
             self._resize(self.row_count + new_keys.size)
             self.index.assign(new_keys, new_rows)
             self.columns[KEY].set_rows(new_rows, new_keys[:, None])
@@ -206,7 +221,8 @@ class Table:
         remaining = self.row_count - rows.size
         stays = np.ones(rows.size, bool)
         stays[rows[rows >= remaining] - remaining] = False
-        gaps, moved = rows[rows < remaining], remaining + np.flatnonzero(stays)
+        gaps = rows[rows < remaining]
+        moved = remaining + np.flatnonzero(stays)
         self.index.remove(keys)
         self.index.assign(self.columns[KEY].array[moved], gaps)
         for name, column in self.columns.items():
@@ -217,7 +233,7 @@ class Table:
         self._give_back_room()
 
     def _give_back_room(self) -> None:
-        """Return the memory of deleted rows to the budget, once that is enough to be worth taking again later."""
+        """Return the memory of deleted rows to the budget, once there is enough of it to be worth the work."""
         rows = max(self.row_count, 1)
         spare_bytes = (self._room - rows) * row_bytes(self.schema)
         is_read = any(column.readers for column in self.columns.values())  # A download may still need those rows.
@@ -233,7 +249,8 @@ class TableReader:
     """A table's columns as of one version, one after the other, as `SnapshotReader` gives a tensor."""
 
     def __init__(self, table: Table, budget: Budget, open_readers: set[SnapshotReader]) -> None:
-        self.version, self._stack = table.version, ExitStack()
+        self.version = table.version
+        self._stack = ExitStack()
         self._readers = {
             name: self._stack.enter_context(SnapshotReader(column, budget, open_readers))
             for name, column in table.columns.items()

@@ -25,9 +25,9 @@ from opserve_kernels._api import Array, Device, RowWrite, TensorSpec
 if TYPE_CHECKING:
     from opserve._storage.store import Store
 
-_BARE_REPLY_BYTES = 4096
+_UNBUDGETED_REPLY_BYTES = 4096  # A reply that is kept for a retry counts against the budget only above this size.
 SHARED_UPDATE_BYTES = 1 << 20  # Larger updates go one by one, so that together they cannot overfill the log.
-# This completes a write's reply once its version is settled, and returns what to keep of it for a retry.
+# This completes a write's reply once its version is final, and returns the bytes to keep for a retry.
 CompleteReply: TypeAlias = Callable[[], bytes]
 
 
@@ -44,7 +44,7 @@ class WriteIntent(NamedTuple):
 
 
 class Transaction:
-    """A request's hold on the tensors that it names. If it has an `earlier_reply`, it is a retry and holds none."""
+    """A request's access to the tensors that it has locked. With an `earlier_reply`, it is a retry and locks none."""
 
     def __init__(
         self,
@@ -54,14 +54,18 @@ class Transaction:
         earlier_reply: bytes | None,
         is_shared: bool,
     ) -> None:
-        self._store, self._context, self.write, self.earlier_reply = store, context, write, earlier_reply
+        self._store = store
+        self._context = context
+        self.write = write
+        self.earlier_reply = earlier_reply
         self._is_shared = is_shared  # Other row updates of the written tensor are under way too.
         self.tensors_read: dict[int, Resident] = {}  # The keys are the identities of their arrays.
         self.versions_read: dict[str, int] = {}
         if write is not None and earlier_reply is None:
             if not write.is_table:
                 store.check_writable(write.name)
-            found = current.version if (current := store.tensors.get(write.name) or store.tables.get(write.name)) else 0
+            current = store.tensors.get(write.name) or store.tables.get(write.name)
+            found = current.version if current else 0
             if write.if_version not in (None, found):
                 state = f"is at version {found}" if current else "does not exist"
                 raise ConflictError(f"if_version is {write.if_version}, but {write.name!r} {state}")
@@ -75,7 +79,8 @@ class Transaction:
                 resident = self._store.find(name)
             if resident.file is not None:
                 resident.file.check_unchanged()
-        self.versions_read[name], self.tensors_read[id(resident.array)] = resident.version, resident
+        self.versions_read[name] = resident.version
+        self.tensors_read[id(resident.array)] = resident
         return resident.array
 
     def read_table(self, name: str) -> Table:
@@ -109,7 +114,7 @@ class Transaction:
         return SnapshotReader(self.tensors_read[id(tensor)], self._store.budget, self._store.readers)
 
     def open_stored(self, name: str) -> SnapshotReader | TableReader:
-        """Return such a reader of a tensor or a table."""
+        """Return a reader, which outlives this transaction, of the tensor or the table with this stored name."""
         store = self._store
         if name.startswith(TABLE_PREFIX):
             return TableReader(self.read_table(name), store.budget, store.readers)
@@ -119,17 +124,22 @@ class Transaction:
         write = self.write
         assert write is not None
         if self._is_shared:
-            self.next_version, self.versions_read[write.name] = version, version - 1
-        reply, expires = complete(), time.time() + RECORD_SECONDS
+            self.next_version = version
+            self.versions_read[write.name] = version - 1
+        reply = complete()
+        expires = time.time() + RECORD_SECONDS
         return None if write.key is None else IdempotencyRecord(write.key, write.fingerprint, reply, expires)
 
     @contextmanager
     def _committing(self, complete: CompleteReply) -> Iterator[WriteIntent]:
-        store, write = self._store, self.write
+        store = self._store
+        write = self.write
         assert write is not None
         self.check_files()
         record = None if store.folder else self._record(complete, self.next_version)
-        counted = len(record.reply) if record and len(record.reply) > _BARE_REPLY_BYTES else 0
+        counted = 0
+        if record and len(record.reply) > _UNBUDGETED_REPLY_BYTES:
+            counted = len(record.reply)
         write.account.reserve(counted, "keeping the reply")
         yield write
         self._context.is_committed = True
@@ -145,7 +155,8 @@ class Transaction:
 
     async def replace(self, array: Array, snapshot: Snapshot | None, complete: CompleteReply) -> None:
         """Make `array` the whole tensor. Nothing else may hold it, and its bytes must have been reserved."""
-        store, version = self._store, self.next_version
+        store = self._store
+        version = self.next_version
         with self._committing(complete) as write:
             if snapshot is not None:
                 await self._commit_whole(Replacement(write.name, version, snapshot), complete)
@@ -162,8 +173,9 @@ class Transaction:
         return fits_log or self._store.folder is None
 
     async def _write_rows(self, rows_of: Callable[[WriteIntent], RowsWrite], complete: CompleteReply) -> None:
-        """Change rows of a tensor or a table, at a cost that follows the write and not what is stored."""
-        store, context = self._store, self._context
+        """Change rows of a tensor or a table. The cost depends on the size of the write, not of what is stored."""
+        store = self._store
+        context = self._context
         with self._committing(complete) as write:
             rows = rows_of(write)
             if store.folder or write.is_table:  # Otherwise the rows change in place.
@@ -181,7 +193,8 @@ class Transaction:
         await self._write_rows(lambda write: TableWrite(self._store.tables[write.name], keyed, write.account), complete)
 
     async def create_table(self, schema: Schema) -> Table:
-        store, spec = self._store, {name: TensorSpec(dtype, (0, *shape)) for name, (dtype, shape) in schema.items()}
+        store = self._store
+        spec = {name: TensorSpec(dtype, (0, *shape)) for name, (dtype, shape) in schema.items()}
         with self._committing(bytes) as write:
             table = Table(schema, self.next_version, store.budget, write.account)
             try:
@@ -197,9 +210,12 @@ class Transaction:
     async def delete(self, complete: CompleteReply) -> None:
         store = self._store
         with self._committing(complete) as write:
-            doomed = store.find_table(write.name) if write.is_table else store.find(write.name)
+            deleted = store.find_table(write.name) if write.is_table else store.find(write.name)
             if store.folder:
                 await self._commit_whole(Deletion(write.name, self.next_version), complete)
             store.version_floor = max(store.version_floor, self.next_version)
-            del (store.tables if write.is_table else store.tensors)[write.name]
-            doomed.retire()
+            if write.is_table:
+                del store.tables[write.name]
+            else:
+                del store.tensors[write.name]
+            deleted.retire()

@@ -101,7 +101,8 @@ class Catalogue:
         uri = f"{path.absolute().as_uri()}?mode=rw"
         self._db = sqlite3.connect(uri, uri=True, isolation_level=None, check_same_thread=False)
         self._db.executescript(_SETTINGS)
-        if (verdict := self._db.execute("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
+        verdict = self._db.execute("PRAGMA integrity_check(1)").fetchone()[0]
+        if verdict != "ok":
             raise sqlite3.DatabaseError(verdict)
 
     def close(self) -> None:
@@ -109,7 +110,8 @@ class Catalogue:
 
     def use_wal(self) -> None:
         """Switch to a write-ahead log, with which a commit takes one `fsync`. Format 1 had a rollback journal."""
-        if (mode := self._db.execute("PRAGMA journal_mode = WAL").fetchall()[0][0]) != "wal":
+        mode = self._db.execute("PRAGMA journal_mode = WAL").fetchall()[0][0]
+        if mode != "wal":
             raise sqlite3.DatabaseError(f"SQLite cannot use a write-ahead log here, and stays with {mode}")
         [(page_bytes,)] = self._db.execute("PRAGMA page_size")
         self._db.execute(f"PRAGMA wal_autocheckpoint = {_WAL_BYTES // page_bytes}")
@@ -121,7 +123,8 @@ class Catalogue:
     def _insert(self, statement: str, rows: Sequence[Sequence[Any]]) -> None:
         """Insert rows by one statement. `executemany` would give up the GIL, and wait for it again, for each."""
         if rows:
-            marks = ",".join([f"({','.join('?' * len(rows[0]))})"] * len(rows))
+            row_marks = ",".join("?" * len(rows[0]))
+            marks = ",".join([f"({row_marks})"] * len(rows))
             self._db.execute(f"{statement} VALUES {marks}", [value for row in rows for value in row])
 
     @contextmanager
@@ -136,7 +139,10 @@ class Catalogue:
             self._db.rollback()
 
     def entries(self, name: str | None = None) -> list[Entry]:
-        found = self._db.execute("SELECT * FROM tensors" + (" WHERE name = ?" if name else ""), [name] if name else [])
+        if name:
+            found = self._db.execute("SELECT * FROM tensors WHERE name = ?", (name,))
+        else:
+            found = self._db.execute("SELECT * FROM tensors")
         return [Entry(name, _spec_from_text(datatype, shape), *rest) for name, datatype, shape, *rest in found]
 
     def version_floor(self) -> int:
@@ -150,10 +156,10 @@ class Catalogue:
         return (key for (key,) in self._db.execute("SELECT key FROM receipts WHERE expires >= ?", (time.time(),)))
 
     def set_snapshot(self, name: str, version: int, snapshot: Snapshot, snapshot_version: int) -> None:
-        described = name, *_spec_as_text(snapshot.spec), version
+        datatype, shape = _spec_as_text(snapshot.spec)
         self._db.execute(
             "INSERT OR REPLACE INTO tensors VALUES (?, ?, ?, ?, ?, ?, ?)",
-            (*described, snapshot.file, snapshot_version, snapshot.checksum),
+            (name, datatype, shape, version, snapshot.file, snapshot_version, snapshot.checksum),
         )
 
     def remove(self, name: str, version: int) -> None:
@@ -161,7 +167,7 @@ class Catalogue:
         self._db.execute("UPDATE deleted SET highest_version = max(highest_version, ?)", (version,))
 
     def log_rows(self, change: RowsChange) -> None:
-        """Log what some writes leave under the version of the last. The earlier ones are logged as empty."""
+        """Log the combined result of some writes under the last one's version. The earlier ones are logged as empty."""
         name, version, writes, rows, _ = change
         step = max(_PART_BYTES * rows.size // max(rows.nbytes, 1), 1)
         starts = range(0, max(rows.size, 1), step)
@@ -176,9 +182,8 @@ class Catalogue:
         """Yield the updates since the snapshot. Raise ValueError if any is bad or absent."""
         expected = entry.snapshot_version + 1, 0
         query = "SELECT * FROM updates WHERE name = ? AND version > ? ORDER BY version, part"
-        for _, version, part, parts, width, checksum, rows, contents in self._db.execute(
-            query, (entry.name, entry.snapshot_version)
-        ):
+        updates = self._db.execute(query, (entry.name, entry.snapshot_version))
+        for _, version, part, parts, width, checksum, rows, contents in updates:
             if (version, part) != expected or checksum != _checksum(version, part, parts, width, rows, contents):
                 break
             expected = (version, part + 1) if part + 1 < parts else (version + 1, 0)
@@ -193,9 +198,11 @@ class Catalogue:
 
     def prune_updates(self, name: str) -> bool:
         """Remove a batch of the name's updates that are outdated, and return whether there were any."""
-        outdated = next((entry.snapshot_version for entry in self.entries(name)), 2**63 - 1)
+        entries = self.entries(name)
+        outdated = entries[0].snapshot_version if entries else 2**63 - 1  # All updates of a deleted name are outdated.
         query = "SELECT rowid, length(rows) + length(contents) FROM updates WHERE name = ? AND version <= ? LIMIT ?"
-        batch, nbytes = [], 0
+        batch = []
+        nbytes = 0
         for rowid, size in self._db.execute(query, (name, outdated, _PRUNED_ROWS)).fetchall():
             if nbytes < _PRUNED_BYTES:
                 batch.append((rowid,))

@@ -1,4 +1,4 @@
-"""The changes that a commit makes, and the form in which the log keeps those to rows.
+"""The changes that a commit makes, and the form in which the log stores changes to rows.
 
 The log has the rows' new values rather than the op, so that any release replays the same bits.
 """
@@ -67,7 +67,8 @@ class KeyedRows(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return self.keys.nbytes + sum(values.nbytes for values in (self.columns or {}).values())
+        columns = self.columns or {}
+        return self.keys.nbytes + sum(values.nbytes for values in columns.values())
 
     def part(self, some: slice) -> LogPart:
         names = json.dumps(None if self.columns is None else list(self.columns)).encode()
@@ -76,8 +77,10 @@ class KeyedRows(NamedTuple):
 
     @staticmethod
     def from_part(schema: Schema, part: LogPart) -> "KeyedRows":
-        keys, at = np.frombuffer(part.rows, schema[KEY].dtype), part.width
-        if (names := json.loads(bytes(part.contents[:at]))) is None:
+        keys = np.frombuffer(part.rows, schema[KEY].dtype)
+        at = part.width  # The contents start with this many bytes of JSON, which lists the columns.
+        names = json.loads(bytes(part.contents[:at]))
+        if names is None:
             return KeyedRows(keys, None)
         columns = {}
         for name in names:
@@ -88,7 +91,7 @@ class KeyedRows(NamedTuple):
 
 
 class RowsChange(NamedTuple):
-    """The rows that some writes leave in a tensor or a table. The last of them has the `version`."""
+    """The rows of a tensor or a table after some writes. `version` is that of the last write."""
 
     name: str
     version: int

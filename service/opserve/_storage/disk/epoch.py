@@ -1,4 +1,7 @@
-"""Keeps a shard's old self from serving beside its successor, even if a network file system has let the lock lapse."""
+"""Fences off a shard's old process once a new one has started, even if a network file system let the lock lapse.
+
+The epoch is a number in the data folder, which goes up with each start of the shard.
+"""
 
 import logging
 import os
@@ -10,18 +13,18 @@ from opserve._runtime.errors import OverloadedError
 from opserve._storage.disk.layout import damaged, replace_durably
 
 EPOCH_HEADER = "opserve-epoch"
-_LEASE_SECONDS = 0.5  # An owner trusts a look at the file for this long, so a successor waits as long.
+_LEASE_SECONDS = 0.5  # The owner trusts its last read of the file for this long, so a new owner waits as long.
 _log = logging.getLogger("opserve")
 
 
 class Epoch:
-    """Making one raises the folder's epoch. Do that with the folder's lock, and before anything in it is read."""
+    """Creating this increments the folder's epoch. Do so under the folder's lock, before reading its data."""
 
     def __init__(self, root: Path) -> None:
         self._path = path = root / "epoch"
         try:
             self.number = int(path.read_text().split()[0]) + 1 if path.exists() else 1
-            self._text = f"{self.number} {secrets.token_hex(8)}\n"  # Two that start at once must differ too.
+            self._text = f"{self.number} {secrets.token_hex(8)}\n"  # The token tells apart two that start at once.
             replace_durably(path, self._text)
         except (OSError, ValueError, IndexError) as error:
             raise damaged(path, error) from None
@@ -29,7 +32,7 @@ class Epoch:
         self.check()
 
     def check(self) -> None:
-        """End the process unless the folder is still its own. Closing the folder would remove the successor's files."""
+        """Exit at once if another process has taken the folder. A clean close would remove that process's files."""
         now = time.monotonic()
         try:
             found = self._path.read_text()
@@ -42,7 +45,7 @@ class Epoch:
         self._trusted_until = now + _LEASE_SECONDS
 
     def admit(self, sent: str | None) -> None:
-        """Refuse a request that was meant for another life of the shard."""
+        """Refuse a request that was meant for an earlier or a later start of the shard."""
         if sent != str(self.number) or time.monotonic() > self._trusted_until:
             self.check()
         if sent != str(self.number):

@@ -70,7 +70,8 @@ class DataFolder:
             raise damaged(path, error) from None
 
     def read_snapshot(self, entry: Entry, into: Sequence[Array]) -> None:
-        with self._reading(path := self._root / SNAPSHOTS / str(entry.snapshot)):
+        path = self._root / SNAPSHOTS / str(entry.snapshot)
+        with self._reading(path):
             read_snapshot(path, entry.snapshot_checksum, into)
 
     def replay(self, entry: Entry, apply: Callable[[LogPart], object], whole_bytes: Callable[[], int]) -> None:
@@ -137,11 +138,11 @@ class DataFolder:
             self._failure = str(error)
             raise
         finally:
-            if self.epoch:  # A successor may have read the catalogue before this write reached it.
+            if self.epoch:  # A new owner of the folder may have read the catalogue before this write reached it.
                 self.epoch.check()
 
     def stage(self, spec: StoredSpec, pieces: Iterable[Buffer]) -> Snapshot:
-        """Write a snapshot that nothing names yet. The caller must `discard` it afterwards."""
+        """Write a snapshot that the catalogue does not list yet. The caller must `discard` it afterwards."""
         with self._writing():
             return write_snapshot(self._root / SNAPSHOTS, spec, pieces)
 
@@ -175,12 +176,13 @@ class DataFolder:
         """Make changes to distinct tensors in one transaction. Deletions alone may use the reserve."""
         if not all(map(_deletes, changes)):
             self._commit(changes, records)
-            return None
+            return
         kept = 0 if all(isinstance(change, Deletion) for change in changes) else _KEPT_FOR_DROPS
         try:
             while True:
                 try:
-                    return self._commit(changes, records)
+                    self._commit(changes, records)
+                    return
                 except StorageFullError:
                     if self._failure or not self._draw_on_reserve(kept):
                         raise
@@ -191,8 +193,10 @@ class DataFolder:
 
     def _commit(self, changes: Sequence[Change], records: Sequence[IdempotencyRecord]) -> None:
         with self._guard:
+            superseded = []
             with self._writing(), self._catalogue.transaction(records):
-                superseded = [entry for change in changes for entry in self._write(change)]
+                for change in changes:
+                    superseded += self._write(change)
             self._last_write.note(changes[-1].name, changes[-1].version)
             for change in changes:
                 self._account_for(change)
@@ -219,7 +223,8 @@ class DataFolder:
         if isinstance(change, Replacement):
             change.snapshot.committed = True
         self._checkpoint_at.pop(change.name, None)
-        if outdated := self._log_bytes.pop(change.name, 0):
+        outdated = self._log_bytes.pop(change.name, 0)
+        if outdated:
             self._outdated_bytes[change.name] += outdated
             self._prunable.add(change.name)
 

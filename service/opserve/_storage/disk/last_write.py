@@ -1,4 +1,4 @@
-"""A note of the last acknowledged write, kept outside SQLite, which drops the tail of a damaged WAL in silence.
+"""A note of the last acknowledged write. It is kept outside SQLite, which silently drops the tail of a damaged WAL.
 
 The note is written only after its commit, and never synced. So it may lag behind the catalogue, but is never ahead.
 """

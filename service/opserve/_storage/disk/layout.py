@@ -11,7 +11,11 @@ from opserve._storage.disk import catalogue
 from opserve._storage.disk.snapshots import sync_folder
 
 FORMAT_VERSION = 3
-FORMAT, LOCK, CATALOGUE, SNAPSHOTS, RESERVE = "FORMAT", "lock", "catalogue.sqlite", "snapshots", "reserve"
+FORMAT = "FORMAT"
+LOCK = "lock"
+CATALOGUE = "catalogue.sqlite"
+SNAPSHOTS = "snapshots"
+RESERVE = "reserve"
 LAST_WRITE = "last-write"
 
 
@@ -24,7 +28,7 @@ def damaged(path: Path, problem: object) -> StartupError:
 
 
 def _lay_out(root: Path) -> None:
-    """FORMAT comes last, so a first start that was cut off is simply made again."""
+    """Set up a new folder. FORMAT is written last, so an interrupted first start is simply repeated."""
     (root / SNAPSHOTS).mkdir(exist_ok=True)
     if any((root / SNAPSHOTS).iterdir()):
         raise damaged(root / FORMAT, "there are snapshots, but nothing says what format they have")
@@ -51,7 +55,7 @@ def _write_format(root: Path) -> None:
 
 
 def mark_as_current(root: Path) -> None:
-    """Keep older releases out. This comes before any step of a migration, each of which may be repeated."""
+    """Record the current format, which keeps older releases out. Do this before migrating, which is safe to repeat."""
     if int((root / FORMAT).read_bytes()) < FORMAT_VERSION:
         _write_format(root)
 

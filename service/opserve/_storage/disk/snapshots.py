@@ -40,11 +40,13 @@ def _file_type(dtype: DType) -> DType:
 
 
 def _with_headers(spec: StoredSpec, pieces: Iterator[Buffer]) -> Iterator[Buffer]:
-    for array in [spec] if isinstance(spec, TensorSpec) else spec.values():
+    arrays = [spec] if isinstance(spec, TensorSpec) else spec.values()
+    for array in arrays:
         yield write_header(_file_type(array.dtype), array.shape)
         left = array.nbytes
         while left:
-            yield (piece := next(pieces))
+            piece = next(pieces)
+            yield piece
             left -= len(piece)
 
 
@@ -67,14 +69,17 @@ def write_snapshot(folder: Path, spec: StoredSpec, pieces: Iterable[Buffer]) -> 
 
 def _read_array(file: io.BufferedReader, into: Array, checksum: int) -> int:
     """Fill an array from the file's position on, and return the checksum so far."""
-    position, start = file.tell(), file.read(MAX_HEADER_BYTES)
+    position = file.tell()
+    start = file.read(MAX_HEADER_BYTES)
     header = read_header(start)
     if (header.dtype, header.shape) != (_file_type(into.dtype), into.shape):
         raise ValueError("its datatype or shape is not the catalogue's")
     file.seek(position + header.size)
-    checksum, memory = zlib.crc32(start[: header.size], checksum), memoryview(to_bytes(into))
+    checksum = zlib.crc32(start[: header.size], checksum)
+    memory = memoryview(to_bytes(into))
     for at in range(0, len(memory), _PIECE):
-        if file.readinto(piece := memory[at : at + _PIECE]) != len(piece):
+        piece = memory[at : at + _PIECE]
+        if file.readinto(piece) != len(piece):
             raise ValueError("it has the wrong length")
         checksum = zlib.crc32(piece, checksum)
     return checksum

@@ -1,1 +1,1 @@
-"""The file formats that opserve reads and writes as bytes: .npy, safetensors and JSON."""
+"""The formats that opserve reads and writes: .npy, safetensors, Parquet, JSON and the protocol's protobuf."""

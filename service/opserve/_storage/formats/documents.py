@@ -17,26 +17,29 @@ _EXPECTED = {
 
 
 class Document(BaseModel):
-    """A JSON object with known members. A validator's message must read on from the name of what it checks."""
+    """A JSON object with known members. A validator's message must continue a sentence that starts with the name."""
 
     model_config = ConfigDict(frozen=True)
 
     @model_validator(mode="before")
     @classmethod
     def _refuse_unknown_members(cls, given: Any) -> Any:
-        for member in given if isinstance(given, dict) else ():
-            if member not in cls.model_fields:
-                raise ValueError(f"has no member {show(member)}{suggest(member, cls.model_fields)}")
+        if isinstance(given, dict):
+            for member in given:
+                if member not in cls.model_fields:
+                    raise ValueError(f"has no member {show(member)}{suggest(member, cls.model_fields)}")
         return given
 
 
 def _place(what: str, document: Any, path: tuple[int | str, ...]) -> str:
     """Name a place in a document. An item of the list "steps" that has a name is called "step 'name'"."""
-    place, member = what, ""
+    place = what
+    member = ""
     for depth, key in enumerate(path):
         document = document.get(key) if isinstance(document, dict) else document[key]
         if isinstance(key, str):
-            place, member = f"{key} of {place}" if depth else key, key
+            place = f"{key} of {place}" if depth else key
+            member = key
         elif isinstance(document, dict) and isinstance(document.get("name"), str) and document["name"].isidentifier():
             place = f"{member.removesuffix('s')} {show(document['name'])}"
         else:
@@ -53,8 +56,8 @@ def validate(kind: type[D], document: Any, what: str) -> D:
         problem = str(error["ctx"]["error"])
     elif error["type"] == "missing":
         problem = "is missing"
-    elif expected := _EXPECTED.get(error["type"]):
-        problem = f"must be {expected}, not {show(error['input'])}"
+    elif error["type"] in _EXPECTED:
+        problem = f"must be {_EXPECTED[error['type']]}, not {show(error['input'])}"
     else:
         problem = f"{error['msg'].replace('Input should', 'must')}, not {show(error['input'])}"
     raise InvalidArgumentError(f"{_place(what, document, error['loc'])} {problem}")

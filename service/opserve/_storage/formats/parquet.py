@@ -36,11 +36,12 @@ def _from_arrow(name: str, values: Any) -> Array:
 class ParquetRows:
     def __init__(self, path: Path) -> None:
         self._file = pyarrow.parquet.ParquetFile(path, buffer_size=_BUFFER_BYTES, pre_buffer=False)
-        if len(set(names := self._file.schema_arrow.names)) < len(names):
+        names = self._file.schema_arrow.names
+        if len(set(names)) < len(names):
             raise ValueError("two of its columns have one name")
-        first = next(self._batches(1), None) or {
-            field.name: _from_arrow(field.name, pa.array([], field.type)) for field in self._file.schema_arrow
-        }
+        first = next(self._batches(1), None)
+        if not first:  # The file has no rows, so only its schema can tell the types.
+            first = {field.name: _from_arrow(field.name, pa.array([], field.type)) for field in self._file.schema_arrow}
         self.specs = {
             name: TensorSpec(each.dtype, (self._file.metadata.num_rows, *each.shape[1:]))
             for name, each in first.items()
@@ -55,7 +56,8 @@ class ParquetRows:
     def pieces(self, rows: int) -> Iterator[dict[str, Array]]:
         for piece in self._batches(rows):
             for name, values in piece.items():
-                if values.shape[1:] != (shape := self.specs[name].shape[1:]):
+                shape = self.specs[name].shape[1:]
+                if values.shape[1:] != shape:
                     raise ValueError(
                         f"the column {name!r} has values of shape {list(shape)} and {list(values.shape[1:])}"
                     )

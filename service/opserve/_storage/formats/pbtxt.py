@@ -25,5 +25,6 @@ def fields_in(message: Any, prefix: str = "") -> Iterator[str]:
     for field, value in message.ListFields():
         yield prefix + field.name
         if field.message_type and not field.message_type.GetOptions().map_entry:
-            for each in [value] if hasattr(value, "ListFields") else value:
+            children = [value] if hasattr(value, "ListFields") else value
+            for each in children:
                 yield from fields_in(each, f"{prefix}{field.name}.")

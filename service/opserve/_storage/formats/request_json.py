@@ -9,7 +9,7 @@ from opserve_kernels._api import charge_memory
 
 MAX_JSON_BYTES = 1 << 28
 _WINDOW = 1 << 20
-# What follows each of these takes at most so many bytes, as Python objects and then in a tensor.
+# The value that follows each of these marks takes at most so many bytes, as Python objects and then in a tensor.
 _COSTS = {b",": 64, b"[": 160, b"{": 320, b":": 160, b'"': 48}
 _TEXT_COPIES = 3
 
@@ -29,18 +29,27 @@ def _count_marks(text: Buffer) -> list[int]:
 def _check_depth(document: dict[str, Any]) -> None:
     """Bound the nesting. A tensor's `data` is left out: it is long, and must be nested just as its shape says."""
     inputs = document.get("inputs")
-    data = {id(entry.get("data")) for entry in inputs if type(entry) is dict} if type(inputs) is list else set()
+    data_ids: set[int] = set()
+    if type(inputs) is list:
+        data_ids = {id(entry.get("data")) for entry in inputs if type(entry) is dict}
     level: list[Any] = [document]
     for _ in range(MAX_DEPTH):
-        members = (member for holder in level for member in (holder.values() if type(holder) is dict else holder))
-        if not (level := [member for member in members if type(member) in (dict, list) and id(member) not in data]):
+        next_level = []
+        for holder in level:
+            members = holder.values() if type(holder) is dict else holder
+            for member in members:
+                if type(member) in (dict, list) and id(member) not in data_ids:
+                    next_level.append(member)
+        if not next_level:
             return
+        level = next_level
     raise WireError(TOO_DEEP)
 
 
 def parse_request_json(text: Buffer) -> dict[str, Any]:
     check_json_size(len(text))
-    _, lists, objects, *_ = counts = _count_marks(text)
+    counts = _count_marks(text)
+    _, lists, objects, *_ = counts
     charge_memory(_TEXT_COPIES * len(text) + sum(map(mul, counts, _COSTS.values())))
     document = parse_object(text)
     if lists + objects > MAX_DEPTH:

@@ -48,9 +48,12 @@ def span_of(entry: Any, data_start: int) -> Span:
 
 def write_header(specs: Mapping[str, TensorSpec]) -> tuple[bytes, dict[str, int]]:
     """Return a file's header, and where each tensor starts. Wider datatypes come first, so that all are aligned."""
-    names, starts, end = {dtype: name for name, dtype in _DTYPES.items()}, {}, 0
+    names = {dtype: name for name, dtype in _DTYPES.items()}
+    starts = {}
+    end = 0
     for name in sorted(specs, key=lambda name: -specs[name].dtype.itemsize):
-        starts[name], end = end, end + specs[name].nbytes
+        starts[name] = end
+        end += specs[name].nbytes
     if "__metadata__" in specs:
         raise ValueError("the format reserves the name __metadata__")
     entries = {
@@ -63,7 +66,8 @@ def write_header(specs: Mapping[str, TensorSpec]) -> tuple[bytes, dict[str, int]
     }
     text = json.dumps(entries).encode()
     text += b" " * (-(8 + len(text)) % 64)
-    return len(text).to_bytes(8, "little") + text, {name: 8 + len(text) + start for name, start in starts.items()}
+    header = len(text).to_bytes(8, "little") + text
+    return header, {name: len(header) + start for name, start in starts.items()}
 
 
 def read_shard_index(path: Path) -> dict[Path, list[str]]:

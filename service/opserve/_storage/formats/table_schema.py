@@ -16,7 +16,7 @@ MAX_COLUMNS = 256
 MAX_ROW_BYTES = 1 << 26
 _MAX_RANK = 16
 _COLUMN_NAME = re.compile(f"[A-Za-z_][A-Za-z0-9_]{{0,{MAX_NAME_LENGTH - 1}}}")
-Schema: TypeAlias = Mapping[str, TensorSpec]  # It has one row's part of each column. The first column is the key.
+Schema: TypeAlias = Mapping[str, TensorSpec]  # Each column's spec is that of one row. The first column is the key.
 
 
 def _datatype(given: Any, allowed: frozenset[DType]) -> DType:
@@ -41,7 +41,8 @@ class ColumnDefinition(Document):
     @classmethod
     def _read_shape(cls, given: Any) -> tuple[int, ...]:
         try:
-            if 0 not in (shape := checked_shape(given)) and len(shape) <= _MAX_RANK:
+            shape = checked_shape(given)
+            if 0 not in shape and len(shape) <= _MAX_RANK:
                 return shape
         except ValueError:
             pass
@@ -55,7 +56,9 @@ class TableDefinition(Document):
     @field_validator("columns", mode="before")
     @classmethod
     def _check_names(cls, given: Any) -> Any:
-        for name in given if isinstance(given, dict) else ():
+        if not isinstance(given, dict):
+            return given
+        for name in given:
             if name == KEY:
                 raise ValueError(f"cannot have one named {KEY!r}, which stands for the keys")
             if not _COLUMN_NAME.fullmatch(name):

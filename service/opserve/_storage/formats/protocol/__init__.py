@@ -12,7 +12,8 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, te
 
 @cache
 def _pool() -> Any:
-    text, pool = Path(__file__).with_name("descriptors.txtpb").read_text(), descriptor_pool.DescriptorPool()
+    text = Path(__file__).with_name("descriptors.txtpb").read_text()
+    pool = descriptor_pool.DescriptorPool()
     for file in text_format.Parse(text, descriptor_pb2.FileDescriptorSet()).file:
         pool.Add(file)
     return pool
