@@ -1,1 +1,1 @@
-"""Keyed tables: their verbs and filters, what the server asks of them, and those that lie in its own store."""
+"""Keyed tables: their verbs and filters, and the `Tables` interface, which `local` and `cluster` implement."""

@@ -1,4 +1,4 @@
-"""Reads a request for a verb, as far as that needs no table."""
+"""Parses a request for a verb, and checks what can be checked without the table."""
 
 from collections.abc import Callable
 from typing import Any
@@ -33,17 +33,21 @@ class VerbCall:
         self.references = resident_arguments(request, parameters, filter(verb.is_tensor, parameters))
         self._arguments = parameters | request.inputs
         for reference in references_in(self._arguments.get("filter")):
-            if reference in request.inputs:  # A front has looked it up, and sent it under its whole name.
+            if reference in request.inputs:  # A front has resolved it, and sent the tensor under this name.
                 continue
-            if (resident := resident_name(reference)) is not None:
+            resident = resident_name(reference)
+            name = reference[1:]
+            if resident is not None:
                 self.references[reference] = resident
-            elif (name := reference[1:]) in request.inputs:
+            elif name in request.inputs:
                 self._arguments[reference] = request.inputs[name]
                 if not verb.is_tensor(name):
                     self._arguments.pop(name, None)
         verb.read_parameters(self._arguments, pending=["filter"])
-        target, meaning = stored_name if verb.writes else None, (verb.name, parameters)
-        self.write = write_intent(target, controls, request, context, *meaning, updates_rows_only=True, is_table=True)
+        target = stored_name if verb.writes else None
+        self.write = write_intent(
+            target, controls, request, context, verb.name, parameters, updates_rows_only=True, is_table=True
+        )
 
     def arguments(self, read: Callable[[str], Array]) -> dict[str, Any]:
         """Return all the arguments. `read` gives a resident tensor."""

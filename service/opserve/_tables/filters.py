@@ -52,8 +52,11 @@ def _condition(given: Any) -> Condition:
     if not (isinstance(given, list | tuple) and len(given) == 3 and isinstance(given[0], str)):
         raise InvalidArgumentError(f"it must be [column, operator, value], not {show(given)}")
     column, operator, value = given
-    operator = " ".join(operator.lower().split()) if isinstance(operator, str) else operator
-    if (operator := "==" if operator == "=" else operator) not in _OPERATORS:
+    if isinstance(operator, str):
+        operator = " ".join(operator.lower().split())
+    if operator == "=":
+        operator = "=="
+    if operator not in _OPERATORS:
         raise InvalidArgumentError(f"the operator must be one of {', '.join(_OPERATORS)}, not {show(operator)}")
     if isinstance(value, str) and value.startswith(("$", "@")):
         return Condition(column, operator, value)
@@ -92,11 +95,13 @@ FILTER = Parameter("filter", _KIND, (), "A JSON list of [column, operator, value
 
 def references_in(given: Any) -> list[str]:
     """Return the "$name" and "@name" values of a filter."""
-    return [] if given is None else [each.reference for each in FILTER.read(given) if each.reference]
+    if given is None:
+        return []
+    return [condition.reference for condition in FILTER.read(given) if condition.reference]
 
 
 def _members(numbers: Sequence[float], dtype: DType) -> Array:
-    """Return those of some bare numbers that a value of `dtype` can equal, each rounded as `==` would round it."""
+    """Return the numbers that a value of `dtype` can equal, each rounded as `==` would round it."""
     if dtype in INEXACT:
         exact = np.array([number for number in numbers if isinstance(number, float) or abs(number) < 2**1023], float)
         with np.errstate(over="ignore"):
@@ -121,10 +126,13 @@ def _is_in(source: Source, name: str, members: Array) -> Array:
 def _holds(source: Source, condition: Condition, tensors: Mapping[str, Any]) -> Array:
     name, operator, value = condition
     check_column(name, list(source.table.schema))
-    if (spec := source.table.schema[name]).shape:
+    spec = source.table.schema[name]
+    if spec.shape:
         raise InvalidArgumentError(f"a column must have shape [], but {name!r} has {list(spec.shape)}")
-    if condition.reference and not isinstance(value := tensors.get(condition.reference), np.ndarray):
-        raise InvalidArgumentError(f"{show(condition.reference)} is no input of the request")
+    if condition.reference:
+        value = tensors.get(condition.reference)
+        if not isinstance(value, np.ndarray):
+            raise InvalidArgumentError(f"{show(condition.reference)} is no input of the request")
     if operator in _COMPARISONS:
         if condition.reference and value.size != 1:
             raise InvalidArgumentError(f"{operator!r} needs one value, but {condition.value} has {value.size}")

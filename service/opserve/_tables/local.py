@@ -51,10 +51,12 @@ class LocalTables(Tables):
     async def create(self, name: str, schema: Schema, context: RequestContext) -> Description:
         intent = WriteIntent(name, context.account, is_table=True)
         async with self.store.transaction(context, (), intent) as transaction:
-            if (table := self.store.tables.get(name)) is None:
+            table = self.store.tables.get(name)
+            if table is None:
                 table = await transaction.create_table(schema)
             elif table.schema != schema:
-                shown, difference = name.removeprefix(TABLE_PREFIX), _difference(table.schema, schema)
+                shown = name.removeprefix(TABLE_PREFIX)
+                difference = _difference(table.schema, schema)
                 raise ConflictError(f"the table {shown!r} exists with another schema: {difference}")
             return _description(name, table)
 
@@ -72,7 +74,8 @@ class LocalTables(Tables):
         async with store.transaction(context, [name]) as transaction:
             table = transaction.read_table(name)
             reader = stack.enter_context(TableReader(table, store.budget, store.readers))
-            return download_from(store, Reply(name, "1", _all_rows(table), versions_read(transaction)), reader, context)
+            reply = Reply(name, "1", _all_rows(table), versions_read(transaction))
+            return download_from(store, reply, reader, context)
 
     async def copy_rows(self, name: str, context: RequestContext) -> Reply:
         def copy() -> dict[str, Array]:
@@ -81,7 +84,8 @@ class LocalTables(Tables):
 
         async with self.store.transaction(context, [name]) as transaction:
             table = transaction.read_table(name)
-            return Reply(name, "1", await context.run(copy, Cost(2 * table.nbytes)), versions_read(transaction))
+            outputs = await context.run(copy, Cost(2 * table.nbytes))
+            return Reply(name, "1", outputs, versions_read(transaction))
 
     async def in_transaction(
         self,

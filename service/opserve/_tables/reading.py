@@ -45,7 +45,8 @@ from opserve_kernels._api.tables import as_search
 
 
 def absence_error(keys: Array, found: Array, lenient: str) -> NotFoundError:
-    at, count = np.unravel_index(found.argmin(), keys.shape), found.size - np.count_nonzero(found)
+    at = np.unravel_index(found.argmin(), keys.shape)
+    count = found.size - np.count_nonzero(found)
     return NotFoundError(
         f"keys{[*map(int, at)]} is {keys[at]}, which is not in the table"
         f" ({count} of {keys.size} are absent); missing={lenient} allows that"
@@ -71,8 +72,11 @@ def _lookup(
 ) -> dict[str, Array]:
     table, backends = source
     names = wanted_columns(table.schema, columns)
-    rows = table.index.find(keys := as_keys(table.schema, tensors["keys"]))
-    if not (has_all := (found := np.asarray(rows >= 0)).all()) and missing == "error":
+    keys = as_keys(table.schema, tensors["keys"])
+    rows = table.index.find(keys)
+    found = np.asarray(rows >= 0)
+    has_all = found.all()
+    if not has_all and missing == "error":
         raise absence_error(keys, found, "zero")
     outputs = {}
     for name in names:
@@ -84,7 +88,7 @@ def _lookup(
 
 
 def bagged_columns(schema: Schema) -> list[str]:
-    """Return the columns that `bag` may default to. One of single numbers does only where none has vectors."""
+    """Return the columns that `bag` may default to. Scalar columns count only if there is no column of vectors."""
     numbers = [name for name in value_columns(schema) if schema[name].dtype != BOOL]
     return [name for name in numbers if schema[name].shape] or numbers
 
@@ -94,18 +98,22 @@ def bag_type(dtype: DType) -> DType:
 
 
 def bagged_column(schema: Schema, column: str | None, is_weighted: bool) -> str:
-    dtype = schema[name := chosen_column(schema, column, bagged_columns(schema), "of numbers")].dtype
+    name = chosen_column(schema, column, bagged_columns(schema), "of numbers")
+    dtype = schema[name].dtype
     if dtype not in FLOATS and (dtype == BOOL or is_weighted):
-        raise InvalidArgumentError(f"{name!r} is {NAMES[dtype]}, so it has no {'weighted ' * is_weighted}bags")
+        bags = "weighted bags" if is_weighted else "bags"
+        raise InvalidArgumentError(f"{name!r} is {NAMES[dtype]}, so it has no {bags}")
     return name
 
 
 def checked_bag(x: Array, rows: Array, tensors: Mapping[str, Any], max_bytes: int, **settings: Any) -> BoundOp:
     """Check a bag of these rows of a column."""
-    offsets, weights = tensors.get("offsets"), tensors.get("weights")
+    offsets = tensors.get("offsets")
+    weights = tensors.get("weights")
     if not rows.ndim or (offsets is None and rows.ndim != 2):
         raise InvalidArgumentError("bag needs a list of keys and its offsets, or a matrix with a row for each bag")
-    weights = None if weights is None else fitted("weights", weights, x.dtype)
+    if weights is not None:
+        weights = fitted("weights", weights, x.dtype)
     arguments = {"x": x, "indices": rows, "offsets": offsets, "weights": weights, **settings}
     return check_values(bind(find_op("embedding_bag"), arguments), max_bytes)
 
@@ -120,14 +128,19 @@ def _bag(
     missing: str,
 ) -> dict[str, Array]:
     table, backends = source
-    x = source.nonempty(bagged_column(table.schema, column, tensors.get("weights") is not None))
-    rows = table.index.find(keys := as_keys(table.schema, tensors["keys"]))
+    is_weighted = tensors.get("weights") is not None
+    x = source.nonempty(bagged_column(table.schema, column, is_weighted))
+    keys = as_keys(table.schema, tensors["keys"])
+    rows = table.index.find(keys)
     has_all = rows.min(initial=0) >= 0
     dtype = FP32 if is_part and x.dtype in (FP16, BF16) else bag_type(x.dtype)
     bound = checked_bag(x, rows, tensors, max_bytes, mode=mode, padding_idx=None if has_all else -1, output_dtype=dtype)
     if not has_all and missing == "error":
         raise absence_error(keys, rows >= 0, "skip")
-    return backends.run(bound, keep_on_device=True) | ({"found": rows >= 0} if is_part else {})
+    outputs = backends.run(bound, keep_on_device=True)
+    if is_part:
+        return outputs | {"found": rows >= 0}
+    return outputs
 
 
 def _is_searchable(spec: TensorSpec) -> bool:
@@ -135,7 +148,7 @@ def _is_searchable(spec: TensorSpec) -> bool:
 
 
 def searched_columns(schema: Schema) -> list[str]:
-    """Return the columns that `search` may default to. One of FP64, such as coordinates, does only if all are."""
+    """Return the columns that `search` may default to. FP64 ones, often coordinates, count only if all are FP64."""
     vectors = [name for name, spec in schema.items() if _is_searchable(spec)]
     return [name for name in vectors if schema[name].dtype != FP64] or vectors
 
@@ -148,7 +161,8 @@ def _checked_search(source: Source, given: Mapping[str, Any], max_bytes: int) ->
     if not _is_searchable(schema[name]):
         raise InvalidArgumentError(f"search needs a column {needs}, and {name!r} is not")
     wanted_columns(schema, given["columns"])
-    x, queries = source.column(name), given["queries"]
+    x = source.column(name)
+    queries = given["queries"]
     if getattr(queries, "dtype", None) in INTEGERS - {x.dtype}:
         queries = fitted("queries", on_host(queries), FP64)
     mask = passing_rows(source, given["filter"], given)
@@ -190,7 +204,7 @@ async def read(
 ) -> dict[str, Array]:
     """Run a verb on a table whose lock the request holds. The outputs may lie on a device.
 
-    A part of an answer has what a front needs to merge it: unrounded sums and scores, and a bag's `found`.
+    With `is_part`, a shard adds what a front needs to merge its answer: unrounded sums and scores, and a bag's `found`.
     """
     name, verb, arguments, backends = invocation
     source = Source(invocation.transaction.read_table(name), backends)

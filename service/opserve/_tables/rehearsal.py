@@ -1,4 +1,4 @@
-"""The calls that a table's verbs will make, on made-up rows, so that their loops are compiled beforehand."""
+"""Warm-up: the calls that a table's verbs will make, on dummy rows, so that their loops are compiled beforehand."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -52,8 +52,11 @@ def _reads(schema: Schema, nbytes: int, call: Callable[..., object]) -> Calls:
 
 def _writes(schema: Schema, nbytes: int) -> Calls:
     for name, spec in schema.items():
-        given = [FP32, FP64] if spec.dtype in FLOATS else [INT64] if spec.dtype in INTEGERS else []
-        yield from (partial(fitted, name, np.ones(nbytes // 2, dtype), spec.dtype) for dtype in given)
+        if spec.dtype in FLOATS:
+            yield partial(fitted, name, np.ones(nbytes // 2, FP32), spec.dtype)
+            yield partial(fitted, name, np.ones(nbytes // 2, FP64), spec.dtype)
+        elif spec.dtype in INTEGERS:
+            yield partial(fitted, name, np.ones(nbytes // 2, INT64), spec.dtype)
 
 
 def _scatters(schema: Schema) -> Calls:
@@ -64,7 +67,7 @@ def _scatters(schema: Schema) -> Calls:
 
 
 def table_rehearsal(schema: Schema, backend: Backend) -> Calls:
-    """Reads come first, since a new table's caller is about to have the loops for its writes compiled anyway."""
+    """Yield the warm-up calls. Reads come first, since a new table's first write compiles its own loops anyway."""
     schema = {name: spec for name, spec in schema.items() if spec.nbytes <= _MAX_ROW_BYTES}
     backends = BackendChoice(backend if backend.follows_the_data else None, backend).for_tables()
     for nbytes in _SIZES:

@@ -19,10 +19,13 @@ def ports_of(verb: Verb, schema: Schema, rank: int, column: str | None = None) -
         return [keys, *(columns if verb.takes_columns else ())], []
     if verb.name == "lookup":
         return [keys], [*columns, Port("found", BOOL, free)]
-    fitting = (bagged_columns if verb.name == "bag" else searched_columns)(schema)
-    spec = schema.get(column or "") or (schema[fitting[0]] if len(fitting) == 1 else None)
+    fitting = bagged_columns(schema) if verb.name == "bag" else searched_columns(schema)
+    spec = schema.get(column or "")
+    if spec is None and len(fitting) == 1:
+        spec = schema[fitting[0]]
     if verb.name == "bag":
         outputs = [Port("out", bag_type(spec.dtype), (None, *spec.shape))] if spec else []
         return [keys, Port("offsets", INT64, (None,))], outputs
-    queries = Port("queries", FP32, (*free[1:], *(spec.shape if spec else [None])))
+    query_shape = spec.shape if spec else (None,)
+    queries = Port("queries", FP32, (*free[1:], *query_shape))
     return [queries], [keys, Port("scores", FP32, free), *columns]

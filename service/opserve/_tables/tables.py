@@ -1,4 +1,4 @@
-"""What the server asks of its keyed tables, whether they lie in its own store or on the shards of a cluster."""
+"""The server's interface to its keyed tables, whether they are in its own store or on the shards of a cluster."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
@@ -46,7 +46,7 @@ class Invocation(NamedTuple):
 
 
 class Tables(ABC):
-    """Every table goes by its stored name."""
+    """Every method takes a table's stored name, which starts with TABLE_PREFIX."""
 
     def __init__(self, store: Store) -> None:
         self.store = store
@@ -88,7 +88,7 @@ class Tables(ABC):
         work: Work,
         is_small: IsSmall,
     ) -> Reply:
-        """Run a request's work under the locks that it needs of this server. `tables` has a name for each verb."""
+        """Run a request's work under the locks that it needs on this server. `tables` names each verb's table."""
 
     @abstractmethod
     async def read(self, invocation: Invocation, max_bytes: int, context: RequestContext) -> Mapping[str, Array]:
@@ -134,9 +134,10 @@ class Tables(ABC):
 
         async def run(transaction: Transaction) -> Reply:
             backends = self.backends_for(verb, BackendChoice(call.backend, backend, transaction))
-            invocation = Invocation(name, verb, await context.run(partial(call.arguments, transaction.read)), backends)
+            arguments = await context.run(partial(call.arguments, transaction.read))
+            invocation = Invocation(name, verb, arguments, backends)
             if call.write:
-                request.chosen_outputs(())
+                request.chosen_outputs(())  # A write has no outputs, so this refuses a request that asks for one.
                 return await self.write(invocation, call.write, reply, context)
             outputs = await self.read(invocation, self.store.available_bytes(context.account), context)
             wanted = {each: outputs[each] for each in request.chosen_outputs(list(outputs))}

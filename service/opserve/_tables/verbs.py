@@ -1,4 +1,4 @@
-"""Declares the verbs, and checks their arguments as far as that needs no table."""
+"""Declares the verbs, which are the operations on a table, and checks what can be checked without the table."""
 
 import json
 from collections.abc import Container, Mapping
@@ -35,17 +35,20 @@ class Verb:
         known = [*self.tensors, *(parameter.name for parameter in self.parameters)]
         for name in arguments:
             if not (name in known or self.is_tensor(name) or name.startswith(("$", "@"))):
-                takes = ", ".join(known + [f"{COLUMN_PREFIX}NAME"] * self.takes_columns)
+                takes = ", ".join(known)
+                if self.takes_columns:
+                    takes += f", {COLUMN_PREFIX}NAME"
                 raise InvalidArgumentError(
                     f"{self.name} has no argument {show(name)} (it takes {takes}){suggest(name, known)}"
                 )
         if arguments.get(self.tensors[0]) is None and self.tensors[0] not in pending:
             raise InvalidArgumentError(f"{self.name} needs the tensor {self.tensors[0]!r}")
-        return {
-            each.name: each.default if arguments.get(each.name) is None else each.read(arguments[each.name])
-            for each in self.parameters
-            if each.name not in pending
-        }
+        values = {}
+        for parameter in self.parameters:
+            if parameter.name not in pending:
+                given = arguments.get(parameter.name)
+                values[parameter.name] = parameter.default if given is None else parameter.read(given)
+        return values
 
 
 def _read_name(value: Any) -> str:
@@ -55,8 +58,11 @@ def _read_name(value: Any) -> str:
 
 
 def _read_names(value: Any) -> tuple[str, ...]:
-    if isinstance(value, str) and value.count("[") <= 1:
-        value = json.loads(value) if "[" in value else [name for name in value.split(",", MAX_COLUMNS) if name.strip()]
+    if isinstance(value, str):
+        if "[" not in value:
+            value = [name for name in value.split(",", MAX_COLUMNS) if name.strip()]
+        elif value.count("[") == 1:
+            value = json.loads(value)
     if not isinstance(value, list | tuple) or len(value) > MAX_COLUMNS:
         raise TypeError(value)
     return tuple(map(_read_name, value))

@@ -16,12 +16,15 @@ from opserve_kernels._api import NAMES, OPS, Array, InvalidArgumentError, empty
 
 def _values(verb: Verb, schema: Schema, name: str, given: Any, keys: Array) -> Array:
     check_column(name, value_columns(schema))
-    (dtype, row_shape), argument = schema[name], COLUMN_PREFIX + name
+    dtype, row_shape = schema[name]
+    argument = COLUMN_PREFIX + name
     if verb.name == "add" and dtype not in OPS["scatter_nd_add"].datatypes:
         raise InvalidArgumentError(f"{name!r} is {NAMES[dtype]}, so nothing can be added to it")
-    values, shape = fitted(argument, given, dtype), (*keys.shape, *row_shape)
+    values = fitted(argument, given, dtype)
+    shape = (*keys.shape, *row_shape)
     if not values.ndim and not isinstance(given, np.ndarray):  # A bare number stands for every element.
-        number, values = values, empty((keys.size, *row_shape), dtype)
+        number = values
+        values = empty((keys.size, *row_shape), dtype)
         values[...] = number
     elif values.shape != shape and (keys.size or values.size):
         raise InvalidArgumentError(
@@ -33,8 +36,9 @@ def _values(verb: Verb, schema: Schema, name: str, given: Any, keys: Array) -> A
 def checked_write(verb: Verb, schema: Schema, arguments: Mapping[str, Any]) -> KeyedWrite:
     verb.read_parameters(arguments)
     keys = as_keys(schema, arguments["keys"])
-    given = {
-        name.removeprefix(COLUMN_PREFIX): each for name, each in arguments.items() if name.startswith(COLUMN_PREFIX)
-    }
-    columns = {name: _values(verb, schema, name, each, keys) for name, each in given.items()}
+    columns = {}
+    for argument, given in arguments.items():
+        if argument.startswith(COLUMN_PREFIX):
+            name = argument.removeprefix(COLUMN_PREFIX)
+            columns[name] = _values(verb, schema, name, given, keys)
     return KeyedWrite(keys.reshape(-1), columns if verb.takes_columns else None, verb.name == "add")

@@ -1,1 +1,4 @@
-"""Keyed tables on many shards: a front splits each request and merges the answers. Only `membership` knows of Ray."""
+"""Keyed tables that are spread over shards. Only `membership` uses Ray.
+
+A front is the server that clients call. It splits each request among the shards, and merges their answers.
+"""

@@ -23,7 +23,8 @@ _BUFFERED_BYTES = 1 << 20  # Each connection may have read about this far ahead.
 
 async def _begin(stack: ExitStack, links: Links, link: Link, head: Head) -> tuple[Link, dict[str, Any]]:
     stack.callback(links.discard, link)
-    return link, parse_object(await link.fill(memoryview(bytearray(head.header_length or 0))))
+    header = await link.fill(memoryview(bytearray(head.header_length or 0)))
+    return link, parse_object(header)
 
 
 async def _pieces(
@@ -42,16 +43,16 @@ async def _pieces(
 
 
 async def open_download(table: str, shards: Sequence[Shard], context: RequestContext, stack: ExitStack) -> Download:
-    """Every shard takes its snapshot now, and then waits for its turn in each column."""
+    """Have every shard take its snapshot now. The download then reads each column from one shard after another."""
     context.account.charge(_BUFFERED_BYTES * len(shards))
     message = Message("GET", f"{path_of(table)}/rows")
     opening = {shard: shard.send(message, context, partial(_begin, stack)) for shard in shards}
-    sources, version = {}, 0
-    for shard, (link, reply) in zip(shards, await side_by_side(opening, context), strict=True):
-        sources[shard] = (
-            link,
-            {each.name: TensorSpec(each.dtype, each.shape) for each in descriptions(reply, "outputs")},
-        )
+    sources = {}
+    version = 0
+    replies = await side_by_side(opening, context)
+    for shard, (link, reply) in zip(shards, replies, strict=True):
+        specs = {each.name: TensorSpec(each.dtype, each.shape) for each in descriptions(reply, "outputs")}
+        sources[shard] = link, specs
         version += version_read(reply)
     layouts = [[(name, dtype, shape[1:]) for name, (dtype, shape) in specs.items()] for _, specs in sources.values()]
     if any(layout != layouts[0] for layout in layouts):
@@ -70,7 +71,12 @@ async def in_memory(download: Download, store: Store, context: RequestContext) -
         context.account.charge(spec.nbytes)
         outputs[name] = allocate(spec)
     for tensor in outputs.values():
-        memory, at = tensor.reshape(-1).view(UINT8).data, 0
-        while at < len(memory) and (piece := await download.next_piece()):
-            memory[at : (at := at + len(piece))] = piece
+        memory = tensor.reshape(-1).view(UINT8).data
+        at = 0
+        while at < len(memory):
+            piece = await download.next_piece()
+            if not piece:
+                break
+            memory[at : at + len(piece)] = piece
+            at += len(piece)
     return Reply(download.name, "1", outputs, download.parameters)

@@ -1,4 +1,4 @@
-"""Asks shards side by side. A request that waits for them holds no thread."""
+"""Sends requests to several shards concurrently. A request that waits for them holds no thread."""
 
 import asyncio
 from collections.abc import Coroutine, Mapping, Sequence
@@ -11,12 +11,12 @@ from opserve._tables.cluster.shard import Answer, Shard
 from opserve_kernels._api import OpError
 
 T = TypeVar("T")
-_GLANCE_SECONDS = 1
-_GRACE_SECONDS = 5  # A write whose caller has left goes on for this long, so that it is seldom left in part.
+_POLL_TIMEOUT_SECONDS = 1
+_GRACE_SECONDS = 5  # A write whose caller has left goes on for this long, so that it is seldom left half done.
 
 
 async def side_by_side(work: Mapping[Shard, Coroutine[Any, Any, T]], context: RequestContext) -> list[T]:
-    """Return every result, or raise the first error."""
+    """Run the shards' coroutines concurrently. Return every result, or raise the first error."""
     tasks = [asyncio.create_task(each) for each in work.values()]
     try:
         return await context.wait(asyncio.gather(*tasks))
@@ -28,19 +28,23 @@ async def side_by_side(work: Mapping[Shard, Coroutine[Any, Any, T]], context: Re
 
 
 def _cause_of_delay(shards: Sequence[Shard]) -> OpError:
-    missing = next((shard for shard in shards if not shard.is_ready), None)
-    return missing.absence() if missing else DeadlineError("the request's timeout passed before the shards answered")
+    for shard in shards:
+        if not shard.is_ready:
+            return shard.absence()
+    return DeadlineError("the request's timeout passed before the shards answered")
 
 
 async def ask(messages: Mapping[Shard, Message], context: RequestContext) -> list[Answer]:
     return await side_by_side({shard: shard.ask(message, context) for shard, message in messages.items()}, context)
 
 
-async def glance(shards: Sequence[Shard], path: str, context: RequestContext) -> dict[Shard, dict[str, Any]]:
-    """Return the JSON of those shards that give it at once."""
+async def poll(shards: Sequence[Shard], path: str, context: RequestContext) -> dict[Shard, dict[str, Any]]:
+    """GET a path from each shard, and return the JSON of those that answer in time and without an error."""
+    if not shards:
+        return {}
     tasks = {each: asyncio.create_task(each.ask(Message("GET", path), context)) for each in shards}
     try:
-        done, _ = await asyncio.wait(tasks.values(), timeout=_GLANCE_SECONDS) if tasks else ((), ())
+        done, _ = await asyncio.wait(tasks.values(), timeout=_POLL_TIMEOUT_SECONDS)
     finally:
         for task in tasks.values():
             task.cancel()
@@ -48,11 +52,11 @@ async def glance(shards: Sequence[Shard], path: str, context: RequestContext) ->
 
 
 class Change:
-    """One write to some shards, in one round or several. It knows whether an error still means that nothing changed."""
+    """One write to some shards, in one round or several. After an error, it tells whether any may have applied it."""
 
     def __init__(self, context: RequestContext) -> None:
         self._context = context
-        self._unsure: set[int] = set()  # These shards have taken a part, or may have.
+        self._maybe_applied: set[int] = set()  # These shards have applied their part, or may have.
 
     async def prepare(self, shards: Sequence[Shard]) -> None:
         """Wait for the shards, so that nothing is sent while one is known to be missing."""
@@ -63,8 +67,11 @@ class Change:
         self, messages: Mapping[Shard, Message], harmless: tuple[type[OpError], ...] = ()
     ) -> dict[Shard, Answer]:
         """Return the answers, without those of the shards that refused with a `harmless` error."""
-        context, unsure = self._context, self._unsure
-        tasks = {shard: asyncio.create_task(shard.ask(each, context, unsure)) for shard, each in messages.items()}
+        context = self._context
+        tasks = {
+            shard: asyncio.create_task(shard.ask(message, context, self._maybe_applied))
+            for shard, message in messages.items()
+        }
         outcomes = asyncio.gather(*tasks.values(), return_exceptions=True)
         try:
             await context.wait(asyncio.shield(outcomes))
@@ -78,11 +85,13 @@ class Change:
                 task.cancel()
         for error in outcomes.result():
             if isinstance(error, BaseException) and not isinstance(error, harmless):
-                raise self._failure(error) if isinstance(error, OpError) else error
+                if isinstance(error, OpError):
+                    raise self._failure(error)
+                raise error
         return {shard: task.result() for shard, task in tasks.items() if not task.exception()}
 
     def _failure(self, cause: OpError) -> OpError:
-        if not self._unsure:
+        if not self._maybe_applied:
             return cause
         return IncompleteError(
             f"some shards may have taken the write and others not, because {cause}."

@@ -1,4 +1,4 @@
-"""The keyed tables of a front server, which holds nothing of them but the schemas that it has seen."""
+"""The keyed tables of a front server. The rows are on the shards, and the front only caches the schemas."""
 
 import json
 import logging
@@ -25,7 +25,7 @@ from opserve._tables.cluster.reads import read
 from opserve._tables.cluster.reports import describe_shards, shard_metrics
 from opserve._tables.cluster.shard import Answer, Shard
 from opserve._tables.cluster.sharded_table import ShardedTable
-from opserve._tables.cluster.writes import TableWrite, first_try, send_write, tensors_of
+from opserve._tables.cluster.writes import TableWrite, recorded_write, send_write, tensors_of
 from opserve._tables.costs import write_check_cost
 from opserve._tables.tables import Description, Invocation, Tables, Work
 from opserve._tables.verbs import Verb
@@ -37,7 +37,7 @@ from opserve._tensors.writes import versions_read
 from opserve_kernels._api import NATIVE, Array, InvalidArgumentError, UnsupportedError
 
 T = TypeVar("T")
-_MAX_KNOWN = 4096
+_MAX_CACHED_TABLES = 4096
 _log = logging.getLogger("opserve")
 
 
@@ -56,7 +56,7 @@ def _check_unconditional(intent: WriteIntent) -> None:
 
 @contextmanager
 def _naming_the_key(intent: WriteIntent) -> Iterator[None]:
-    """The shards know only a hash of the caller's key."""
+    """Restate a shard's conflict with the caller's Idempotency-Key, since the shards know only its hash."""
     try:
         yield
     except ConflictError:
@@ -69,57 +69,63 @@ class ClusterTables(Tables):
     def __init__(self, shards: Sequence[Shard], store: Store) -> None:
         super().__init__(store)
         self._shards = shards
-        self._known: dict[str, ShardedTable] = {}
+        self._cached: dict[str, ShardedTable] = {}
         if store.tables:
             hidden = ", ".join(name.removeprefix(TABLE_PREFIX) for name in store.tables)
             _log.warning("the tables in --data are kept, but not served while --ray is given: %s", hidden)
 
-    def _note(self, name: str, described: Description) -> ShardedTable:
+    def _cache(self, name: str, described: Description) -> ShardedTable:
         schema = read_schema(_schema_in(described))
-        if name not in self._known or [*self._known[name].schema.items()] != [*schema.items()]:
-            self._known[name] = ShardedTable(name, schema, self._shards)
-            if len(self._known) > _MAX_KNOWN:
-                del self._known[next(iter(self._known))]
-        return self._known[name]
+        table = self._cached.get(name)
+        if table is None or list(table.schema.items()) != list(schema.items()):  # The columns' order matters too.
+            table = ShardedTable(name, schema, self._shards)
+            self._cached[name] = table
+            if len(self._cached) > _MAX_CACHED_TABLES:
+                del self._cached[next(iter(self._cached))]
+        return table
 
     def _described(self, name: str, answers: Mapping[Shard, Answer]) -> Description:
         parts = [answer.read()[0] for answer in answers.values()]
-        table = self._note(name, parts[0])
+        table = self._cache(name, parts[0])
         for shard, described in zip(answers, parts, strict=True):
             table.note_version(shard, described["version"])
         return _summed(parts)
 
     def peek(self, name: str) -> ShardedTable | None:
-        return self._known.get(name)
+        return self._cached.get(name)
 
     async def find(self, name: str, context: RequestContext) -> ShardedTable:
         shard = next((shard for shard in self._shards if shard.is_ready), self._shards[0])
         try:
             [answer] = await ask({shard: Message("GET", path_of(name))}, context)
         except NotFoundError:
-            self._known.pop(name, None)
+            self._cached.pop(name, None)
             raise
-        return self._note(name, answer.read()[0])
+        return self._cache(name, answer.read()[0])
 
     async def _on_table(self, name: str, context: RequestContext, work: Callable[[ShardedTable], Awaitable[T]]) -> T:
-        """Work with the schema that is known. A refusal may come of its being old, so that is then asked for."""
-        if (known := self._known.get(name)) is not None:
+        """Run `work` with the cached schema. After an error, fetch the schema again, and retry if it was stale."""
+        cached = self._cached.get(name)
+        if cached is not None:
             try:
-                return await work(known)
+                return await work(cached)
             except (InvalidArgumentError, NotFoundError):
-                if await self.find(name, context) is known:
+                if await self.find(name, context) is cached:
                     raise
-        return await work(self._known.get(name) or await self.find(name, context))
+        table = self._cached.get(name) or await self.find(name, context)
+        return await work(table)
 
     async def create(self, name: str, schema: Schema, context: RequestContext) -> Description:
-        def putting(document: Mapping[str, Any]) -> Message:
+        def put(document: Mapping[str, Any]) -> Message:
             return Message("PUT", path_of(name), [json.dumps(document, separators=(",", ":")).encode()])
 
-        (first, *others), change = self._shards, Change(context)
+        first, *others = self._shards
+        change = Change(context)
         await change.prepare(self._shards)
-        answers = await change.send({first: putting(schema_document(schema))})
+        answers = await change.send({first: put(schema_document(schema))})
         # The table may be there with its columns in another order, which the others must then have too.
-        answers |= await change.send(dict.fromkeys(others, putting(_schema_in(answers[first].read()[0]))))
+        described, _ = answers[first].read()
+        answers |= await change.send(dict.fromkeys(others, put(_schema_in(described))))
         return self._described(name, answers)
 
     async def describe(self, name: str, context: RequestContext) -> Description:
@@ -137,25 +143,26 @@ class ClusterTables(Tables):
         intent = await context.run(partial(deletion_intent, name, True, request, context), argument_cost(request))
         _check_unconditional(intent)
         message = Message("DELETE", path_of(name), (), key_header(intent.key or secrets.token_hex(16)))
-        (first, *others), change = self._shards, Change(context)
+        first, *others = self._shards
+        change = Change(context)
         await change.prepare(self._shards)
-        self._known.pop(name, None)
+        self._cached.pop(name, None)
         with _naming_the_key(intent):
             answers = await change.send(dict.fromkeys(others, message), harmless=(NotFoundError,))
             answers |= await change.send({first: message}, harmless=(NotFoundError,))
         if not answers:
             raise no_table_error(name)
         context.is_committed = True
-        return Reply(
-            name, "1", {}, {"version": sum(each.read()[0]["parameters"]["version"] for each in answers.values())}
-        )
+        version = sum(answer.read()[0]["parameters"]["version"] for answer in answers.values())
+        return Reply(name, "1", {}, {"version": version})
 
     async def open_rows(self, name: str, context: RequestContext, stack: ExitStack) -> Download:
         return await open_download(name, self._shards, context, stack)
 
     async def copy_rows(self, name: str, context: RequestContext) -> Reply:
         with ExitStack() as stack:
-            return await in_memory(await self.open_rows(name, context, stack), self.store, context)
+            download = await self.open_rows(name, context, stack)
+            return await in_memory(download, self.store, context)
 
     async def in_transaction(
         self,
@@ -166,13 +173,16 @@ class ClusterTables(Tables):
         work: Work,
         is_small: IsSmall,
     ) -> Reply:
-        if write is None or not write.is_table:  # Waiting for shards is never small enough to overtake a writer.
+        if write is None or not write.is_table:  # A read that waits for shards is too slow to overtake a write.
             return await self._under_locks(context, tensors, write, work, lambda: not tables and is_small())
         _check_unconditional(write)
-        if write.key is not None and len(tables) > 1 and (table := await self._table_or_none(write.name, context)):
-            with _naming_the_key(write):
-                if earlier := await first_try(table, write, None, context):
-                    return await send_write(table, write, earlier, context)
+        if write.key is not None and len(tables) > 1:  # A retry must send what the first try computed.
+            table = await self._table_or_none(write.name, context)
+            if table:
+                with _naming_the_key(write):
+                    earlier = await recorded_write(table, write, None, context)
+                    if earlier:
+                        return await send_write(table, write, earlier, context)
         async with self.store.transaction(context, tensors) as transaction:
             return await work(transaction)
 
@@ -210,8 +220,9 @@ class ClusterTables(Tables):
         if intent.key is None and verb.name == "add":
             raise InvalidArgumentError("on a cluster, add needs an Idempotency-Key header, so that a retry is safe")
         has_read_a_table = any(each.startswith(TABLE_PREFIX) for each in transaction.versions_read)
-        # With a key of its own, the front can send a part again if a shard restarts.
-        keyed = intent._replace(key=secrets.token_hex(16), fingerprint=b"\0") if intent.key is None else intent
+        keyed = intent
+        if intent.key is None:  # With a key of its own, the front can send a part again if a shard restarts.
+            keyed = intent._replace(key=secrets.token_hex(16), fingerprint=b"\0")
         reply.parameters |= versions_read(transaction)
         version_outputs = [output for output, tensor in reply.outputs.items() if tensor is version]
 
@@ -220,7 +231,7 @@ class ClusterTables(Tables):
             keys, columns, _ = await context.run(partial(checked_write, verb, table.schema, arguments), cost)
             write = TableWrite(verb.name, tensors_of(table, keys, columns or {}), reply, version_outputs)
             if intent.key is not None and has_read_a_table:
-                write = await first_try(table, intent, write, context) or write
+                write = await recorded_write(table, intent, write, context) or write
             return await send_write(table, keyed, write, context)
 
         transaction.check_files()

@@ -7,10 +7,9 @@ import numpy as np
 from opserve_kernels._api import UINT16, UINT64, Array, charge_memory
 
 HASH = "splitmix64"
-_STEPS = [
-    (np.uint64(shift), np.uint64(factor)) for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
-]
-_INCREMENT, _LAST_SHIFT = np.uint64(0x9E3779B97F4A7C15), np.uint64(31)
+_STEPS = [(np.uint64(30), np.uint64(0xBF58476D1CE4E5B9)), (np.uint64(27), np.uint64(0x94D049BB133111EB))]
+_INCREMENT = np.uint64(0x9E3779B97F4A7C15)
+_LAST_SHIFT = np.uint64(31)
 _BYTES_PER_KEY = 40
 
 
@@ -25,10 +24,12 @@ def shards_of(keys: Array, count: int) -> Array:
 
 
 def split(keys: Array, count: int) -> Iterator[tuple[int, Array]]:
-    """Yield each shard that has some of a vector of keys, and their positions in order. No keys go to shard 0."""
+    """Yield each shard that has some of the keys, with their positions in order. An empty vector goes to shard 0."""
     charge_memory(_BYTES_PER_KEY * keys.size)
     shards = shards_of(keys, count)
-    order, end = shards.argsort(kind="stable"), 0
+    order = shards.argsort(kind="stable")
+    start = 0
     for number, size in enumerate(np.bincount(shards, minlength=count).tolist()):
-        if size or not (number or keys.size):
-            yield number, order[end : (end := end + size)]
+        if size or (number == 0 and not keys.size):
+            yield number, order[start : start + size]
+            start += size

@@ -23,7 +23,7 @@ def shard_folder(settings: ClusterSettings, number: int) -> Path:
 
 
 def lay_out(settings: ClusterSettings) -> None:
-    """Make a new cluster's folder. The record comes last, so a start that was cut off is simply made again."""
+    """Set up a new cluster's folder. cluster.json is written last, so an interrupted start is simply repeated."""
     root = settings.data
     if (root / _RECORD).exists():
         return

@@ -1,4 +1,4 @@
-"""Joins a Ray cluster, starts or finds the shards' actors, follows their lives, and ends them."""
+"""Joins a Ray cluster, starts or finds the shards' actors, watches them through restarts, and stops them."""
 
 import asyncio
 import logging
@@ -47,7 +47,8 @@ def _connect(address: str, name: str) -> None:
 
 def _running() -> dict[str, int]:
     """Return the name of each shard's actor, with the number of shards in its cluster."""
-    return {name: int(found[2]) for name in ray.util.list_named_actors() if (found := _NAME.fullmatch(name))}
+    matches = map(_NAME.fullmatch, ray.util.list_named_actors())
+    return {match[0]: int(match[2]) for match in matches if match}
 
 
 def _look_up(name: str) -> Any:
@@ -73,8 +74,12 @@ class Membership:
         """`actor_class` is what Ray runs for each shard."""
         self._actor_class = actor_class
         _connect(settings.ray_address, settings.name)
-        self._settings, self._is_new = settings, not (running := _running())
-        for count in set(running.values()) - {settings.shards}:
+        running = _running()
+        self._settings = settings
+        self._is_new = not running
+        other_counts = set(running.values()) - {settings.shards}
+        if other_counts:
+            count = other_counts.pop()
             raise StartupError(f"the cluster {settings.name!r} has {count} shards, not {settings.shards}. {RESHARDING}")
         self.shards = [Shard(number) for number in range(settings.shards)]
         self._reports: dict[int, Report] = {}
@@ -84,7 +89,7 @@ class Membership:
         return f"shard-{shard.number}-of-{len(self.shards)}"
 
     def _start(self, shard: Shard) -> Any:
-        """Make the shard's actor, unless another front has, and follow it."""
+        """Create the shard's actor, unless another front has, and start watching it."""
         settings = self._settings
         actor = (
             ray.remote(self._actor_class)
@@ -109,7 +114,7 @@ class Membership:
         shard.note(status)
 
     def _status_in(self, shard: Shard, report: Report) -> Status:
-        """Return a shard's status, unless the shard is on a folder that the others, or this front, do not mean."""
+        """Return the reported status, or FAILED if the shard uses another folder than this front or the others do."""
         if report.settings.data != self._settings.data:
             problem = f"it is running on --shard-data {report.settings.data}, not {self._settings.data}"
         elif report.folder_id and {each.folder_id for each in self._reports.values()} - {None, report.folder_id}:
@@ -127,11 +132,12 @@ class Membership:
                 self._note(shard, self._status_in(shard, report))
             except ActorDiedError as error:
                 report = None
-                if (found := await asyncio.to_thread(_look_up, self._name_of(shard))) is None:
+                found = await asyncio.to_thread(_look_up, self._name_of(shard))
+                if found is None:
                     self._reports.pop(shard.number, None)
                     problem = str(error).strip().splitlines()[-1] if error.actor_init_failed else None
                     self._note(shard, Status(FAILED if problem else STOPPED, problem=problem))
-                    actor = await self._successor(shard)
+                    actor = await self._wait_for_new_actor(shard)
                 else:
                     actor = found
                     await self._note_death(shard)
@@ -140,21 +146,23 @@ class Membership:
                 await self._note_death(shard)
 
     async def _note_death(self, shard: Shard) -> None:
-        if shard.status.state != FAILED:  # The cause stands until the next life has something to say.
+        if shard.status.state != FAILED:  # Keep showing why it failed, until the restarted shard reports.
             self._note(shard, Status(RESTARTING))
         await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _successor(self, shard: Shard) -> Any:
+    async def _wait_for_new_actor(self, shard: Shard) -> Any:
         """Wait until another front starts the shard. This one must not undo `opserve cluster stop`."""
-        while (actor := await asyncio.to_thread(_look_up, self._name_of(shard))) is None:
+        while True:
+            actor = await asyncio.to_thread(_look_up, self._name_of(shard))
+            if actor is not None:
+                return actor
             await asyncio.sleep(_LOOK_UP_SECONDS)
-        return actor
 
     def _has_seen_folder(self) -> bool:
         return self.shards[0].status.state == FAILED or (0 in self._reports and bool(self._reports[0].folder_id))
 
     async def _start_all(self) -> None:
-        """Shard 0 lays a new folder out, so the others start only once it has accepted that."""
+        """Start the shards. Shard 0 sets up a new folder, so the others start only once it has checked that."""
         first, *others = self.shards
         deadline = time.monotonic() + (_START_SECONDS if self._is_new else _JOIN_SECONDS)
         actor = self._start(first)
@@ -168,7 +176,10 @@ class Membership:
             raise StartupError(f"shard 0 cannot start: {first.status.problem}")
         for shard in others:
             self._start(shard)
-        while waiting := [shard for shard in self.shards if shard.status.state not in (READY, FAILED)]:
+        while True:
+            waiting = [shard for shard in self.shards if shard.status.state not in (READY, FAILED)]
+            if not waiting:
+                break
             if time.monotonic() > deadline:
                 self._warn_of_waiting(waiting)
                 break
@@ -184,7 +195,8 @@ class Membership:
         )
 
     def _check_settings(self) -> None:
-        if not self._reports and (failed := [shard for shard in self.shards if shard.status.state == FAILED]):
+        failed = [shard for shard in self.shards if shard.status.state == FAILED]
+        if failed and not self._reports:
             raise StartupError(f"shard {failed[0].number}: {failed[0].status.problem}")
         sizes = {(each.settings.memory_bytes, each.settings.threads) for each in self._reports.values()}
         if sizes - {(self._settings.memory_bytes, self._settings.threads)}:

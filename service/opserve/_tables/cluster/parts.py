@@ -1,4 +1,4 @@
-"""What a front sends to a shard beyond an ordinary verb, and the shard's side of that."""
+"""A part is one shard's share of a request. This builds the front's message for it, and runs it on the shard."""
 
 import hashlib
 import json
@@ -24,8 +24,10 @@ from opserve._tensors.writes import parse_reply
 from opserve_client._wire.messages import HEADER_LENGTH, write_message
 from opserve_kernels._api import Array, Backend, TensorSpec
 
-KEPT = "opserve_kept"  # A write keeps this input as its reply's output. If it is empty, nothing is written.
-_SCHEMA, _FINGERPRINT = "opserve_schema", "opserve_fingerprint"
+# A write echoes this input in its reply, which the shard keeps for retries. An empty one only fetches that reply.
+KEPT = "opserve_kept"
+_SCHEMA = "opserve_schema"
+_FINGERPRINT = "opserve_fingerprint"
 
 
 @lru_cache(maxsize=1024)
@@ -66,7 +68,8 @@ def part(
     headers: dict[str, object] = {}
     if write is not None:
         assert write.key is not None
-        parameters[_FINGERPRINT], headers = write.fingerprint.hex(), key_header(write.key, purpose)
+        parameters[_FINGERPRINT] = write.fingerprint.hex()
+        headers = key_header(write.key, purpose)
     parts, header_length = write_message({"parameters": parameters}, "inputs", inputs, inputs, allow_nan=True)
     if header_length is not None:
         headers[HEADER_LENGTH] = header_length
@@ -78,10 +81,11 @@ class _Part(LocalTables):
 
     def __init__(self, store: Store, digest: str, kept: Array | None) -> None:
         super().__init__(store)
-        self._digest, self._kept = digest, kept
+        self._digest = digest
+        self._kept = kept
 
     def _check_schema(self, name: str) -> None:
-        """The table may have been dropped and made again through another front."""
+        """Refuse a stale schema: the table may have been dropped and created again through another front."""
         if digest_of(self.store.find_table(name).schema) != self._digest:
             raise NotFoundError(f"the table {name.removeprefix(TABLE_PREFIX)!r} has another schema now")
 
@@ -106,7 +110,8 @@ class ShardTables(LocalTables):
     async def run_verb(
         self, backend: Backend, name: str, verb: Verb, request: Request, context: RequestContext
     ) -> Reply:
-        digest, kept = request.parameters.pop(_SCHEMA, ""), request.inputs.pop(KEPT, None)
+        digest = request.parameters.pop(_SCHEMA, "")
+        kept = request.inputs.pop(KEPT, None)
         request.fingerprint = bytes.fromhex(request.parameters.pop(_FINGERPRINT, ""))
         if kept is not None and not kept.size:
             earlier = await self.store.earlier_reply(context, request.idempotency_key or "", request.fingerprint)

@@ -60,11 +60,13 @@ def _in_order(parts: Sequence[Outputs], name: str, positions: Sequence[Array], s
 def _lookup(
     table: ShardedTable, tensors: Mapping[str, Any], max_bytes: int, columns: Sequence[str] | None, missing: str
 ) -> _Split:
-    names, keys = wanted_columns(table.schema, columns), as_keys(table.schema, tensors["keys"])
+    names = wanted_columns(table.schema, columns)
+    keys = as_keys(table.schema, tensors["keys"])
     specs = {}
     for name in names:
         dtype, shape = table.schema[name]
-        specs[COLUMN_PREFIX + name] = spec = TensorSpec(dtype, keys.shape + shape)
+        spec = TensorSpec(dtype, keys.shape + shape)
+        specs[COLUMN_PREFIX + name] = spec
         check_fits(spec, max_bytes)
         max_bytes -= spec.nbytes
     flat = keys.reshape(-1)
@@ -78,9 +80,8 @@ def _lookup(
         return {name: _in_order(parts, name, places, spec) for name, spec in specs.items()} | {"found": found}
 
     asked = {"columns": names, "missing": "zero"}
-    return _Split(
-        {shard: table.message("lookup", {"keys": flat[at], **asked}) for shard, at in positions.items()}, merge
-    )
+    messages = {shard: table.message("lookup", {"keys": flat[at], **asked}) for shard, at in positions.items()}
+    return _Split(messages, merge)
 
 
 def _bag_of_each(keys: Array, offsets: Array | None) -> Array:
@@ -108,24 +109,34 @@ def _bag(
     table: ShardedTable, tensors: Mapping[str, Any], max_bytes: int, column: str | None, mode: str, missing: str
 ) -> _Split:
     """Each shard reduces its share of every bag in which it has a key."""
-    dtype, shape = table.schema[name := bagged_column(table.schema, column, tensors.get("weights") is not None)]
+    is_weighted = tensors.get("weights") is not None
+    name = bagged_column(table.schema, column, is_weighted)
+    dtype, shape = table.schema[name]
     keys = as_keys(table.schema, tensors["keys"])
     charge_memory(_BYTES_PER_KEY * keys.size)
-    any_row, rows = np.zeros((1, *shape), dtype), np.zeros(keys.shape, INT64)
+    any_row = np.zeros((1, *shape), dtype)
+    rows = np.zeros(keys.shape, INT64)
     bound = checked_bag(any_row, rows, tensors, max_bytes, mode=mode, output_dtype=bag_type(dtype))
-    out, weights, flat = bound.plan.out, bound.tensors.get("weights"), keys.reshape(-1)
+    out = bound.plan.out
+    weights = bound.tensors.get("weights")
+    flat = keys.reshape(-1)
     bags = _bag_of_each(keys, bound.tensors.get("offsets")) if keys.size and out.nbytes else np.empty(0, INT64)
     by_bag = bags.argsort(kind="stable")
-    # A sum of 64-bit integers may wrap where their mean does not, so for that each row comes alone.
+    # A sum of 64-bit integers may overflow where their mean does not, so the shards then send the rows unsummed.
     is_by_row = mode == "mean" and dtype in INTEGERS and dtype.itemsize == 8
     partial_mode = "sum" if mode == "mean" else mode
-    messages, positions, starts = {}, [], []
+    messages = {}
+    positions = []
+    starts = []
     for number, among_sorted in split(flat[by_bag], len(table.shards)):
-        positions.append(at := by_bag[among_sorted])
-        starts.append(np.arange(at.size) if is_by_row else np.flatnonzero(np.diff(bags[at], prepend=-1)))
-        asked = {"keys": flat[at], "offsets": starts[-1], "column": name, "mode": partial_mode, "missing": "skip"}
-        weighed = {} if weights is None else {"weights": weights.reshape(-1)[at]}
-        messages[table.shards[number]] = table.message("bag", asked | weighed)
+        at = by_bag[among_sorted]
+        bag_starts = np.arange(at.size) if is_by_row else np.flatnonzero(np.diff(bags[at], prepend=-1))
+        positions.append(at)
+        starts.append(bag_starts)
+        asked = {"keys": flat[at], "offsets": bag_starts, "column": name, "mode": partial_mode, "missing": "skip"}
+        if weights is not None:
+            asked["weights"] = weights.reshape(-1)[at]
+        messages[table.shards[number]] = table.message("bag", asked)
 
     def merge(parts: Sequence[Outputs]) -> Outputs:
         charge_memory(4 * out.nbytes)
@@ -157,7 +168,8 @@ def _search(table: ShardedTable, arguments: Mapping[str, Any], k: int, metric: s
 
     @np.errstate(over="ignore")
     def merge(parts: Sequence[Outputs]) -> Outputs:
-        axis, candidates = parts[0]["keys"].ndim - 1, sum(each["keys"].size for each in parts)
+        axis = parts[0]["keys"].ndim - 1
+        candidates = sum(each["keys"].size for each in parts)
         charge_memory(_BYTES_PER_KEY * candidates)
         joined = {name: _joined(parts, name, axis) for name in parts[0]}
         best = np.lexsort((joined["keys"], joined["scores"] if metric == "l2" else -joined["scores"]))[..., :k]
@@ -189,7 +201,9 @@ async def read(
         parameters = verb.read_parameters(arguments)
         if verb.name == "search":
             return _search(table, arguments, parameters["k"], parameters["metric"])
-        return (_lookup if verb.name == "lookup" else _bag)(table, arguments, max_bytes, **parameters)
+        if verb.name == "lookup":
+            return _lookup(table, arguments, max_bytes, **parameters)
+        return _bag(table, arguments, max_bytes, **parameters)
 
     messages, merge = await context.run(begin, _splitting_cost(verb, arguments))
     parts = []

@@ -7,7 +7,7 @@ from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
 from opserve._runtime.context import RequestContext
-from opserve._tables.cluster.fan_out import glance
+from opserve._tables.cluster.fan_out import poll
 from opserve._tables.cluster.shard import READY, Shard
 
 _GAUGES = {
@@ -25,13 +25,19 @@ _COUNTERS = {
 
 
 async def describe_shards(shards: Sequence[Shard], context: RequestContext) -> list[dict[str, Any]]:
-    answers, described = await glance([each for each in shards if each.status.address], "/v2/cluster", context), []
+    answers = await poll([shard for shard in shards if shard.status.address], "/v2/cluster", context)
+    described = []
     for shard in shards:
         state, node, pid, address, problem = shard.status
-        state = "unreachable" if state == READY and shard not in answers else state
+        if state == READY and shard not in answers:
+            state = "unreachable"
         entry = {"shard": shard.number, "node": node, "pid": pid, "state": state, "rows": None}
-        entry |= {"host": address.host, "port": address.port, "epoch": address.epoch} if address else {}
-        described.append(entry | answers.get(shard, {}) | ({"error": problem} if problem else {}))
+        if address:
+            entry |= {"host": address.host, "port": address.port, "epoch": address.epoch}
+        entry |= answers.get(shard, {})
+        if problem:
+            entry["error"] = problem
+        described.append(entry)
     return described
 
 
@@ -45,7 +51,8 @@ async def shard_metrics(shards: Sequence[Shard], context: RequestContext) -> Ite
     }
     seconds = HistogramMetricFamily("opserve_shard_request_seconds", "The wait for a shard's answer.", labels=["shard"])
     for shard, described in zip(shards, await describe_shards(shards, context), strict=True):
-        labels, readings = [str(shard.number)], described | {"ready": described["state"] == READY}
+        labels = [str(shard.number)]
+        readings = described | {"ready": described["state"] == READY}
         for name, gauge in gauges.items():
             if readings.get(name) is not None:
                 gauge.add_metric(labels, readings[name])

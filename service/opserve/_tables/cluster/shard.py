@@ -1,4 +1,4 @@
-"""One shard as a front sees it: its state, and the sending of a message to whichever life of it is serving."""
+"""A front's client for one shard. It tracks the shard's state, and reconnects after the shard restarts."""
 
 import asyncio
 import math
@@ -20,9 +20,13 @@ from opserve_kernels._api import Array, InvalidArgumentError, OpError, TooLargeE
 
 T = TypeVar("T")
 Receive: TypeAlias = Callable[[Links, Link, Head], Awaitable[T]]
-READY, STARTING, RESTARTING, FAILED, STOPPED = "ready", "starting", "restarting", "failed", "stopped"
-_PATIENCE_SECONDS = 3  # A request waits this long for a missing shard, so that a few retries outlast a restart.
-_HOPE_SECONDS = 60  # Nothing waits for a shard that has been missing for longer.
+READY = "ready"
+STARTING = "starting"
+RESTARTING = "restarting"
+FAILED = "failed"
+STOPPED = "stopped"
+_WAIT_SECONDS = 3  # A request waits this long for a missing shard, so that a few retries outlast a restart.
+_GIVE_UP_SECONDS = 60  # No request waits for a shard that has been missing for longer than this.
 _RETRY_SECONDS = 0.1
 _CALLERS_ERRORS = {each.code: each for each in (InvalidArgumentError, UnsupportedError, NotFoundError, ConflictError)}
 _SHARDS_ERRORS = {each.code: each for each in (TooLargeError, StorageFullError, OverloadedError)}
@@ -34,7 +38,7 @@ def in_shards_terms(message: str) -> str:
 
 
 class Address(NamedTuple):
-    """Where a shard listens since its last start, and what it asks of its callers."""
+    """Where a shard listens since its last start, and the epoch and the key that a request to it must carry."""
 
     host: str
     port: int
@@ -72,7 +76,9 @@ class Traffic:
 
 class Shard:
     def __init__(self, number: int) -> None:
-        self.number, self.status, self.traffic = number, Status(STARTING), Traffic()
+        self.number = number
+        self.status = Status(STARTING)
+        self.traffic = Traffic()
         self._links: Links | None = None
         self._missing_since: float | None = time.monotonic()
         self._changed = asyncio.Event()
@@ -82,30 +88,45 @@ class Shard:
         return self._links is not None and self._missing_since is None
 
     def note(self, status: Status) -> None:
-        """Take the news from whatever watches the shard."""
+        """Record the status that `Membership` has seen, and wake the requests that are waiting for a change."""
         if status.address != self.status.address:
             if self._links:
                 self._links.close()
-            self._links = status.address.connect() if status.address else None
-            self._missing_since = None if status.address else self._missing_since or time.monotonic()
-        self.status, changed, self._changed = status, self._changed, asyncio.Event()
-        changed.set()
+            if status.address:
+                self._links = status.address.connect()
+                self._missing_since = None
+            else:
+                self._links = None
+                self._mark_missing()
+        self.status = status
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    def _mark_missing(self) -> None:
+        if self._missing_since is None:
+            self._missing_since = time.monotonic()
 
     def absence(self, cause: object = None) -> OverloadedError:
-        state, *_, problem = self.status
+        """Return the error for a request that needs this shard while it is unavailable."""
+        state = self.status.state
         words = {READY: "cannot be reached", FAILED: "has failed"}.get(state, f"is {state}")
-        return OverloadedError(f"shard {self.number} {words}" + (f": {why}" if (why := problem or cause) else ""))
+        message = f"shard {self.number} {words}"
+        reason = self.status.problem or cause
+        if reason:
+            message += f": {reason}"
+        return OverloadedError(message)
 
     def _refusal(self, body: memoryview) -> OpError:
-        """Return a shard's error. One that is the caller's own fault reads as one server would have put it."""
+        """Return a shard's error. If it is the caller's fault, it has the words that a single server would use."""
         refusal = parse_object(body)
-        if kind := _CALLERS_ERRORS.get(refusal["code"]):
-            return kind(refusal["error"])
-        cause = in_shards_terms(refusal["error"])
-        return _SHARDS_ERRORS.get(refusal["code"], OverloadedError)(f"shard {self.number}: {cause}")
+        code = refusal["code"]
+        if code in _CALLERS_ERRORS:
+            return _CALLERS_ERRORS[code](refusal["error"])
+        kind = _SHARDS_ERRORS.get(code, OverloadedError)
+        return kind(f"shard {self.number}: {in_shards_terms(refusal['error'])}")
 
-    async def _wait_for_news(self, since: float, cause: object) -> None:
-        until = min(since + _PATIENCE_SECONDS, (self._missing_since or math.inf) + _HOPE_SECONDS)
+    async def _wait_before_retry(self, since: float, cause: object) -> None:
+        until = min(since + _WAIT_SECONDS, (self._missing_since or math.inf) + _GIVE_UP_SECONDS)
         if time.monotonic() > until or self.status.state in (FAILED, STOPPED):
             raise self.absence(cause)
         with suppress(TimeoutError):
@@ -114,53 +135,62 @@ class Shard:
     async def wait_until_ready(self) -> None:
         since = time.monotonic()
         while self._links is None:
-            await self._wait_for_news(since, None)
+            await self._wait_before_retry(since, None)
 
     async def send(
         self,
         message: Message,
         context: RequestContext,
         receive: Receive[T],
-        unsure: set[int] | None = None,
+        maybe_applied: set[int] | None = None,
     ) -> T:
-        """Send a message until it has a reply, which is safe since every write has a key. `receive` gets the link.
+        """Send a message, and let `receive` read the reply. Retrying is safe, since every write has an idempotency key.
 
-        From the sending on, `unsure` has this shard's number, unless the shard has refused the one copy that it got.
+        The shard's number is added to `maybe_applied` on sending, and removed if the shard refuses the only copy sent.
         """
-        since, cause, unsure = None, None, set() if unsure is None else unsure
+        if maybe_applied is None:
+            maybe_applied = set()
+        since = None
+        cause = None
         while True:
-            if links := self._links:
+            links = self._links
+            if links:
                 try:
-                    return await self._send_once(links, message, context, receive, unsure)
+                    return await self._send_once(links, message, context, receive, maybe_applied)
                 except OSError as error:
                     self.traffic.failures += 1
                     if links is self._links:
-                        self._missing_since = self._missing_since or time.monotonic()
+                        self._mark_missing()
                     cause = str(error) or "no answer"
-            await self._wait_for_news(since := since or time.monotonic(), cause)
+            if since is None:
+                since = time.monotonic()
+            await self._wait_before_retry(since, cause)
 
     async def _send_once(
-        self, links: Links, message: Message, context: RequestContext, receive: Receive[T], unsure: set[int]
+        self, links: Links, message: Message, context: RequestContext, receive: Receive[T], maybe_applied: set[int]
     ) -> T:
-        link, is_first_copy = await links.take(), self.number not in unsure
-        unsure.add(self.number)
+        link = await links.take()
+        is_first_copy = self.number not in maybe_applied
+        maybe_applied.add(self.number)
         try:
-            head = await link.send(parts := [links.head_of(message, context.record.id), *message.parts])
+            parts = [links.head_of(message, context.record.id), *message.parts]
+            head = await link.send(parts)
             self._missing_since = None
             self.traffic.sent += sum(map(len, parts))
             self.traffic.received += head.length
             if head.status == 200:
                 return await receive(links, link, head)
-            refusal = self._refusal(await link.fill(memoryview(bytearray(head.length))))
+            body = await link.fill(memoryview(bytearray(head.length)))
+            refusal = self._refusal(body)
         except BaseException:
             links.discard(link)
             raise
         links.give_back(link)
         if is_first_copy and head.status != 500:
-            unsure.remove(self.number)
+            maybe_applied.remove(self.number)
         raise refusal
 
-    async def ask(self, message: Message, context: RequestContext, unsure: set[int] | None = None) -> Answer:
+    async def ask(self, message: Message, context: RequestContext, maybe_applied: set[int] | None = None) -> Answer:
         async def receive(links: Links, link: Link, head: Head) -> Answer:
             context.account.charge(head.length, "a shard's answer")
             body = await link.fill(aligned_buffer(head.length, head.header_length or 0))
@@ -169,4 +199,4 @@ class Shard:
             return Answer(body, head.header_length)
 
         started = time.monotonic()
-        return await self.send(message, context, receive, unsure)
+        return await self.send(message, context, receive, maybe_applied)

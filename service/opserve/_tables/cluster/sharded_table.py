@@ -1,4 +1,4 @@
-"""All that a front knows of a table. It may be out of date, so each shard checks it against the digest."""
+"""A front's cached view of a table. It may be stale, so each message has the schema's digest for the shard to check."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,8 +12,11 @@ from opserve._tables.cluster.shard import Shard
 
 class ShardedTable:
     def __init__(self, name: str, schema: Schema, shards: Sequence[Shard]) -> None:
-        self.name, self.schema, self.shards = name, schema, shards
-        self._digest, self._versions = digest_of(schema), [0] * len(shards)
+        self.name = name
+        self.schema = schema
+        self.shards = shards
+        self._digest = digest_of(schema)
+        self._versions = [0] * len(shards)
 
     @property
     def version(self) -> int:

@@ -1,4 +1,4 @@
-"""Splits a write among the shards. Each part has the key and the fingerprint of the whole, and so is applied once."""
+"""Splits a write among the shards. Each part carries the write's idempotency key, so that it is applied only once."""
 
 import asyncio
 import zlib
@@ -12,7 +12,7 @@ from opserve._runtime.context import RequestContext
 from opserve._runtime.link import Message
 from opserve._runtime.messages import Reply
 from opserve._storage.transaction import WriteIntent
-from opserve._tables.cluster.fan_out import Change, ask, glance
+from opserve._tables.cluster.fan_out import Change, ask, poll
 from opserve._tables.cluster.hashing import split
 from opserve._tables.cluster.parts import KEPT, path_of
 from opserve._tables.cluster.shard import Answer, Shard
@@ -26,7 +26,7 @@ _OUTPUT = "outputs."
 
 
 class TableWrite(NamedTuple):
-    """A checked write, and its reply but for the version."""
+    """A checked write, and its reply, which still lacks the version."""
 
     verb: str
     tensors: Mapping[str, Array]  # Each has a row for each of the "keys".
@@ -49,7 +49,9 @@ def _pack(write: TableWrite) -> Array:
 
 
 def _unpack(answer: Answer) -> TableWrite | None:
-    if (packed := answer.read()[1].get(KEPT)) is None:
+    _, received = answer.read()
+    packed = received.get(KEPT)
+    if packed is None:
         return None
     charge_memory(2 * packed.nbytes)
     kept = parse_reply(packed.tobytes())
@@ -59,17 +61,20 @@ def _unpack(answer: Answer) -> TableWrite | None:
     return TableWrite(kept.parameters["verb"], tensors, reply, kept.parameters["version_outputs"])
 
 
-async def first_try(
+async def recorded_write(
     table: ShardedTable, intent: WriteIntent, this_try: TableWrite | None, context: RequestContext
 ) -> TableWrite | None:
-    """Return the write that the first try under this key came to. If there was none, `this_try` becomes it.
+    """Return the write recorded for this idempotency key, recording `this_try` if there is none.
 
-    A pipeline that reads a table may come to other keys and values once a part of its write is in. So one shard keeps
-    the whole write before any part is sent, as the reply to a delete of nothing.
+    A pipeline that reads a table may compute other keys and values on a retry, once part of its write is applied. So
+    before any part is sent, one shard records the whole write, as the stored reply to a delete of no keys.
     """
     assert intent.key is not None
     keeper = table.shards[zlib.crc32(intent.key.encode(errors="surrogatepass")) % len(table.shards)]
-    packed = np.empty(0, UINT8) if this_try is None else await context.run(partial(_pack, this_try), this_try.cost)
+    if this_try is None:
+        packed = np.empty(0, UINT8)
+    else:
+        packed = await context.run(partial(_pack, this_try), this_try.cost)
     message = table.message("delete", {"keys": np.empty(0, INT64), KEPT: packed}, intent, "keep")
     [answer] = await ask({keeper: message}, context)
     return await context.run(partial(_unpack, answer), Cost(4 * len(answer.body)))
@@ -77,12 +82,11 @@ async def first_try(
 
 def _parts(table: ShardedTable, intent: WriteIntent, write: TableWrite) -> dict[Shard, Message]:
     charge_memory(sum(each.nbytes for each in write.tensors.values()))
-    return {
-        table.shards[number]: table.message(
-            write.verb, {name: each[at] for name, each in write.tensors.items()}, intent
-        )
-        for number, at in split(write.tensors["keys"], len(table.shards))
-    }
+    messages = {}
+    for number, at in split(write.tensors["keys"], len(table.shards)):
+        tensors = {name: each[at] for name, each in write.tensors.items()}
+        messages[table.shards[number]] = table.message(write.verb, tensors, intent)
+    return messages
 
 
 def tensors_of(table: ShardedTable, keys: Array, columns: Mapping[str, Array]) -> dict[str, Array]:
@@ -91,12 +95,14 @@ def tensors_of(table: ShardedTable, keys: Array, columns: Mapping[str, Array]) -
 
 
 async def send_write(table: ShardedTable, intent: WriteIntent, write: TableWrite, context: RequestContext) -> Reply:
-    messages, change = await context.run(partial(_parts, table, intent, write), write.cost), Change(context)
+    messages = await context.run(partial(_parts, table, intent, write), write.cost)
+    change = Change(context)
     await change.prepare(list(messages))
     others = [shard for shard in table.shards if shard.is_ready and shard not in messages]
-    versions = asyncio.create_task(glance(others, path_of(table.name), context))
+    versions = asyncio.create_task(poll(others, path_of(table.name), context))
     try:
-        for shard, answer in (await change.send(messages)).items():
+        answers = await change.send(messages)
+        for shard, answer in answers.items():
             table.note_version(shard, answer.read()[0]["parameters"]["version"])
         context.is_committed = True
         for shard, described in (await versions).items():
