@@ -1,1 +1,4 @@
-"""Runs one op, search or model, or stores one tensor, for a decoded request."""
+"""Handles decoded requests for ops and resident tensors: running an op, uploading, downloading and deleting.
+
+Tables, pipelines and models also use its request controls, choice of back end, shared searches and write helpers.
+"""

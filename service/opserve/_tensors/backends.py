@@ -28,13 +28,13 @@ from opserve_kernels._api import (
 )
 
 T = TypeVar("T")
-# Work that takes a turn in a queue gives this in place of its results, to be awaited on the event loop.
+# Work that must wait in a queue returns this in place of its results. The caller awaits it on the event loop.
 Waiting: TypeAlias = Callable[[RequestContext], Awaitable[Mapping[str, Any]]]
 
 
 @dataclass(slots=True)
 class BackendChoice:
-    """The back ends of one request. Only one that the caller has named may refuse an op; else `native` steps in."""
+    """Chooses back ends for one request. If the default cannot run an op, `native` does; a named one just refuses."""
 
     named: Backend | None
     default: Backend
@@ -77,7 +77,9 @@ class BackendChoice:
 
     def is_kept(self, tensor: Array) -> bool:
         """Return whether a tensor is resident, or lies on a device."""
-        return bool(device_of(tensor) or (self.transaction and self.transaction.is_resident(tensor)))
+        if device_of(tensor):
+            return True
+        return self.transaction is not None and self.transaction.is_resident(tensor)
 
     def choose(self, bound: BoundOp) -> Backend:
         backend = self.named or self.default
@@ -89,7 +91,8 @@ class BackendChoice:
 
     def _placed(self, bound: BoundOp, backend: Backend) -> BoundOp:
         """Return the op with the device's copies in place of its resident tensors."""
-        device, transaction = backend.device, self.transaction
+        device = backend.device
+        transaction = self.transaction
         if device is None or transaction is None or bound.refusal_by(backend):
             return bound
         return bound.with_tensors({name: transaction.on_device(each, device) for name, each in bound.tensors.items()})
@@ -117,9 +120,10 @@ class BackendChoice:
     def run(self, bound: BoundOp, out: Array | None = None, keep_on_device: bool = False) -> dict[str, Array]:
         """Run a checked op, and return its outputs."""
         backend = self.named or self.default
-        if backend.runs_graphs and not (backend.device or bound.plan.extra_outputs or bound.refusal_by(backend)):
-            # A fallback then charges no more memory.
-            out = empty(bound.plan.out.shape, bound.plan.out.dtype) if out is None else out
+        is_host_graph = backend.runs_graphs and not backend.device
+        if out is None and is_host_graph and not (bound.plan.extra_outputs or bound.refusal_by(backend)):
+            # Allocating the result here lets a fallback reuse it, so that its memory is charged only once.
+            out = empty(bound.plan.out.shape, bound.plan.out.dtype)
         return self._falling_back(bound, partial(run, out=out, keep_on_device=keep_on_device))
 
     def shares_pass(self, bound: BoundOp) -> bool:
@@ -137,7 +141,7 @@ class BackendChoice:
         return bound.cost_on(backend)
 
     def start(self, bound: BoundOp, keep_on_device: bool = False) -> dict[str, Array] | Waiting:
-        """Do as `run` does, unless the op shares its pass."""
+        """Run a checked op as `run` does. For a search that shares a pass, return the `Waiting` that queues it."""
         if not self.shares_pass(bound):
             return self.run(bound, keep_on_device=keep_on_device)
 
@@ -149,7 +153,7 @@ class BackendChoice:
     async def execute(
         self, bound: BoundOp, max_bytes: int, context: RequestContext, keep_on_device: bool = False
     ) -> Mapping[str, Array]:
-        """Check an op's values and run it, where its cost says."""
+        """Check an op's values and run it, on the event loop or on a thread according to its cost."""
         if bound.plan.from_values is not None:
             bound = await context.run(bound.with_full_shapes, bound.shape_cost)
         started = await context.run(lambda: self.start(self.check(bound, max_bytes), keep_on_device), self.cost(bound))

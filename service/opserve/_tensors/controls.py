@@ -20,7 +20,7 @@ from opserve_kernels._api import (
     show,
 )
 
-# The protocol reserves these, and Triton's prefix.
+# The protocol reserves these names. Those that start with "triton_" are ignored too.
 _IGNORED = frozenset({"sequence_id", "sequence_start", "sequence_end", "priority", "headers", "binary_data_output"})
 _NEVER = 1e15  # A timeout of this many microseconds is decades, and a longer one would overflow a timer.
 _IF_VERSION = Parameter("if_version", INTEGER, None, "")
@@ -67,7 +67,8 @@ def _input_names(value: object) -> tuple[str, ...]:
 
 def split_controls(request: Request, context: RequestContext) -> tuple[Controls, dict[str, Any]]:
     """Return the controls and the parameters that are left, and give the context its deadline."""
-    controls, rest = _NO_CONTROLS, {}
+    controls = _NO_CONTROLS
+    rest = {}
     for name, value in request.parameters.items():
         if value is None or name in _IGNORED or name.startswith("triton_"):
             continue
@@ -105,8 +106,12 @@ def resident_arguments(request: Request, parameters: Mapping[str, Any], tensor_n
     for name in parameters:
         if name in request.inputs:
             raise InvalidArgumentError(f"{show(name)} is given both as an input and as a parameter")
-    given = ((name, resident_name(parameters[name])) for name in tensor_names if name in parameters)
-    return {name: resident for name, resident in given if resident is not None}
+    residents = {}
+    for name in tensor_names:
+        resident = resident_name(parameters.get(name))
+        if resident is not None:
+            residents[name] = resident
+    return residents
 
 
 def opens_a_device(backend: object) -> bool:
@@ -123,7 +128,9 @@ def argument_cost(request: Request, target: Hashable = None) -> Cost:
         nbytes += len(request.raw)
     is_untyped = _UNTYPED in request.parameters
     if is_untyped or request.idempotency_key is not None:
-        tensors = [*request.inputs.values(), *([] if request.unnamed is None else [request.unnamed])]
+        tensors = list(request.inputs.values())
+        if request.unnamed is not None:
+            tensors.append(request.unnamed)
         nbytes += _CONVERSION_PASSES * sum(tensor.nbytes for tensor in tensors)
         if is_untyped:
             signature = hash((target, *[(tensor.dtype, tensor.shape) for tensor in tensors]))

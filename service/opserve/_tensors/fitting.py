@@ -37,7 +37,7 @@ def fitted(name: str, given: Any, dtype: DType) -> Array:
         return given
     if given.dtype == BYTES or (given.dtype.kind == "c" and dtype.kind != "c"):
         raise InvalidArgumentError(f"{name} is {NAMES[given.dtype]}, which does not fit {NAMES[dtype]}")
-    if given.dtype in INEXACT and dtype not in INEXACT:  # `cast` would refuse what is out of range, by another name.
+    if given.dtype in INEXACT and dtype not in INEXACT:  # `cast` would report a value out of range under its own name.
         charge_memory(given.size * dtype.itemsize)
         with np.errstate(all="ignore"):
             converted: Array = given.astype(dtype)
@@ -46,7 +46,8 @@ def fitted(name: str, given: Any, dtype: DType) -> Array:
     if given.dtype in INEXACT and dtype in INEXACT:
         charge_memory(3 * given.size)
         fits = ~np.isinf(converted)
-        fits = fits if fits.all() else fits | np.isinf(given)
+        if not fits.all():  # An infinity is an overflow, unless the caller sent it.
+            fits = fits | np.isinf(given)
     else:
         fits = call("equal", x=converted, y=given)
     if not fits.all():

@@ -42,33 +42,35 @@ class _OpCall:
                 "an op needs its tensors' datatypes and shapes; send a .npy file, or a JSON header"
             )
         op = variant.op
-        request.inputs, request.parameters = (
-            with_declared_names(op, request.inputs),
-            with_declared_names(op, request.parameters),
-        )
+        request.inputs = with_declared_names(op, request.inputs)
+        request.parameters = with_declared_names(op, request.parameters)
         controls, parameters = split_controls(request, context)
         request.assign_unnamed(op.tensor_names)
         for name in op.tensor_names:
-            if type(value := parameters.get(name)) in (list, dict):
+            value = parameters.get(name)
+            if type(value) in (list, dict):
                 raise InvalidArgumentError(
                     f'{name} must be a tensor under inputs, "@name" or a number, not {show(value)}'
                 )
         self._store = store
         self._variant = variant
         self._context = context
-        self._arguments, self._wanted = parameters | request.inputs, request.chosen_outputs(op.outputs)
-        self._backends = controls.backend, backend
+        self._arguments = parameters | request.inputs
+        self._wanted = request.chosen_outputs(op.outputs)
+        self._named_backend = controls.backend
+        self._default_backend = backend
         self.references = resident_arguments(request, parameters, op.tensor_names)
         self.mutated = self.references.get(variant.mutates or "")
         target = written_name(variant, controls.out, self.mutated)
-        updates_rows_only = op.row_update is not None and [*self.references.values()].count(self.mutated or "") == 1
+        uses_of_mutated = list(self.references.values()).count(self.mutated or "")
+        updates_rows_only = op.row_update is not None and uses_of_mutated == 1
         self.write = write_intent(
             target, controls, request, context, variant.name, parameters, updates_rows_only=updates_rows_only
         )
         self.reply = Reply(OP_MODEL_PREFIX + variant.name, "1", {}, {})
 
     def backends(self, transaction: Transaction | None) -> BackendChoice:
-        backends = BackendChoice(*self._backends, transaction)
+        backends = BackendChoice(self._named_backend, self._default_backend, transaction)
         return backends if self.mutated is None else backends.for_update_in_place(self._variant.op)
 
     def bind(self, read: Callable[[str], Array] | None = None) -> BoundOp:
@@ -113,7 +115,8 @@ async def run_op(
 ) -> Reply:
     call = await context.run(partial(_OpCall, store, backend, variant, request, context), argument_cost(request))
     if not (call.references or call.write):
-        return await call.run_read(await context.run(call.bind), None)
+        bound = await context.run(call.bind)
+        return await call.run_read(bound, None)
     async with store.transaction(context, call.references.values(), call.write, call.is_small) as transaction:
         if transaction.earlier_reply:
             return parse_reply(transaction.earlier_reply)

@@ -26,7 +26,7 @@ from opserve_kernels._api import (
     suggest,
 )
 
-_ADOPTED_SHARE = 0.99  # A tensor that is this much of its body keeps the body's memory, rather than a copy.
+_ADOPTED_SHARE = 0.99  # A tensor that fills this share of the request's body is stored in place, without a copy.
 
 
 def describe_tensor(name: str, resident: Resident) -> dict[str, Any]:
@@ -41,13 +41,16 @@ def describe_tensor(name: str, resident: Resident) -> dict[str, Any]:
 
 def _controls(request: Request, context: RequestContext) -> Controls:
     controls, rest = split_controls(request, context)
-    for name in [*rest, *(["out"] if controls.out else [])]:
+    if rest or controls.out:
+        name = next(iter(rest), "out")
         raise InvalidArgumentError(f"this route has no argument {show(name)}{suggest(name, ['if_version'])}")
     return controls
 
 
 def _only_tensor(request: Request) -> Array:
-    tensors = [*request.inputs.values(), *([] if request.unnamed is None else [request.unnamed])]
+    tensors = list(request.inputs.values())
+    if request.unnamed is not None:
+        tensors.append(request.unnamed)
     if len(tensors) != 1:
         raise InvalidArgumentError(f"the body must hold one tensor with its datatype and shape, not {len(tensors)}")
     if tensors[0].dtype == BYTES:
@@ -107,7 +110,6 @@ async def delete_whole(store: Store, name: str, is_table: bool, request: Request
 
 async def copy_tensor(store: Store, name: str, context: RequestContext) -> Reply:
     """Begin a download that needs the whole tensor at once, so that writers need not wait while it is encoded."""
-
     async with store.transaction(context, [name]) as transaction:
         tensor = await context.run(partial(transaction.read, name))
         context.account.charge(tensor.nbytes)
@@ -118,7 +120,7 @@ async def copy_tensor(store: Store, name: str, context: RequestContext) -> Reply
 def download_from(
     store: Store, reply: Reply, reader: SnapshotReader | TableReader, context: RequestContext
 ) -> Download:
-    """Return a download of the reply's tensors. It does not hold them, so one that is replaced is free to go."""
+    """Return a download of the reply's tensors. It keeps no reference to them, so a replaced one can be freed."""
     specs = {name: TensorSpec(tensor.dtype, tensor.shape) for name, tensor in reply.outputs.items()}
     nbytes = sum(spec.nbytes for spec in specs.values())
     # However full the store is, its tensors can be fetched.

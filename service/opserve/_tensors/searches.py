@@ -17,8 +17,8 @@ from opserve_kernels._api import (
 from opserve_kernels._api.tables import as_search, pass_bytes, run_searches
 
 NEAREST = OPS["nearest"]
-_MIN_SHARED_BYTES = 1 << 21  # A pass over fewer takes less time than a turn in a queue.
-_MAX_QUERIES_OF_ONE = 32  # A search with more is bound by arithmetic, and would only hold the others up.
+_MIN_SHARED_BYTES = 1 << 21  # A pass over fewer bytes takes less time than queueing would.
+_MAX_QUERIES_OF_ONE = 32  # A search with more queries is compute-bound, and would only hold the others up.
 _MAX_QUERIES = 128
 
 
@@ -34,15 +34,19 @@ class _SearchJob(Job[dict[str, Array]]):
 
 
 class _SearchQueue(Queue[_SearchJob]):
-    """No search waits for company. Those that arrive during one pass make up the next."""
+    """No search waits for others to arrive. Those that arrive during one pass are batched into the next."""
 
     def __init__(self, backend: Backend, cores: int) -> None:
         super().__init__(max_running=1, threads=0 if backend.device else cores)
         self._backend = backend
 
     def take(self) -> Sequence[_SearchJob]:
-        taken, queries = [], 0
-        while self.waiting and (queries := queries + self.waiting[0].query_count) <= _MAX_QUERIES:
+        taken = []
+        queries = 0
+        while self.waiting:
+            queries += self.waiting[0].query_count
+            if queries > _MAX_QUERIES:
+                break
             taken.append(self.waiting.popleft())
         return taken
 

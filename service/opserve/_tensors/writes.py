@@ -62,7 +62,7 @@ def write_intent(
     updates_rows_only: bool = False,
     is_table: bool = False,
 ) -> WriteIntent | None:
-    """Describe the write to `name`, if there is one. With its inputs, `meaning` tells the request from others."""
+    """Describe the write to `name`, if there is one. `meaning` and the inputs make up the request's fingerprint."""
     if name is None:
         if controls.if_version is not None:
             raise InvalidArgumentError(
@@ -95,7 +95,7 @@ def versions_read(transaction: Transaction) -> dict[str, Any]:
 
 
 def written(transaction: Transaction, tensor: TensorOrSpec) -> dict[str, Any]:
-    """Return the response parameters of a write. The datatype and shape spare a handle a second request."""
+    """Return the response parameters of a write. With the datatype and shape, the SDK needs no second request."""
     return {
         "version": transaction.next_version,
         "datatype": NAMES[tensor.dtype],
@@ -122,12 +122,12 @@ async def write_result(
         }
         return serialise_reply(reply, transaction)
 
-    if (result := bound.plan.out).dtype == BYTES:
+    result = bound.plan.out
+    if result.dtype == BYTES:
         raise InvalidArgumentError("a resident tensor cannot be written as BYTES")
     if in_place and bound.op.row_update:
-        update = RowWrite(
-            await context.run(bound.on_host, WAITS if any(map(device_of, bound.tensors.values())) else FREE)
-        )
+        has_device_tensors = any(map(device_of, bound.tensors.values()))
+        update = RowWrite(await context.run(bound.on_host, WAITS if has_device_tensors else FREE))
         if transaction.can_update_rows(update):
             backends.note_use(NATIVE)
             await transaction.update_rows(update, completed)
@@ -162,5 +162,6 @@ def pack_reply(reply: Reply) -> bytes:
 
 
 def parse_reply(stored: bytes) -> Reply:
-    members, outputs = read_message(memoryview(stored)[4:], int.from_bytes(stored[:4], "little"), "outputs")
+    header_length = int.from_bytes(stored[:4], "little")
+    members, outputs = read_message(memoryview(stored)[4:], header_length, "outputs")
     return Reply(members["model_name"], members["model_version"], outputs, members["parameters"])
