@@ -1,14 +1,23 @@
 """Decides which files in the models folder are which model or table.
 
-A file with a standard name always wins over one whose role is only inferred, such as a folder's lone ONNX file.
+Each entry of the folder claims its own name with the first of these that it has. If entries share a name, the best
+rank wins, and a tie is reported as a conflict:
+
+1. A standard file: NAME.onnx, NAME.pipeline.json, or in a folder the `file` of its settings, or else model.onnx or
+   pipeline.json.
+2. Another model file: NAME.ort, or a folder's only model file, or the one there that is called `model` or NAME.
+3. A config.pbtxt that defines an ensemble.
+
+A folder's files lie directly in it, as version 1, or in numbered folders. With --model-name, the models folder itself
+and all its entries compete for that one name; see `_choose_lone_model`.
 """
 
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Mapping
+from enum import IntEnum
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from opserve._models.configuration import Configuration
 from opserve._repository.settings_files import IN_FOLDER, SUFFIX, TRITON, read_configuration
@@ -20,10 +29,7 @@ LABELS = ".labels.txt"
 _TOKENIZER = "tokenizer.json"
 _STANDARD_SUFFIXES = (".onnx", ".pipeline.json")
 _MODEL_SUFFIXES = (*_STANDARD_SUFFIXES, ".ort")
-_LITTER = ("lost+found", "__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information")
-
-# The files that claim one name, each with its version. Two with the same version are a conflict.
-Claim: TypeAlias = list[tuple[int, Path]]
+_IGNORED = ("lost+found", "__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information")
 
 
 class Source(NamedTuple):
@@ -31,14 +37,26 @@ class Source(NamedTuple):
 
     files: dict[int, Path]
     problem: str | None = None
-    claimants: tuple[Path, ...] = ()
+    claimants: tuple[Path, ...] = ()  # Every path that belongs to the name, whether it is served or not.
     configuration: Configuration = Configuration()
     is_tokenizer: bool = False
 
 
-def is_litter(name: str) -> bool:
-    """Hidden entries count as litter too, since Kubernetes volumes keep their copies in them."""
-    return name.startswith(".") or name.lower() in _LITTER
+class _Rank(IntEnum):
+    STANDARD = 1
+    OTHER = 2
+    ENSEMBLE = 3
+
+
+class _Claim(NamedTuple):
+    """The files that one entry offers for its name, each with its version."""
+
+    rank: _Rank
+    files: list[tuple[int, Path]]
+
+    @property
+    def is_pipeline(self) -> bool:
+        return any(is_pipeline(file) for _, file in self.files)
 
 
 def is_folder(path: Path) -> bool:
@@ -46,15 +64,21 @@ def is_folder(path: Path) -> bool:
 
 
 def entries(folder: Path) -> list[Path]:
-    """List a folder without its litter. What cannot be read is empty here, and reported by `skipped`."""
+    """List a folder without system files and hidden entries, in which Kubernetes volumes keep their copies.
+
+    A folder that cannot be read counts as empty here, and `skipped` reports it.
+    """
     try:
-        return sorted(entry for entry in folder.iterdir() if not is_litter(entry.name))
+        listed = sorted(folder.iterdir())
     except OSError:
         return []
+    return [entry for entry in listed if not entry.name.startswith(".") and entry.name.lower() not in _IGNORED]
 
 
 def top_entries(root: Path) -> list[Path]:
-    return entries(root) if is_folder(root) else [root] * root.exists()
+    if is_folder(root):
+        return entries(root)
+    return [root] if root.exists() else []
 
 
 def _has_suffix(path: Path, *suffixes: str) -> bool:
@@ -77,147 +101,155 @@ def name_of(entry: Path) -> str:
     return entry.name[: len(entry.name) - len(suffix)]
 
 
-def _standard_files(folder: Path) -> Iterator[Path]:
-    for entry in entries(folder):
-        if entry.name.lower() in ("model.onnx", "pipeline.json"):
-            yield from _model_at(entry)
-
-
-def _model_at(path: Path) -> Iterator[Path]:
-    """Yield a model's file. Triton allows a folder in its place, with the model and its weights inside."""
-    yield from _standard_files(path) if is_folder(path) else [path] * os.path.lexists(path)
-
-
-def _likely_files(folder: Path, name: str) -> list[Path]:
-    """Return the file that a folder leaves no doubt about, or else all that could be meant."""
-    files = [each for each in entries(folder) if _has_suffix(each, *_MODEL_SUFFIXES) and not is_folder(each)]
-    files = [each for each in files if name_of(each).lower() in ("model", name.lower())] or files
-    return [each for each in files if not (_has_suffix(each, ".ort") and each.with_suffix(".onnx") in files)]
-
-
-def _versions(folder: Path, files_in: Callable[[Path], Iterator[Path] | list[Path]]) -> Claim:
-    numbered = [(int(entry.name), entry) for entry in entries(folder) if VERSION.fullmatch(entry.name)]
-    return [(version, file) for version, place in [(1, folder), *numbered] for file in files_in(place)]
-
-
-def _named(folder: Path, *names: str) -> list[Path]:
-    wanted = {name.lower() for name in names}
-    return [entry for entry in entries(folder) if entry.name.lower() in wanted]
+def _named(folder: Path, *lowercase_names: str) -> list[Path]:
+    return [entry for entry in entries(folder) if entry.name.lower() in lowercase_names]
 
 
 def _settings_files(entry: Path) -> list[Path]:
+    files = _named(entry, IN_FOLDER, TRITON)
     beside = entry.with_name(name_of(entry) + SUFFIX) if entry.name else entry
-    return [*_named(entry, IN_FOLDER, TRITON), *[beside] * os.path.isfile(beside)]  # noqa: PTH113
+    if os.path.isfile(beside):  # noqa: PTH113
+        files.append(beside)
+    return files
 
 
-def _folder_configuration(entry: Path) -> Configuration:
-    with suppress(ValueError):  # `_source` reports it.
-        return read_configuration(_settings_files(entry), entry)
-    return Configuration()
+def _model_at(path: Path) -> list[Path]:
+    """Return a model's file, if it exists. Triton allows a folder in its place, with the model and its weights."""
+    if is_folder(path):
+        return _standard_files(path)
+    return [path] if os.path.lexists(path) else []
 
 
-def _standard_claim(entry: Path) -> Claim:
+def _standard_files(folder: Path) -> list[Path]:
+    return [file for entry in _named(folder, "model.onnx", "pipeline.json") for file in _model_at(entry)]
+
+
+def _other_files(folder: Path, name: str) -> list[Path]:
+    """Return the files that could be a folder's model. An .onnx file wins over its own .ort."""
+    for place in (folder, folder / "onnx"):  # Hugging Face keeps a repository's exports in the folder "onnx".
+        files = [each for each in entries(place) if _has_suffix(each, *_MODEL_SUFFIXES) and not is_folder(each)]
+        files = [each for each in files if name_of(each).lower() in ("model", name.lower())] or files
+        if files:
+            return [each for each in files if not (_has_suffix(each, ".ort") and each.with_suffix(".onnx") in files)]
+    return []
+
+
+def _claim(entry: Path) -> _Claim | None:
+    """Return the best claim that an entry has, by the ranks in this module's docstring."""
     if not is_folder(entry):
-        return [(1, entry)] if _has_suffix(entry, *_STANDARD_SUFFIXES) else []
-    file = _folder_configuration(entry).settings.file
-    return (_versions(entry, lambda at: _model_at(at / file)) if file else []) or _versions(entry, _standard_files)
+        if _has_suffix(entry, *_STANDARD_SUFFIXES):
+            return _Claim(_Rank.STANDARD, [(1, entry)])
+        return _Claim(_Rank.OTHER, [(1, entry)]) if _has_suffix(entry, ".ort") else None
+    try:
+        configuration = read_configuration(_settings_files(entry), entry)
+    except ValueError:  # `_source` reports it.
+        configuration = Configuration()
+    chosen_file = configuration.settings.file
+    searches: list[tuple[_Rank, Callable[[Path], list[Path]]]] = [
+        (_Rank.STANDARD, lambda place: _model_at(place / chosen_file) if chosen_file else []),
+        (_Rank.STANDARD, _standard_files),
+        (_Rank.OTHER, lambda place: _other_files(place, entry.name)),
+    ]
+    numbered = [(int(each.name), each) for each in entries(entry) if VERSION.fullmatch(each.name)]
+    for rank, search in searches:
+        files = [(version, file) for version, place in [(1, entry), *numbered] for file in search(place)]
+        if files:
+            return _Claim(rank, files)
+    if configuration.is_ensemble:  # Its version folders are empty, and may be missing.
+        versions = [version for version, _ in numbered] or [1]
+        return _Claim(_Rank.ENSEMBLE, [(version, _named(entry, TRITON)[0]) for version in versions])
+    return None
 
 
-def _ensemble_claim(entry: Path) -> Claim:
-    """Claim an ensemble's versions, whose folders are empty."""
-    if not _folder_configuration(entry).is_ensemble:
-        return []
-    versions = [int(each.name) for each in entries(entry) if VERSION.fullmatch(each.name)]
-    return [(version, _named(entry, TRITON)[0]) for version in versions or [1]]
+def _best(claims: list[_Claim]) -> list[_Claim]:
+    best_rank = min((claim.rank for claim in claims), default=None)
+    return [claim for claim in claims if claim.rank == best_rank]
 
 
-def _inferred_claim(entry: Path) -> Claim:
-    if is_folder(entry):  # Hugging Face keeps a repository's exports in the folder "onnx".
-        return _versions(entry, lambda at: _likely_files(at, entry.name) or _likely_files(at / "onnx", entry.name))
-    return [(1, entry)] if _has_suffix(entry, ".ort") else []
-
-
-def _claims_by_name(found: list[Path], claim_of: Callable[[Path], Claim]) -> dict[str, list[Claim]]:
-    claims: dict[str, list[Claim]] = {}
+def _winners(found: Iterable[Path]) -> dict[str, list[_Claim]]:
+    """Return the best claims to each name. More than one is a conflict."""
+    claims: dict[str, list[_Claim]] = {}
     for entry in found:
-        if claim := claim_of(entry):
+        claim = _claim(entry)
+        if claim:
             claims.setdefault(name_of(entry), []).append(claim)
-    return claims
+    return {name: _best(rivals) for name, rivals in claims.items()}
 
 
-def _claims(found: list[Path]) -> dict[str, list[Claim]]:
-    return _claims_by_name(found, _inferred_claim) | _claims_by_name(found, _standard_claim)
+def _choose_lone_model(name: str, own: _Claim | None, by_name: Mapping[str, list[_Claim]]) -> list[_Claim]:
+    """Choose the model for --model-name among the entries' claims, and the models folder's `own`.
+
+    The best rank wins, and the folder itself wins a tie. A pipeline of that name goes before any model, since it is
+    there to call them. An ensemble of that name goes only before several models.
+    """
+    namesakes = by_name.get(name, [])
+    claims = [claim for each in by_name.values() for claim in each]
+    best = _best([claim for claim in (own, *claims) if claim and claim.rank != _Rank.ENSEMBLE])
+    if own and own in best:
+        best = [own]
+        if own.is_pipeline:
+            return best
+    for claim in namesakes:
+        if (claim.rank == _Rank.STANDARD and claim.is_pipeline) or (claim.rank == _Rank.ENSEMBLE and len(best) > 1):
+            return namesakes
+    return best
 
 
-def _claims_with_ensembles(found: list[Path]) -> dict[str, list[Claim]]:
-    claims = _claims(found)
-    return _claims_by_name([entry for entry in found if name_of(entry) not in claims], _ensemble_claim) | claims
-
-
-def _holds_pipeline(claims: list[Claim]) -> bool:
-    return any(is_pipeline(file) for claim in claims for _, file in claim)
-
-
-def _claims_for_one_name(root: Path, name: str) -> dict[str, list[Claim]]:
+def _winners_with_given_name(root: Path, name: str) -> dict[str, list[_Claim]]:
     """Give `name` to the one model under `root`. If that is a pipeline, the models beside it are served too."""
-    own, found = _standard_claim(root), top_entries(root)
-    standard = _claims_by_name(found, _standard_claim)
-    if _holds_pipeline(standard.get(name, [])) and not _holds_pipeline([own]):
-        chosen = standard[name]
-    elif len(standard) > 1 and not own and (ensemble := _ensemble_claim(root / name)):
-        chosen = [ensemble]
-    elif own or standard:
-        chosen = [own] if own else [claim for claims in standard.values() for claim in claims]
-    else:
-        inferred = _inferred_claim(root)
-        chosen = [inferred] if inferred else [claim for claims in _claims(found).values() for claim in claims]
-    if not _holds_pipeline(chosen):
-        return {name: chosen} if chosen else {}
-    taken = {path for claim in chosen for _, file in claim for path in (file, *file.parents)}
-    if own and own not in chosen:  # The folder's own model, in any of its layouts, is called "model".
-        taken |= {path for _, file in own for path in (file, *file.parents)}
-    others = _claims_with_ensembles([entry for entry in found if entry not in taken])
-    return others | ({"model": [own]} if own and own not in chosen else {}) | {name: chosen}
+    own = _claim(root)
+    chosen = _choose_lone_model(name, own, _winners(top_entries(root)))
+    winners = {name: chosen} if chosen else {}
+    if not any(claim.is_pipeline for claim in chosen):
+        return winners
+    files = [file for claim in chosen for _, file in claim.files]
+    if own and own.rank == _Rank.STANDARD and own not in chosen:  # The pipeline can call this one as "model".
+        winners = {"model": [own]} | winners
+        files += [file for _, file in own.files]
+    taken = {path for file in files for path in (file, *file.parents)}
+    return _winners(entry for entry in top_entries(root) if entry not in taken) | winners
 
 
 def _configuration_of(name: str, file: Path, base: Path, is_whole_folder: bool) -> tuple[Configuration, set[Path]]:
     """Return a model's configuration, and the files that it came from."""
     entry = base / file.relative_to(base).parts[0]
+    found = {*_settings_files(entry), *_settings_files(base / name)}
     in_base = is_whole_folder and not _named(entry, IN_FOLDER, TRITON)
-    found = {
-        *_settings_files(entry),
-        *_settings_files(base / name),
-        *(_named(base, IN_FOLDER, TRITON) if in_base else ()),
-    }
-    return read_configuration(found, base if in_base or not is_folder(entry) else entry), found
+    if in_base:
+        found.update(_named(base, IN_FOLDER, TRITON))
+    folder = base if in_base or not is_folder(entry) else entry
+    return read_configuration(found, folder), found
 
 
 def _mismatch(configuration: Configuration, files: Mapping[int, Path]) -> str | None:
     """Return why a model's files are not those that its settings ask for, if they are not."""
-    settings, first = configuration.settings, next(iter(files.values()))
+    settings = configuration.settings
+    first = next(iter(files.values()))
     if settings.file and f"/{settings.file}/" not in f"{first.as_posix()}/":
         return f"its settings name the file {settings.file!r}, but its folder has only {first.name}"
     if configuration.is_ensemble and first.name.lower() != TRITON:
         return f"its {TRITON} defines an ensemble, but its folder also has {first.name}; remove one"
-    if missing := sorted({*settings.served_versions([*files])} - {*files}):
+    missing = sorted(set(settings.served_versions(list(files))) - set(files))
+    if missing:
         return f"the versions to serve include {missing}, but the model has only {sorted(files)}"
     return None
 
 
-def _source(name: str, claims: list[Claim], base: Path, is_whole_folder: bool) -> Source:
-    pairs = [pair for claim in claims for pair in claim]
-    claimants, files = tuple(file for _, file in pairs), dict(pairs)
+def _source(name: str, claims: list[_Claim], base: Path, is_whole_folder: bool) -> Source:
+    pairs = [pair for claim in claims for pair in claim.files]
+    claimants = tuple(file for _, file in pairs)
+    files = dict(pairs)
     if len(claims) > 1 or len(files) < len(pairs):
         listed = " and ".join(str(file.relative_to(base)) for file in claimants)
-        return Source(
-            {}, f"{listed} claim the same name or version; move one, or name a folder's model model.onnx", claimants
-        )
+        conflict = f"{listed} claim the same name or version; move one, or name a folder's model model.onnx"
+        return Source({}, conflict, claimants)
     try:
         configuration, found = _configuration_of(name, claimants[0], base, is_whole_folder)
     except ValueError as error:
         return Source({}, str(error), (*claimants, *_settings_files(base / name)))
     problem = model_name_problem(name) or _mismatch(configuration, files)
-    served = {} if problem else {each: files[each] for each in configuration.settings.served_versions([*files])}
+    versions = [] if problem else configuration.settings.served_versions(list(files))
+    served = {version: files[version] for version in versions}
     empty_folders = [file.parent / str(version) for version, file in pairs if file.name.lower() == TRITON]
     return Source(served, problem, (*claimants, *found, *empty_folders), configuration)
 
@@ -226,26 +258,27 @@ def _tokenizers(root: Path, only_name: str | None) -> dict[str, Source]:
     claims: dict[str, list[Path]] = {}
     for entry in top_entries(root):
         if is_folder(entry):
-            named = [(entry.name, file) for file in _named(entry, _TOKENIZER)]
-        elif entry.name.lower() == _TOKENIZER:
-            named = [(only_name, entry)] if only_name else []
-        else:
-            named = [(entry.name[: -len(_TOKENIZER) - 1], entry)] * is_tokenizer(entry)
-        for name, file in named:
-            claims.setdefault(f"{name}.tokenizer", []).append(file)
+            for file in _named(entry, _TOKENIZER):
+                claims.setdefault(f"{entry.name}.tokenizer", []).append(file)
+        elif _has_suffix(entry, f".{_TOKENIZER}"):
+            name = entry.name[: -len(_TOKENIZER) - 1]
+            claims.setdefault(f"{name}.tokenizer", []).append(entry)
+        elif is_tokenizer(entry) and only_name:
+            claims.setdefault(f"{only_name}.tokenizer", []).append(entry)
     sources = {}
     for name, files in claims.items():
-        twins = " and ".join(str(file.relative_to(root)) for file in files) + " claim the same name; move one"
-        problem = twins if files[1:] else model_name_problem(name)
+        problem = model_name_problem(name)
+        if len(files) > 1:
+            problem = " and ".join(str(file.relative_to(root)) for file in files) + " claim the same name; move one"
         sources[name] = Source({} if problem else {1: files[0]}, problem, tuple(files), is_tokenizer=True)
     return sources
 
 
 def find_models(root: Path, only_name: str | None) -> dict[str, Source]:
     """Find the models under `root`, which is a folder or one file. `only_name` is the value of --model-name."""
-    claims = _claims_with_ensembles(top_entries(root)) if only_name is None else _claims_for_one_name(root, only_name)
+    winners = _winners(top_entries(root)) if only_name is None else _winners_with_given_name(root, only_name)
     base = root if is_folder(root) else root.parent
-    models = {name: _source(name, claimed, base, name == only_name) for name, claimed in claims.items()}
+    models = {name: _source(name, claims, base, name == only_name) for name, claims in winners.items()}
     return _tokenizers(root, only_name) | models
 
 
