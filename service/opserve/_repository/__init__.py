@@ -1,1 +1,1 @@
-"""The models folder: which files are models and tables, and loading them."""
+"""The models folder: finding, configuring, loading and polling its models and table files, and importing new ones."""

@@ -58,17 +58,17 @@ class Poller:
         self._handled = dict(at_start.stamps)
 
     def note_handled(self, name: str, stamp: str | None) -> None:
-        """Note that a caller has loaded or unloaded a name. That then stands until the name's files change."""
+        """Record that a caller has loaded or unloaded a name, so that polling leaves it until its files change."""
         if stamp is None:
             self._handled.pop(name, None)
         else:
             self._handled[name] = stamp
 
     def poll(self) -> list[tuple[str, bool]]:
-        """Return the names whose files have changed and then kept still, each with whether it is there to load."""
+        """Return the names whose files changed and then stayed the same for one poll, each with whether it exists."""
         repository = self._repository
         assert repository.root is not None
-        if not os.access(repository.root, os.R_OK):  # A volume that is away for a while must not unload everything.
+        if not os.access(repository.root, os.R_OK):  # A volume that is briefly unavailable must not unload everything.
             return []
         before = self._seen
         seen, pipelines = survey(repository.root, repository.scan())

@@ -38,11 +38,16 @@ class _Entry(NamedTuple):
 
     @property
     def idle_reason(self) -> str:
-        usual = "unloaded" if self.is_unloaded else "not loaded"
-        return self.problem or next(reversed(list(self.failures.values())), usual)
+        if self.problem:
+            return self.problem
+        if self.failures:
+            return list(self.failures.values())[-1]
+        return "unloaded" if self.is_unloaded else "not loaded"
 
 
 class Scan(NamedTuple):
+    """What the folder holds: its models by name, the name of each table file, and advice on what is not served."""
+
     models: Mapping[str, Source] = {}
     tables: Mapping[Path, str] = {}
     skipped: Mapping[str, str] = {}
@@ -62,12 +67,14 @@ def _open(path: Path, device: Device | None, configuration: Configuration) -> Mo
 
 
 def _load_versions(name: str, source: Source, device: Device | None) -> _Entry:
-    models, failures = {}, {}
+    models = {}
+    failures = {}
     if source.problem:
         _log.warning("model %r is not served: %r", name, source.problem)
     for version, path in sorted(source.files.items()):
         try:
-            started, models[version] = time.monotonic(), _open(path, device, source.configuration)
+            started = time.monotonic()
+            models[version] = _open(path, device, source.configuration)
             _log.info("loaded version %d of model %r in %.2f s", version, name, time.monotonic() - started)
         except Exception as error:
             failures[version] = f"{path.name}: {pointer_hint(path) or error}"
@@ -94,7 +101,8 @@ def _find(entries: Mapping[str, _Entry], name: str, version: str | None) -> tupl
 
 def _pipeline_fault(entries: Mapping[str, _Entry], name: str, version: int) -> str | None:
     """Return why a loaded version could answer no request, if it is a pipeline that does not fit its models."""
-    if isinstance(model := entries[name].models.get(version), SavedPipeline):
+    model = entries[name].models.get(version)
+    if isinstance(model, SavedPipeline):
         try:
             check_runnable(name, version, model, partial(_find, entries))
         except OpError as error:
@@ -109,16 +117,21 @@ def _row(name: str, version: int | None, is_ready: bool, reason: str) -> dict[st
 
 class Repository:
     def __init__(self, settings: Settings, store: Store) -> None:
-        self._settings, self._store = settings, store
+        self._settings = settings
+        self._store = store
         self.root = settings.models.absolute() if settings.models else None
         self._loading = threading.Lock()
         self._skipped: dict[str, str] = {}
         self._faults: dict[tuple[str, int], str] = {}
-        self.is_ready, self.programs = False, Programs(self.find)
+        self.is_ready = False
+        self.programs = Programs(self.find)
         found = self.scan()
-        if (name := settings.model_name) is not None:
-            absent = "; ".join(["there is no model", *found.skipped.values()])
-            if problem := found.models[name].problem if name in found.models else absent:
+        name = settings.model_name
+        if name is not None:
+            problem: str | None = "; ".join(["there is no model", *found.skipped.values()])
+            if name in found.models:
+                problem = found.models[name].problem
+            if problem:
                 raise StartupError(f"--model-name needs --models to hold one model, under a valid name: {problem}")
         self._entries: dict[str, _Entry] = {}
         self.at_start = found
@@ -149,10 +162,16 @@ class Repository:
 
     def _review(self, found: Scan) -> list[str]:
         """Check the pipelines and the readiness after a change. Return a warning for each pipeline that it broke."""
-        entries, outdated, self.programs = self._entries, self.programs, Programs(self.find)
+        entries = self._entries
+        outdated = self.programs
+        self.programs = Programs(self.find)
         outdated.clear()
         loaded = [(name, version) for name, entry in entries.items() for version in entry.models]
-        faults = {each: fault for each in loaded if (fault := _pipeline_fault(entries, *each))}
+        faults = {}
+        for name, version in loaded:
+            fault = _pipeline_fault(entries, name, version)
+            if fault:
+                faults[name, version] = fault
         warnings = [
             f"version {version} of pipeline {name!r} cannot run: {fault}"
             for (name, version), fault in sorted(faults.items() - self._faults.items())
@@ -160,20 +179,30 @@ class Repository:
         for warning in warnings:
             _log.warning("%r", warning)
         self._faults = faults
-        # Readiness never falls, since a bad file in a shared folder would otherwise take every replica down.
-        wanted = [entry for name, entry in entries.items() if name in found.models or entry.models]
-        all_loaded = not (faults or any(entry.failures or entry.problem for entry in wanted))
-        # A tokenizer that lies beside a broken model is of no use alone.
-        tokenizers = {name for name, source in found.models.items() if source.is_tokenizer}
-        working = {name for name, version in loaded if (name, version) not in faults}
-        serves = bool(working - tokenizers or (working and tokenizers == found.models.keys())) or not wanted
-        self.is_ready |= serves and (all_loaded or not self._settings.strict_readiness)
+        # A ready server stays ready, since a bad file in a shared folder would otherwise take every replica down.
+        if self._can_serve(found, {name for name, version in loaded if (name, version) not in faults}):
+            self.is_ready = True
         return warnings
+
+    def _can_serve(self, found: Scan, working: set[str]) -> bool:
+        """Return whether enough has loaded for the server to be ready. `working` names the models that can run."""
+        wanted = [entry for name, entry in self._entries.items() if name in found.models or entry.models]
+        if not wanted:
+            return True
+        has_errors = bool(self._faults) or any(entry.failures or entry.problem for entry in wanted)
+        if has_errors and self._settings.strict_readiness:
+            return False
+        tokenizers = {name for name, source in found.models.items() if source.is_tokenizer}
+        if tokenizers == found.models.keys():
+            return bool(working)
+        return bool(working - tokenizers)  # A tokenizer that lies beside a broken model is of no use alone.
 
     def find(self, name: str, version: str | None) -> tuple[int, Model]:
         """Return a loaded version of a model, by default the highest."""
-        if name not in self._entries and (advice := self._skipped.get(name)):
-            raise NotFoundError(f"there is no model {show(name)}: {advice}")
+        if name not in self._entries:
+            advice = self._skipped.get(name)
+            if advice:
+                raise NotFoundError(f"there is no model {show(name)}: {advice}")
         return _find(self._entries, name, version)
 
     def fault(self, name: str, version: int) -> str | None:
@@ -215,18 +244,24 @@ class Repository:
             if name in found.models:
                 self._load_model(name, found.models[name])
             warnings = self._review(found)
-            if tables and (problem := self._tables.load(name, tables)):
-                raise InvalidArgumentError(f"table {show(name)} did not load: {problem}")
+            if tables:
+                problem = self._tables.load(name, tables)
+                if problem:
+                    raise InvalidArgumentError(f"table {show(name)} did not load: {problem}")
             return warnings
 
     def _load_model(self, name: str, source: Source) -> None:
-        old, new = self._entries.get(name, _Entry()), self._load(name, source)
+        old = self._entries.get(name, _Entry())
+        new = self._load(name, source)
         highest = max(source.files, default=0)
-        if fault := _pipeline_fault({**self._entries, name: new}, name, highest):
+        fault = _pipeline_fault({**self._entries, name: new}, name, highest)
+        if fault:
             _log.warning("version %d of pipeline %r did not load: %r", highest, name, fault)
-            # The fault may lie in another model, so it is no lasting mark on a version that is served.
-            new = new if highest in old.models else new._replace(failures={**new.failures, highest: fault})
-        if problem := source.problem or fault or new.failures.get(highest):
+            # The fault may lie in another model, so a version that is already served is not marked as failed.
+            if highest not in old.models:
+                new = new._replace(failures={**new.failures, highest: fault})
+        problem = source.problem or fault or new.failures.get(highest)
+        if problem:
             self._entries[name] = new._replace(models=old.models)
             raise InvalidArgumentError(f"model {show(name)} did not load: {problem}")
         kept = {version: model for version, model in old.models.items() if version in new.failures}
@@ -246,18 +281,20 @@ class Repository:
 
     def index(self) -> Iterator[dict[str, str]]:
         """List every version that is served or lies in the folder, and then whatever else is not served."""
-        found, entries = self.scan(), dict(self._entries)
+        found = self.scan()
+        entries = dict(self._entries)
         for name in sorted({*found.models, *entries}):
-            source, entry = found.models.get(name, Source({})), entries.get(name, _Entry())
+            source = found.models.get(name, Source({}))
+            entry = entries.get(name, _Entry())
             for version in sorted({*source.files, *entry.models}):
-                if (model := entry.models.get(version)) is None:
+                model = entry.models.get(version)
+                if model is None:
                     idle = "unloaded" if entry.is_unloaded else "not loaded"
                     yield _row(name, version, False, entry.failures.get(version, idle))
                 else:
                     fault = self.fault(name, version)
-                    yield _row(
-                        name, version, not fault, fault or entry.failures.get(version, "; ".join(model.warnings))
-                    )
+                    reason = fault or entry.failures.get(version, "; ".join(model.warnings))
+                    yield _row(name, version, not fault, reason)
             if source.problem:
                 yield _row(name, None, False, source.problem)
         idle_tables = [

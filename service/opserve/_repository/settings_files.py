@@ -1,4 +1,4 @@
-"""Finds and reads the files that configure a model. Where both speak, opserve.json wins over config.pbtxt."""
+"""Finds and reads the files that configure a model. Where both give a setting, opserve.json wins over config.pbtxt."""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -8,7 +8,9 @@ from opserve._models.settings import ModelSettings
 from opserve._storage.formats.documents import validate
 from opserve_client._wire.json_data import parse_object
 
-IN_FOLDER, SUFFIX, TRITON = "opserve.json", ".opserve.json", "config.pbtxt"
+IN_FOLDER = "opserve.json"
+SUFFIX = ".opserve.json"
+TRITON = "config.pbtxt"
 _MAX_BYTES = 1 << 20
 
 
@@ -25,15 +27,16 @@ def read_configuration(files: Collection[Path], folder: Path) -> Configuration:
     """Read a model's files. Raise a ValueError that names the file if one is wrong."""
     configuration = Configuration(folder=folder)
     own = sorted(file for file in files if file.name.lower() != TRITON)
-    tritons = sorted({*files} - {*own})
-    for twins in (own, tritons):
-        if len(twins) > 1:
-            raise ValueError(f"{' and '.join(file.name for file in twins)} both hold its settings; keep one")
-    for file in tritons:
+    tritons = sorted(set(files) - set(own))
+    for same_kind in (own, tritons):
+        if len(same_kind) > 1:
+            raise ValueError(f"{' and '.join(file.name for file in same_kind)} both hold its settings; keep one")
+    if tritons:
         from opserve._repository.triton_config import read_triton_config  # Most servers start without protobuf.
 
-        configuration = read_triton_config(file)
-    for settings in map(_read_settings, own):
+        configuration = read_triton_config(tritons[0])
+    if own:
+        settings = _read_settings(own[0])
         given = {name: getattr(settings, name) for name in settings.model_fields_set}
         configuration = configuration._replace(settings=configuration.settings.model_copy(update=given))
     return configuration

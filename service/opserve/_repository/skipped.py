@@ -16,6 +16,10 @@ _MAX_LISTED = 20
 _LIKE_A_VERSION = re.compile(r"(v|version)?[-_ ]?[0-9][0-9.]*", re.IGNORECASE)
 _MODEL_SUFFIXES = (".onnx", ".ort", "pipeline.json")
 _EXPORT = "only ONNX models run here, so export it to ONNX"
+_OTHER_FRAMEWORKS = (
+    *(".pt", ".pth", ".ckpt", "pytorch_model.bin", ".h5", ".keras", ".pb", ".graphdef", ".tflite", ".msgpack"),
+    *(".pkl", ".pickle", ".joblib", ".gguf", ".plan", ".engine", ".pdmodel", ".mlmodel", "model.py", "model.xml"),
+)
 _ADVICE = {
     _MODEL_SUFFIXES: "to serve it, move it to NAME.onnx, NAME.ort or NAME.pipeline.json with a name of its own,"
     " or make it NAME/<version>/model.onnx or pipeline.json",
@@ -25,10 +29,7 @@ _ADVICE = {
     (SHARD_INDEX,): "to serve its tensors, put it and its shards alone in a folder at the top of the models folder",
     (".npz", ".parquet", ".arrow", ".feather"): "to serve it as a table, save it as .npy or .safetensors",
     (".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst", ".7z"): "unpack it first",
-    (
-        *(".pt", ".pth", ".ckpt", "pytorch_model.bin", ".h5", ".keras", ".pb", ".graphdef", ".tflite", ".msgpack"),
-        *(".pkl", ".pickle", ".joblib", ".gguf", ".plan", ".engine", ".pdmodel", ".mlmodel", "model.py", "model.xml"),
-    ): _EXPORT,
+    _OTHER_FRAMEWORKS: _EXPORT,
 }
 
 
@@ -44,8 +45,9 @@ def pointer_hint(path: Path) -> str | None:
 
 def walk(path: Path, depth: int) -> Iterator[Path]:
     yield path
-    for entry in entries(path) if depth < _MAX_DEPTH else ():
-        yield from walk(entry, depth + 1)
+    if depth < _MAX_DEPTH:
+        for entry in entries(path):
+            yield from walk(entry, depth + 1)
 
 
 def _folder_advice(folder: Path, depth: int) -> str | None:
@@ -53,26 +55,31 @@ def _folder_advice(folder: Path, depth: int) -> str | None:
         return "the folder cannot be read; let the server's user read it"
     names = {entry.name.lower() for entry in entries(folder)}
     is_version = depth == 2 and VERSION.fullmatch(folder.name)
-    if (is_version or names & {"config.pbtxt", "config.json"}) and not any(
-        path.name.lower().endswith(_MODEL_SUFFIXES) for path in islice(walk(folder, depth), _MAX_VISITED)
-    ):
-        if TRITON in names:
-            from opserve._repository.triton_config import why_not_served  # Most servers start without protobuf.
+    if not (is_version or TRITON in names or "config.json" in names):
+        return None
+    if any(path.name.lower().endswith(_MODEL_SUFFIXES) for path in islice(walk(folder, depth), _MAX_VISITED)):
+        return None
+    if TRITON in names:
+        from opserve._repository.triton_config import why_not_served  # Most servers start without protobuf.
 
-            if reason := why_not_served(folder / TRITON):
-                return reason
-        if any(name.endswith(".safetensors") for name in names):
-            return f"it holds weights, but no model; {_EXPORT}"
-        return "it holds no model; put a model.onnx in it" if is_version or "config.pbtxt" in names else None
+        reason = why_not_served(folder / TRITON)
+        if reason:
+            return reason
+    if any(name.endswith(".safetensors") for name in names):
+        return f"it holds weights, but no model; {_EXPORT}"
+    if is_version or TRITON in names:
+        return "it holds no model; put a model.onnx in it"
     return None
 
 
 def _file_advice(file: Path, depth: int) -> str | None:
     advice = next((advice for suffixes, advice in _ADVICE.items() if file.name.lower().endswith(suffixes)), None)
+    if advice is None:
+        return None
     folder = file.parent.name
-    if advice and depth == 3 and _LIKE_A_VERSION.fullmatch(folder) and not VERSION.fullmatch(folder):
+    if depth == 3 and _LIKE_A_VERSION.fullmatch(folder) and not VERSION.fullmatch(folder):
         return f"{folder!r} is not a version; name the folder with a whole number above 0, with no leading zero"
-    return advice and (pointer_hint(file) or advice)
+    return pointer_hint(file) or advice
 
 
 def find_skipped(root: Path, served: Collection[Path], names: Collection[str]) -> dict[str, str]:
@@ -80,20 +87,21 @@ def find_skipped(root: Path, served: Collection[Path], names: Collection[str]) -
 
     It goes under the name of its entry in the models folder, or under its path if one of `names` is already that name.
     """
-    base, skipped = root if is_folder(root) else root.parent, {}
-    if base == root and (advice := _folder_advice(root, 0)):
-        skipped["."] = advice
+    base = root if is_folder(root) else root.parent
+    skipped = {}
+    if base == root:
+        advice = _folder_advice(root, 0)
+        if advice:
+            skipped["."] = advice
     for entry in top_entries(root):
         found: dict[str, str] = {}
         for path in islice(walk(entry, 1), _MAX_VISITED):
+            if path in served or path / TRITON in served or len(found) >= _MAX_LISTED:
+                continue
             relative = path.relative_to(base)
-            advise = _folder_advice if is_folder(path) else _file_advice
-            if (
-                path not in served
-                and path / TRITON not in served
-                and len(found) < _MAX_LISTED
-                and (advice := advise(path, len(relative.parts)))
-            ):
+            depth = len(relative.parts)
+            advice = _folder_advice(path, depth) if is_folder(path) else _file_advice(path, depth)
+            if advice:
                 found[str(relative)] = f"{relative}: {advice}"
         if found and name_of(entry) not in names and name_of(entry) not in skipped:
             found = {name_of(entry): "; ".join(found.values())}

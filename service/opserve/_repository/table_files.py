@@ -43,14 +43,14 @@ class _Table(NamedTuple):
 
 
 def _tensor_names(table: str, keys: Collection[str]) -> dict[str, str]:
-    """Give each safetensors key a name. One that is a valid name as it stands keeps it."""
-    spelt = {key: f"{table}.{_NOT_IN_A_NAME.sub('_', key)}" for key in keys}
-    uses = Counter(spelt.values())
-    for key, name in spelt.items():
+    """Give each safetensors key a tensor name. A name that is too long, or that collides once escaped, gets a hash."""
+    names = {key: f"{table}.{_NOT_IN_A_NAME.sub('_', key)}" for key in keys}
+    uses = Counter(names.values())
+    for key, name in names.items():
         if len(name) > MAX_NAME_LENGTH or (uses[name] > 1 and name != f"{table}.{key}"):
             digest = hashlib.sha256(key.encode(errors="surrogatepass")).hexdigest()[:8]
-            spelt[key] = f"{name[: MAX_NAME_LENGTH - 9]}-{digest}"
-    return spelt
+            names[key] = f"{name[: MAX_NAME_LENGTH - 9]}-{digest}"
+    return names
 
 
 def _is_shard_index(path: Path) -> bool:
@@ -77,7 +77,8 @@ class TableFiles:
     """Keeps `store.files` in step with the files that are loaded."""
 
     def __init__(self, root: Path | None, store: Store, found: Mapping[Path, str]) -> None:
-        self._root, self._store = root, store
+        self._root = root
+        self._store = store
         self._loaded: dict[Path, _Table] = {}
         self._changing = threading.Lock()
         self.problems: dict[str, str] = {}
@@ -131,24 +132,28 @@ class TableFiles:
         for path, table in tables.items():
             problems |= table.problems
             for name, tensor in table.tensors.items():
-                # A tensor from a subfolder, or with a respelt key, yields to one that has its name outright.
-                yields = self._root not in (path, path.parent) or tensor.key is not None
-                claims.setdefault(name, []).append((yields, path, tensor))
+                # A tensor from a subfolder, or whose key had to be escaped, loses to one that has its name outright.
+                is_preferred = self._root in (path, path.parent) and tensor.key is None
+                claims.setdefault(name, []).append((is_preferred, path, tensor))
         served = {}
         for name, claimed in claims.items():
-            winners = [tensor for yields, _, tensor in claimed if not yields] or [tensor for *_, tensor in claimed]
+            preferred = [tensor for is_preferred, _, tensor in claimed if is_preferred]
+            winners = preferred or [tensor for _, _, tensor in claimed]
             if len(claimed) > 1:
                 problems[name] = " and ".join(path.name for _, path, _ in claimed) + " claim the same name"
             if len(winners) == 1:
                 served[name] = winners[0]
         for name, problem in problems.items() - self.problems.items():
             _log.warning("tensor %r: %r", name, problem)
-        self._loaded, self.problems, self._store.files = tables, problems, served
+        self._loaded = tables
+        self.problems = problems
+        self._store.files = served
 
     def _read(self, path: Path, name: str) -> _Table:
         table = _Table(name, {}, {})
         with _reporting(table, name, path):
-            if problem := name_problem(name):
+            problem = name_problem(name)
+            if problem:
                 raise ValueError(problem)
             if _is_shard_index(path):
                 self._read_shards(table, read_shard_index(path))
@@ -189,8 +194,9 @@ class TableFiles:
             with _reporting(table, name, file.path):
                 if key not in entries:
                     raise ValueError("it lacks this tensor, which the index of the shards expects there")
-                table.tensors[name] = tensor = self._resident(file, span_of(entries[key], data_start))
+                tensor = self._resident(file, span_of(entries[key], data_start))
                 tensor.key = None if name == f"{table.name}.{key}" else key
+                table.tensors[name] = tensor
 
     def _resident(self, file: MappedFile, span: Span) -> Resident:
         dtype, shape, start, end, fortran_order = span

@@ -31,8 +31,8 @@ _HONOURED = {
     *("model_operations", "model_transaction_policy", "model_repository_agents"),  # Empty, these ask for nothing.
 }
 _HONOURED_WHOLE = ("version_policy", "model_warmup")
-# These, and all within them, say only where, when or how fast a model runs.
-_PASSED_OVER = (
+# These fields, and all within them, are ignored. They say only where, when or how fast a model runs.
+_IGNORED = (
     *("optimization", "instance_group", "dynamic_batching", "response_cache", "metric_tags", "model_metrics"),
     "ensemble_scheduling.max_inflight_requests",
 )
@@ -63,13 +63,13 @@ def _check_offered(config: Any) -> None:
         raise ValueError(f"asks for the platform {config.platform!r}, {only_onnx}")
     if config.HasField("ensemble_scheduling") and not _is_ensemble(config):
         raise ValueError('has ensemble_scheduling, so it needs platform: "ensemble"')
-    lacking = [path for path in _unused_fields(config) if not _is_within(path, _PASSED_OVER)]
+    lacking = [path for path in _unused_fields(config) if not _is_within(path, _IGNORED)]
     if lacking:
         raise ValueError(f"asks for {', '.join(lacking)}, which this server does not offer")
 
 
 def _parse(file: Path) -> Any:
-    """Return a config that can be honoured. A ValueError's message reads on from the file's name."""
+    """Return a config that can be honoured. The message of a ValueError is worded to follow the file's name."""
     try:
         if not file.is_file() or file.stat().st_size > _MAX_BYTES:
             raise ValueError(f"it must be a file of at most {_MAX_BYTES} bytes")
@@ -90,11 +90,13 @@ def why_not_served(file: Path) -> str | None:
 
 
 def _settings(config: Any) -> Iterator[tuple[str, Any]]:
-    if (policy := config.version_policy).HasField("latest"):
+    policy = config.version_policy
+    if policy.HasField("latest"):
         yield "versions", {"latest": policy.latest.num_versions or 1}
     elif policy.HasField("specific"):
         yield "versions", list(policy.specific.versions)
-    if labels := {entry.name: entry.label_filename for entry in config.output if entry.label_filename}:
+    labels = {entry.name: entry.label_filename for entry in config.output if entry.label_filename}
+    if labels:
         yield "labels", labels
     if _is_ensemble(config):
         return
@@ -105,8 +107,10 @@ def _settings(config: Any) -> Iterator[tuple[str, Any]]:
         yield "max_delay_ms", config.dynamic_batching.max_queue_delay_microseconds / 1000
     if any(group.count for group in config.instance_group):
         yield "max_concurrency", sum(group.count or 1 for group in config.instance_group)
-    if _THREADS in config.parameters and (threads := config.parameters[_THREADS].string_value.strip()) != "0":
-        yield "threads", threads
+    if _THREADS in config.parameters:
+        threads = config.parameters[_THREADS].string_value.strip()
+        if threads != "0":
+            yield "threads", threads
 
 
 def _warnings(config: Any, folder: Path) -> Iterator[str]:

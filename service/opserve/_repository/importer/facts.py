@@ -1,4 +1,4 @@
-"""Reads what a model's configuration files settle: its task, its pooling, its length and its labels."""
+"""Reads a model's task, pooling, maximum length and labels from its Hugging Face configuration files."""
 
 import json
 from typing import Any
@@ -15,8 +15,10 @@ _NO_LIMIT = 1 << 20  # A tokenizer without a limit says 10^30.
 
 
 def labels_of(source: Source) -> list[str]:
-    named = {int(number): label for number, label in (source.json("config.json").get("id2label") or {}).items()}
-    return [" ".join(str(named.get(at, f"LABEL_{at}")).splitlines()) for at in range(max(named, default=-1) + 1)]
+    id_to_label = source.json("config.json").get("id2label") or {}
+    named = {int(number): label for number, label in id_to_label.items()}
+    labels = [str(named.get(at, f"LABEL_{at}")) for at in range(max(named, default=-1) + 1)]
+    return [" ".join(label.splitlines()) for label in labels]
 
 
 def task_of(source: Source) -> str:
@@ -34,7 +36,9 @@ def pooling_of(source: Source) -> str:
     config = source.json(_POOLING_FILE)
     flagged = [name.removeprefix("pooling_mode_") for name, is_set in config.items() if is_set is True]
     named = config.get("pooling_mode") or [name for name in flagged if name != "include_prompt"]
-    modes = [_MODES.get(mode, mode) for mode in ([named] if isinstance(named, str) else named)]
+    if isinstance(named, str):
+        named = [named]
+    modes = [_MODES.get(mode, mode) for mode in named]
     if len(modes) != 1 or modes[0] not in POOLINGS:
         found = f"its pooling is {' and '.join(modes)}" if modes else "the files do not say how tokens are pooled"
         raise CannotImportError(f"{found}; give --pooling {'|'.join(POOLINGS)}")
@@ -49,12 +53,15 @@ def has_layers_after_pooling(source: Source) -> bool:
 def _max_length(source: Source, chosen: int | None) -> int:
     config = source.json("config.json")
     positions = config.get("max_position_embeddings") or config.get("n_positions") or _NO_LIMIT
-    positions -= 2 * (positions < _NO_LIMIT and config.get("model_type") in _COUNT_FROM_PADDING)
+    if positions < _NO_LIMIT and config.get("model_type") in _COUNT_FROM_PADDING:
+        positions -= 2
     if chosen is not None and chosen > positions:
         raise CannotImportError(f"--max-length is {chosen}, but the model has only {positions} positions")
     limit = min(source.json("tokenizer_config.json").get("model_max_length") or _NO_LIMIT, positions)
     stated = chosen or source.json("sentence_bert_config.json").get("max_seq_length")
-    return int(stated or (limit if limit < _NO_LIMIT else DEFAULT_LENGTH))
+    if stated:
+        return int(stated)
+    return int(limit) if limit < _NO_LIMIT else DEFAULT_LENGTH
 
 
 def tokenizer_of(source: Source, max_length: int | None) -> Any:
@@ -66,14 +73,20 @@ def tokenizer_of(source: Source, max_length: int | None) -> Any:
         tokenizer = open_tokenizer(path)
     except Exception as error:  # The library has no error type of its own.
         raise CannotImportError(f"tokenizer.json: {error}") from None
-    config, length = source.json("tokenizer_config.json"), _max_length(source, max_length)
-    if length <= (special := tokenizer.num_special_tokens_to_add(True)):
+    config = source.json("tokenizer_config.json")
+    length = _max_length(source, max_length)
+    special = tokenizer.num_special_tokens_to_add(True)
+    if length <= special:
         raise CannotImportError(f"--max-length must be above {special}, to leave room for text")
     tokenizer.enable_truncation(length, direction=config.get("truncation_side", "right"))
     token = config.get("pad_token") or source.json("special_tokens_map.json").get("pad_token")
     pad_id = tokenizer.token_to_id(token["content"] if isinstance(token, dict) else token or "")
-    pad_id = padding_of(tokenizer)["pad_id"] if pad_id is None else pad_id
+    if pad_id is None:
+        pad_id = padding_of(tokenizer)["pad_id"]
     tokenizer.enable_padding(pad_id=pad_id, pad_token=tokenizer.id_to_token(pad_id))  # Batches pad on the right too.
     if source.json("sentence_bert_config.json").get("do_lower_case"):
-        tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [tokenizer.normalizer])])
+        steps = [normalizers.Lowercase()]
+        if tokenizer.normalizer:
+            steps.append(tokenizer.normalizer)
+        tokenizer.normalizer = normalizers.Sequence(steps)
     return tokenizer

@@ -4,7 +4,6 @@ import json
 import shutil
 import tempfile
 from collections.abc import Callable, Sequence
-from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
@@ -31,7 +30,7 @@ _BATCH = 32
 
 
 class Choices(NamedTuple):
-    """The command's flags. The files settle those that are None."""
+    """The command's flags. Those that are None are read from the model's files."""
 
     file: str | None = None
     task: str | None = None
@@ -40,13 +39,15 @@ class Choices(NamedTuple):
 
 
 def _write_json(path: Path, document: dict[str, Any]) -> None:
-    """Write an object with one line for each item of a list, which suits steps."""
-
-    def spelt(value: Any) -> str:
-        is_long = isinstance(value, list) and value and isinstance(value[0], dict)
-        return "[\n    " + ",\n    ".join(map(json.dumps, value)) + "\n  ]" if is_long else json.dumps(value)
-
-    path.write_text("{\n" + ",\n".join(f'  "{name}": {spelt(value)}' for name, value in document.items()) + "\n}\n")
+    """Write a JSON object. A list of objects, such as a pipeline's steps, gets one line for each."""
+    members = []
+    for name, value in document.items():
+        if isinstance(value, list) and value and isinstance(value[0], dict):
+            text = "[\n    " + ",\n    ".join(map(json.dumps, value)) + "\n  ]"
+        else:
+            text = json.dumps(value)
+        members.append(f'  "{name}": {text}')
+    path.write_text("{\n" + ",\n".join(members) + "\n}\n")
 
 
 def _copy_model(source: Source, name: str, folder: Path) -> None:
@@ -84,26 +85,32 @@ def _build(source: Source, stage: Path, name: str, choices: Choices, say: Callab
         return stage / f"{name}.{suffix}"
 
     onnx_name = source.onnx_name(choices.file)
-    task = choices.task or ("embed" if choices.pooling else facts.task_of(source))
+    task = choices.task
+    if not task:
+        task = "embed" if choices.pooling else facts.task_of(source)
     if (choices.pooling and task != "embed") or (choices.max_length and task == "classify-image"):
         raise CannotImportError(f"the task {task} takes no {'--pooling' if choices.pooling else '--max-length'}")
-    pools_itself = task == "embed" and not choices.pooling and facts.has_layers_after_pooling(source)
-    pooling = choices.pooling or (facts.pooling_of(source) if task == "embed" and not pools_itself else None)
+    pooling = choices.pooling
+    if task == "embed" and not pooling and not facts.has_layers_after_pooling(source):
+        pooling = facts.pooling_of(source)
     tokenizer = None if task == "classify-image" else facts.tokenizer_of(source, choices.max_length)
     say(f"Fetching {onnx_name}")
     _copy_model(source, onnx_name, at("model"))
     say("Checking that it loads")
     model = OnnxModel(at("model") / "model.onnx", None, Configuration())
-    if any(size != -1 for port in model.inputs for size in port.shown_shape[: 2 if tokenizer else 1]):
+    dynamic_axes = 2 if tokenizer else 1
+    if any(size != -1 for port in model.inputs for size in port.shown_shape[:dynamic_axes]):
         raise CannotImportError(f"{onnx_name} takes a fixed batch or length; export it with dynamic axes")
-    recipe, parts = Recipe(name, model.inputs, model.outputs), dict[str, RunnableModel]({f"{name}.model": model})
+    recipe = Recipe(name, model.inputs, model.outputs)
+    parts: dict[str, RunnableModel] = {f"{name}.model": model}
     if tokenizer is None:
-        source.file("preprocessor_config.json")
+        source.file("preprocessor_config.json")  # This raises an error if it is missing, which `json` does not.
         recipe.read_images(source.json("preprocessor_config.json"))
     else:
         tokenizer.save(str(at("tokenizer.json")))
         parts[f"{name}.tokenizer"] = TokenizerModel(at("tokenizer.json"))
-        recipe.read_text(*("text", "text_pair")[: 1 + (task == "rerank")])
+        texts = ["text", "text_pair"] if task == "rerank" else ["text"]
+        recipe.read_text(*texts)
     if task == "embed":
         recipe.embed(pooling)
     elif task == "rerank":
@@ -112,7 +119,8 @@ def _build(source: Source, stage: Path, name: str, choices: Choices, say: Callab
         is_multi_label = source.json("config.json").get("problem_type") == "multi_label_classification"
         labels = recipe.classify(facts.labels_of(source), is_multi_label)
         at("labels.txt").write_text("".join(f"{label}\n" for label in labels), "utf-8")
-    settings = _batching(model.inputs, model.outputs, tokenizer and tokenizer.padding["pad_id"])
+    pad_id = tokenizer.padding["pad_id"] if tokenizer else None
+    settings = _batching(model.inputs, model.outputs, pad_id)
     _write_json(at("model") / "opserve.json", settings)
     _write_json(at("pipeline.json"), recipe.document)
     _check_runs(name, at("pipeline.json"), parts)
@@ -126,15 +134,20 @@ def _move_in(files: Sequence[Path], folder: Path) -> None:
             moved.append(file.rename(folder / file.name))
     except BaseException:
         for path in moved:
-            (shutil.rmtree if path.is_dir() else Path.unlink)(path)
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
         raise
 
 
 def check_name_is_free(models: Path, name: str) -> None:
-    if problem := model_name_problem(name) or model_name_problem(f"{name}.tokenizer"):
+    problem = model_name_problem(name) or model_name_problem(f"{name}.tokenizer")
+    if problem:
         raise CannotImportError(f"{name!r} cannot name a model: {problem}; give --name")
-    ours = {name, *map(partial(str.__add__, name), (".model", ".tokenizer", ".labels", ".opserve"))}
-    if taken := [entry.name for entry in entries(models) if name_of(entry) in ours]:
+    ours = {name + suffix for suffix in ("", ".model", ".tokenizer", ".labels", ".opserve")}
+    taken = [entry.name for entry in entries(models) if name_of(entry) in ours]
+    if taken:
         raise CannotImportError(f"{models} already has {', '.join(taken)}; remove that, or give another --name")
 
 

@@ -18,7 +18,9 @@ class Recipe:
     """A pipeline around the model `NAME.model`. Each method adds steps, and returns the reference to their result."""
 
     def __init__(self, name: str, inputs: Sequence[Port], outputs: Sequence[Port]) -> None:
-        self._name, self._inputs, self._outputs = name, inputs, {port.name: port for port in outputs}
+        self._name = name
+        self._inputs = inputs
+        self._outputs = {port.name: port for port in outputs}
         self.document: dict[str, Any] = {"format": 1, "inputs": [], "steps": [], "outputs": {}}
 
     def _take(self, *names: str) -> dict[str, str]:
@@ -35,13 +37,18 @@ class Recipe:
     def _output(self, rank: int, *usual_names: str) -> tuple[str, Port]:
         """Return the model's output of some rank, in FP32."""
         fitting = [name for name, port in self._outputs.items() if port.shape is None or len(port.shape) == rank]
-        if len(names := [name for name in usual_names if name in fitting][:1] or fitting) != 1:
+        usual = [name for name in usual_names if name in fitting]
+        names = usual[:1] or fitting
+        if len(names) != 1:
             raise CannotImportError(
                 f"this task needs an output {usual_names[0]!r} of rank {rank}, but the model gives"
                 f" {', '.join(self._outputs)}; check --task and --file"
             )
-        port, reference = self._outputs[names[0]], f"$model.{names[0]}"
-        return reference if port.dtype == FP32 else self._op("widened", "cast", x=reference, datatype="FP32"), port
+        port = self._outputs[names[0]]
+        reference = f"$model.{names[0]}"
+        if port.dtype != FP32:
+            reference = self._op("widened", "cast", x=reference, datatype="FP32")
+        return reference, port
 
     def read_text(self, *names: str) -> None:
         self._model("tokenizer", self._take(*names))
@@ -63,12 +70,14 @@ class Recipe:
         self._model("model", args)
 
     def _count_tokens(self) -> str:
-        self.document["outputs"]["tokens"] = tokens = self._op("tokens", "sum", x="$tokenizer.attention_mask", dims=1)
+        tokens = self._op("tokens", "sum", x="$tokenizer.attention_mask", dims=1)
+        self.document["outputs"]["tokens"] = tokens
         return tokens
 
     def embed(self, pooling: str | None) -> None:
         """Pool the tokens. Without `pooling`, the model has done that itself."""
-        self.document["outputs"]["embedding"], tokens = "$embedding", self._count_tokens()
+        tokens = self._count_tokens()
+        self.document["outputs"]["embedding"] = "$embedding"
         if pooling is None:
             pooled, _ = self._output(2, "sentence_embedding")
         else:
@@ -89,9 +98,8 @@ class Recipe:
             raise CannotImportError(
                 f"a reranker gives one logit, but this model gives {port.shown_shape[-1]}; check --task"
             )
-        self.document["outputs"]["score"] = self._op(
-            "score", "sigmoid", x=self._op("logit", "squeeze", x=logits, axis=1)
-        )
+        logit = self._op("logit", "squeeze", x=logits, axis=1)
+        self.document["outputs"]["score"] = self._op("score", "sigmoid", x=logit)
         self._count_tokens()
 
     def classify(self, labels: list[str], is_multi_label: bool) -> list[str]:
@@ -110,14 +118,19 @@ class Recipe:
         return labels
 
     def _decode(self, config: Mapping[str, Any]) -> str:
-        size, crop = config["size"], config.get("crop_size") if config.get("do_center_crop", True) else None
-        crop = [crop["height"], crop["width"]] if isinstance(crop, dict) else crop and [crop, crop]
+        size = config["size"]
+        crop = config.get("crop_size") if config.get("do_center_crop", True) else None
+        if isinstance(crop, dict):
+            crop = [crop["height"], crop["width"]]
+        elif crop:
+            crop = [crop, crop]
         if isinstance(size, int):
             kind = config.get("image_processor_type") or config.get("feature_extractor_type") or ""
             is_square = kind.startswith(_SQUARE_PROCESSORS) or not (crop or "crop_pct" in config)
             size = {"height": size, "width": size} if is_square else {"shortest_edge": size}
         args = {"x": self._take("image")["image"], "resample": _FILTERS[config.get("resample", 2)]}
-        if (edge := size.get("shortest_edge")) is None:
+        edge = size.get("shortest_edge")
+        if edge is None:
             whole = [size["height"], size["width"]]
             pixels = self._op("pixels", "decode_image", **args, size=whole)
             if crop in (None, whole):
@@ -128,13 +141,15 @@ class Recipe:
         if "crop_pct" in config and not crop:
             if edge >= _CROPS_BELOW:
                 return self._op("pixels", "decode_image", **args, size=[edge, edge])
-            crop, edge = [edge, edge], int(edge / config["crop_pct"])
+            crop = [edge, edge]
+            edge = int(edge / config["crop_pct"])
         return self._op("pixels", "decode_image", **args, size=crop or [edge, edge], fit="crop", shortest_edge=edge)
 
     def read_images(self, config: Mapping[str, Any]) -> None:
         """Prepare images as preprocessor_config.json says."""
-        for name in filter(config.get, _UNSUPPORTED):
-            raise CannotImportError(f"preprocessor_config.json sets {name}, which needs a pipeline of your own")
+        for name in _UNSUPPORTED:
+            if config.get(name):
+                raise CannotImportError(f"preprocessor_config.json sets {name}, which needs a pipeline of your own")
         if len(self._inputs) != 1:
             raise CannotImportError("an image classifier takes one input; check --task and --file")
         try:
@@ -143,12 +158,15 @@ class Recipe:
             if config.get("do_rescale", True):
                 x = self._op("scaled", "multiply", x=x, y=config.get("rescale_factor", 1 / 255))
             if config.get("do_normalize", True):
-                mean, deviation = ([[[each]] for each in config[name]] for name in ("image_mean", "image_std"))
-                x = self._op("standard", "divide", x=self._op("centred", "subtract", x=x, y=mean), y=deviation)
+                mean = [[[each]] for each in config["image_mean"]]
+                deviation = [[[each]] for each in config["image_std"]]
+                x = self._op("centred", "subtract", x=x, y=mean)
+                x = self._op("standard", "divide", x=x, y=deviation)
         except KeyError as error:
             raise CannotImportError(
                 f"preprocessor_config.json lacks {error}, or has a filter that is not offered"
             ) from None
         [port] = self._inputs
-        x = x if port.dtype == FP32 else self._op("narrowed", "cast", x=x, datatype=NAMES[port.dtype])
+        if port.dtype != FP32:
+            x = self._op("narrowed", "cast", x=x, datatype=NAMES[port.dtype])
         self._model("model", {port.name: x})

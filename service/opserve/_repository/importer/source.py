@@ -27,7 +27,9 @@ class Source(NamedTuple):
     def file(self, name: str) -> Path:
         if name not in self.names:
             raise CannotImportError(f"{self.label} has no {name}")
-        if hint := pointer_hint(path := self.fetch(name)):
+        path = self.fetch(name)
+        hint = pointer_hint(path)
+        if hint:
             raise CannotImportError(f"{name}: {hint}")
         return path
 
@@ -46,7 +48,8 @@ class Source(NamedTuple):
                 f"  pip install 'optimum[onnx]'\n  optimum-cli export onnx --model {self.label} exported\n"
                 "Many models are on the Hub as ONNX already, under Xenova/ or onnx-community/"
             )
-        likely = [chosen] if chosen else [name for name in _USUAL_FILES if name in found][:1] or found
+        usual = [name for name in _USUAL_FILES if name in found]
+        likely = [chosen] if chosen else (usual[:1] or found)
         if len(likely) > 1 or likely[0] not in found:
             raise CannotImportError(f"choose one of {', '.join(found)} with --file")
         return likely[0]
@@ -56,18 +59,19 @@ def _on_the_hub(repository: str) -> Source:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     import huggingface_hub as hub
 
-    def asking(request: Callable[[], Any]) -> Any:
+    def call_hub(request: Callable[[], Any]) -> Any:
         try:
             return request()
         except Exception as error:  # The Hub's client lets its HTTP library's errors through.
             raise CannotImportError(f"{repository} is no folder, and the Hub did not give it: {error}") from None
 
-    # Every file comes from one commit, even if the repository changes meanwhile.
-    info = asking(partial(hub.model_info, repository))
-    download = partial(hub.hf_hub_download, repository, revision=info.sha)
-    return Source(
-        repository, [each.rfilename for each in info.siblings], lambda name: Path(asking(partial(download, name)))
-    )
+    info = call_hub(partial(hub.model_info, repository))
+
+    def download(name: str) -> Path:
+        # Every file comes from one commit, even if the repository changes meanwhile.
+        return Path(call_hub(partial(hub.hf_hub_download, repository, name, revision=info.sha)))
+
+    return Source(repository, [each.rfilename for each in info.siblings], download)
 
 
 def find_source(given: str) -> Source:
