@@ -74,7 +74,7 @@ class Definition(Document):
 
     @field_validator("inputs")
     @classmethod
-    def _refuse_twins(cls, inputs: list[InputDefinition]) -> list[InputDefinition]:
+    def _refuse_duplicates(cls, inputs: list[InputDefinition]) -> list[InputDefinition]:
         for name, count in Counter(each.name for each in inputs).most_common(1):
             if count > 1:
                 raise ValueError(f"has two that are named {show(name)}")
@@ -88,9 +88,11 @@ class Definition(Document):
 def read_definition(document: Any) -> Definition:
     """Validate a pipeline. Its format comes first, since a later one may differ in any other way."""
     if isinstance(document, dict):
-        if (version := document.get("format", _FORMAT)) != _FORMAT or isinstance(version, bool):
+        version = document.get("format", _FORMAT)
+        if version != _FORMAT or isinstance(version, bool):
             raise InvalidArgumentError(f"this release reads pipelines of format {_FORMAT}, not {show(version)}")
-        if isinstance(steps := document.get("steps"), list) and len(steps) > MAX_STEPS:
+        steps = document.get("steps")
+        if isinstance(steps, list) and len(steps) > MAX_STEPS:
             raise TooLargeError(f"the pipeline has {len(steps)} steps; the limit is {MAX_STEPS}")
     return validate(Definition, document, "a pipeline")
 
@@ -98,6 +100,8 @@ def read_definition(document: Any) -> Definition:
 def unchecked_steps(document: Any) -> Iterator[dict[str, Any]]:
     """Yield what look like the steps of a pipeline that has not been validated. Each has a dict of `args`."""
     steps = document.get("steps") if isinstance(document, dict) else None
-    for step in steps[:MAX_STEPS] if isinstance(steps, list) else ():
+    if not isinstance(steps, list):
+        return
+    for step in steps[:MAX_STEPS]:
         if isinstance(step, dict):
             yield step if isinstance(step.get("args"), dict) else step | {"args": {}}

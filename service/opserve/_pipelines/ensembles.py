@@ -14,21 +14,21 @@ def as_pipeline(configuration: Configuration) -> dict[str, Any]:
         f"_{at}_{re.sub('[^A-Za-z0-9]', '_', step.model_name)}": step
         for at, step in enumerate(config.ensemble_scheduling.step)
     }
-    references, makers = {entry.name: f"${entry.name}" for entry in config.input}, {}
+    references = {entry.name: f"${entry.name}" for entry in config.input}
+    producers = {}
     for name, step in steps.items():
         for output, tensor in step.output_map.items():
             if tensor in references:
                 raise ValueError(f"the ensemble has two sources for the tensor {tensor!r}")
-            references[tensor], makers[tensor] = f"${name}.{output}", name
-    read = [
-        *(tensor for step in steps.values() for tensor in step.input_map.values()),
-        *(e.name for e in config.output),
-    ]
+            references[tensor] = f"${name}.{output}"
+            producers[tensor] = name
+    read = [tensor for step in steps.values() for tensor in step.input_map.values()]
+    read += [entry.name for entry in config.output]
     for tensor in read:
         if tensor not in references:
             raise ValueError(f"the ensemble's tensor {tensor!r} is no input, and no step gives it")
     needs = {
-        name: sorted({makers[each] for each in step.input_map.values() if each in makers})
+        name: sorted({producers[each] for each in step.input_map.values() if each in producers})
         for name, step in steps.items()
     }
     try:

@@ -62,11 +62,13 @@ def _check(
         fit_inputs(request, controls.untyped, program.input_ports())
     if program.saved_bytes > LONG_TEXT_BYTES:
         context.may_use_loop = False
-    if (target := program.write) and target.if_version is not None:
+    target = program.write
+    if target and target.if_version is not None:
         if controls.if_version not in (None, target.if_version):
             raise InvalidArgumentError("the request and its last step give different values of if_version")
         controls = controls._replace(if_version=target.if_version)
-    name, is_table = (target.name, target.is_table) if target else (None, False)
+    name = target.name if target else None
+    is_table = target is not None and target.is_table
     updates_rows_only = program.updates_rows_only and name not in references.values()
     write = write_intent(
         name, controls, request, context, meaning, references, updates_rows_only=updates_rows_only, is_table=is_table
@@ -84,7 +86,8 @@ def sent_cost(request: Request) -> Cost:
 
 def check_sent(programs: Programs, request: Request, context: RequestContext) -> PipelineCall:
     controls, parameters = split_controls(request, context)
-    if (document := parameters.pop("pipeline", None)) is None:
+    document = parameters.pop("pipeline", None)
+    if document is None:
         raise InvalidArgumentError("the request needs the member pipeline, with its steps and outputs")
     for name, value in parameters.items():
         if resident_name(value) is None:
@@ -110,7 +113,8 @@ def check_saved(
 async def run_pipeline(
     tables: Tables, default_backend: Backend, call: PipelineCall, request: Request, context: RequestContext
 ) -> Reply:
-    (program, references, backend, write, reply), store = call, tables.store
+    program, references, backend, write, reply = call
+    store = tables.store
 
     async def begin_reply(run: Run) -> None:
         """Fill in what is known before the write, and make sure that it can be sent."""
@@ -126,7 +130,8 @@ async def run_pipeline(
     async def run_program(begun: Run | None, transaction: Transaction) -> Reply:
         run = begun or await begin(transaction)
         run.state.backends.transaction = transaction
-        await run.run_steps(len(program.steps) - (write is not None))
+        # A step that writes is left out here, since it runs below as part of the commit.
+        await run.run_steps(len(program.steps) if write is None else len(program.steps) - 1)
         if program.write is None:
             reply.outputs = await run.outputs()
             reply.parameters = {"backend": run.state.backends.names_used, **versions_read(transaction)}
@@ -135,7 +140,8 @@ async def run_pipeline(
         try:
             if isinstance(step, TableStep):
                 assert write is not None
-                invocation = await context.run(partial(run.table_write, step, version := np.zeros((), INT64)))
+                version = np.zeros((), INT64)
+                invocation = await context.run(partial(run.table_write, step, version))
                 await begin_reply(run)
                 return await tables.write(invocation, write, reply, context, version)
             assert isinstance(step, OpStep)
@@ -147,11 +153,13 @@ async def run_pipeline(
             raise in_step(step.label, error) from None
 
     tensors = [*program.residents, *references.values()]
-    kinds, begun = [*map(type, program.steps)], None
-    # A model is slow, so one that only leads up to a table runs before that is locked.
+    kinds = [type(step) for step in program.steps]
+    begun = None
+    # Models are slow, so those that come before the first table step run before the table is locked.
     if TableStep in kinds and not tensors and ModelStep in kinds[: kinds.index(TableStep)]:
         async with store.transaction(context, ()) as unlocked:
-            await (begun := await begin(unlocked)).run_steps(kinds.index(TableStep))
+            begun = await begin(unlocked)
+            await begun.run_steps(kinds.index(TableStep))
     work = partial(run_program, begun)
 
     def is_small_run() -> bool:

@@ -1,4 +1,4 @@
-"""Rewrites that spare a pipeline an intermediate. A fused step makes the same checks, so it hides no error."""
+"""Fuses pairs of steps to avoid a large intermediate. A fused step makes the same checks, so it hides no error."""
 
 import math
 from collections import Counter
@@ -47,7 +47,9 @@ class _DeferredGather(OpStep):
 
     def estimate(self, known: Mapping[str, Any], state: RunState) -> Estimate | None:
         bound = self.bind(known, state)
-        return bound and Estimate(bound.check_cost, {"out": bound})
+        if bound is None:
+            return None
+        return Estimate(bound.check_cost, {"out": bound})
 
     def run(self, values: Mapping[str, Any], state: RunState) -> Mapping[str, Any]:
         bound = self.check(values, state)
@@ -57,10 +59,10 @@ class _DeferredGather(OpStep):
         return self.compute(bound, state)
 
 
-def _from_the_start(indices: Array, rows: int, backends: BackendChoice) -> Array:
-    """Return a gather's indices with none that counts from the end."""
+def _non_negative(indices: Array, rows: int, backends: BackendChoice) -> Array:
+    """Return a gather's indices, with each negative one replaced by the position that it stands for."""
     device = device_of(indices)
-    if isinstance(device, ProgrammableDevice):  # Finding out whether any does would mean a wait.
+    if isinstance(device, ProgrammableDevice):  # Looking for a negative one would mean waiting for the device.
         return backends.call("remainder", x=device.as_int64(indices), y=max(rows, 1))
     indices = on_host(indices)
     if indices.min() >= 0:
@@ -82,7 +84,7 @@ class _SegmentsOfGather(OpStep):
             return super().check(values, state)
         segments = super().check({**values, "data": gather.plan.out}, state)
         x = gather.tensors["x"]
-        indices = _from_the_start(gather.tensors["indices"], len(x), self.backends(state))
+        indices = _non_negative(gather.tensors["indices"], len(x), self.backends(state))
         tensors = {"x": x, "indices": indices, "segment_ids": segments.tensors["segment_ids"]}
         plan = segments.plan._replace(settings={"mode": self.variant.op.name.removeprefix("segment_")})
         return BoundOp(OPS["embedding_bag"], tensors, plan, gather.pending + segments.pending)
@@ -93,7 +95,9 @@ class _DeferredMatmul(OpStep):
 
     def estimate(self, known: Mapping[str, Any], state: RunState) -> Estimate | None:
         bound = self.bind(known, state)
-        return bound and Estimate(FREE, {"out": bound})
+        if bound is None:
+            return None
+        return Estimate(FREE, {"out": bound})
 
     def run(self, values: Mapping[str, Any], state: RunState) -> Mapping[str, Any]:
         return {"out": self.check(values, state)}
@@ -109,7 +113,9 @@ class _Operands(NamedTuple):
 
 
 def _rows_and_queries(product: BoundOp, layout: tuple[int, int, int]) -> _Operands | None:
-    (x, y), (outer, length, inner) = (product.tensors[name] for name in "xy"), layout
+    x = product.tensors["x"]
+    y = product.tensors["y"]
+    outer, length, inner = layout
     is_transposed = product.plan.settings["transpose_y"]
     if y.ndim == 2 and is_transposed and (length, inner) == (len(y), 1):
         return _Operands(y, x)
@@ -144,7 +150,8 @@ def _finishing_cost(top: BoundOp) -> Cost:
 
 def _search_for(top: BoundOp, operands: _Operands, k: int, backends: BackendChoice) -> BoundOp:
     """Return the `nearest` that ranks rows as a `top_k` ranks their products."""
-    queries, largest = operands.queries, top.plan.settings["largest"]
+    queries = operands.queries
+    largest = top.plan.settings["largest"]
     if operands.has_query_columns:
         queries = backends.call("transpose", x=queries)
     if queries.ndim > 2:
@@ -187,9 +194,8 @@ class _TopOfMatmul(OpStep):
         nbytes = _CONVERSION_PASSES * operands.queries.nbytes
         if not (has_shareable_size(rows, count) and backends.is_kept(rows)):
             nbytes += count * rows.nbytes + _finishing_cost(top).nbytes
-        return Estimate(
-            Cost(nbytes, signature=hash((product.plan.cost.signature, top.plan.cost.signature, "search"))), None
-        )
+        signature = hash((product.plan.cost.signature, top.plan.cost.signature, "search"))
+        return Estimate(Cost(nbytes, signature=signature), None)
 
     def run(self, values: Mapping[str, Any], state: RunState) -> Mapping[str, Any] | Waiting:
         product = values["x"]
@@ -211,6 +217,7 @@ class _TopOfMatmul(OpStep):
 
 
 def _as(kind: type[S], step: OpStep, **changes: Any) -> S:
+    """Copy a step into a subclass of `OpStep`."""
     return kind(**{each.name: getattr(step, each.name) for each in fields(step)} | changes)
 
 
@@ -239,10 +246,16 @@ RULES: tuple[Rule, ...] = (_gather_into_segments, _matmul_into_top_k)
 def fuse(program: Program) -> None:
     steps = program.steps
     uses = Counter([*program.outputs.values(), *(slot for step in steps for slot in step.operands.values())])
-    makers = {slot: at for at, step in enumerate(steps) for slot in step.results.values() if uses[slot] == 1}
+    producers = {slot: at for at, step in enumerate(steps) for slot in step.results.values() if uses[slot] == 1}
     for at in range(len(steps)):
         for argument, slot in steps[at].operands.items():
-            for rule in RULES if slot in makers else ():
-                maker, reader = steps[makers[slot]], steps[at]
-                if type(maker) is OpStep and type(reader) is OpStep and (fused := rule(maker, reader, argument)):
-                    steps[makers[slot]], steps[at] = fused
+            if slot not in producers:
+                continue
+            for rule in RULES:
+                producer = steps[producers[slot]]
+                reader = steps[at]
+                if type(producer) is not OpStep or type(reader) is not OpStep:  # A step is fused at most once.
+                    continue
+                fused = rule(producer, reader, argument)
+                if fused:
+                    steps[producers[slot]], steps[at] = fused

@@ -70,7 +70,9 @@ class Program:
         """Yield the name of an input with each port, of a model or of a saved pipeline, that it goes straight to."""
         names = {slot: name for name, slot in self.inputs.items()}
         for step in self.steps:
-            for port in step.ports if isinstance(step, ModelStep | SignatureStep) else ():
+            if not isinstance(step, ModelStep | SignatureStep):
+                continue
+            for port in step.ports:
                 if port.name in step.operands and step.operands[port.name] in names:
                     yield names[step.operands[port.name]], port
 
@@ -79,13 +81,17 @@ class Program:
         """Return whether the last step updates rows of a tensor that nothing else reads, not even as its result."""
         if self.write and self.write.is_table:
             return self.tables.count(self.write.name) == 1
-        if self.write is None or not isinstance(last := self.steps[-1], OpStep) or last.allocates:
+        if self.write is None:
+            return False
+        last = self.steps[-1]
+        if not isinstance(last, OpStep) or last.allocates:
             return False
         used = [*self.outputs.values(), *(slot for step in self.steps for slot in step.operands.values())]
         return used.count(self.residents[self.write.name]) == 1 and last.results["out"] not in used
 
 
 def in_step(label: str, error: OpError) -> OpError:
+    """Return the error with a step's label in front of its message."""
     return type(error)(f"{label}: {error}") if label else error
 
 
@@ -101,7 +107,8 @@ class _Scope:
     """The names that one pipeline's references can use."""
 
     def __init__(self, inputs: Mapping[str, int], free_slots: Iterator[int]) -> None:
-        self.inputs, self._free_slots = inputs, free_slots
+        self.inputs = inputs
+        self._free_slots = free_slots
         self.steps: dict[str, dict[str, int]] = {}
         self.giving_columns: set[str] = set()  # Only the run can tell which columns these steps have.
 
@@ -118,10 +125,10 @@ class _Scope:
         if not dot and len(results) == 1 and name not in self.giving_columns:
             return next(iter(results.values()))
         if not dot or output not in results:
-            choices = (
-                ", ".join(f"${name}.{each}" for each in [*results, *["columns.NAME"] * (name in self.giving_columns)])
-                or "nothing"
-            )
+            outputs = list(results)
+            if name in self.giving_columns:
+                outputs.append("columns.NAME")
+            choices = ", ".join(f"${name}.{each}" for each in outputs) or "nothing"
             raise InvalidArgumentError(f"{show('$' + reference)} names no one output; step {name!r} gives {choices}")
         return results[output]
 
@@ -139,17 +146,30 @@ class _Linker:
     def _reference(self, value: Any, scope: _Scope, label: str) -> int | None:
         if type(value) is not str:
             return None
-        if (name := resident_name(value)) is None:
+        name = resident_name(value)
+        if name is None:
             return scope.slot(value[1:]) if value.startswith("$") else None
         if name not in self.program.residents:
             check_tensor_name(name)
-            self.program.residents[name], self.program.first_readers[name] = next(self._slots), label
+            self.program.residents[name] = next(self._slots)
+            self.program.first_readers[name] = label
         return self.program.residents[name]
 
     def _required_reference(self, what: str, value: Any, scope: _Scope, label: str) -> int:
-        if (slot := self._reference(value, scope, label)) is None:
+        slot = self._reference(value, scope, label)
+        if slot is None:
             raise InvalidArgumentError(f'{what} must be a reference, "$name" or "@name", not {show(value)}')
         return slot
+
+    def _take_operands(self, literals: dict[str, Any], scope: _Scope, label: str) -> dict[str, int]:
+        """Return the slots of the arguments that are references, and set those to None in `literals`."""
+        operands = {}
+        for name, value in list(literals.items()):
+            slot = self._reference(value, scope, label)
+            if slot is not None:
+                operands[name] = slot
+                literals[name] = None
+        return operands
 
     def link(
         self, definition: Definition, inputs: dict[str, int], label: str, within: tuple[str, ...]
@@ -165,9 +185,8 @@ class _Linker:
             try:
                 if step.name in scope.steps or step.name in inputs:
                     raise InvalidArgumentError("an input or an earlier step has the same name")
-                scope.steps[step.name] = self._step(
-                    step, scope, f"{label}{': ' * bool(label)}step {step.name!r}", within
-                )
+                step_label = f"{label}: step {step.name!r}" if label else f"step {step.name!r}"
+                scope.steps[step.name] = self._step(step, scope, step_label, within)
             except OpError as error:
                 raise in_step(f"step {step.name!r}", error) from None
         return {
@@ -181,7 +200,10 @@ class _Linker:
             raise TooLargeError(f"with those of saved pipelines, there are more steps than the limit of {MAX_STEPS}")
         if self.program.write is not None:
             raise InvalidArgumentError(f"only the last step may write, but {self.program.steps[-1].label} does")
-        if parts := table_and_verb(step.model or "") if step.table is None else (step.table, step.op or ""):
+        if step.table is not None:
+            return self._table_step(step, step.table, step.op or "", scope, label)
+        parts = table_and_verb(step.model or "")
+        if parts:
             return self._table_step(step, *parts, scope, label)
         if step.model is None or step.model.startswith(OP_MODEL_PREFIX):
             return self._op_step(step, scope, label)
@@ -203,26 +225,23 @@ class _Linker:
         return self.link(model.definition, operands, label, path)
 
     def _op_step(self, step: StepDefinition, scope: _Scope, label: str) -> dict[str, int]:
-        variant = find_op(
-            step.op if step.model is None and step.op else (step.model or "").removeprefix(OP_MODEL_PREFIX)
-        )
-        literals, operands = with_declared_names(variant.op, dict(step.args)), {}
-        backend, if_version = literals.pop("backend", None), expected_version(literals.pop("if_version", None))
+        op_name = step.op if step.model is None else step.model.removeprefix(OP_MODEL_PREFIX)
+        variant = find_op(op_name or "")
+        literals = with_declared_names(variant.op, dict(step.args))
+        backend = literals.pop("backend", None)
+        if_version = expected_version(literals.pop("if_version", None))
         mutated = resident_name(literals.get(variant.mutates or ""))
-        if (target := written_name(variant, out_name(literals.pop("out", None)), mutated)) is not None:
+        target = written_name(variant, out_name(literals.pop("out", None)), mutated)
+        if target is not None:
             check_tensor_name(target)
             self.program.write = FinalWrite(target, mutated is not None, if_version)
         elif if_version is not None:
             raise InvalidArgumentError("if_version is for a step that writes a resident tensor")
-        for name, value in list(literals.items()):
-            if (slot := self._reference(value, scope, label)) is not None:
-                operands[name] = slot
-                literals[name] = None
+        operands = self._take_operands(literals, scope, label)
         check_given(variant.op, literals, operands)
         results = self._new_slots(variant.op.outputs)
-        linked = OpStep(
-            label, operands, results, variant, literals, None if backend is None else backend_named(backend)
-        )
+        backend = None if backend is None else backend_named(backend)
+        linked = OpStep(label, operands, results, variant, literals, backend)
         if linked.backend and linked.backend.device:
             self.program.uses_device = True
         linked.is_in_place = bool(self.program.write and self.program.write.in_place)
@@ -231,9 +250,11 @@ class _Linker:
         return results
 
     def _table_step(self, step: StepDefinition, table: str, op: str, scope: _Scope, label: str) -> dict[str, int]:
-        verb, name = find_verb(op), stored_table_name(table)
-        literals, operands = with_flat_columns(verb, step.args), {}
-        backend, if_version = literals.pop("backend", None), expected_version(literals.pop("if_version", None))
+        verb = find_verb(op)
+        name = stored_table_name(table)
+        literals = with_flat_columns(verb, step.args)
+        backend = literals.pop("backend", None)
+        if_version = expected_version(literals.pop("if_version", None))
         backend = None if backend is None else backend_named(backend)
         if backend and backend.device:
             self.program.uses_device = True
@@ -242,9 +263,7 @@ class _Linker:
             self.program.write = FinalWrite(name, True, if_version, is_table=True)
         elif if_version is not None:
             raise InvalidArgumentError("if_version is for a step that writes")
-        for argument, value in list(literals.items()):
-            if (slot := self._reference(value, scope, label)) is not None:
-                operands[argument], literals[argument] = slot, None
+        operands = self._take_operands(literals, scope, label)
         for reference in references_in(literals.get("filter")):
             operands[reference] = self._required_reference("a filter's value", reference, scope, label)
         verb.read_parameters(literals, operands)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 
 from opserve._pipelines.linking import Program, in_step
-from opserve._pipelines.steps import Known, ModelStep, OpStep, Planning, Step
+from opserve._pipelines.steps import ModelStep, OpStep, PlannedValue, Planning, Step
 from opserve._pipelines.table_step import TableStep
 from opserve._runtime.context import RequestContext
 from opserve._runtime.scheduler import EVENT_LOOP_BYTES, LIGHT_BYTES
@@ -17,7 +17,7 @@ STEP_BYTES = 1 << 17  # Even an empty step takes as long as a pass over this man
 NO_LIMIT = 1 << 200
 
 
-def follow(steps: Iterable[Step], given: Mapping[int, Known], planning: Planning) -> dict[int, Known]:
+def plan_steps(steps: Iterable[Step], given: Mapping[int, PlannedValue], planning: Planning) -> dict[int, PlannedValue]:
     """Plan each step in turn, and return what is then known of each slot."""
     known = dict(given)
     for step in steps:
@@ -37,16 +37,16 @@ async def plan(
     cost = Cost(STEP_BYTES * len(program.steps))
     planning = Planning(max_bytes, lambda model, inputs: model.declared_outputs(inputs))
     try:
-        await context.run(partial(follow, program.steps, values, planning), cost)
+        await context.run(partial(plan_steps, program.steps, values, planning), cost)
     except OpError:
         if not program.has_models:
             raise
         planning = Planning(max_bytes, lambda model, inputs: model.certain_outputs(inputs))
-        await context.run(partial(follow, program.steps, values, planning), cost.plus(WAITS))
+        await context.run(partial(plan_steps, program.steps, values, planning), cost.plus(WAITS))
     return planning.bound
 
 
-def _is_small_step(step: Step, known: Mapping[int, Known], planning: Planning, store: Store) -> bool:
+def _is_small_step(step: Step, known: Mapping[int, PlannedValue], planning: Planning, store: Store) -> bool:
     if isinstance(step, TableStep):
         operands = {name: known.get(slot) for name, slot in step.operands.items()}
         first = step.verb.tensors[0]
@@ -59,16 +59,16 @@ def _is_small_step(step: Step, known: Mapping[int, Known], planning: Planning, s
 
 
 def is_small(program: Program, inputs: Mapping[str, Array], references: Mapping[str, str], store: Store) -> bool:
-    """Judge a run by its tensors' present shapes, which may be read without their locks."""
+    """Return whether a run is small, going by its tensors' current shapes, which may be read without their locks."""
     if program.has_models or STEP_BYTES * len(program.steps) > EVENT_LOOP_BYTES:
         return False
     schemas = {name: store.tables[name].schema for name in program.tables if name in store.tables}
     planning = Planning(NO_LIMIT, schemas=schemas)
     try:
-        given: dict[int, Known] = {program.inputs[name]: each for name, each in inputs.items()}
+        given: dict[int, PlannedValue] = {program.inputs[name]: each for name, each in inputs.items()}
         given |= {program.inputs[name]: store.find(each).array for name, each in references.items()}
         given |= {slot: store.find(name).array for name, slot in program.residents.items()}
-        known = follow(program.steps, given, planning)
+        known = plan_steps(program.steps, given, planning)
     except OpError:
         return True
     if program.write is not None:

@@ -1,4 +1,4 @@
-"""Turns pipelines into programs, and keeps the recent ones by their content."""
+"""Turns pipelines into programs, and caches the recent ones by their content."""
 
 import json
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ class Usage(NamedTuple):
 
 class Linked(NamedTuple):
     program: Program
-    meaning: Any  # This tells the pipeline from any other, when a write is retried.
+    meaning: Any  # This identifies the pipeline, so that a retried write can be matched to its first try.
 
 
 def _free_names(definition: Definition) -> Sequence[str]:
@@ -35,21 +35,25 @@ def _free_names(definition: Definition) -> Sequence[str]:
     if definition.ports is not None:
         return [port.name for port in definition.ports]
     steps = {step.name for step in definition.steps}
-    given = (value for step in definition.steps for value in step.args.values())
-    nested = (each for value in given for each in (value.values() if isinstance(value, dict) else [value]))
-    values = (value for value in nested if isinstance(value, str))
-    return [value[1:] for value in values if value.startswith("$") and value[1:].partition(".")[0] not in steps]
+    names = []
+    for step in definition.steps:
+        for argument in step.args.values():
+            values = argument.values() if isinstance(argument, dict) else [argument]
+            for value in values:
+                if isinstance(value, str) and value.startswith("$") and value[1:].partition(".")[0] not in steps:
+                    names.append(value[1:])
+    return names
 
 
 class Programs:
-    """A program holds its models, so the repository makes a new one of these whenever they change."""
+    """A cache of programs. A program holds its models, so the repository makes a new cache whenever they change."""
 
     def __init__(self, find_model: FindModel) -> None:
         self._find_model = find_model
         self._cached = lru_cache(maxsize=256)(self._link)
 
     def clear(self) -> None:
-        """Let go of the models at once, rather than at the next collection of cycles."""
+        """Release the models now, rather than at the next garbage collection."""
         self._cached.cache_clear()
 
     def saved(self, name: str, version: int, saved: SavedPipeline, usage: Usage) -> Linked:
@@ -76,8 +80,10 @@ class Programs:
         return Linked(self._program(definition, usage, None), [steps, definition.outputs])
 
     def _program(self, definition: Definition, usage: Usage, saved_as: str | None) -> Program:
-        unnamed = [name for name in _free_names(definition) if name not in usage.inputs][: usage.has_unnamed_input]
-        program = link(definition, [*usage.inputs, *unnamed], self._find_model, saved_as)
+        input_names = list(usage.inputs)
+        if usage.has_unnamed_input:  # It stands for the first input that the request does not name.
+            input_names += [name for name in _free_names(definition) if name not in usage.inputs][:1]
+        program = link(definition, input_names, self._find_model, saved_as)
         program.outputs = {name: program.outputs[name] for name in choose_outputs(usage.outputs, [*program.outputs])}
         if usage.fuse:
             fuse(program)

@@ -20,14 +20,15 @@ from opserve_kernels._api import BYTES, UNKNOWN, Array, Backend, OpError, Tensor
 # Which loop runs depends on the shape. Each pair is a size for a free axis 0, and one for any other free axis.
 _SIZES = ((1, 4), (1, 16), (4, 16), (1, 256), (32, 64), (128, 256))
 _MAX_BYTES = 1 << 26
-_MAX_RESIDENT_BYTES = 1 << 23  # A larger resident tensor is stood in for by one with fewer rows.
+_MAX_RESIDENT_BYTES = 1 << 23  # A larger resident tensor is replaced by one with fewer rows.
 
 
 class _Run:
     def __init__(self, tables: Tables, backends: BackendChoice, rows: int, length: int) -> None:
         self._state = RunState(backends, tables, _MAX_BYTES, {})
         self._schemas = {name: table.schema for name, table in dict(tables.store.tables).items()}
-        self._rows, self._length = rows, length
+        self._rows = rows
+        self._length = length
         self._values: dict[int, Any] = {}
 
     def make_up(self, slot: int, spec: TensorSpec) -> None:
@@ -75,8 +76,9 @@ def pipeline_rehearsal(
     for name, slot in program.residents.items():
         with suppress(OpError):
             given[slot] = _smaller(tables.store.find(name).array)
-    # A back end that follows the data would leave made-up tensors to `native`, so it has a turn by name.
-    for named in (None, backend) if backend.follows_the_data else (None,):
+    # A back end that runs where the data lies would leave made-up tensors to `native`, so it is also named explicitly.
+    choices = [None, backend] if backend.follows_the_data else [None]
+    for named in choices:
         for rows, length in _SIZES:
             run = _Run(tables, BackendChoice(named, backend), rows, length)
             for slot, spec in given.items():

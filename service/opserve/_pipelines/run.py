@@ -1,4 +1,4 @@
-"""One run of a program: every check that needs no work, and then the steps."""
+"""One run of a program: first the checks that need only shapes, and then the steps."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -38,7 +38,7 @@ def _read_residents(program: Program, references: Mapping[str, str], transaction
     return values
 
 
-class _Stretch(NamedTuple):
+class _StepGroup(NamedTuple):
     """Consecutive steps whose cost is known before the first of them, and which therefore run as one piece of work."""
 
     end: int
@@ -52,7 +52,7 @@ class Run:
         self._values = values
         self._context = context
         self._residents = {slot: each for slot, each in values.items() if state.transaction.is_resident(each)}
-        self._held_beside = context.account.held
+        self._held_at_start = context.account.held
         self._sizes: dict[int, int] = {}  # These are the sizes of the intermediates that are alive.
         self._done = 0
 
@@ -82,12 +82,14 @@ class Run:
         return {name: self._values[slot] for name, slot in step.operands.items()}
 
     def _count_intermediates(self) -> None:
-        self._context.account.hold(self._held_beside + sum(self._sizes.values()))
+        self._context.account.hold(self._held_at_start + sum(self._sizes.values()))
 
     def _keep(self, step: Step, results: Mapping[str, Any]) -> None:
         for name, value in results.items():
-            if (slot := step.results[name]) in self._program.last_readers:
-                self._values[slot], self._sizes[slot] = value, getattr(value, "nbytes", 0)
+            slot = step.results[name]
+            if slot in self._program.last_readers:
+                self._values[slot] = value
+                self._sizes[slot] = getattr(value, "nbytes", 0)
                 self.state.available_bytes -= self._sizes[slot]
 
     def _finish(self, step: Step, results: Mapping[str, Any]) -> None:
@@ -98,7 +100,7 @@ class Run:
                 self.state.available_bytes += self._sizes.pop(slot, 0)
         self._done += 1
 
-    def _next_stretch(self, count: int) -> _Stretch:
+    def _next_group(self, count: int) -> _StepGroup:
         known = dict(self._values)
         cost = FREE
         for at in range(self._done, count):
@@ -110,12 +112,12 @@ class Run:
                     raise
                 estimate = None  # The steps before it may fail first.
             if estimate is None:
-                return _Stretch(at, cost)
+                return _StepGroup(at, cost)
             cost = cost.plus(estimate.cost).plus(_STEP_COST)
             if estimate.results is None:
-                return _Stretch(at + 1, cost)
+                return _StepGroup(at + 1, cost)
             known |= {step.results[name]: each for name, each in estimate.results.items()}
-        return _Stretch(count, cost)
+        return _StepGroup(count, cost)
 
     def _estimating_cost(self, count: int) -> Cost:
         steps = self._program.steps[self._done : count]
@@ -128,7 +130,7 @@ class Run:
             if callable(results):
                 return results
             self._finish(step, results)
-            del results
+            del results  # A result that nothing reads must be freed before the next step runs.
         return None
 
     async def run_steps(self, count: int) -> None:
@@ -136,8 +138,8 @@ class Run:
         context = self._context
         try:
             while self._done < count:
-                stretch = await context.run(partial(self._next_stretch, count), self._estimating_cost(count))
-                waiting = await context.run(partial(self._run_until_waiting, stretch.end), stretch.cost)
+                group = await context.run(partial(self._next_group, count), self._estimating_cost(count))
+                waiting = await context.run(partial(self._run_until_waiting, group.end), group.cost)
                 if waiting is not None:
                     self._finish(self._program.steps[self._done], await waiting(context))
                 del waiting
@@ -190,10 +192,12 @@ class Run:
 
     def _outputs(self) -> dict[str, Array]:
         self._count_intermediates()
-        values, max_bytes = dict(self._values), self.state.available_bytes
+        values = dict(self._values)
+        max_bytes = self.state.available_bytes
         for slot in self._residents.keys() & self._program.outputs.values():  # The reply outlives the locks.
             tensor = self._residents[slot]
             check_fits(TensorSpec(tensor.dtype, tensor.shape), max_bytes)
             charge_memory(tensor.nbytes)
-            values[slot], max_bytes = tensor.copy(), max_bytes - tensor.nbytes
+            values[slot] = tensor.copy()
+            max_bytes -= tensor.nbytes
         return {name: on_host(values[slot]) for name, slot in self._program.outputs.items()}

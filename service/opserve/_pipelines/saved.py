@@ -16,7 +16,9 @@ LOGITS = "opserve_logits"
 
 class SavedPipeline:
     def __init__(self, path: Path, configuration: Configuration) -> None:
-        for member in sorted(configuration.settings.model_fields_set - {"file", "versions", "labels"}):
+        unsuitable = configuration.settings.model_fields_set - {"file", "versions", "labels"}
+        if unsuitable:
+            member = min(unsuitable)
             raise ValueError(f"{member} is no setting of a pipeline; set it for the models that the pipeline calls")
         config = configuration.triton
         if config and any(entry.HasField("reshape") for entry in (*config.input, *config.output)):
@@ -26,8 +28,11 @@ class SavedPipeline:
         is_ensemble = path.suffix.lower() == ".pbtxt"
         self.platform = "ensemble" if is_ensemble else "opserve_pipeline"
         self.configuration = configuration if is_ensemble else configuration._replace(triton=None)
-        self.labels, self.warnings, self.statistics = configuration.read_labels(), configuration.warnings, Statistics()
-        text, self.modified = path.read_bytes(), path.stat().st_mtime
+        self.labels = configuration.read_labels()
+        self.warnings = configuration.warnings
+        self.statistics = Statistics()
+        text = path.read_bytes()
+        self.modified = path.stat().st_mtime
         self.definition = read_definition(as_pipeline(configuration) if is_ensemble else parse_object(text))
         self.text_bytes = len(text)
         if self.definition.ports is None:

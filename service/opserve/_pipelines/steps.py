@@ -28,20 +28,22 @@ from opserve_kernels._api import (
     on_host,
 )
 
-# Before the run, a value is at hand, or its shape is known in whole or in part, or nothing is.
-Known: TypeAlias = TensorOrSpec | None
+# What planning has for a value: the tensor itself, a spec in which some sizes may be unknown, or None for nothing.
+PlannedValue: TypeAlias = TensorOrSpec | None
 
 
-def has_shape(value: Known) -> bool:
+def has_shape(value: PlannedValue) -> bool:
     return value is not None and UNKNOWN not in value.shape
 
 
 @dataclass(slots=True)
 class Planning:
-    """What planning works with, and the ops that it has bound, by the identity of their steps."""
+    """The limits and schemas that planning uses. `bound` collects the ops that it binds, by the `id` of their steps."""
 
     available_bytes: int
-    model_outputs: Callable[[RunnableModel, Mapping[str, Known]], Mapping[str, TensorSpec]] = lambda model, inputs: {}
+    model_outputs: Callable[[RunnableModel, Mapping[str, PlannedValue]], Mapping[str, TensorSpec]] = (
+        lambda model, inputs: {}
+    )
     schemas: Mapping[str, Schema] = field(default_factory=dict)  # These go by their tables' stored names.
     bound: dict[int, BoundOp] = field(default_factory=dict)
 
@@ -63,8 +65,13 @@ class RunState:
 
 
 class Estimate(NamedTuple):
+    """What a step will cost, and the specs of its results.
+
+    `results` is None if only the run can tell them, or if the step waits in a queue.
+    """
+
     cost: Cost
-    results: Mapping[str, Any] | None  # Their specs, or None if only the run can tell, or if it waits in a queue.
+    results: Mapping[str, Any] | None
 
 
 @dataclass(slots=True)
@@ -76,7 +83,7 @@ class Step(ABC):
     results: dict[str, int]
 
     @abstractmethod
-    def plan(self, known: Mapping[str, Known], planning: Planning) -> Mapping[str, TensorSpec]:
+    def plan(self, known: Mapping[str, PlannedValue], planning: Planning) -> Mapping[str, TensorSpec]:
         """Check what can be checked, and return what is then known of the results."""
 
     def estimate(self, known: Mapping[str, Any], state: RunState) -> Estimate | None:
@@ -99,7 +106,7 @@ class OpStep(Step):
     allocates: bool = True  # This is false if its result takes no new memory.
     is_in_place: bool = False  # It updates a resident tensor.
 
-    def plan(self, known: Mapping[str, Known], planning: Planning) -> Mapping[str, TensorSpec]:
+    def plan(self, known: Mapping[str, PlannedValue], planning: Planning) -> Mapping[str, TensorSpec]:
         op = self.variant.op
         # A tensor needs only its shape, but a parameter needs its value.
         pending = [
@@ -187,7 +194,7 @@ class SignatureStep(Step):
 
     ports: Sequence[Port]
 
-    def plan(self, known: Mapping[str, Known], planning: Planning) -> Mapping[str, TensorSpec]:
+    def plan(self, known: Mapping[str, PlannedValue], planning: Planning) -> Mapping[str, TensorSpec]:
         check_inputs(self.ports, known)
         return {}
 
@@ -208,7 +215,7 @@ class ModelStep(Step):
     def ports(self) -> Sequence[Port]:
         return [*self.model.inputs, *self.model.optional_inputs]
 
-    def plan(self, known: Mapping[str, Known], planning: Planning) -> Mapping[str, TensorSpec]:
+    def plan(self, known: Mapping[str, PlannedValue], planning: Planning) -> Mapping[str, TensorSpec]:
         inputs, goes_by_config = self.model.declared.to_model(known)
         check_inputs(self.ports, inputs)
         outputs = planning.model_outputs(self.model, inputs)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from opserve._pipelines.steps import Known, Planning, RunState, Step
+from opserve._pipelines.steps import PlannedValue, Planning, RunState, Step
 from opserve._runtime.context import RequestContext
 from opserve._runtime.messages import choose_outputs
 from opserve._tables.signatures import ports_of
@@ -25,10 +25,11 @@ class TableStep(Step):
     literals: dict[str, Any]
     backend: Backend | None
 
-    def plan(self, known: Mapping[str, Known], planning: Planning) -> Mapping[str, TensorSpec]:
+    def plan(self, known: Mapping[str, PlannedValue], planning: Planning) -> Mapping[str, TensorSpec]:
         if self.verb.writes:
             return {VERSION: TensorSpec(INT64, ())}
-        schema, first = planning.schemas.get(self.table), known.get(self.verb.tensors[0])
+        schema = planning.schemas.get(self.table)
+        first = known.get(self.verb.tensors[0])
         if schema is None or first is None:
             return {}
         column = self.verb.read_parameters(self.literals, self.operands).get("column")
@@ -40,8 +41,10 @@ class TableStep(Step):
     def invocation(self, values: Mapping[str, Any], state: RunState) -> Invocation:
         backends = state.tables.backends_for(self.verb, state.backends.naming(self.backend))
         # Keys are looked up, and filters are read, on the host. Only a search can take its queries where they lie.
-        stays = "queries" if (backends.named or backends.default).device else None
-        arguments = self.literals | {name: each if name == stays else on_host(each) for name, each in values.items()}
+        on_device = "queries" if (backends.named or backends.default).device else None
+        arguments = dict(self.literals)
+        for name, value in values.items():
+            arguments[name] = value if name == on_device else on_host(value)
         return Invocation(self.table, self.verb, arguments, backends)
 
     def run(self, values: Mapping[str, Any], state: RunState) -> Waiting:
