@@ -1,1 +1,1 @@
-"""One loaded ONNX model, and its signature."""
+"""ONNX models and tokenizers: opening them, their settings and signatures, and queueing and batching their runs."""

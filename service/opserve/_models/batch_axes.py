@@ -34,6 +34,7 @@ class _Finder:
         self._all_have_batch_axis = all_have_batch_axis or len(self._all) == 1
 
     def _named(self, symbol: str | None) -> frozenset[str]:
+        """Return the inputs whose axis 0 has this name."""
         return frozenset(port.name for port in self._inputs if symbol and _row_symbol(port) == symbol)
 
     def candidates(self) -> Iterator[frozenset[str]]:
@@ -45,7 +46,8 @@ class _Finder:
     def _is_declared(self, output: Port, stacked: frozenset[str]) -> bool:
         """Return whether the model's signature says that an output has the rows of just these inputs."""
         symbol = _row_symbol(output)
-        if named := self._named(symbol):
+        named = self._named(symbol)
+        if named:
             return stacked == named and symbol not in (output.shape or ())[1:]
         share_a_name = self._named(_row_symbol(self._inputs[0])) == self._all
         return stacked == self._all and (self._all_have_batch_axis or share_a_name)

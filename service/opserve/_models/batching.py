@@ -12,8 +12,9 @@ from opserve_client._wire.tensors import BYTES, NAMES
 from opserve_kernels._api import Array, OpError, ProgrammableDevice, Shape, call, device_of, on_host, show, suggest
 
 _MAX_COMPARED_BYTES = 1024
-# A batch's padding may be this share of its real positions, and so many more. A run of its own has a cost too.
-_PADDING_SHARE, _FREE_PADDING = 0.125, 8
+# A batch may have this much padding: a share of its real positions, plus a few, since a separate run has a cost too.
+_PADDING_SHARE = 0.125
+_FREE_PADDING = 8
 
 
 class Item(NamedTuple):
@@ -31,7 +32,9 @@ class NotBatchedError(Exception):
 
 def _axis(port: Port, axis: int) -> int | str | None:
     """Return an axis's size or symbol, None if it is variable and has no name, and 0 if there is no such axis."""
-    return None if port.shape is None else port.shape[axis] if axis < len(port.shape) else 0
+    if port.shape is None:
+        return None
+    return port.shape[axis] if axis < len(port.shape) else 0
 
 
 def _is_variable(port: Port, axis: int) -> bool:
@@ -64,7 +67,8 @@ def stack(parts: Sequence[Array], shape: Shape, padding: Any) -> Array:
             return device.stack(parts, shape, padding)
     if padding is None:
         return np.concatenate([on_host(part) for part in parts])
-    merged, at = np.full(shape, padding, parts[0].dtype), 0
+    merged = np.full(shape, padding, parts[0].dtype)
+    at = 0
     for part in parts:
         merged[at : at + len(part), : part.shape[1]] = part
         at += len(part)
@@ -93,7 +97,9 @@ class BatchRules:
         for port in outputs:
             padded = [axis for axis, size in enumerate(port.shape or ()) if axis and size in symbols]
             if settings.trim is not None:
-                padded = [1] * (port.name in listed) + [axis for axis in padded if axis > 1]
+                padded = [axis for axis in padded if axis > 1]
+                if port.name in listed:
+                    padded.insert(0, 1)
             elif self.pad and 1 not in padded and _is_variable(port, 1):
                 raise ValueError(
                     f"axis 1 of the output {port.name!r} is variable, but not under the padded axis's name;"
@@ -124,8 +130,10 @@ class BatchRules:
             is_resident = id(tensor) in residents
             if name in stacked:
                 is_padded = name in self.pad and tensor.ndim > 1
-                key.append((name, is_resident and id(tensor), tensor.ndim, tensor.shape[1 + is_padded :]))
-                lengths |= {tensor.shape[1]} if is_padded else set()
+                fixed_sizes = tensor.shape[2:] if is_padded else tensor.shape[1:]
+                key.append((name, id(tensor) if is_resident else None, tensor.ndim, fixed_sizes))
+                if is_padded:
+                    lengths.add(tensor.shape[1])
             elif is_resident:
                 key.append((name, id(tensor)))
             elif tensor.nbytes <= _MAX_COMPARED_BYTES and not device_of(tensor):
@@ -135,26 +143,36 @@ class BatchRules:
         if 0 in lengths:
             return None
         if len(lengths) > 1:  # One length could not say how to cut the outputs back, so these are not padded.
-            key, lengths = [*key, *(tensor.shape[1:] for tensor in stacked.values())], set()
-        return Item(tuple(key), len(next(iter(stacked.values()))), max(lengths, default=0), stacked)
+            key += [tensor.shape[1:] for tensor in stacked.values()]
+            lengths.clear()
+        rows = len(next(iter(stacked.values())))
+        return Item(tuple(key), rows, max(lengths, default=0), stacked)
 
     def fits_one_run(self, rows: int, length: int, real_positions: int) -> bool:
         return rows <= self.max_rows and rows * length <= real_positions * (1 + _PADDING_SHARE) + _FREE_PADDING
 
     def choose(self, alike: Sequence[Item]) -> list[int]:
-        """Return the places of the items for one run. The first is always among them, so that none starves."""
+        """Return the indices of the items for one run. The first is always among them, so that none starves."""
         first = alike[0]
-        chosen, rows, length, real = [0], first.rows, first.length, first.rows * first.length
+        chosen = [0]
+        rows = first.rows
+        length = first.length
+        real = first.rows * first.length
         for at in sorted(range(1, len(alike)), key=lambda at: abs(alike[at].length - first.length)):
             item = alike[at]
-            more_rows, longer, more_real = rows + item.rows, max(length, item.length), real + item.rows * item.length
+            more_rows = rows + item.rows
+            longer = max(length, item.length)
+            more_real = real + item.rows * item.length
             if self.fits_one_run(more_rows, longer, more_real):
                 chosen.append(at)
-                rows, length, real = more_rows, longer, more_real
+                rows = more_rows
+                length = longer
+                real = more_real
         return chosen
 
     def merge(self, items: Sequence[Item]) -> dict[str, Array]:
-        rows, lengths = sum(item.rows for item in items), {item.length for item in items}
+        rows = sum(item.rows for item in items)
+        lengths = {item.length for item in items}
         merged = {}
         for name, first in items[0].stacked.items():
             parts = [item.stacked[name] for item in items]
@@ -174,17 +192,19 @@ class BatchRules:
 
     def split(self, items: Sequence[Item], outputs: Mapping[str, Array]) -> list[dict[str, Array]]:
         """Return each item's own part of the outputs. Those on the host are views."""
-        rows, lengths = sum(item.rows for item in items), {item.length for item in items}
+        rows = sum(item.rows for item in items)
+        lengths = {item.length for item in items}
         trimmed = {name: self.trimmed_axes[name] if len(lengths) > 1 else [] for name in outputs}
         self.check_outputs(outputs, rows, max(lengths) if len(lengths) > 1 else None)
-        parts, at = [], 0
+        parts = []
+        at = 0
         for item in items:
-            own, cut, whole = slice(at, at + item.rows), slice(item.length), slice(None)
-            parts.append(
-                {
-                    name: part_of(x, (own, *(cut if axis in trimmed[name] else whole for axis in range(1, x.ndim))))
-                    for name, x in outputs.items()
-                }
-            )
+            part = {}
+            for name, tensor in outputs.items():
+                slices = [slice(at, at + item.rows)]
+                for axis in range(1, tensor.ndim):
+                    slices.append(slice(item.length) if axis in trimmed[name] else slice(None))
+                part[name] = part_of(tensor, tuple(slices))
+            parts.append(part)
             at += item.rows
         return parts

@@ -23,7 +23,8 @@ from opserve_kernels._api import (
 )
 
 _COUNT = Parameter("classification", INTEGER, None, "")
-_BYTES_PER_CLASS, _COST_PER_CLASS = 256, 1 << 14
+_BYTES_PER_CLASS = 256
+_COST_PER_CLASS = 1 << 14
 
 
 def class_counts(outputs: Mapping[str, Mapping[str, Any]]) -> dict[str, int]:
@@ -31,19 +32,22 @@ def class_counts(outputs: Mapping[str, Mapping[str, Any]]) -> dict[str, int]:
     counts: dict[str, int] = {}
     for name, parameters in outputs.items():
         check_tensor_parameters("output", name, parameters)
-        if (count := _COUNT.read(parameters.get(_COUNT.name) or 0)) < 0:
+        count = _COUNT.read(parameters.get(_COUNT.name) or 0)
+        if count < 0:
             raise InvalidArgumentError(f"classification must not be negative, but is {count}")
-        counts |= {name: count} if count else {}
+        if count:
+            counts[name] = count
     return counts
 
 
 def _best_classes(name: str, tensor: Array, count: int, labels: Sequence[bytes], by_row: bool) -> Array:
     if tensor.dtype not in OPS["top_k"].datatypes:
         raise InvalidArgumentError(f"output {name!r} is {NAMES[tensor.dtype]}, so it has no classification")
-    rows = tensor.shape[:by_row]
+    rows = tensor.shape[:1] if by_row else ()
     scores = tensor.reshape(*rows, math.prod(tensor.shape[len(rows) :]))
     best = call("top_k", x=scores, k=min(count, scores.shape[-1]))
-    values, indices = best["values"], best["indices"]
+    values = best["values"]
+    indices = best["indices"]
     charge_memory((_BYTES_PER_CLASS + max(map(len, labels[:1000]), default=0)) * indices.size)
     form = b"%d:%d" if tensor.dtype.kind in "iub" else b"%f:%d"
     classes = (

@@ -27,9 +27,9 @@ class Configuration(NamedTuple):
     def read_labels(self) -> Mapping[str, list[bytes]]:
         labels = {}
         for output, name in self.settings.labels.items():
-            if not (file := self.folder / name).is_file() or file.stat().st_size > _MAX_LABEL_BYTES:
+            file = self.folder / name
+            if not file.is_file() or file.stat().st_size > _MAX_LABEL_BYTES:
                 raise ValueError(f"labels names {name!r}, which must be a file of at most {_MAX_LABEL_BYTES} bytes")
-            labels[output] = (
-                file.read_text("utf-8-sig", "surrogateescape").encode(errors="surrogateescape").splitlines()
-            )
+            text = file.read_text("utf-8-sig", "surrogateescape")
+            labels[output] = text.encode(errors="surrogateescape").splitlines()
         return labels

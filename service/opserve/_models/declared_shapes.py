@@ -52,7 +52,8 @@ def _port_for(entry: Any, kind: str, ports: Mapping[str, Port]) -> Port:
 class DeclaredShapes:
     def __init__(self, configuration: Configuration, inputs: Sequence[Port], outputs: Sequence[Port]) -> None:
         """Raise a ValueError if the config does not fit the model. If it lists outputs, callers get only those."""
-        self._batch_axes, config = configuration.batch_axes, configuration.triton
+        self._batch_axes = configuration.batch_axes
+        config = configuration.triton
         inputs, self._to_model = self._read("input", config.input if config else (), inputs)
         self.inputs = [port for port in inputs if not port.optional]
         outputs, to_model = self._read("output", config.output if config else (), outputs)
@@ -66,10 +67,12 @@ class DeclaredShapes:
         for entry in entries:
             port = _port_for(entry, kind, shown)
             outer = (*self._batch_axes, *entry.dims)
-            reshape = _Reshape(outer, (*self._batch_axes, *entry.reshape.shape) if entry.HasField("reshape") else outer)
+            inner = (*self._batch_axes, *entry.reshape.shape) if entry.HasField("reshape") else outer
+            reshape = _Reshape(outer, inner)
             if _fits(port, reshape.target) and reshape.is_valid and min(outer, default=0) >= UNKNOWN:
                 shown[port.name] = port._replace(shape=tuple(None if size == UNKNOWN else size for size in outer))
-                reshapes |= {port.name: reshape} if reshape.source != reshape.target else {}
+                if inner != outer:
+                    reshapes[port.name] = reshape
             elif entry.dims or entry.HasField("reshape"):
                 raise ValueError(
                     f"config.pbtxt's shape for the {kind} {entry.name!r}, {list(outer)}, does not lead to"
@@ -78,14 +81,16 @@ class DeclaredShapes:
         return list(shown.values()), reshapes
 
     def to_model(self, inputs: Mapping[str, T]) -> tuple[Mapping[str, T], bool]:
-        """Reshape the inputs. Also return whether the caller goes by the config, rather than the model's own shapes."""
+        """Reshape the inputs. Also return whether the caller used the config's shapes, rather than the model's own."""
         reshaped = {
             name: reshape.apply(inputs[name])
             for name, reshape in self._to_model.items()
             if inputs.get(name) is not None
         }
         done = {name: each for name, each in reshaped.items() if each is not None}
-        return {**inputs, **done} if done else inputs, len(done) == len(reshaped)
+        if done:
+            inputs = {**inputs, **done}
+        return inputs, len(done) == len(reshaped)
 
     def from_model(self, outputs: Mapping[str, T]) -> dict[str, T]:
         reshaped = ((name, each.apply(outputs[name])) for name, each in self._from_model.items() if name in outputs)

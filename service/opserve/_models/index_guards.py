@@ -24,7 +24,8 @@ class ComputedGuard(NamedTuple):
     takes_coordinates: bool  # The last axis of its indices holds one for each axis from `axis` on.
 
     def check(self, outputs: Mapping[str, Array]) -> None:
-        indices, shape = outputs[self.indices], on_host(outputs[self.shape]).tolist()
+        indices = outputs[self.indices]
+        shape = on_host(outputs[self.shape]).tolist()
         if not self.takes_coordinates:
             check_indices("indices", indices, shape[self.axis], True)
             return

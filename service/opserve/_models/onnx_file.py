@@ -26,8 +26,9 @@ def why_indices_are_hidden(path: Path) -> str | None:
     """Return why a model's indices cannot all be checked, if they cannot."""
     if is_ort_file(path):
         return "an .ort file hides them"
-    for node in onnx_gathers.add_index_guards(onnx_graph.read_graph(path)).unchecked:
-        return f"those of {node} lie within an If or a Loop"
+    unchecked = onnx_gathers.add_index_guards(onnx_graph.read_graph(path)).unchecked
+    if unchecked:
+        return f"those of {unchecked[0]} lie within an If or a Loop"
     return None
 
 

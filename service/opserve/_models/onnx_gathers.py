@@ -14,7 +14,7 @@ _AXIS_ATTRIBUTES = {
     **dict.fromkeys(["GatherND", "ScatterND"], "batch_dims"),  # Their coordinates start at this axis.
     "GatherBlockQuantized": "gather_axis",
 }
-# This node looks up words, segments and positions. These are the places of its indices and tables among its inputs.
+# For an EmbedLayerNormalization node, this maps the position of each input of indices to that of its table.
 _EMBEDDING_INPUTS = {0: 2, 1: 4, 8: 3}
 _KEEP_VALUES = frozenset({"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Cast"})
 _INDEX_TYPES = (TensorProto.INT32, TensorProto.INT64)
@@ -75,17 +75,19 @@ def _fixed_shapes(graph: onnx.GraphProto) -> dict[str, list[int]]:
     return shapes
 
 
-def _origin(name: str, makers: Mapping[str, onnx.NodeProto]) -> str:
+def _origin(name: str, producers: Mapping[str, onnx.NodeProto]) -> str:
     """Return the value whose elements this one has, through nodes that only rearrange them."""
-    while name in makers and makers[name].op_type in _KEEP_VALUES:
-        if makers[name].op_type == "Cast" and _attribute(makers[name], "to").i not in _INDEX_TYPES:
+    while name in producers and producers[name].op_type in _KEEP_VALUES:
+        if producers[name].op_type == "Cast" and _attribute(producers[name], "to").i not in _INDEX_TYPES:
             break
-        name = makers[name].input[0]
+        name = producers[name].input[0]
     return name
 
 
 def _exposed(graph: onnx.GraphProto, gather: _Gather, number: int) -> ComputedGuard:
-    indices, shape = (f"opserve.guard.{number}.{part}" for part in ("indices", "shape"))
+    """Add a gather's indices, and the shape of its table, to the graph's outputs."""
+    indices = f"opserve.guard.{number}.indices"
+    shape = f"opserve.guard.{number}.shape"
     graph.node.append(helper.make_node("Cast", [gather.indices], [indices], to=TensorProto.INT64))
     graph.node.append(helper.make_node("Shape", [gather.table], [shape]))
     graph.output.extend(helper.make_tensor_value_info(name, TensorProto.INT64, None) for name in (indices, shape))
@@ -99,15 +101,15 @@ def add_index_guards(model: onnx.ModelProto) -> IndexGuards:
     graph = model.graph
     constants = _constant_names(graph)
     shapes = _fixed_shapes(graph)
-    makers = {name: node for each in graphs_in(graph) for node in each.node for name in node.output}
+    producers = {name: node for each in graphs_in(graph) for node in each.node for name in node.output}
     index_inputs = {value.name for value in graph.input if value.type.tensor_type.elem_type in _INDEX_TYPES}
     inputs: list[InputGuard] = []
     computed: list[_Gather] = []
     unchecked: list[str] = []
     for depth, each in enumerate(graphs_in(graph)):
         for gather in (gather for node in each.node for gather in _gathers_of(node)):
-            origin = _origin(gather.indices, makers)
-            is_a_shape = gather.table in makers and makers[gather.table].op_type == "Shape"
+            origin = _origin(gather.indices, producers)
+            is_a_shape = gather.table in producers and producers[gather.table].op_type == "Shape"
             if gather.indices in constants and (is_a_shape or gather.table in shapes):
                 continue  # No input can put these out of range.
             if origin in index_inputs and shapes.get(gather.table) and not gather.takes_coordinates:

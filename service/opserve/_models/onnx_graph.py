@@ -1,4 +1,4 @@
-"""Reads what ONNX Runtime does not tell from a model's own graph. It also mends what would not be served."""
+"""Reads from a model's graph what ONNX Runtime does not report, and rewrites the nodes that could not be served."""
 
 import math
 import sys
@@ -34,12 +34,12 @@ def names_of_unknown_rank(model: onnx.ModelProto) -> set[str]:
 
 def replace_zip_maps(model: onnx.ModelProto) -> bool:
     """Make each output that is a ZipMap's list of dicts the matrix that it came from. Return whether there were any."""
-    makers = {name: node for node in model.graph.node for name in node.output}
+    producers = {name: node for node in model.graph.node for name in node.output}
     replaced = False
     for output in model.graph.output:
-        last = node = makers.get(output.name)
+        last = node = producers.get(output.name)
         while node is not None and node.op_type == "Identity":
-            node = makers.get(node.input[0])
+            node = producers.get(node.input[0])
         if last is None or node is None or node.op_type != "ZipMap":
             continue
         classes = max(len(attribute.strings) + len(attribute.ints) for attribute in node.attribute)
@@ -85,14 +85,14 @@ def without_weights(model: onnx.ModelProto) -> bytes:
             inputs.setdefault(tensor.name, helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
     outputs = [helper.make_empty_tensor_value_info(value.name) for value in graph.output]
     small = helper.make_graph(graph.node, graph.name, list(inputs.values()), outputs, constants)
-    return bytes(
-        helper.make_model(small, opset_imports=model.opset_import, functions=model.functions).SerializeToString()
-    )
+    skeleton = helper.make_model(small, opset_imports=model.opset_import, functions=model.functions)
+    return bytes(skeleton.SerializeToString())
 
 
 def infer_output_shapes(skeleton: bytes, inputs: Iterable[tuple[str, Shape]]) -> dict[str, Shape]:
     """Return the shapes that the model's nodes must give for these inputs, where they follow from shapes alone."""
-    model, input_shapes = onnx.load_from_string(skeleton), dict(inputs)
+    model = onnx.load_from_string(skeleton)
+    input_shapes = dict(inputs)
     for value in model.graph.input:
         if value.name in input_shapes:
             kind = value.type.tensor_type.elem_type

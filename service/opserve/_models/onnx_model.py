@@ -1,4 +1,4 @@
-"""One ONNX file, loaded."""
+"""An ONNX model that is loaded into ONNX Runtime, and the running of requests on it."""
 
 import ctypes
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
@@ -58,12 +58,14 @@ from opserve_kernels._api.ort import (
 _SPELLINGS = {FP32: "float", FP64: "double", BYTES: "string"}
 _DTYPES = {f"tensor({_SPELLINGS.get(dtype, dtype.name)})": dtype for dtype in DATATYPES.values()}
 _ONNX_BFLOAT16 = 16
-_STEERING_TYPES = {DATATYPES[name] for name in ("BOOL", "INT32", "INT64")}  # These may decide where a node reads.
+_INDEX_TYPES = {DATATYPES[name] for name in ("BOOL", "INT32", "INT64")}  # These may decide where a node reads.
 
 
 def _dtype_of(node: Any) -> DType | None:
     """Return a value's type, if it is a tensor. An optional input that holds one is given like any other."""
-    return _DTYPES.get(node.type.removeprefix("optional(").removesuffix(")") if _is_optional(node) else node.type)
+    if _is_optional(node):
+        return _DTYPES.get(node.type.removeprefix("optional(").removesuffix(")"))
+    return _DTYPES.get(node.type)
 
 
 def _is_optional(node: Any) -> bool:
@@ -71,11 +73,13 @@ def _is_optional(node: Any) -> bool:
 
 
 def _ports(nodes: Iterable[Any], any_rank: Container[str], optional: bool = False) -> list[Port]:
-    return [
-        Port(node.name, dtype, None if node.name in any_rank and not node.shape else tuple(node.shape), optional)
-        for node in nodes
-        if (dtype := _dtype_of(node)) is not None
-    ]
+    ports = []
+    for node in nodes:
+        dtype = _dtype_of(node)
+        if dtype is not None:
+            shape = None if node.name in any_rank and not node.shape else tuple(node.shape)
+            ports.append(Port(node.name, dtype, shape, optional))
+    return ports
 
 
 def _not_tensors(nodes: Iterable[Any]) -> str:
@@ -90,7 +94,7 @@ def _identity_of(path: Path) -> tuple[int, ...]:
 def _feed(name: str, tensor: Array) -> Any:
     if tensor.dtype == BF16:
         return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(tensor.view(np.uint16), _ONNX_BFLOAT16)
-    if tensor.dtype in _STEERING_TYPES:
+    if tensor.dtype in _INDEX_TYPES:
         return unmapped(tensor)
     if tensor.dtype != BYTES:
         return tensor
@@ -121,54 +125,90 @@ class OnnxModel(RunnableModel):
 
     def __init__(self, path: Path, device: Device | None, configuration: Configuration) -> None:
         """With a `device`, the model runs on CUDA, and takes and gives that device's tensors."""
-        hidden_indices = device and why_indices_are_hidden(path)
+        hidden_indices = why_indices_are_hidden(path) if device else None
         self._device = None if hidden_indices else device
-        on_cuda = self._device is not None
-        self.backend = ORT_CUDA if on_cuda else ORT_CPU
-        provider = model_provider() if on_cuda else cpu_with_shared_arena()
-        self.configuration, self.labels = configuration, configuration.read_labels()
-        settings, cores = configuration.settings, spinning_thread_count()
-        threads = min(settings.threads or cores, usable_cores())
-        self._path, self._identity = path, _identity_of(path)
-        self._attempt = self._device.attempt if self._device else attempt_on_cpu
-        opening = partial(open_model, path, provider, threads, needs_guards=on_cuda, needs_skeleton=settings.merges)
-        session, any_rank, self._guards, skeleton = self._attempt(opening, InvalidArgumentError, "it does not open")
-        self._session = session
-        if on_cuda:
-            elsewhere, nodes = nodes_elsewhere(session, provider)
-            self.placement = {"backend": self.backend.name, "nodes": nodes, "cpu_nodes": len(elsewhere)}
-        required = [node for node in session.get_inputs() if not _is_optional(node)]
-        optional = [*filter(_is_optional, session.get_inputs()), *session.get_overridable_initializers()]
-        self.inputs, self.optional_inputs = _ports(required, any_rank), _ports(optional, any_rank, optional=True)
-        given = [node for node in session.get_outputs() if node.name not in self._guards.outputs]
-        self.outputs = _ports([node for node in given if not _is_optional(node)], any_rank)
-        others = _not_tensors(session.get_outputs())
-        if unusable := _not_tensors(required) or (not self.outputs and others):
-            raise ValueError(f"only tensors of the protocol's datatypes are served, but {unusable}")
-        left_out = others and f"outputs that are not tensors of the protocol's datatypes are left out: {others}"
-        self._gives_bf16 = any(port.dtype == BF16 for port in self.outputs)
-        if self._gives_bf16 and any(port.dtype == BYTES for port in self.inputs):
-            raise ValueError(f"ONNX Runtime cannot take {NAMES[BYTES]} and give BF16 in one call")
-        ports = [*self.inputs, *self.optional_inputs]
-        self.declared = DeclaredShapes(configuration, ports, self.outputs)
-        axes = BatchAxes()
-        if settings.merges:
-            axes = find_batch_axes(ports, self.outputs, skeleton, bool(configuration.batch_axes))
-        rules = BatchRules(settings, ports, self.outputs, axes)
+        self.backend = ORT_CPU if self._device is None else ORT_CUDA
+        self.configuration = configuration
+        self.labels = configuration.read_labels()
+        self._path = path
+        self._identity = _identity_of(path)
+        cores = spinning_thread_count()
+        threads = min(configuration.settings.threads or cores, usable_cores())
+
+        any_rank, skeleton = self._open_session(threads)
+        warnings = self._read_ports(any_rank)
+        self.declared = DeclaredShapes(configuration, [*self.inputs, *self.optional_inputs], self.outputs)
+        axes, rules = self._plan_batching(skeleton)
         self._splitting_rules = rules if axes.outputs else None
         offered = {port.name for port in self.declared.outputs}
         self.outputs = [port for port in self.outputs if port.name in offered]
-        self.warnings = [*filter(None, [left_out]), *configuration.warnings, *self._warm_up()]
+
+        warnings += configuration.warnings
+        warnings += self._warm_up()
         if hidden_indices:
-            self.warnings.append(f"it runs on the CPU, since CUDA checks no indices, and {hidden_indices}")
-        obstacle = axes.obstacle or (settings.merges and self._quantisation_obstacle())
-        if obstacle:
-            self.warnings.append(f"max_batch_size is set, but no requests are merged, since {obstacle}")
-        merges = settings.merges and not obstacle
-        # Two runs at once would halve the batches, so a model that merges gets no more than its threads leave room for.
-        at_once = settings.max_concurrency or (max(cores // threads, 1) if merges else cores)
-        self.queue = ModelQueue(at_once, threads, rules if merges else None, settings.max_delay_ms / 1000)
+            warnings.append(f"it runs on the CPU, since CUDA checks no indices, and {hidden_indices}")
+        merges = configuration.settings.merges
+        if merges:
+            obstacle = axes.obstacle or self._quantisation_obstacle()
+            if obstacle:
+                warnings.append(f"max_batch_size is set, but no requests are merged, since {obstacle}")
+                merges = False
+        self.warnings = warnings
+        self.queue = self._make_queue(rules if merges else None, threads, cores)
         self.statistics = self.queue.statistics
+
+    def _open_session(self, threads: int) -> tuple[Container[str], bytes | None]:
+        """Open the file. Return the names of the values of any rank, and the graph without weights if it may merge."""
+        on_cuda = self._device is not None
+        provider = model_provider() if on_cuda else cpu_with_shared_arena()
+        self._attempt = self._device.attempt if self._device else attempt_on_cpu
+        merges = self.configuration.settings.merges
+        opening = partial(open_model, self._path, provider, threads, needs_guards=on_cuda, needs_skeleton=merges)
+        opened = self._attempt(opening, InvalidArgumentError, "it does not open")
+        self._session = opened.session
+        self._guards = opened.guards
+        if on_cuda:
+            elsewhere, nodes = nodes_elsewhere(self._session, provider)
+            self.placement = {"backend": self.backend.name, "nodes": nodes, "cpu_nodes": len(elsewhere)}
+        return opened.any_rank, opened.skeleton
+
+    def _read_ports(self, any_rank: Container[str]) -> list[str]:
+        """Read the inputs and outputs from the session. Return a warning if some outputs cannot be served."""
+        session = self._session
+        required = [node for node in session.get_inputs() if not _is_optional(node)]
+        optional = [*filter(_is_optional, session.get_inputs()), *session.get_overridable_initializers()]
+        self.inputs = _ports(required, any_rank)
+        self.optional_inputs = _ports(optional, any_rank, optional=True)
+        given = [node for node in session.get_outputs() if node.name not in self._guards.outputs]
+        self.outputs = _ports([node for node in given if not _is_optional(node)], any_rank)
+        left_out = _not_tensors(session.get_outputs())
+        unusable = _not_tensors(required)
+        if not unusable and not self.outputs:
+            unusable = left_out
+        if unusable:
+            raise ValueError(f"only tensors of the protocol's datatypes are served, but {unusable}")
+        self._gives_bf16 = any(port.dtype == BF16 for port in self.outputs)
+        if self._gives_bf16 and any(port.dtype == BYTES for port in self.inputs):
+            raise ValueError(f"ONNX Runtime cannot take {NAMES[BYTES]} and give BF16 in one call")
+        if left_out:
+            return [f"outputs that are not tensors of the protocol's datatypes are left out: {left_out}"]
+        return []
+
+    def _plan_batching(self, skeleton: bytes | None) -> tuple[BatchAxes, BatchRules]:
+        """Find the tensors that have a batch axis, and check the batching settings against the model."""
+        settings = self.configuration.settings
+        ports = [*self.inputs, *self.optional_inputs]
+        axes = BatchAxes()
+        if settings.merges:
+            axes = find_batch_axes(ports, self.outputs, skeleton, bool(self.configuration.batch_axes))
+        return axes, BatchRules(settings, ports, self.outputs, axes)
+
+    def _make_queue(self, merging_rules: BatchRules | None, threads: int, cores: int) -> ModelQueue:
+        settings = self.configuration.settings
+        # Two runs at once would halve the batches, so a model that merges gets no more than its threads leave room for.
+        default_concurrency = cores if merging_rules is None else max(cores // threads, 1)
+        concurrency = settings.max_concurrency or default_concurrency
+        return ModelQueue(concurrency, threads, merging_rules, settings.max_delay_ms / 1000)
 
     @property
     def concurrency(self) -> tuple[int, int]:
@@ -176,7 +216,9 @@ class OnnxModel(RunnableModel):
 
     def _warm_up(self) -> Iterator[str]:
         """Run the config's samples, and yield a warning for each that fails."""
-        for sample in self.configuration.triton.model_warmup if self.configuration.triton else ():
+        if not self.configuration.triton:
+            return
+        for sample in self.configuration.triton.model_warmup:
             try:
                 inputs, _ = self.declared.to_model(inputs_of(sample, self.configuration))
                 check_inputs([*self.inputs, *self.optional_inputs], inputs)
@@ -186,7 +228,10 @@ class OnnxModel(RunnableModel):
                 yield f"config.pbtxt's model_warmup {sample.name!r} failed: {error}"
 
     def _quantisation_obstacle(self) -> str | None:
-        """Such a model's request may still be split, since only its own rows then decide the scale."""
+        """Return why requests may not be merged, if the model quantises dynamically.
+
+        One request may still be split, since only its own rows then decide the scale.
+        """
         parts = self._session.get_provider_graph_assignment_info()
         if any(node.op_type.startswith("DynamicQuantize") for part in parts for node in part.get_nodes()):
             return "DynamicQuantizeLinear scales by the whole batch"
@@ -220,7 +265,7 @@ class OnnxModel(RunnableModel):
         context: WorkContext,
         keep_on_device: bool,
     ) -> dict[str, Array] | None:
-        """Return the outputs, or None if the request is to run whole. Other callers get turns between its parts."""
+        """Return the outputs, or None if the request is to run whole. Other requests may run between its parts."""
         if self._splitting_rules is None:
             return None
         by_length = self._device is None  # A GPU loses more to small runs than to padding.

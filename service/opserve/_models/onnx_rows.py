@@ -84,11 +84,15 @@ class RowTrace:
     def batch_axis(self, name: str) -> int | None:
         """Return where a value has its rows. If inference has lost track, the first unknown axis is taken for them."""
         shape = self.shapes.get(name, (None,))
-        return next((shape.index(size) for size in (BATCH, None) if size in shape), None)
+        for size in (BATCH, None):
+            if size in shape:
+                return shape.index(size)
+        return None
 
     def _follow(self, graph: onnx.GraphProto) -> None:
         for node in graph.node:
-            if node.op_type == "Constant" and (tensor := _attribute(node, "value")) is not None:
+            tensor = _attribute(node, "value") if node.op_type == "Constant" else None
+            if tensor is not None:
                 self._note_constant(node.output[0], tensor)
             elif node.op_type == "Constant" and node.attribute[0].name in ("value_int", "value_ints"):
                 self._constants[node.output[0]] = list(node.attribute[0].ints) or [node.attribute[0].i]
@@ -206,9 +210,10 @@ class RowTrace:
         return first != second or first >= -2
 
     def _reshapes_rows(self, node: onnx.NodeProto) -> bool:
-        """Return whether a Reshape deals the rows out over an axis of another size."""
+        """Return whether a Reshape spreads the rows over an axis of another size."""
         if node.op_type != "Reshape" or self.batch_axis(node.input[0]) != 0:
             return False
         first = next((size for size in self.shapes.get(node.output[0], ()) if size != 1), None)
-        is_sure = BATCH in self.shapes.get(node.input[0], ())
-        return first not in (BATCH, None) if is_sure else isinstance(first, int)
+        if BATCH in self.shapes.get(node.input[0], ()):
+            return first not in (BATCH, None)
+        return isinstance(first, int)

@@ -20,7 +20,8 @@ def _tensors_in(message: Any, depth: int = 0) -> Iterator[tuple[onnx.TensorProto
         depth += 2 if isinstance(message, onnx.FunctionProto) else 1
     for field, value in message.ListFields():
         if field.message_type and field.message_type is not onnx.ValueInfoProto.DESCRIPTOR:
-            for each in [value] if hasattr(value, "ListFields") else value:
+            children = [value] if hasattr(value, "ListFields") else value
+            for each in children:
                 yield from _tensors_in(each, depth)
 
 

@@ -30,7 +30,8 @@ class Split:
     """A request's inputs in parts. With no parts, it runs whole."""
 
     def __init__(self, rules: BatchRules, inputs: Mapping[str, Array], wanted: Sequence[str], by_length: bool) -> None:
-        self._rules, self._inputs = rules, inputs
+        self._rules = rules
+        self._inputs = inputs
         self._stacked = rules.stacked_inputs(inputs, wanted)
         self._padded = {name: each for name, each in self._stacked.items() if name in rules.pad and each.ndim > 1}
         self._rows = len(next(iter(self._stacked.values()), ()))
@@ -51,8 +52,13 @@ class Split:
             if name in self._padded and tensor.shape[1] != self._length:
                 return False
             # Any other axis of this size may have to agree with the padded one.
-            skipped_axes = (name in self._stacked) + (name in self._padded)
-            if self._length in tensor.shape[skipped_axes:]:
+            if name in self._padded:
+                other_sizes = tensor.shape[2:]
+            elif name in self._stacked:
+                other_sizes = tensor.shape[1:]
+            else:
+                other_sizes = tensor.shape
+            if self._length in other_sizes:
                 return False
         # Values that merely look like padding may be real, and so may an output's values there. Only a mask tells.
         has_mask = _MASK in self._padded and self._rules.pad[_MASK] == 0
@@ -72,11 +78,13 @@ class Split:
     def _parts_by_length(self, lengths: Array) -> Iterator[Part]:
         order = np.argsort(lengths, kind="stable")
         ascending = lengths[order].tolist()
-        first = real = 0
+        first = 0
+        real = 0
         for at, length in enumerate(ascending):
             if not self._rules.fits_one_run(at + 1 - first, length, real + length):
                 yield Part(order[first:at], at - first, ascending[at - 1])
-                first, real = at, 0
+                first = at
+                real = 0
             real += length
         yield Part(order[first:], self._rows - first, ascending[-1])
 
@@ -102,8 +110,8 @@ class Split:
 
     def _full_shape(self, name: str, part: Part, output: Array) -> tuple[int, ...]:
         cut_axes = [] if part.length is None else self._rules.trimmed_axes[name]
-        sizes = (self._length if axis in cut_axes else size for axis, size in enumerate(output.shape))
-        return self._rows, *list(sizes)[1:]
+        sizes = [self._length if axis in cut_axes else size for axis, size in enumerate(output.shape)]
+        return self._rows, *sizes[1:]
 
     def join(self, results: Sequence[Mapping[str, Array]]) -> dict[str, Array]:
         """Return the request's outputs. Those with the padded axis hold zeros where padding was cut out."""
@@ -115,7 +123,8 @@ class Split:
         shapes = {self._full_shape(name, part, piece) for part, piece in zip(self.parts, pieces, strict=True)}
         if len(shapes) > 1:
             raise NotBatchedError
-        shape, dtype = shapes.pop(), pieces[0].dtype
+        shape = shapes.pop()
+        dtype = pieces[0].dtype
         if not device_of(pieces[0]):
             charge_memory(math.prod(shape) * dtype.itemsize)
         if self.parts[0].length is None:

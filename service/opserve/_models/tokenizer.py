@@ -31,7 +31,8 @@ from opserve_kernels._api import (
 MAX_TEXT_BYTES = 1 << 20
 DEFAULT_LENGTH = 512
 _FIELDS = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids", "offsets": "offsets"}
-_BYTE_COST, _TEXT_COST = 1 << 12, 1 << 17  # A byte of text, and a text, take as long as a pass over so many bytes.
+_BYTE_COST = 1 << 12  # Tokenizing one byte takes as long as an op's pass over this many bytes.
+_TEXT_COST = 1 << 17  # This is the same measure for the overhead of each text.
 _WORK_PER_BYTE = 640  # The library holds up to this much for a byte of the text that it is working on.
 _KEPT_PER_TOKEN = 40
 
@@ -44,8 +45,11 @@ def open_tokenizer(path: Path) -> Any:
 
 def padding_of(tokenizer: Any) -> dict[str, Any]:
     """Return the file's padding, or else the usual one."""
-    usual = next((at for token in ("[PAD]", "<pad>") if (at := tokenizer.token_to_id(token)) is not None), 0)
-    return dict(tokenizer.padding or {"pad_id": usual, "pad_type_id": 0, "direction": "right"})
+    if tokenizer.padding:
+        return dict(tokenizer.padding)
+    ids = [tokenizer.token_to_id(token) for token in ("[PAD]", "<pad>")]
+    pad_id = next((each for each in ids if each is not None), 0)
+    return {"pad_id": pad_id, "pad_type_id": 0, "direction": "right"}
 
 
 def check_text_size(what: str, text: bytes) -> None:
@@ -86,7 +90,9 @@ class _Encoder:
 
         truncation = {"max_length": DEFAULT_LENGTH, "direction": "right", **(tokenizer.truncation or {}), "stride": 0}
         self.max_length: int = truncation["max_length"]
-        self._direction, self._splitter, self._joiner = truncation["direction"], tokenizer, Tokenizer(models.BPE())
+        self._direction = truncation["direction"]
+        self._splitter = tokenizer
+        self._joiner = Tokenizer(models.BPE())
         self._joiner.enable_truncation(**truncation)
         self._joiner.post_processor = tokenizer.post_processor or processors.Sequence([])
         tokenizer.post_processor = None
@@ -106,7 +112,7 @@ class _Encoder:
         parts = []
         for tokens, length in texts:
             # The longer text must stay longer, since an odd token goes to it.
-            most = self.max_length + 1 + (length > shortest)
+            most = self.max_length + (2 if length > shortest else 1)
             if len(tokens) > most:
                 tokens = copy.copy(tokens)  # Another row may use it too.
                 tokens.truncate(most, direction=self._direction)
@@ -115,10 +121,11 @@ class _Encoder:
 
 
 class TokenizerModel(RunnableModel):
-    platform, backend = "opserve_tokenizer", NATIVE
+    platform = "opserve_tokenizer"
+    backend = NATIVE
     inputs = (Port("text", BYTES, ("n",)),)
     optional_inputs = (Port("text_pair", BYTES, ("n",), optional=True),)
-    outputs = tuple(Port(name, INT64, ("n", "length", 2)[: 3 if name == "offsets" else 2]) for name in _FIELDS)
+    outputs = tuple(Port(name, INT64, ("n", "length", 2) if name == "offsets" else ("n", "length")) for name in _FIELDS)
 
     def __init__(self, path: Path) -> None:
         tokenizer = open_tokenizer(path)
@@ -126,9 +133,10 @@ class TokenizerModel(RunnableModel):
         self._pads_left = padding["direction"] == "left"
         self._pad_values = {"input_ids": padding["pad_id"], "token_type_ids": padding["pad_type_id"]}
         self._encoder = _Encoder(tokenizer)
-        # Reranking pairs one query with every document. So each request keeps the last text of each input, split.
+        # Reranking pairs one query with every document, so each request caches the tokens of each input's last text.
         self._last_texts: WeakKeyDictionary[WorkContext, dict[str, tuple[bytes, _Split]]] = WeakKeyDictionary()
-        self.declared, self.statistics = DeclaredShapes(self.configuration, self.inputs, self.outputs), Statistics()
+        self.declared = DeclaredShapes(self.configuration, self.inputs, self.outputs)
+        self.statistics = Statistics()
 
     async def infer(
         self,
@@ -140,11 +148,14 @@ class TokenizerModel(RunnableModel):
         keep_on_device: bool = False,
     ) -> dict[str, Array]:
         check_inputs([*self.inputs, *self.optional_inputs], inputs)
-        outputs, rows, started = None, len(inputs["text"]), time.monotonic()
+        outputs = None
+        rows = len(inputs["text"])
+        started = time.monotonic()
         try:
             outputs = await context.run(partial(self._tokenize, inputs, wanted, context), _cost(inputs))
         finally:
-            self.statistics.count_request(outputs is not None, rows, 0, seconds := time.monotonic() - started)
+            seconds = time.monotonic() - started
+            self.statistics.count_request(outputs is not None, rows, 0, seconds)
         self.statistics.count_execution(rows, seconds)
         return outputs
 
@@ -179,11 +190,13 @@ class TokenizerModel(RunnableModel):
             except Exception as error:  # The library has no error type of its own.
                 raise InvalidArgumentError(f"text[{at}] cannot be tokenized: {error}") from None
             rows.append((len(encoding), {name: np.array(getattr(encoding, _FIELDS[name]), INT64) for name in wanted}))
-        longest, outputs = max((length for length, _ in rows), default=0), {}
+        longest = max((length for length, _ in rows), default=0)
+        outputs = {}
         for name in wanted:
-            shape = (len(rows), longest, 2)[: 3 if name == "offsets" else 2]
+            shape = (len(rows), longest, 2) if name == "offsets" else (len(rows), longest)
             charge_memory(16 * len(rows) * longest)
-            outputs[name] = padded = np.full(shape, self._pad_values.get(name, 0), INT64)
+            padded = np.full(shape, self._pad_values.get(name, 0), INT64)
+            outputs[name] = padded
             for row, (length, fields) in zip(padded, rows, strict=True):
                 if length:
                     row[slice(-length, None) if self._pads_left else slice(length)] = fields[name]

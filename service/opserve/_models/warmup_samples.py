@@ -20,13 +20,16 @@ def datatype_of(entry: Any) -> str:
 
 
 def _item(entry: Any, configuration: Configuration) -> Array:
-    dtype, shape = DATATYPES[datatype_of(entry)], tuple(entry.dims)
+    dtype = DATATYPES[datatype_of(entry)]
+    shape = tuple(entry.dims)
     if entry.input_data_file:
         file = configuration.folder / "warmup" / within_folder(entry.input_data_file)
         return from_bytes(memoryview(file.read_bytes()), dtype, shape)
     if dtype == BYTES:
         return np.full(shape, b"", dtype)
-    return (np.random.default_rng(0).random(shape, np.float32) if entry.random_data else np.zeros(shape)).astype(dtype)
+    if entry.random_data:
+        return np.random.default_rng(0).random(shape, np.float32).astype(dtype)
+    return np.zeros(shape).astype(dtype)
 
 
 def inputs_of(sample: Any, configuration: Configuration) -> dict[str, Array]:
