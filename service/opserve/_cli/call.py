@@ -49,10 +49,10 @@ def _show(result: Any, output: Path | None) -> None:
     if is_tensor(result):
         click.echo(described(result))
     elif output is None:
-        for name, tensor in result.items() if isinstance(result, dict) else [("", result)]:
-            click.echo(
-                f"{name} {NAMES[tensor.dtype]} {list(tensor.shape)}\n{np.array2string(tensor, separator=', ')}".lstrip()
-            )
+        tensors = result if isinstance(result, dict) else {"": result}
+        for name, tensor in tensors.items():
+            heading = f"{name} {NAMES[tensor.dtype]} {list(tensor.shape)}".lstrip()
+            click.echo(f"{heading}\n{np.array2string(tensor, separator=', ')}")
     else:
         parts = write_npz(result) if isinstance(result, dict) else write_npy(result)
         with output.open("wb") as file:
@@ -80,12 +80,13 @@ def call(op: str, arguments: tuple[str, ...], output: Path | None, url: str, api
     A tensor is a .npy file, an image file, a JSON list, a number, or @name for a resident one.
     """
     try:
-        parameters = with_declared_names(find_op(op).op, _named(arguments))
-        names = [name for name in find_op(op).op.tensor_names if name in parameters and parameters[name][:1] != "@"]
+        declared = find_op(op).op
+        parameters = with_declared_names(declared, _named(arguments))
+        names = [name for name in declared.tensor_names if name in parameters and not parameters[name].startswith("@")]
         tensors = {name: _tensor(parameters.pop(name)) for name in names}
         options: Any = {name: parameters.pop(name, None) for name in ("backend", "out")}
         with Client(url, api_key=api_key, timeout=None) as client:
-            for name in find_op(op).op.tensor_names:
+            for name in declared.tensor_names:
                 if name in parameters:
                     tensors[name] = client.tensor(parameters.pop(name))
             _show(client._op(op, tensors, parameters, options), output)

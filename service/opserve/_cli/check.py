@@ -34,7 +34,8 @@ def check(names: tuple[str, ...], backend: str) -> None:
     totals: Counter[str] = Counter()
     for op in chosen:
         verdicts = {NAMES[dtype]: _verdict(op, dtype, backend) for dtype in datatypes_of(op)}
-        if failure := device_failure():
+        failure = device_failure()
+        if failure:
             raise click.ClickException(failure)
         totals.update(verdict.outcome for verdict in verdicts.values())
         passed = sum(verdict.outcome == "pass" for verdict in verdicts.values())

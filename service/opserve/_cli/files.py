@@ -13,7 +13,9 @@ from opserve._storage.formats.safetensors import read_entries, span_of
 from opserve_client._wire.tensors import from_bytes
 from opserve_kernels._api import Array, TensorSpec
 
-NPY, SAFETENSORS, PARQUET = ".npy", ".safetensors", ".parquet"
+NPY = ".npy"
+SAFETENSORS = ".safetensors"
+PARQUET = ".parquet"
 _PIECE_BYTES = 1 << 22
 table_option = click.option("--table", "is_table", is_flag=True, help="NAME is a keyed table, and not a tensor.")
 
@@ -56,10 +58,10 @@ class SafetensorsFile:
 
     def _rows(self, name: str, first: int, count: int) -> Array:
         span = self._spans[name]
-        count, row_bytes = min(count, span.shape[0] - first), (span.end - span.start) // span.shape[0]
-        return from_bytes(
-            self._data[span.start + first * row_bytes :][: count * row_bytes], span.dtype, (count, *span.shape[1:])
-        )
+        count = min(count, span.shape[0] - first)
+        row_bytes = (span.end - span.start) // span.shape[0]
+        start = span.start + first * row_bytes
+        return from_bytes(self._data[start : start + count * row_bytes], span.dtype, (count, *span.shape[1:]))
 
     def pieces(self, rows: int) -> Iterator[dict[str, Array]]:
         """Yield the same rows of every tensor. They must all have as many."""

@@ -37,7 +37,7 @@ _PIECE_BYTES = 1 << 22
 
 @contextmanager
 def _writing(path: Path) -> Iterator[None]:
-    """Keep a fault of the file apart from those of the connection, which the SDK would retry."""
+    """Report a file error as the command's own, so that the SDK does not take it for a connection error and retry."""
     try:
         yield
     except (OSError, ValueError) as error:
@@ -60,7 +60,8 @@ def _layout(specs: Mapping[str, TensorSpec], suffix: str) -> tuple[bytes, Mappin
     [(name, spec)] = specs.items()
     if spec.dtype == BF16:
         raise ValueError(f"a {NPY} file cannot hold BF16; use a {SAFETENSORS} file")
-    return (header := npy.write_header(*spec)), {name: len(header)}
+    header = npy.write_header(*spec)
+    return header, {name: len(header)}
 
 
 def _receive(
@@ -82,14 +83,16 @@ def _receive(
             raise ValueError("--key is the name of another column")
         head, starts = _layout(specs, suffix)
         path.write_bytes(head)
-    done, total = 0, sum(spec.nbytes for spec in specs.values())
+    done = 0
+    total = sum(spec.nbytes for spec in specs.values())
     for name, spec in specs.items():
         for at in range(0, spec.nbytes, _PIECE_BYTES):
             piece = read(min(_PIECE_BYTES, spec.nbytes - at))
             with _writing(path), path.open("r+b") as file:
                 file.seek(starts[name] + at)
                 file.write(piece)
-            progress(done := done + len(piece), total)
+            done += len(piece)
+            progress(done, total)
 
 
 def _convert_to_parquet(source: Path, target: Path, key: str) -> Path:
@@ -108,7 +111,8 @@ def _convert_to_parquet(source: Path, target: Path, key: str) -> Path:
 @key_option
 def get(name: str, file: Path, is_table: bool, key: str | None, url: str, api_key: str | None) -> None:
     """Download a resident tensor (.npy, .safetensors) or a table (.safetensors, .parquet), as of one version."""
-    suffixes, suffix = (SAFETENSORS, PARQUET if is_table else NPY), file.suffix.lower()
+    suffixes = (SAFETENSORS, PARQUET if is_table else NPY)
+    suffix = file.suffix.lower()
     if suffix not in suffixes:
         raise click.UsageError(f"a {'table' if is_table else 'tensor'} goes in a {' or a '.join(suffixes)} file")
     name = name if is_table else name.removeprefix("@")

@@ -33,7 +33,8 @@ def import_model(source: str, models: Path, name: str | None, **choices: Any) ->
     """Make a model of text or images ready to serve. SOURCE is a Hugging Face id, or a folder, with an ONNX file."""
     from opserve._repository.importer.importer import Choices, check_name_is_free, import_into  # It needs ONNX Runtime.
 
-    name, models = name or Path(os.path.abspath(source)).name, models.expanduser()  # noqa: PTH100  Links keep their names.
+    name = name or Path(os.path.abspath(source)).name  # noqa: PTH100  Links keep their names.
+    models = models.expanduser()
     try:
         check_name_is_free(models, name)
         task = import_into(models, name, find_source(source), Choices(**choices), partial(click.echo, err=True))
@@ -41,4 +42,5 @@ def import_model(source: str, models: Path, name: str | None, **choices: Any) ->
         raise click.ClickException(str(error)) from None
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise click.ClickException(f"the model's files are not as Hugging Face writes them: {error}") from None
-    click.echo(f"`opserve serve --models {models}` serves {name!r} at {_ROUTES.get(task, f'/v2/models/{name}/infer')}")
+    route = _ROUTES.get(task, f"/v2/models/{name}/infer")
+    click.echo(f"`opserve serve --models {models}` serves {name!r} at {route}")

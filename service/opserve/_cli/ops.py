@@ -22,7 +22,8 @@ def _as_typed(value: object) -> str:
 def _explain(page: click.HelpFormatter, variant: OpVariant) -> None:
     op = variant.op
     page.write_text(f"{variant.name}: {variant.doc}" + ("" if variant.name == op.name else f" {op.doc}"))
-    if others := [other.name for other in VARIANTS.values() if other.op is op and other != variant]:
+    others = [other.name for other in VARIANTS.values() if other.op is op and other != variant]
+    if others:
         page.write_text(f"Other forms: {', '.join(others)}")
     if op.tensors:
         with page.section("Tensors"):

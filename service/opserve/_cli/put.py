@@ -26,7 +26,8 @@ def _load_tensor(name: str, file: Path, key: str | None) -> Array:
     if file.suffix.lower() != SAFETENSORS:
         return load_npy(file)
     source = SafetensorsFile(file)
-    key = key or (next(iter(source.specs)) if len(source.specs) == 1 else name)
+    if not key:
+        key = next(iter(source.specs)) if len(source.specs) == 1 else name
     if key not in source.specs:
         raise ValueError(
             f"it has no tensor {key!r}; choose among {', '.join(source.specs)[:500]} with --key, or add --table"
@@ -51,15 +52,18 @@ def _put_table(client: Client, name: str, file: Path, key: str) -> str:
         raise click.UsageError(f"a table comes from a {SAFETENSORS} or a {PARQUET} file, not {file.name}")
     source = parquet().ParquetRows(file) if file.suffix.lower() == PARQUET else SafetensorsFile(file)
     _check_columns(source.specs, key)
-    rows, sent = rows_per_piece(source.specs), 0
+    rows = rows_per_piece(source.specs)
+    sent = 0
     for _ in source.pieces(rows):  # A fault late in the file must not leave half a table.
         pass
     columns = {column: (dtype, shape[1:]) for column, (dtype, shape) in source.specs.items() if column != key}
     table = client.create_table(name, columns, UINT64 if source.specs[key].dtype == UINT64 else INT64)
     with progress_bar(name) as progress:
         for piece in source.pieces(rows):
-            table.upsert(keys := piece.pop(key), piece)
-            progress(sent := sent + len(keys), source.specs[key].shape[0])
+            keys = piece.pop(key)
+            table.upsert(keys, piece)
+            sent += len(keys)
+            progress(sent, source.specs[key].shape[0])
     return f"the table {name} has {table.count()} rows, at version {table.version}"
 
 

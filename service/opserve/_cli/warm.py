@@ -47,9 +47,10 @@ _USUAL_WIDTHS = (1, 2, 4, 8, 16, 32, 64, 128, 384)
 def _typical_calls(op: Op, dtype: DType) -> Iterator[dict[str, Any]]:
     for case in cases(op, dtype, (*SMALL_AND_VECTOR_SIZES, THREADED_BYTES // dtype.itemsize)):
         yield case.arguments
-    if op.tensor_names == ("x",) and (name := next((each for each in ("dims", "axis") if each in op.example), None)):
+    axis_name = next((each for each in ("dims", "axis") if each in op.example), None)
+    if op.tensor_names == ("x",) and axis_name:
         for shape, axis in itertools.product(_USUAL_SHAPES, (0, 1, None)):
-            yield {**op.example, "x": np.ones(shape, dtype), name: axis}
+            yield {**op.example, "x": np.ones(shape, dtype), axis_name: axis}
     elif op.name == "top_k":
         yield from ({"x": np.ones(shape, dtype), "k": 2} for shape in _USUAL_SHAPES)
     elif op.name == "embedding_bag":
@@ -124,7 +125,8 @@ def warm(names: tuple[str, ...], datatypes: tuple[str, ...], models: Path | None
     if models:
         _warm_folder(models)
     elif not names:
-        (index := KeyIndex()).make_room(1, np.arange(0))
+        index = KeyIndex()
+        index.make_room(1, np.arange(0))
         index.find(np.arange(1 << 12))
     if not all(future.result() for future in pending):
         raise click.ClickException("the process that compiles could not be started, or failed")
