@@ -19,18 +19,8 @@ def test_a_generated_client_calls_the_op_that_it_is_named_for(tmp_path, monkeypa
     with InProcess(api_key="k", headers={"Authorization": "Bearer k"}) as server:
         (tmp_path / "openapi.json").write_bytes(server.get("/openapi.json").body)
         (tmp_path / "config.yaml").write_text("post_hooks: []")
-        options = [
-            "generate",
-            "--path",
-            "openapi.json",
-            "--config",
-            "config.yaml",
-            "--meta",
-            "none",
-            "--output-path",
-            "generated",
-        ]
-        command = [sys.executable, "-m", "openapi_python_client", *options, "--fail-on-warning"]
+        options = "--path=openapi.json", "--config=config.yaml", "--meta=none", "--output-path=generated"
+        command = [sys.executable, "-m", "openapi_python_client", "generate", *options, "--fail-on-warning"]
         subprocess.run(command, cwd=tmp_path, check=True)
         monkeypatch.syspath_prepend(tmp_path)
         types = module("models")

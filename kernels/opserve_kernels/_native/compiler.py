@@ -34,6 +34,7 @@ class CompilerProcess:
         """
         self._niceness = _LOWEST_PRIORITY if is_nice else 0
         self._is_compiling = False
+        self._is_closed = False
         self._cpu = cpu
         self._folders = [folder] if folder else cache_folders()
         self._requests: queue.SimpleQueue[tuple[Specialisation, Future[bytes | None]] | None] = queue.SimpleQueue()
@@ -49,8 +50,12 @@ class CompilerProcess:
         return future
 
     def close(self) -> None:
-        """End the process and its thread, after the loops that have been submitted."""
+        """End the process and its thread. Loops that are not compiled yet give None."""
+        self._is_closed = True
         self._requests.put(None)
+        process = self._process
+        if process is not None:
+            process.kill()
 
     @property
     def backlog(self) -> int:

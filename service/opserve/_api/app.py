@@ -9,6 +9,7 @@ from typing import Any
 from fastapi import FastAPI
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.openapi.utils import get_openapi
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from opserve._api.listening import grpc_host
 from opserve._api.openapi import catalogue_routes
@@ -25,6 +26,15 @@ _EXPOSED_HEADERS = [HEADER_LENGTH, "retry-after", "x-request-id", *(f"opserve-{n
 _log = logging.getLogger("opserve")
 
 
+def _under_root_path(app: ASGIApp, root_path: str) -> ASGIApp:
+    """Unlike uvicorn's own option, this also takes a path from which the proxy has not stripped the prefix."""
+
+    async def with_root_path(scope: Scope, receive: Receive, send: Send) -> None:
+        await app(scope if scope.get("root_path") else {**scope, "root_path": root_path}, receive, send)
+
+    return with_root_path
+
+
 class App(FastAPI):
     """Making one opens nothing. Its lifespan opens the data folder and loads the models."""
 
@@ -32,7 +42,6 @@ class App(FastAPI):
         super().__init__(
             title="opserve",
             version=version("opserve"),
-            root_path=settings.root_path,
             openapi_url=None,  # The app has routes of its own for these, so that they pass the data plane.
             redirect_slashes=False,
             lifespan=self._lifespan,
@@ -44,6 +53,8 @@ class App(FastAPI):
         self._new_plane = new_plane
         self.router.routes.extend(ROUTES)
         self.router.default = refuse_unmatched
+        if settings.root_path:
+            self.add_middleware(_under_root_path, settings.root_path)
         if settings.cors_origin:
             self.add_middleware(
                 CORSMiddleware,

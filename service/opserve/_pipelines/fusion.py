@@ -49,7 +49,8 @@ class _DeferredGather(OpStep):
         bound = self.bind(known, state)
         if bound is None:
             return None
-        return Estimate(bound.check_cost, {"out": bound})
+        is_deferred = bool(bound.tensors["indices"].shape)
+        return Estimate(bound.check_cost if is_deferred else self.backends(state).cost(bound), {"out": bound})
 
     def run(self, values: Mapping[str, Any], state: RunState) -> Mapping[str, Any]:
         bound = self.check(values, state)
@@ -117,10 +118,12 @@ def _rows_and_queries(product: BoundOp, layout: tuple[int, int, int]) -> _Operan
     y = product.tensors["y"]
     outer, length, inner = layout
     is_transposed = product.plan.settings["transpose_y"]
-    if y.ndim == 2 and is_transposed and (length, inner) == (len(y), 1):
+    x_rank = len(x.shape)  # While a step is being estimated, an operand may be only a spec.
+    y_rank = len(y.shape)
+    if y_rank == 2 and is_transposed and (length, inner) == (y.shape[0], 1):
         return _Operands(y, x)
-    if x.ndim == 2 and y.ndim <= 2 and (outer, length) == (1, len(x)):
-        return _Operands(x, y, has_query_columns=y.ndim == 2 and not is_transposed, is_swapped=y.ndim == 2)
+    if x_rank == 2 and y_rank <= 2 and (outer, length) == (1, x.shape[0]):
+        return _Operands(x, y, has_query_columns=y_rank == 2 and not is_transposed, is_swapped=y_rank == 2)
     return None
 
 

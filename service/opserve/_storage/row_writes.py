@@ -35,7 +35,7 @@ class RowsWrite(Protocol):
         """Wait for the compiler now, since a wait within a commit would hold up every other write."""
 
 
-def scatter_zeros(op: str, dtype: DType, width: int) -> None:
+def _scatter_zeros(op: str, dtype: DType, width: int) -> None:
     """Run a scatter on dummy rows, so that its compiled loops are loaded."""
     for rows in ([[0], [1]], [[1], [0]]):  # Rows that are in order may take another loop.
         x = np.zeros((2, min(width, _WIDEST_SPECIAL_ROW)), dtype)
@@ -45,7 +45,7 @@ def scatter_zeros(op: str, dtype: DType, width: int) -> None:
 async def _load_scatter(context: WorkContext, op: str, dtype: DType, width: int) -> None:
     cost = Cost(signature=hash((op, dtype, width)))
     if not context.scheduler.fits_event_loop(cost):
-        await context.run(partial(scatter_zeros, op, dtype, width), cost)
+        await context.run(partial(_scatter_zeros, op, dtype, width), cost)
 
 
 class TensorWrite:

@@ -153,8 +153,12 @@ class Table:
             values[rows < 0] = 0
         for write in writes:
             assert write.columns is not None
-            op = "scatter_nd_add_" if write.adds else "scatter_nd_update_"
-            call(op, x=values, index=positions[: write.keys.size, None], updates=write.columns[name])
+            own = positions[: write.keys.size]
+            if write.adds:
+                call("scatter_nd_add_", x=values, index=own[:, None], updates=write.columns[name])
+            else:  # The last duplicate wins. This needs no compiled loop, which a commit must not wait for.
+                distinct, from_the_end = np.unique(own[::-1], return_index=True)
+                values[distinct] = write.columns[name][own.size - 1 - from_the_end]
             positions = positions[write.keys.size :]
         return values
 

@@ -180,10 +180,10 @@ class Transaction:
             rows = rows_of(write)
             if store.folder or write.is_table:  # Otherwise the rows change in place.
                 write.account.charge(rows.nbytes)
+            await rows.load_loops(context)
             if store.folder is None:
                 await context.run(partial(rows.apply_now, self.next_version), rows.cost())
                 return
-            await rows.load_loops(context)
             await context.run_job(store.commits, RowsCommit(write.name, rows, partial(self._record, complete)))
 
     async def update_rows(self, update: RowWrite, complete: CompleteReply) -> None:

@@ -1,6 +1,5 @@
 """Warm-up: the calls that a table's verbs will make, on dummy rows, so that their loops are compiled beforehand."""
 
-import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, TypeAlias
@@ -8,7 +7,6 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from opserve._storage.formats.table_schema import KEY, Schema
-from opserve._storage.row_writes import scatter_zeros
 from opserve._tensors.backends import BackendChoice
 from opserve._tensors.fitting import fitted
 from opserve._tensors.searches import NEAREST
@@ -59,13 +57,6 @@ def _writes(schema: Schema, nbytes: int) -> Calls:
             yield partial(fitted, name, np.ones(nbytes // 2, INT64), spec.dtype)
 
 
-def _scatters(schema: Schema) -> Calls:
-    """Writes that are committed together, or that repeat a key, are merged by a scatter."""
-    for name, spec in schema.items():
-        if name != KEY:
-            yield partial(scatter_zeros, "scatter_nd_update", spec.dtype, math.prod(spec.shape))
-
-
 def table_rehearsal(schema: Schema, backend: Backend) -> Calls:
     """Yield the warm-up calls. Reads come first, since a new table's first write compiles its own loops anyway."""
     schema = {name: spec for name, spec in schema.items() if spec.nbytes <= _MAX_ROW_BYTES}
@@ -74,4 +65,3 @@ def table_rehearsal(schema: Schema, backend: Backend) -> Calls:
         yield from _reads(schema, nbytes, backends.rehearse)
         yield partial(_use_an_index, nbytes // INT64.itemsize)
         yield from _writes(schema, nbytes)
-    yield from _scatters(schema)

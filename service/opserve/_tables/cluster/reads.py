@@ -9,6 +9,7 @@ import numpy as np
 
 from opserve._runtime.context import RequestContext
 from opserve._runtime.link import Message
+from opserve._storage.formats.table_schema import KEY
 from opserve._tables.cluster.fan_out import ask
 from opserve._tables.cluster.hashing import split
 from opserve._tables.cluster.parts import version_read
@@ -180,10 +181,10 @@ def _search(table: ShardedTable, arguments: Mapping[str, Any], k: int, metric: s
     return _Split(dict.fromkeys(table.shards, table.message("search", arguments)), merge)
 
 
-def _splitting_cost(verb: Verb, arguments: Mapping[str, Any]) -> Cost:
+def _splitting_cost(verb: Verb, table: ShardedTable, arguments: Mapping[str, Any]) -> Cost:
     keys = arguments.get("keys")
     # Keys of another datatype are converted, and a bag is checked, by loops that may not be compiled yet.
-    needs_loops = verb.name == "bag" or (isinstance(keys, np.ndarray) and keys.dtype != INT64)
+    needs_loops = verb.name == "bag" or (isinstance(keys, np.ndarray) and keys.dtype != table.schema[KEY].dtype)
     return Cost(SORT_COST * element_count(keys), may_wait=needs_loops).plus(parameter_cost(arguments))
 
 
@@ -205,7 +206,7 @@ async def read(
             return _lookup(table, arguments, max_bytes, **parameters)
         return _bag(table, arguments, max_bytes, **parameters)
 
-    messages, merge = await context.run(begin, _splitting_cost(verb, arguments))
+    messages, merge = await context.run(begin, _splitting_cost(verb, table, arguments))
     parts = []
     for shard, answer in zip(messages, await ask(messages, context), strict=True):
         reply, outputs = answer.read()
