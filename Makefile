@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 PYTEST := $(BIN)/pytest --numprocesses auto --dist worksteal
 
-.PHONY: run test test-all test-cluster test-image test-real-models test-cuda fuzz soak lint generate bench bench-kernels bench-requests bench-store bench-pipelines bench-load bench-search bench-cluster bench-cuda demo
+.PHONY: run test test-all test-cluster test-image test-real-models test-cuda fuzz soak lint generate bench bench-kernels bench-requests bench-small-requests bench-store bench-pipelines bench-load bench-search bench-cluster bench-cuda demo
 
 run: $(VENV)/.server
 	$(BIN)/opserve serve $(ARGS)
@@ -54,10 +54,13 @@ lint: $(VENV)/.dev
 generate: $(VENV)/.dev
 	$(BIN)/python -m tools.generate
 
-bench: bench-kernels bench-requests
+bench: bench-kernels bench-requests bench-small-requests
 
 bench-kernels bench-requests bench-load bench-search: bench-%: $(BENCH_VENV)/.peers
 	$(BENCH_VENV)/bin/python -m benchmarks.$* $(ARGS)
+
+bench-small-requests: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.small_requests
 
 bench-store bench-pipelines: bench-%: $(VENV)/.server
 	$(BIN)/python -m benchmarks.$*

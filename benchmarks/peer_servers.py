@@ -19,15 +19,18 @@ import numpy as np
 import uvicorn
 import uvloop
 from fastapi import FastAPI, Request, Response
+from pydantic import BaseModel
 from tritonclient.grpc.service_pb2 import ModelInferRequest, ModelInferResponse
 
 import opserve_kernels
 from examples.local_server import free_port
 from opserve_kernels._datatypes import Array
 from opserve_kernels._machine import thread_count
+from opserve_kernels._ort.runtime import onnxruntime
 
 WIDTH = 256
-GRPC_SERVICE, GRPC_OPTIONS = "inference.GRPCInferenceService", [("grpc.max_receive_message_length", -1)]
+GRPC_SERVICE = "inference.GRPCInferenceService"
+GRPC_OPTIONS = [("grpc.max_receive_message_length", -1)]
 
 
 def work(path: str, body: bytes | memoryview) -> Array:
@@ -71,13 +74,35 @@ def serve_fastapi(port: int) -> None:
     uvicorn.run(app, port=port, log_level="warning", timeout_keep_alive=600)
 
 
+class Rows(BaseModel):
+    x: list[list[float]]
+
+
+def serve_onnx(port: int) -> None:
+    """Serve the model that the command names, as FastAPI's guide would have it, and as cheaply as can be."""
+    app = FastAPI()
+    session = onnxruntime.InferenceSession(sys.argv[3])
+
+    @app.post("/bytes")
+    async def from_bytes(request: Request) -> Response:
+        x = np.frombuffer(await request.body(), np.float32)[None]
+        return Response(session.run(None, {"x": x})[0].tobytes(), media_type="application/octet-stream")
+
+    @app.post("/json")
+    def from_json(rows: Rows) -> dict[str, list[list[float]]]:
+        return {"y": session.run(None, {"x": np.array(rows.x, np.float32)})[0].tolist()}
+
+    uvicorn.run(app, port=port, log_level="warning", timeout_keep_alive=600)
+
+
 def serve_sentences(port: int, is_serial: bool) -> None:
     """Serve sentence-transformers from FastAPI's thread pool, or else one call at a time on its event loop."""
     import torch
     from sentence_transformers import SentenceTransformer
 
     torch.set_num_threads(thread_count())
-    app, model = FastAPI(), SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu")
+    app = FastAPI()
+    model = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu")
 
     def embed(body: dict[str, str]) -> Response:
         data = [{"index": 0, "embedding": model.encode(body["input"]).tolist()}]
@@ -124,24 +149,32 @@ def serve_grpc_asyncio(port: int) -> None:
 
 
 @contextmanager
-def peer(kind: str) -> Iterator[int]:
+def peer_process(kind: str, *arguments: str) -> Iterator[tuple[int, int]]:
+    """Run a peer, and give its process id and its port."""
     port = free_port()
-    with subprocess.Popen([sys.executable, "-m", "benchmarks.peer_servers", kind, str(port)]) as process:
+    with subprocess.Popen([sys.executable, "-m", "benchmarks.peer_servers", kind, str(port), *arguments]) as process:
         try:
             while process.poll() is None:
                 with socket.socket() as probe:
                     if probe.connect_ex(("127.0.0.1", port)) == 0:
                         break
                 time.sleep(0.05)
-            yield port
+            yield process.pid, port
         finally:
             process.terminate()
+
+
+@contextmanager
+def peer(kind: str) -> Iterator[int]:
+    with peer_process(kind) as (_, port):
+        yield port
 
 
 if __name__ == "__main__":
     servers: dict[str, Callable[[int], None]] = {
         "socket": serve_socket,
         "fastapi": serve_fastapi,
+        "onnx": serve_onnx,
         "grpc": serve_grpc,
         "grpc-asyncio": serve_grpc_asyncio,
         "sentences": partial(serve_sentences, is_serial=False),

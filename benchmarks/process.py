@@ -32,13 +32,16 @@ def _parent_and_ticks(stat: Path) -> tuple[str, int]:
 
 
 def _cpu_ticks(pid: int) -> int:
-    """Return the CPU time of a process and of its children, among them the one that compiles."""
-    total = 0
+    """Return the CPU time of a process and of all below it, among them those that compile."""
+    found = {}
     for stat in Path("/proc").glob("[0-9]*/stat"):
         with suppress(OSError):
-            parent, ticks = _parent_and_ticks(stat)
-            total += ticks * (str(pid) in (stat.parent.name, parent))
-    return total
+            found[stat.parent.name] = _parent_and_ticks(stat)
+
+    def total(process: str) -> int:
+        return found[process][1] + sum(total(child) for child, (parent, _) in found.items() if parent == process)
+
+    return total(str(pid))
 
 
 def cpu_seconds(pid: int) -> float:

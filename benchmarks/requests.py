@@ -1,4 +1,4 @@
-"""Requests on loopback, beside bare servers, FastAPI, tritonclient and ONNX Runtime: python -m benchmarks.requests"""
+"""Requests on loopback, beside bare servers, tritonclient and ONNX Runtime: python -m benchmarks.requests"""
 
 import itertools
 import multiprocessing
@@ -16,7 +16,7 @@ import numpy as np
 import tritonclient.http as triton
 from tritonclient.grpc.service_pb2 import ModelInferRequest, ModelInferResponse
 
-from benchmarks.light_client import Connection, Message, op_message, requests_per_second
+from benchmarks.light_client import Connection, Message, op_message
 from benchmarks.minilm import Encoder, model_file
 from benchmarks.peer_servers import GRPC_OPTIONS, GRPC_SERVICE, WIDTH, peer, work
 from benchmarks.process import wait_until_idle
@@ -49,7 +49,7 @@ def round_trips(label: str, port: int, ours: Message, peer_port: int, path: str,
 
 def against_bare_socket(port: int) -> None:
     with peer("socket") as bare:
-        for megabytes in (1, 16):
+        for megabytes in (2, 24):
             x = matrix(megabytes << 20)
             for what, ours, path, sent in (
                 ("in", op_message("sum", {"x": x}, dims=1), "sum", x),
@@ -57,22 +57,6 @@ def against_bare_socket(port: int) -> None:
                 ("in and out", op_message("multiply", {"x": x}, y=-1), "negate", x),
             ):
                 round_trips(f"{megabytes} MB {what}, beside a bare socket", port, ours, bare, path, sent)
-
-
-def against_fastapi(port: int) -> None:
-    x = matrix(4096)
-    ours, theirs = op_message("sum", {"x": x}, dims=1), Message("/sum", [x.tobytes()])
-    with peer("fastapi") as plain:
-        round_trips("4 KB, beside FastAPI", port, ours, plain, "sum", x)
-        rates = [[requests_per_second(*each, 32, 1) for each in ((port, [ours]), (plain, [theirs]))] for _ in range(3)]
-        changing = [op_message("sum", {"x": x}, dims=1, priority=n) for n in range(2048)]  # No cache holds so many.
-        unseen = [
-            [requests_per_second(*each, 1, 1) for each in ((port, changing), (plain, [theirs]))] for _ in range(3)
-        ]
-    us, them = 1 / np.max(unseen, axis=0)
-    row("4 KB with a header that is new each time, beside FastAPI", us, them, f"{us / them:.2f}x the time")
-    us, them = np.max(rates, axis=0)
-    print(f"| 32 connections, beside FastAPI | {us:.0f}/s | {them:.0f}/s | {us / them:.2f}x the rate |")
 
 
 def _grpc_calls(port: int, op: str, x: Array, parameters: dict[str, int]) -> Callable[[], bytes]:
@@ -193,7 +177,6 @@ def main() -> None:
         wait_until_idle(server.pid)
         port = int(server.url.rpartition(":")[2])
         against_bare_socket(port)
-        against_fastapi(port)
         against_bare_grpc(grpc_port)
         against_tritonclient(client, port)
         against_ort_in_process(client)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import shutil
 import ssl
@@ -33,8 +34,6 @@ class Container:
         self.root = Path(output(*self._buildah, "mount", output(*self._buildah, "from", "--pull-never", "opserve")))
 
     def _base(self):
-        if "base" in output(*self._buildah, "images"):
-            return "base"
         name = output(*self._buildah, "from", "scratch")
         root = Path(output(*self._buildah, "mount", name))
         output("debootstrap", "--variant=minbase", "--include=python3-venv,ca-certificates", "bookworm", root)
@@ -62,8 +61,23 @@ def storage(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def container(storage):
-    return Container(storage)
+def with_ray(storage):
+    """A build takes minutes, so there is only this one. It differs from the default in Ray and its dependencies."""
+    return Container(storage, "--build-arg=EXTRAS=ray")
+
+
+@pytest.fixture
+def container(with_ray):
+    """The image without Ray."""
+    [installed] = with_ray.root.glob("opt/opserve/lib/python*/site-packages/ray")
+    aside = installed.rename(installed.with_name(".ray"))
+    yield with_ray
+    aside.rename(installed)
+
+
+def test_by_default_it_installs_no_extra():
+    target = re.search(r'pip install .* ("/src.*")', (ROOT / "docker/Dockerfile").read_text())[1]
+    assert output("sh", "-c", f"EXTRAS=; echo {target}") == "/src"
 
 
 def test_it_is_not_root_and_cannot_write(container):
@@ -78,10 +92,9 @@ def test_it_refuses_to_start_open(container):
     assert "--api-key" in done.stderr
 
 
-def test_it_can_be_built_with_the_ray_extra(storage):
-    container = Container(storage, "--build-arg=EXTRAS=ray")
-    assert "version" in output(*container.command("ray", "--version"))
-    done = subprocess.run(container.command("opserve", "cluster", "stop", "--ray=none"), capture_output=True, text=True)
+def test_it_can_be_built_with_the_ray_extra(with_ray):
+    assert "version" in output(*with_ray.command("ray", "--version"))
+    done = subprocess.run(with_ray.command("opserve", "cluster", "stop", "--ray=none"), capture_output=True, text=True)
     assert "HOST:PORT" in done.stderr
 
 
@@ -104,7 +117,8 @@ def test_its_first_requests_compile_nothing(container, tmp_path):
         assert server.children()
 
 
-def test_it_serves_keeps_its_data_and_stops(container, tmp_path):
+@pytest.mark.parametrize("workers", [1, 2])
+def test_it_serves_keeps_its_data_and_stops(container, tmp_path, workers):
     models.scale(tmp_path / "models" / "double.onnx", 2)
     (tmp_path / "data").mkdir()
     os.chown(tmp_path / "data", 10001, 0)
@@ -116,6 +130,7 @@ def test_it_serves_keeps_its_data_and_stops(container, tmp_path):
         OPSERVE_HTTP_PORT=0,
         OPSERVE_API_KEY="image-key",
         OPSERVE_DATA="/data",
+        OPSERVE_WORKERS=workers,
     )
     x = np.float32([1, 2, 4])
     for is_first_run in (True, False):

@@ -132,7 +132,7 @@ def test_refusals(arguments, words):
 def test_the_loops_for_older_processors(cpu, features):
     variables = os.environ | {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features}
     done = subprocess.run([sys.executable, "-m", "opserve", "check", "nearest"], env=variables, capture_output=True)
-    assert b"5 pass, 0 unsupported, 0 wrong" in done.stdout
+    assert b"6 pass, 0 unsupported, 0 wrong" in done.stdout
     done = subprocess.run(
         [sys.executable, "-m", "pytest", __file__, "-k", "both_layouts"], env=variables, capture_output=True
     )

@@ -1,4 +1,4 @@
-"""Follows the architecture page's steps for adding an op, on a copy of the project."""
+"""Follows the contributors' steps for adding an op, on a copy of the project."""
 
 import os
 import re
@@ -35,7 +35,7 @@ def test_the_walk_through_gives_a_working_op(tmp_path):
 
     shutil.copytree(ROOT, tmp_path, ignore=shutil.ignore_patterns(".*", "__pycache__"), dirs_exist_ok=True)
     env = {"PYTHONPATH": os.pathsep.join(str(tmp_path / each) for each in PACKAGES)}
-    edits = re.findall(r"^```diff\n# (\S+)\n(.*?)^```", (ROOT / "docs/architecture.md").read_text(), re.S | re.M)
+    edits = re.findall(r"^```diff\n# (\S+)\n(.*?)^```", (ROOT / "CONTRIBUTING.md").read_text(), re.S | re.M)
     for path, lines in edits:
         apply_edit(tmp_path / "kernels/opserve_kernels" / path, lines.splitlines(keepends=True))
 

@@ -14,7 +14,7 @@ from tests.support import hub_folders, models
 from tests.support.server import Server
 from tools.generate import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(sh|python|json)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 IMPORT = "opserve import"  # Such a block runs before the server starts.
 

@@ -82,6 +82,8 @@ class CompilerProcess:
         code = disk_cache.load(wanted.name, cpu, self._folders)
         if code:
             return code
+        if self._is_closed:
+            return None
         try:
             code = self._compile_in_child(wanted)
         except Exception:  # It could not start, or was killed, or the loop itself is wrong.

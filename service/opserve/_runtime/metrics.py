@@ -22,7 +22,7 @@ _READINGS = {
     "device_resident_bytes": "What copies of resident tensors take of the GPU's memory.",
     "device_copied_bytes_total": "Bytes of resident tensors that have been copied to the GPU.",
     "requests_in_flight": "Requests that have been accepted, and not yet answered in full.",
-    "requests_queued": "Requests that wait for a worker, a model or the disk.",
+    "requests_queued": "Requests that wait for a thread, a model or the disk.",
     "connections": "Open connections.",
 }
 

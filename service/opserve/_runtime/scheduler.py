@@ -32,7 +32,7 @@ class Scheduler:
         self._light_on_all_cores = Queue[Job[Any]](1, threads=0)
         self._heavy_on_all_cores = Queue[Job[Any]](1, threads=cores)
         self._queues_by_kind: WeakValueDictionary[Hashable, Queue[Any]] = WeakValueDictionary()
-        self._threads = ThreadPoolExecutor(_MAX_THREADS, "opserve-worker", self._set_up_thread)
+        self._threads = ThreadPoolExecutor(_MAX_THREADS, "opserve-work", self._set_up_thread)
         self._max_jobs = light_threads + max_queued
         self._rotation: dict[Queue[Any], None] = {}  # These have jobs waiting, and the first is served next.
         self._busy_cores = 0
@@ -70,7 +70,7 @@ class Scheduler:
 
     def check_room(self) -> None:
         if self._running_jobs + self.queued >= self._max_jobs:
-            raise OverloadedError(f"the workers are busy, and {self.queued} requests are queued; see --max-queued")
+            raise OverloadedError(f"the threads are busy, and {self.queued} requests are queued; see --max-queued")
 
     def has_room(self, queue: Queue[Any]) -> bool:
         """Return whether a queue may start a run. One with nothing running always may, so nothing can block it."""

@@ -118,7 +118,7 @@ FLAGS: list[click.Parameter] = [
     _flag("max-connections", "Open connections; further ones get a 503.", default=4096, type=_POSITIVE),
     _flag(
         "max-queued",
-        "Requests that may wait for a worker, a model or the disk.",
+        "Requests that may wait for a thread, a model or the disk.",
         default=1024,
         type=click.IntRange(min=0),
     ),
