@@ -32,7 +32,7 @@ from tools.emulated_cuda.driver import install
 _WIDTH = 384
 _K = 10
 # Each op of these families reads its inputs once, from front to back, and writes its result once.
-_ONE_PASS = ("sums", "extremes", "truths", "searches", "comparisons", "logic", "closeness", "glue")
+_ONE_PASS = ("sums", "extremes", "truths", "searches", "comparisons", "logic", "closeness", "arithmetic")
 
 
 class Setting(NamedTuple):

@@ -160,7 +160,7 @@ def bags(nbytes: int) -> Iterator[Case]:
         yield Case("embedding_bag", _label(dtype, (width,), skewed), arguments)
 
 
-def glue(nbytes: int) -> Iterator[Case]:
+def arithmetic(nbytes: int) -> Iterator[Case]:
     """Yield the ops that usually sit between a model and a reduction: arithmetic, casts, transposes and softmaxes."""
     row = _row_length(nbytes)
     for dtype in (FP32, FP16):
@@ -188,5 +188,18 @@ def glue(nbytes: int) -> Iterator[Case]:
     yield Case("softmax", "FP32 short rows", {"x": tensor(FP32, nbytes, 8), "axis": 1})
 
 
-_IN_ORDER = sums, extremes, truths, searches, segments, comparisons, logic, closeness, gathers, scatters, bags, glue
+_IN_ORDER = (
+    sums,
+    extremes,
+    truths,
+    searches,
+    segments,
+    comparisons,
+    logic,
+    closeness,
+    gathers,
+    scatters,
+    bags,
+    arithmetic,
+)
 FAMILIES: dict[str, Callable[[int], Iterator[Case]]] = {family.__name__: family for family in _IN_ORDER}

@@ -150,8 +150,8 @@ def _print_family_table(results: list[Result]) -> None:
 def _print_by_size(results: list[Result]) -> None:
     for size in dict.fromkeys(result.size for result in results):
         of_size = [result for result in results if result.size == size]
-        glue = [result for result in of_size if result.family == "glue"]
-        for label, members in (("all", of_size), ("glue", glue)):
+        arithmetic = [result for result in of_size if result.family == "arithmetic"]
+        for label, members in (("all", of_size), ("arithmetic", arithmetic)):
             if members:
                 ratios = [result.versus() for result in members]
                 print(f"At {size}, {label}: mean {statistics.geometric_mean(ratios):.2f}x, worst {min(ratios):.2f}x")
@@ -212,7 +212,7 @@ def main() -> None:
     summarise(results)
     if not options.families:
         print(f"The slowest streaming FP32 reduction reaches {streaming_share():.0%} of the best")
-    if "glue" in families:
+    if "arithmetic" in families:
         beside_a_copy()
     if options.chart:
         points = [(result.family, result.size, result.versus()) for result in results if result.size != "4KB"]

@@ -70,9 +70,11 @@ def requests_per_second(
     port: int, messages: Sequence[Message], connections: int, seconds: float, stop: threading.Event | None = None
 ) -> float:
     """Each connection sends the next of the messages as soon as it has a reply. It waits for the last replies too."""
-    done, coming = 0, itertools.cycle(messages)
+    done = 0
+    coming = itertools.cycle(messages)
     with selectors.DefaultSelector() as selector:
-        opened, started = [Connection(port, 1 << 21) for _ in range(connections)], time.perf_counter()
+        opened = [Connection(port, 1 << 21) for _ in range(connections)]
+        started = time.perf_counter()
         for connection in opened:
             selector.register(connection.socket, selectors.EVENT_READ, connection)
             connection.socket.sendall(next(coming).fresh())
@@ -80,8 +82,10 @@ def requests_per_second(
             is_over = time.perf_counter() > started + seconds or (stop is not None and stop.is_set())
             for key, _ in selector.select():
                 key.data.read_reply()
-                done, connections = done + 1, connections - is_over
-                if not is_over:
+                done += 1
+                if is_over:
+                    connections -= 1
+                else:
                     key.data.socket.sendall(next(coming).fresh())
         elapsed = time.perf_counter() - started
     for connection in opened:

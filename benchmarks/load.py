@@ -27,8 +27,12 @@ from opserve_kernels._datatypes import Array
 from opserve_kernels._machine import thread_count
 from opserve_kernels._ort.runtime import onnxruntime
 
-CALLERS, TURN_SECONDS, TURNS = 32, 2.0, 3
-MLP_WIDTH, MLP_LAYERS = 2048, 4  # That is 67 MB of weights.
+CALLERS = 32
+TURN_SECONDS = 2.0
+TURNS = 3
+# That is 67 MB of weights.
+MLP_WIDTH = 2048
+MLP_LAYERS = 4
 rng = np.random.default_rng(0)
 
 
@@ -99,7 +103,8 @@ def sorted_batches_per_second(requests: Sequence[Mapping[str, Array]]) -> Callab
     """Time ONNX Runtime in this process, on batches of 32 that were sorted by length and padded beforehand."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = thread_count()
-    session, ordered = onnxruntime.InferenceSession(model_file(), options), sorted(requests, key=_length)
+    session = onnxruntime.InferenceSession(model_file(), options)
+    ordered = sorted(requests, key=_length)
 
     def padded(group: Sequence[Mapping[str, Array]], name: str) -> Array:
         return np.vstack([np.pad(each[name], ((0, 0), (0, _length(group[-1]) - _length(each)))) for each in group])
@@ -108,7 +113,8 @@ def sorted_batches_per_second(requests: Sequence[Mapping[str, Array]]) -> Callab
     batches = [{name: padded(group, name) for name in group[0]} for group in groups]
 
     def rate() -> float:
-        done, started = 0, time.perf_counter()
+        done = 0
+        started = time.perf_counter()
         while (elapsed := time.perf_counter() - started) < TURN_SECONDS:
             done += sum(len(session.run(None, batch)[0]) for batch in batches)
         time.sleep(0.15)  # Its threads go on spinning for a while.
@@ -134,10 +140,13 @@ def milliseconds(*seconds: float) -> list[str]:
 
 
 def batching() -> None:
-    rows, sentences = [{"x": rng.standard_normal((1, MLP_WIDTH), np.float32)} for _ in range(8)], mixed_sentences()
+    rows = [{"x": rng.standard_normal((1, MLP_WIDTH), np.float32)} for _ in range(8)]
+    sentences = mixed_sentences()
     with serving_models() as (port, _):
-        mlp, batched_mlp = calls("mlp", rows), calls("mlp-batched", rows)
-        minilm, batched_minilm = calls("minilm", sentences), calls("minilm-batched", sentences)
+        mlp = calls("mlp", rows)
+        batched_mlp = calls("mlp-batched", rows)
+        minilm = calls("minilm", sentences)
+        batched_minilm = calls("minilm-batched", sentences)
         compare_rates("An MLP of 67 MB, with batching beside without", callers(port, batched_mlp), callers(port, mlp))
         in_process = sorted_batches_per_second(sentences)
         compare_rates("MiniLM, beside sorted batches in process", callers(port, batched_minilm), in_process)
@@ -194,7 +203,8 @@ def large_ops() -> None:
 
 def writers() -> None:
     def update() -> Message:
-        index, updates = rng.integers(1_000_000, size=(16, 1)), rng.standard_normal((16, 64), np.float32)
+        index = rng.integers(1_000_000, size=(16, 1))
+        updates = rng.standard_normal((16, 64), np.float32)
         return op_message("scatter_nd_add_", {"index": index, "updates": updates}, x="@table", is_keyed=True)
 
     updates = [update() for _ in range(4096)]
@@ -207,7 +217,8 @@ def writers() -> None:
 
 
 def p99(port: int, message: Message) -> float:
-    connection, seconds = Connection(port), []
+    connection = Connection(port)
+    seconds = []
     with connection.socket:
         for _ in range(1000):
             started = time.perf_counter()
@@ -224,7 +235,8 @@ def isolation() -> None:
         "a tiny model": calls("tiny", [{"x": np.ones((1, 16), np.float32)}])[0],
     }
     with serving_models() as (port, _):
-        heavy, done = calls("minilm", [batch]), threading.Event()
+        heavy = calls("minilm", [batch])
+        done = threading.Event()
         one_run = 1 / requests_per_second(port, heavy, 1, TURN_SECONDS)
         load = threading.Thread(target=requests_per_second, args=(port, heavy, CALLERS, 600, done))
         load.start()

@@ -51,7 +51,9 @@ def cpu_seconds(pid: int) -> float:
 
 def wait_until_idle(pid: int) -> None:
     """Wait until a server has used no CPU for a while, since it warms its kernels after it starts."""
-    used, before = _cpu_ticks(pid), None
+    before = None
+    used = _cpu_ticks(pid)
     while used != before:
         time.sleep(0.3)
-        used, before = _cpu_ticks(pid), used
+        before = used
+        used = _cpu_ticks(pid)

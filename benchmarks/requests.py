@@ -38,8 +38,10 @@ def matrix(nbytes: int) -> Array:
 
 
 def round_trips(label: str, port: int, ours: Message, peer_port: int, path: str, x: Array) -> None:
-    expected, theirs = work(path, x.data).tobytes(), Message(f"/{path}", [x.tobytes()])
-    one, other = Connection(port), Connection(peer_port)
+    expected = work(path, x.data).tobytes()
+    theirs = Message(f"/{path}", [x.tobytes()])
+    one = Connection(port)
+    other = Connection(peer_port)
     with one.socket, other.socket:
         runs = {"opserve": partial(one.exchange, ours), "peer": partial(other.exchange, theirs)}
         assert all(bytes(run()[-len(expected) :]) == expected for run in runs.values())
@@ -80,7 +82,8 @@ def against_bare_grpc(port: int) -> None:
             ("16 MB in", 16 << 20, "sum", "sum", {"dims": 1}),
             ("16 MB in and out", 16 << 20, "multiply", "negate", {"y": -1}),
         ):
-            x, ports = matrix(nbytes), {"opserve": port, "threads": threaded, "asyncio": looped}
+            x = matrix(nbytes)
+            ports = {"opserve": port, "threads": threaded, "asyncio": looped}
             runs = {name: _grpc_calls(each, op, x, parameters) for name, each in ports.items()}
             for run in runs.values():
                 assert ModelInferResponse.FromString(run()).raw_output_contents[0] == work(path, x.data).tobytes()
@@ -123,17 +126,16 @@ def against_ort_in_process(client: Client) -> None:
 
 
 def _send_large(port: int, seconds: float) -> None:
-    connection, large, ends = (
-        Connection(port),
-        op_message("sum", {"x": matrix(64 << 20)}, dims=0),
-        time.time() + seconds,
-    )
+    connection = Connection(port)
+    large = op_message("sum", {"x": matrix(64 << 20)}, dims=0)
+    ends = time.time() + seconds
     while time.time() < ends:
         connection.exchange(large)
 
 
 def tail_latency(port: int) -> None:
-    connection, small = Connection(port), op_message("sum", {"x": matrix(4096)}, dims=1)
+    connection = Connection(port)
+    small = op_message("sum", {"x": matrix(4096)}, dims=1)
 
     def p99() -> float:
         seconds = []
@@ -161,7 +163,8 @@ def starting() -> None:
         started = time.perf_counter()
         with local_server() as server, Client(server.url) as client:
             print(f"| Start to ready, with a warm cache | {time.perf_counter() - started:.2f} s | | |")
-            x, seconds = np.ones((4, 4), np.int16), []
+            x = np.ones((4, 4), np.int16)
+            seconds = []
             for first_call in (partial(client.sum, dims=1), client.max, client.argmax, partial(client.equal, y=x)):
                 started = time.perf_counter()
                 first_call(x)

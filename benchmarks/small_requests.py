@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -38,8 +39,10 @@ def _port(url: str) -> int:
 
 def _cpu_per_request(pid: int, port: int, message: Message) -> float:
     before = cpu_seconds(pid)
+    started = time.perf_counter()
     rate = requests_per_second(port, [message], _CONNECTIONS, _SECONDS)
-    return (cpu_seconds(pid) - before) / (rate * _SECONDS)
+    requests = rate * (time.perf_counter() - started)
+    return (cpu_seconds(pid) - before) / requests
 
 
 def _compare_cpu(label: str, ours: tuple[int, int, Message], theirs: tuple[int, int, Message]) -> None:

@@ -9,7 +9,7 @@ import opserve_kernels
 from opserve_client import Client, InvalidArgumentError, is_tensor, save_pipeline
 from opserve_kernels._catalogue import OPS
 from tests.support import models
-from tests.support.server import Server
+from tests.support.server import InProcess
 
 MATRIX = np.float32([[0.5, 2], [-3, 0.25]])
 
@@ -84,7 +84,7 @@ def test_misuse_says_what_to_do(client, done):
 
 def test_saving_an_expression(tmp_path):
     models.scale(tmp_path / "double.onnx", 2)
-    with Server("--models", tmp_path) as server, Client(server.url) as client:
+    with InProcess(models=tmp_path) as server, Client(server.url) as client:
         scores = client.put("table", MATRIX) @ client.placeholder("query", np.float32, [2]) + np.float32([0.1, 9])
         save_pipeline(tmp_path / "rank.pipeline.json", {"best": client.lazy_infer("double", {"x": scores})["y"].max()})
         client.load_model("rank")

@@ -7,7 +7,7 @@ import pytest
 from ml_dtypes import bfloat16
 
 from opserve_client import Client, InvalidArgumentError, save_pipeline
-from tests.support.server import Server
+from tests.support.server import InProcess
 
 BIG = 2**63 + 5
 MEAN = [0.485, 0.456, 0.406]
@@ -110,7 +110,7 @@ def test_lists_in_operators_and_writes(client, server, name, done):
 
 def test_lists_in_a_saved_pipeline(tmp_path):
     x = np.float32([1, 2, 3])
-    with Server("--models", tmp_path) as server, Client(server.url) as client:
+    with InProcess(models=tmp_path) as server, Client(server.url) as client:
         image = client.placeholder("x", "FP32", [3])
         outputs = {"scaled": (image - MEAN) / MEAN, "ids": client.lazy([BIG, 7]) + 0, "id": client.lazy(BIG) + 0}
         save_pipeline(tmp_path / "p.pipeline.json", outputs)

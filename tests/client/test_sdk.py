@@ -14,7 +14,7 @@ import opserve_client
 import opserve_kernels
 from opserve_client import AsyncClient, Client
 from opserve_kernels._catalogue import VARIANTS
-from tests.support.server import Server
+from tests.support.server import InProcess, Server
 
 MATRIX = np.float32([[1, 2], [3, 4]])
 
@@ -29,8 +29,9 @@ def test_each_method_matches_the_call_in_process(client, form):
 
 def test_both_clients_have_the_same_methods():
     def signatures(kind):
-        public = (name for name in dir(kind) if not name.startswith("_"))
-        return {name: list(inspect.signature(getattr(kind, name)).parameters) for name in public}
+        public = {name: getattr(kind, name) for name in dir(kind) if not name.startswith("_")}
+        functions = {name: getattr(member, "fget", member) for name, member in public.items()}
+        return {name: list(inspect.signature(function).parameters) for name, function in functions.items()}
 
     assert signatures(Client) == signatures(AsyncClient)
 
@@ -162,7 +163,7 @@ def test_cancelling_closes_the_connection():
 
 @pytest.mark.thorough
 def test_a_client_outlives_its_server(make_client):
-    with Server("--max-request-bytes", 1000) as first:
+    with InProcess(max_request_bytes=1000) as first:
         client = make_client(first.url, retries=0)
         with pytest.raises(opserve_client.TooLargeError):
             client.sum(np.zeros(1 << 23))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from opserve_client import Client, ConflictError, InvalidArgumentError, NotFoundError, save_pipeline
-from tests.support.server import Server
+from tests.support.server import InProcess
 
 COLUMNS = {"vector": (np.float16, [2]), "year": ("INT32", [])}
 
@@ -66,7 +66,7 @@ def test_lazy_verbs_are_steps(client, docs, done):
 
 
 def test_saved_pipelines_write_and_search(tmp_path):
-    with Server("--models", tmp_path) as server, Client(server.url) as client:
+    with InProcess(models=tmp_path) as server, Client(server.url) as client:
         docs = client.create_table("docs", COLUMNS, "uint64")
         keys, vectors = client.placeholder("keys", "UINT64", [-1]), client.placeholder("vectors", "FP32", [-1, 2])
         save_pipeline(tmp_path / "put.pipeline.json", {"version": docs.lazy.upsert(keys, {"vector": vectors})})

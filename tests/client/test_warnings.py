@@ -8,7 +8,7 @@ import pytest
 
 from opserve_client import AsyncClient, Client, save_pipeline
 from tests.support import models
-from tests.support.server import Server
+from tests.support.server import InProcess
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -56,7 +56,7 @@ def test_a_load_or_unload_that_breaks_a_pipeline(tmp_path):
             return await getattr(client, action)("net")
 
     models.scale(tmp_path / "net.onnx", 2)
-    with Server("--models", tmp_path) as server, Client(server.url) as client:
+    with InProcess(models=tmp_path) as server, Client(server.url) as client:
         y = client.lazy_infer("net", {"x": client.placeholder("x", "FP32", [-1])})["y"]
         save_pipeline(tmp_path / "p.pipeline.json", {"y": y})
         for run in (lambda action: getattr(client, action)("net"), lambda action: asyncio.run(manage(action))):

@@ -58,6 +58,7 @@ def assert_same(got, expected, relative=0.0):
 @pytest.mark.parametrize(
     "dtype", [pytest.param(each, id=NAMES[each], marks=() if each == FP32 else pytest.mark.thorough) for each in REAL]
 )
+@pytest.mark.thorough
 def test_shapes_that_take_other_paths(dtype, card):
     """`native` shares no loop with `cuda`, and is itself held to the references."""
     for op, arguments in shapes.calls(dtype, np.random.default_rng(0)):

@@ -261,7 +261,7 @@ def test_top_k_ties_and_nans(backend):
     assert top(np.arange(1 << 20) % 1000, k=3)[1] == [999, 1999, 2999]
 
 
-def test_tiny_and_huge_values_in_glue(backend):
+def test_tiny_and_huge_values_in_arithmetic(backend):
     def result(op, x, dtype=np.float32):
         return call(op, x=np.array(x, dtype), backend=backend)
 
@@ -272,7 +272,7 @@ def test_tiny_and_huge_values_in_glue(backend):
     assert result("normalize", [0, 0]).tolist() == [0, 0]
 
 
-def test_glue_types(backend):
+def test_arithmetic_types(backend):
     halves = np.float16([60000])
     assert call("divide", x=halves, y=np.int64(120_000), backend=backend).tolist() == [0.5]
     assert call("multiply", x=halves, y=0.5, backend=backend).dtype == np.float16
@@ -305,7 +305,7 @@ def test_glue_types(backend):
         ("top_k", {"x": [1], "k": 2}, "k is 2"),
     ],
 )
-def test_glue_refusals(op, arguments, message):
+def test_arithmetic_refusals(op, arguments, message):
     with pytest.raises(InvalidArgumentError, match=message):
         call(op, **arguments)
 

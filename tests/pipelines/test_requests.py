@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tests.support import models
-from tests.support.server import Server, binary_request, model_step, npy, step
+from tests.support.server import InProcess, binary_request, model_step, npy, step
 
 X = np.float32([3, 1, 2])
 TABLE = np.float32([[1], [2], [4]])
@@ -106,7 +106,7 @@ def test_shapes_are_followed_through_a_model(server):
 
 def test_a_model_may_belie_its_declared_shape(tmp_path):
     models.save(tmp_path / "twice.onnx", "twice (float[n] x) => (float[n] y) { y = Concat<axis=0>(x, x) }")
-    with Server("--models", tmp_path) as server:
+    with InProcess(models=tmp_path) as server:
         steps = [model_step("m", "twice", x="$x"), step("next", "add", x="$m", y=1)]
         assert server.pipeline(steps, {"out": "$next"}, x=X).out.tolist() == [4, 2, 3] * 2
 
@@ -153,7 +153,7 @@ def test_intermediates_are_freed_and_fusion_needs_none():
     chain += [step(f"s{n + 1}", "add", x=f"$s{n}", y=1) for n in range(20)]
     lookup = [step("rows", "gather", x="$t", indices="$i"), step("bags", "segment_max", data="$rows", segment_ids="$i")]
     inputs = {"t": np.ones((1, 1000), np.float32), "i": np.zeros(10_000, int)}
-    with Server("--max-memory-bytes", 10_000_000) as server:
+    with InProcess(max_memory_bytes=10_000_000) as server:
         assert server.pipeline(chain, {"out": "$s20"}).out[0] == 21
         assert server.pipeline(chain, {"a": "$s0", "b": "$s20"}).is_error(413, "too_large", "step 's2'")
         assert server.pipeline(lookup, {"out": "$bags"}, **inputs).out.sum() == 1000

@@ -7,7 +7,7 @@ import pytest
 import tritonclient.http as triton
 
 from tests.support import models
-from tests.support.server import Server, model_step, npy, step
+from tests.support.server import InProcess, Server, model_step, npy, step
 
 X = np.float32([3, 1, 2])
 VECTOR = [{"name": "x", "datatype": "FP32", "shape": [-1]}]
@@ -100,7 +100,7 @@ def test_reloading(tmp_path):
         (tmp_path / f"{name}.pipeline.json").write_text(text)
         return server.post(f"/v2/repository/models/{name}/load")
 
-    with Server("--models", tmp_path) as server:
+    with InProcess(models=tmp_path) as server:
         assert load("inner", document(step("s", "sum", x="$x"))).status == 200
         assert load("outer", document(model_step("m", "inner", x="$x"))).status == 200
         assert load("inner", document(step("s", "max", x="$x"))).status == 200

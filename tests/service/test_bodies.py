@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
-from tests.support.server import HEADER_LENGTH, Server, binary_request, json_tensor, npy
+from tests.support.server import HEADER_LENGTH, InProcess, Server, binary_request, json_tensor, npy
 
 MATRIX = np.arange(6, dtype=np.float32).reshape(2, 3)
 ROW_SUMS = [3, 12]
@@ -275,7 +275,7 @@ def test_large_and_small_requests_share_a_connection(server):
 
 
 def test_an_abandoned_upload_gives_its_memory_back():
-    with Server("--max-memory-bytes", 10_000_000) as server:
+    with InProcess(max_memory_bytes=10_000_000) as server:
         with socket.create_connection(("127.0.0.1", server.port)) as link:
             link.sendall(b"PUT /v2/tensors/t HTTP/1.1\r\ncontent-length: 9000000\r\n\r\n" + bytes(8_000_000))
         deadline = time.monotonic() + 30

@@ -11,7 +11,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from tests.support import models
-from tests.support.server import Server, json_tensor, model_step, step
+from tests.support.server import InProcess, Server, json_tensor, model_step, step
 
 ROWS = np.random.default_rng(0).standard_normal((30, 4), np.float32)
 CLASSIFIERS = {
@@ -96,7 +96,7 @@ def test_a_text_model_needs_no_english_locale(tmp_path):
         tmp_path / "lower.onnx",
         'g (string[n] x) => (string[n] y) { y = StringNormalizer<case_change_action="LOWER">(x) }',
     )
-    with Server("--models", tmp_path) as server:
+    with InProcess(models=tmp_path) as server:
         reply = server.post("/v2/models/tfidf/infer", {"inputs": [json_tensor("text", texts[::2], "BYTES")]})
         np.testing.assert_allclose(reply.outputs["variable"], vectoriser.transform(texts[::2]).toarray(), 1e-6)
         lowered = server.post("/v2/models/lower/infer", {"inputs": [json_tensor("x", ["CAFÉ Я"], "BYTES")]})

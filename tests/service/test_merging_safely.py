@@ -10,7 +10,7 @@ import pytest
 from opserve_kernels._ort.runtime import onnxruntime
 from tests.service.test_batching import ENCODER, TABLE, counts, together
 from tests.support import models
-from tests.support.server import Server, model_step
+from tests.support.server import InProcess, Server, model_step
 
 CONSTANTS = {
     "w": np.float32([[1, -2, 0], [0, 1, 3], [2, 0, 1]]),
@@ -76,7 +76,7 @@ def test_merged_split_and_lone_answers_agree_on_random_models(tmp_path):
         models.save(tmp_path / f"m{number}.onnx", graph_of(steps, naming), CONSTANTS)
         models.settings(tmp_path / f"m{number}.onnx", max_batch_size=4, max_delay_ms=25)
     merged = set()
-    with Server("--models", tmp_path) as server:
+    with InProcess(models=tmp_path) as server:
         for number, (steps, naming) in enumerate(cases):
             name, shared = f"m{number}", rng.standard_normal((1, 3), np.float32)
             requests = [{"v0": rng.standard_normal((rows, 3), np.float32), "d": shared} for rows in (1, 1, 2, 1, 9)]
@@ -105,7 +105,7 @@ def test_one_callers_documents_never_reach_another(tmp_path, axes):
     def score(docs):
         return server.infer("score", q=np.float32([[1, 0]]), docs=np.float32(docs)).outputs["y"].tolist()
 
-    with Server("--models", tmp_path) as server:
+    with InProcess(models=tmp_path) as server:
         assert together(server, "score", score, [[[5, 0]], [[777, 3]]]) == ([[[5]], [[777]]], [2, 2])
 
 

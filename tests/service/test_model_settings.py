@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.support import models
-from tests.support.server import Server
+from tests.support.server import InProcess, Server
 
 ROWS = "g (float[n, t] x) => (float[n, t] y) { y = Neg(x) }"
 X = np.float32([1])
@@ -110,5 +110,5 @@ def test_settings_that_would_have_no_effect_are_reported(loader, folder, name):
 def test_a_model_under_a_given_name_finds_its_settings(tmp_path, file, given):
     models.scale(tmp_path / "model.onnx", 2)
     (tmp_path / file).write_text('{"max_batch_size": 2, "max_delay_ms": 60000}')
-    with Server("--models", tmp_path / given, "--model-name", "m") as server:
+    with InProcess(models=tmp_path / given, model_name="m") as server:
         assert server.infer("m", x=X, timeout=50_000).is_error(504, "timeout")

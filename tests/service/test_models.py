@@ -9,7 +9,7 @@ import pytest
 from ml_dtypes import bfloat16
 
 from tests.support import models
-from tests.support.server import HEADER_LENGTH, Server, json_tensor, npy, run_cli
+from tests.support.server import HEADER_LENGTH, InProcess, Server, json_tensor, npy, run_cli
 
 X = np.float32([1, 2])
 
@@ -116,7 +116,7 @@ def test_names_that_cannot_be_served(tmp_path):
     ):
         models.scale(tmp_path / path, 2)
     (tmp_path / "notes.txt").touch()
-    with Server("--models", tmp_path) as server:
+    with InProcess(models=tmp_path) as server:
         rows = index(server)
     assert {name for (name, _), row in rows.items() if row["state"] == "READY"} == {"Loud", "nested"}
     assert "twice/model.onnx and twice.onnx" in rows["twice", ""]["reason"]
@@ -128,7 +128,7 @@ def test_names_that_cannot_be_served(tmp_path):
 @pytest.mark.parametrize("path", ["model.onnx", "anything at all.onnx", "3/model.onnx"])
 def test_one_model_under_a_given_name(tmp_path, path):
     models.scale(tmp_path / path, 2)
-    with Server("--models", tmp_path, "--model-name", "mine") as server:
+    with InProcess(models=tmp_path, model_name="mine") as server:
         assert server.infer("mine", x=X).outputs["y"].tolist() == [2, 4]
 
 
@@ -150,7 +150,7 @@ def test_external_weights(tmp_path):
 
 
 def test_load_reload_and_unload(tmp_path):
-    with Server("--models", tmp_path) as server:
+    with InProcess(models=tmp_path) as server:
         assert manage(server, "late", "load").is_error(404, "not_found")
         models.scale(tmp_path / "late.onnx", 2)
         assert index(server)["late", "1"]["reason"] == "not loaded"
@@ -167,7 +167,7 @@ def test_load_reload_and_unload(tmp_path):
 def test_a_reload_never_interrupts(tmp_path):
     models.scale(tmp_path / "m.onnx", 1)
     done = threading.Event()
-    with Server("--models", tmp_path) as server, ThreadPoolExecutor(1) as caller:
+    with InProcess(models=tmp_path) as server, ThreadPoolExecutor(1) as caller:
 
         def keep_calling():
             answers = []

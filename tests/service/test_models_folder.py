@@ -10,7 +10,7 @@ import pytest
 import safetensors.numpy
 
 from tests.support import models
-from tests.support.server import Server, model_step, run_cli, step
+from tests.support.server import InProcess, Server, model_step, run_cli, step
 
 X = np.float32([1, 2])
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n"
@@ -64,7 +64,7 @@ def test_a_model_is_served_where_the_folder_leaves_no_doubt(tmp_path):
         "unsure/a.onnx": 9,
         "unsure/b.onnx": 9,
     }
-    with Server("--models", fill(tmp_path, files)) as server:
+    with InProcess(models=fill(tmp_path, files)) as server:
         names = ["zoo", "det", "hub", "net", "triton", "lone", "both"]
         assert [factor(server, name) for name in names] == [2, 3, 4, 5, 6, 7, 8]
         found = unavailable(server)
@@ -81,7 +81,7 @@ def test_a_standard_name_wins_over_an_inferred_one(tmp_path):
 
 
 def test_one_ort_file(tmp_path):
-    with Server("--models", fill(tmp_path, {"net.ort": 5}) / "net.ort") as server:
+    with InProcess(models=fill(tmp_path, {"net.ort": 5}) / "net.ort") as server:
         assert factor(server, "net") == 5
 
 

@@ -8,7 +8,7 @@ import pytest
 import tritonclient.grpc as triton
 
 from tests.support import models
-from tests.support.server import Server, json_tensor, model_step, step
+from tests.support.server import InProcess, Server, json_tensor, model_step, step
 from tests.support.tables import docs_table
 
 
@@ -117,7 +117,7 @@ def test_a_model_that_leads_up_to_a_write_does_not_hold_the_table(tmp_path):
     """The model waits for a second caller to fill its batch, and meanwhile the table can be read and written."""
     models.scale(tmp_path / "pairs.onnx", 2)
     models.settings(tmp_path / "pairs.onnx", max_batch_size=4, max_delay_ms=60_000)
-    with Server("--models", tmp_path) as server, ThreadPoolExecutor() as callers:
+    with InProcess(models=tmp_path) as server, ThreadPoolExecutor() as callers:
         docs, x = docs_table(server, "docs"), np.float32([5, 0])
         steps = [model_step("net", "pairs", x="$x"), verb("w", docs, "upsert", keys=1, columns={"vector": "$net.y"})]
         assert docs.found([1, 0], k=1) == [50]

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
-from tests.support.server import Server, step, wait_until
+from tests.support.server import InProcess, Server, step, wait_until
 from tests.support.tables import Remote
 
 # This server logs the size of each pass, and holds it back while a file exists.
@@ -121,7 +121,7 @@ def test_fusing_keeps_the_errors(server):
 
 
 def test_a_search_never_holds_all_the_scores():
-    with Server("--max-memory-bytes", 24 << 20) as server:
+    with InProcess(max_memory_bytes=24 << 20) as server:
         fused, plain = fused_and_not(server, ROWS[:500], ROWS, True, k=2)
         assert plain.is_error(413, "too_large")
         assert fused.outputs["indices"].tolist() == [best(query, 2) for query in ROWS[:500]]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
-from tests.support.server import Server, binary_request, json_tensor, npy
+from tests.support.server import InProcess, binary_request, json_tensor, npy
 
 TABLE = np.arange(6, dtype=np.float32).reshape(3, 2)
 LARGE = np.arange(3_000_001, dtype=np.float64)
@@ -142,7 +142,7 @@ def test_a_repeated_key_gets_the_first_reply(server, name):
 
 def test_the_budget():
     six = np.zeros(6_000_000, np.uint8)
-    with Server("--max-memory-bytes", 10_000_000, "--max-request-bytes", 1000) as server:
+    with InProcess(max_memory_bytes=10_000_000, max_request_bytes=1000) as server:
         assert server.put("a", six).status == 200
         assert server.put("b", six).is_error(413, "too_large", "only 4000000 of the 10000000")
         packed = gzip.compress(npy(six))

@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 from opserve_client import OpserveError
 from opserve_kernels import TooLargeError, call
 from tests.support.hub_folders import image_file
-from tests.support.server import Server, json_tensor
+from tests.support.server import InProcess, json_tensor
 
 PIXELS = np.random.default_rng(0).integers(256, size=(6, 10, 3), dtype=np.uint8)
 GREY = PIXELS[..., :1].repeat(3, 2)
@@ -135,6 +135,6 @@ def test_an_op_takes_a_file_as_the_body_or_as_a_data_url(server):
 
 @pytest.mark.thorough
 def test_decoding_counts_against_the_budget():
-    with Server("--max-memory-bytes", 1 << 26) as server:
+    with InProcess(max_memory_bytes=1 << 26) as server:
         reply = server.post("/v2/ops/decode_image?size=4", blank_png(4000, 4000))
         assert reply.is_error(413, "too_large", "--max-memory-bytes")

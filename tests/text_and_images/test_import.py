@@ -10,7 +10,7 @@ from PIL import Image
 from opserve_client import Client
 from tests.support import hub_folders, models
 from tests.support.hub_folders import HEAD, hidden_states, image_file
-from tests.support.server import Server
+from tests.support.server import InProcess
 
 TEXTS = ["The cat sat", "", "dog 🐕 ran away the dog", "cat"]
 
@@ -87,7 +87,7 @@ def test_other_ways_to_prepare_an_image(tmp_path, import_model):
     }
     for name, (config, *_) in ways.items():
         assert import_model(hub_folders.image_classifier(tmp_path / name, **config), tmp_path / "models").exit_code == 0
-    with Server("--models", tmp_path / "models") as server, Client(server.url) as client:
+    with InProcess(models=tmp_path / "models") as server, Client(server.url) as client:
         for name, (_, size, box) in ways.items():
             got = client.infer(name, {"image": [image_file(PHOTO)]})["scores"][0]
             np.testing.assert_allclose(got, colour_scores(PHOTO.resize(size, Image.BILINEAR).crop(box)), rtol=1e-5)

@@ -7,7 +7,7 @@ from safetensors.numpy import save_file
 from opserve_client import Client, OpserveError
 from tests.support import models
 from tests.support.hub_folders import CLS, PAD, SEP, UNKNOWN, word_tokenizer
-from tests.support.server import Server
+from tests.support.server import InProcess, Server
 
 
 @pytest.fixture(scope="module")
@@ -97,7 +97,7 @@ def test_labels_are_a_read_only_table_of_text(served):
 def test_a_tokenizer_does_not_make_a_server_of_broken_models_ready(tmp_path):
     (tmp_path / "model.onnx").write_text("broken")
     word_tokenizer().save(str(tmp_path / "tokenizer.json"))
-    with Server("--models", tmp_path, "--model-name", "net") as server:
+    with InProcess(models=tmp_path, model_name="net") as server:
         assert server.get("/v2/models").json == {"models": ["net.tokenizer"]}
         assert server.get("/v2/health/ready").status == 503
         models.scale(tmp_path / "model.onnx", 2)

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import models
 from tests.support.hub_folders import HEAD, hidden_states, text_classifier, write
-from tests.support.server import Server, step
+from tests.support.server import InProcess, Server, step
 
 
 @pytest.fixture
@@ -71,7 +71,7 @@ def test_scores_that_round_to_one_are_ranked_by_their_logits(tmp_path):
     steps = [{"name": "logit", "model": "parse", "args": {"a": "$text_pair"}}, step("score", "sigmoid", x="$logit")]
     inputs = [{"name": name, "datatype": "BYTES", "shape": [-1]} for name in ("text", "text_pair")]
     write(tmp_path, "r.pipeline.json", {"inputs": inputs, "steps": steps, "outputs": {"score": "$score"}})
-    with Server("--models", tmp_path) as server:
+    with InProcess(models=tmp_path) as server:
         reply = server.post("/v1/rerank", {"model": "r", "query": "", "documents": ["17.5", "-3", "18.5", "20"]})
         assert [each["index"] for each in reply.json["results"]] == [3, 2, 0, 1]
 

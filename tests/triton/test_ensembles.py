@@ -7,7 +7,7 @@ from onnx import TensorProto, helper, save
 from tritonclient.grpc import model_config_pb2
 
 from tests.support import models
-from tests.support.server import Server
+from tests.support.server import InProcess, Server
 from tests.support.triton import Triton
 
 X = np.float32([1, 5, 2])
@@ -118,7 +118,7 @@ def test_an_optional_input_that_is_left_out_takes_the_inner_models_default(tmp_p
     for name, text in {"outer": config + optional, "reshaped": config + optional.replace("1", "1 reshape {}")}.items():
         (tmp_path / name).mkdir()
         (tmp_path / name / "config.pbtxt").write_text(text)
-    with Server("--models", tmp_path) as server:
+    with InProcess(models=tmp_path) as server:
         assert server.infer("outer", **{"in": X}).out.tolist() == [3, 15, 6]
         assert server.infer("outer", **{"in": X}, factor=np.float32([2])).out.tolist() == [2, 10, 4]
         assert server.infer("outer", factor=np.float32([2])).is_invalid("'in'")

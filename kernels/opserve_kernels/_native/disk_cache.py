@@ -3,8 +3,8 @@
 Numba's own cache misses edits to other source files, and two processes that fill it together can corrupt it.
 """
 
-import ast
 import hashlib
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from functools import cache
@@ -24,21 +24,25 @@ _SOURCES = {
     for path in _PACKAGE.rglob("*.py")
 }
 PORTABLE_FOLDER = _PACKAGE / "_native/__pycache__/portable"
+# The ast module would be exact, but on Python 3.11 it fails when two threads use it at once.
+_IMPORT = re.compile(r"^[ \t]*(?:from +(\S+) +)?import +(\([^)]*\)|.*)", re.MULTILINE)
 
 
-def _imported_names(tree: ast.Module, package: str) -> Iterator[str]:
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            base = resolve_name("." * node.level + (node.module or ""), package)
+def _imported_names(source: str, package: str) -> Iterator[str]:
+    """Yield all that may name an imported module. A word that names none does no harm."""
+    for origin, listed in _IMPORT.findall(source):
+        names = re.findall(r"[\w.]+", listed)
+        if origin:
+            base = resolve_name(origin, package)
             yield base
-            yield from (f"{base}.{alias.name}" for alias in node.names)
+            yield from (f"{base}.{name}" for name in names)
+        else:
+            yield from names
 
 
 @cache
 def _imports_of(module: str) -> list[str]:
-    names = _imported_names(ast.parse(_SOURCES[module]), module.rpartition(".")[0])
+    names = _imported_names(_SOURCES[module].decode(), module.rpartition(".")[0])
     return [name for name in names if name in _SOURCES]
 
 

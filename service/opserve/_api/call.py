@@ -219,6 +219,8 @@ class HttpCall:
         size = sum(map(len, reply.parts))
         if context is not None:
             context.account.shrink_to(size)  # A slow reader keeps nothing else alive.
+        if self.connection is not None and 0 < size <= _JOINED_BYTES and self.method != "HEAD":
+            self.connection.hold_head()
         await self.start_reply(reply.status, reply.headers, size)
         await self.write(reply.parts)
 

@@ -64,6 +64,23 @@ class _BodyReader(asyncio.BufferedProtocol):
         self._connection.resume_writing()
 
 
+class _HeadHolder:
+    """Stands in for a transport, and sends a reply's head together with the body that follows it."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport = transport
+        self._head: bytes | None = None
+        self.close = transport.close
+        self.is_closing = transport.is_closing
+
+    def write(self, data: bytes) -> None:
+        if self._head is None:
+            self._head = data
+        else:
+            self._transport.write(self._head + data)
+            self._head = b""
+
+
 class Connection(HttpToolsProtocol):
     def __init__(self, connections: Connections, **options: Any) -> None:
         super().__init__(**options)
@@ -191,6 +208,11 @@ class Connection(HttpToolsProtocol):
         self._hand_reading_to(self)
         self._restart_parser()
         self.on_message_complete()
+
+    def hold_head(self) -> None:
+        """Send the next reply's head only with its body, which saves a system call and a packet."""
+        cycle: Any = self._cycles[0]
+        cycle.transport = _HeadHolder(self.transport)
 
     def _refuse(self, refusal: Refusal) -> None:
         """Answer past the app, and end the connection. What the peer still sends is dropped unread."""

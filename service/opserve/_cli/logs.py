@@ -22,7 +22,8 @@ class _Lines(logging.Formatter):
         when = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
         fields: dict[str, Any] = getattr(record, "fields", {})
         trace = {"traceback": self.formatException(record.exc_info)} if record.exc_info else {}
-        if frames := getattr(record, "frames", None):
+        frames = getattr(record, "frames", None)
+        if frames:
             trace = {"traceback": frames}
         if self._as_json:
             return json.dumps(

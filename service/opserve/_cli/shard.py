@@ -72,7 +72,8 @@ class ShardActor:
     def __init__(self, settings: ClusterSettings, number: int) -> None:
         runtime = ray.get_runtime_context()
         self._report = Report(Status(STARTING, runtime.get_node_id(), os.getpid()), settings, None)
-        self._loop, self._changed = asyncio.get_running_loop(), asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        self._changed = asyncio.Event()
         may_lay_out = number == 0 and not runtime.was_current_actor_reconstructed
         threading.Thread(target=self._live, args=(number, may_lay_out), name="opserve-shard", daemon=True).start()
 
@@ -85,7 +86,8 @@ class ShardActor:
 
     def _announce(self, state: str, problem: str | None = None, address: Address | None = None) -> None:
         def wake() -> None:
-            changed, self._changed = self._changed, asyncio.Event()
+            changed = self._changed
+            self._changed = asyncio.Event()
             changed.set()
 
         status = self._report.status._replace(state=state, address=address, problem=problem)

@@ -14,8 +14,9 @@ from opserve._models.batch_axes import BatchAxes, find_batch_axes
 from opserve._models.batching import BatchRules, NotBatchedError
 from opserve._models.configuration import Configuration
 from opserve._models.declared_shapes import DeclaredShapes
-from opserve._models.onnx_file import open_model, why_indices_are_hidden
+from opserve._models.onnx_file import is_ort_file, open_model, why_indices_are_hidden
 from opserve._models.queue import ModelJob, ModelQueue
+from opserve._models.quick_runs import QuickRuns, has_fixed_work
 from opserve._models.runnable import RunnableModel
 from opserve._models.signature import Port, check_inputs
 from opserve._models.splitting import Split, splitting_cost
@@ -208,7 +209,14 @@ class OnnxModel(RunnableModel):
         # Two runs at once would halve the batches, so a model that merges gets no more than its threads leave room for.
         default_concurrency = cores if merging_rules is None else max(cores // threads, 1)
         concurrency = settings.max_concurrency or default_concurrency
-        return ModelQueue(concurrency, threads, merging_rules, settings.max_delay_ms / 1000)
+        queue = ModelQueue(concurrency, threads, merging_rules, settings.max_delay_ms / 1000)
+        needs_queue = merging_rules is not None or settings.max_concurrency or self._device
+        if not (needs_queue or is_ort_file(self._path)) and has_fixed_work(self._nodes()):
+            queue.quick_runs = QuickRuns()
+        return queue
+
+    def _nodes(self) -> list[Any]:
+        return [node for part in self._session.get_provider_graph_assignment_info() for node in part.get_nodes()]
 
     @property
     def concurrency(self) -> tuple[int, int]:
@@ -232,8 +240,7 @@ class OnnxModel(RunnableModel):
 
         One request may still be split, since only its own rows then decide the scale.
         """
-        parts = self._session.get_provider_graph_assignment_info()
-        if any(node.op_type.startswith("DynamicQuantize") for part in parts for node in part.get_nodes()):
+        if any(node.op_type.startswith("DynamicQuantize") for node in self._nodes()):
             return "DynamicQuantizeLinear scales by the whole batch"
         return None
 

@@ -6,11 +6,12 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from opserve._models.batching import BatchRules, Item
+from opserve._models.quick_runs import QuickRuns, run_signature
 from opserve._runtime.context import WorkContext
 from opserve._runtime.errors import RequestCancelledError
 from opserve._runtime.queues import Job, Queue
@@ -24,6 +25,11 @@ if TYPE_CHECKING:
 
 _IDLE_SECONDS = 5  # A model that has had no run for this long gives its memory back.
 _MIN_CANDIDATES = 128
+
+
+class _Run(NamedTuple):
+    options: Any  # These are ONNX Runtime's, through which the run can be stopped.
+    callers: Sequence[WorkContext]
 
 
 class ModelJob(Job[dict[str, Array]]):
@@ -41,23 +47,26 @@ class ModelJob(Job[dict[str, Array]]):
         may_wait: bool = True,
     ) -> None:
         super().__init__(dict)
+        self.model = model
+        self.inputs = inputs
+        self.wanted = wanted
+        self.output_bytes = output_bytes
+        self.transaction = transaction
+        self.context = context
         self.keep_on_device = keep_on_device
-        self.may_wait = (
-            may_wait  # The parts of a large request do not wait for company, since their waits would add up.
-        )
-        self.model, self.inputs, self.wanted, self.output_bytes = model, inputs, wanted, output_bytes
-        self.transaction, self.context = transaction, context
+        self.may_wait = may_wait  # The parts of a large request do not wait for company, since waits would add up.
         rules = model.queue.rules
         self.item = None if rules is None else rules.item(inputs, transaction.tensors_read, wanted)
-        self.run: tuple[Any, Sequence[WorkContext]] | None = None  # These are its run's options, and all its callers.
+        self.signature = None if model.queue.quick_runs is None else run_signature(inputs, wanted)
+        self.run: _Run | None = None
 
     @property
     def rows(self) -> int:
         return self.item.rows if self.item else 1
 
     def abandon(self) -> None:
-        if self.run is not None and all(context.is_cancelled for context in self.run[1]):
-            self.run[0].terminate = True
+        if self.run is not None and all(context.is_cancelled for context in self.run.callers):
+            self.run.options.terminate = True
 
     def charge(self, nbytes: int) -> None:
         self.context.run_here(partial(charge_memory, nbytes))
@@ -65,9 +74,9 @@ class ModelJob(Job[dict[str, Array]]):
     def accept(self, outputs: Mapping[str, Array], are_views: bool) -> dict[str, Array]:
         """Count the outputs as the request's. Views are copied, or a slow reader would keep a whole batch alive."""
         own = {name: outputs[name] for name in self.wanted}
-        self.charge(
-            max(sum(each.nbytes for each in own.values() if isinstance(each, np.ndarray)) - self.output_bytes, 0)
-        )
+        host_bytes = sum(each.nbytes for each in own.values() if isinstance(each, np.ndarray))
+        if host_bytes > self.output_bytes:
+            self.charge(host_bytes - self.output_bytes)
         if are_views:
             own = {name: each if device_of(each) else each.copy() for name, each in own.items()}
         if self.keep_on_device or not any(map(device_of, own.values())):
@@ -78,14 +87,21 @@ class ModelJob(Job[dict[str, Array]]):
 class ModelQueue(Queue[ModelJob]):
     def __init__(self, max_running: int, threads: int, rules: BatchRules | None, max_delay_seconds: float) -> None:
         super().__init__(max_running, threads)
-        self.rules, self._max_delay_seconds, self.statistics = rules, max_delay_seconds, Statistics()
+        self.rules = rules
+        self.quick_runs: QuickRuns | None = None  # With this set, runs that have proved quick skip the queue.
+        self.statistics = Statistics()
+        self._max_delay_seconds = max_delay_seconds
         self._executions: deque[tuple[int, float]] = deque()  # Threads leave each run's rows and seconds here.
         self._delay: asyncio.TimerHandle | None = None
         self._idle: asyncio.TimerHandle | None = None
         self._last_finished = 0.0
 
+    def fits_event_loop(self, job: ModelJob) -> bool:
+        return self.quick_runs is not None and job.signature in self.quick_runs
+
     def take(self) -> Sequence[ModelJob]:
-        first, rules = self.waiting[0], self.rules
+        first = self.waiting[0]
+        rules = self.rules
         if rules is None or first.item is None or (len(self.waiting) == 1 and not self._max_delay_seconds):
             return super().take()
         candidates = islice(self.waiting, max(2 * rules.max_rows, _MIN_CANDIDATES))
@@ -104,9 +120,11 @@ class ModelQueue(Queue[ModelJob]):
     def run(self, jobs: Sequence[ModelJob]) -> None:
         admitted = []
         for job in jobs:
-            copies = job.output_bytes + sum(x.nbytes for x in job.item.stacked.values()) if job.item and jobs[1:] else 0
+            nbytes = job.output_bytes
+            if job.item and len(jobs) > 1:  # Merging copies the inputs, and splitting copies the outputs.
+                nbytes += job.output_bytes + sum(tensor.nbytes for tensor in job.item.stacked.values())
             try:
-                job.charge(job.output_bytes + copies)
+                job.charge(nbytes)
                 admitted.append(job)
             except Exception as error:
                 job.outcome = error
@@ -116,7 +134,8 @@ class ModelQueue(Queue[ModelJob]):
 
     def _run_merged(self, jobs: Sequence[ModelJob]) -> bool:
         assert self.rules is not None
-        items, wanted = _items(jobs), list({name: None for job in jobs for name in job.wanted})
+        items = _items(jobs)
+        wanted = list({name: None for job in jobs for name in job.wanted})
         try:
             outputs = self._execute(jobs, {**jobs[0].inputs, **self.rules.merge(items)}, wanted)
             if not any(job.keep_on_device for job in jobs):  # One download then serves them all.
@@ -130,7 +149,8 @@ class ModelQueue(Queue[ModelJob]):
 
     def _run_alone(self, job: ModelJob) -> dict[str, Array]:
         try:
-            return job.accept(job.context.run_here(partial(self._execute, [job], job.inputs, job.wanted)), False)
+            outputs = job.context.run_here(partial(self._execute, [job], job.inputs, job.wanted))
+            return job.accept(outputs, are_views=False)
         except Exception:
             if job.context.is_cancelled:
                 raise RequestCancelledError("the caller left, so the model was stopped") from None
@@ -139,16 +159,22 @@ class ModelQueue(Queue[ModelJob]):
     def _execute(
         self, jobs: Sequence[ModelJob], inputs: Mapping[str, Array], wanted: Sequence[str]
     ) -> dict[str, Array]:
-        run, started = (onnxruntime.RunOptions(), [job.context for job in jobs]), time.monotonic()
+        first = jobs[0]
+        run = _Run(onnxruntime.RunOptions(), [job.context for job in jobs])
         for job in jobs:
             job.run = run
-        jobs[0].abandon()  # They may all have left already.
-        outputs = jobs[0].model.run(inputs, wanted, jobs[0].transaction, run[0])
+        first.abandon()  # They may all have left already.
+        started = time.monotonic()
+        processor_started = time.thread_time()  # Unlike the clock, this leaves out the wait for the GIL.
+        outputs = first.model.run(inputs, wanted, first.transaction, run.options)
+        if self.quick_runs is not None and first.signature is not None:
+            self.quick_runs.note(first.signature, time.thread_time() - processor_started)
         self._executions.append((sum(job.rows for job in jobs), time.monotonic() - started))
         return outputs
 
     def note_finished(self, jobs: Sequence[ModelJob]) -> None:
-        self._last_finished = now = time.monotonic()
+        now = time.monotonic()
+        self._last_finished = now
         for job in jobs:
             succeeded = not isinstance(job.outcome, Exception)
             self.statistics.count_request(succeeded, job.rows, job.started_at - job.queued_at, now - job.started_at)
@@ -158,7 +184,8 @@ class ModelQueue(Queue[ModelJob]):
             self._shrink_when_idle()
 
     def _shrink_when_idle(self) -> None:
-        loop, left = asyncio.get_running_loop(), self._last_finished + _IDLE_SECONDS - time.monotonic()
+        loop = asyncio.get_running_loop()
+        left = self._last_finished + _IDLE_SECONDS - time.monotonic()
         self._idle = loop.call_later(left, self._shrink_when_idle) if left > 0 else None
         if self._idle is None and not self.running:
             loop.run_in_executor(None, shrink_arena)

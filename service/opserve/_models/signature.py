@@ -31,30 +31,34 @@ class Port(NamedTuple):
     def accepts(self, tensor: TensorOrSpec) -> bool:
         if tensor.dtype != self.dtype:
             return False
-        return self.shape is None or (
-            len(self.shape) == len(tensor.shape)
-            and all(
-                UNKNOWN in (wanted, size) or wanted == size
-                for wanted, size in zip(self.shown_shape, tensor.shape, strict=True)
-            )
-        )
+        if self.shape is None:
+            return True
+        if len(self.shape) != len(tensor.shape):
+            return False
+        for wanted, size in zip(self.shape, tensor.shape, strict=True):
+            if isinstance(wanted, int) and wanted != size and UNKNOWN not in (wanted, size):
+                return False
+        return True
 
 
 def check_inputs(ports: Sequence[Port], inputs: Mapping[str, TensorOrSpec | None]) -> None:
     """Check inputs against a model's ports. An input of which nothing is known yet is None."""
     by_name = {port.name: port for port in ports}
     for name, tensor in inputs.items():
-        if (port := by_name.get(name)) is None:
+        port = by_name.get(name)
+        if port is None:
             takes = ", ".join(port.name for port in ports if not port.optional)
             raise InvalidArgumentError(
                 f"the model has no input {show(name)} (it takes {takes}){suggest(name, by_name)}"
             )
         if tensor is not None and not port.accepts(tensor):
             shape = "of any shape" if port.shape is None else port.shown_shape
-            raise (InvalidArgumentError if tensor.dtype == port.dtype else DatatypeError)(
+            error_class = InvalidArgumentError if tensor.dtype == port.dtype else DatatypeError
+            raise error_class(
                 f"input {name!r} must be {NAMES[port.dtype]} {shape}, not {NAMES[tensor.dtype]} {list(tensor.shape)}"
             )
-    if missing := [port.name for port in ports if port.name not in inputs and not port.optional]:
+    missing = [port.name for port in ports if port.name not in inputs and not port.optional]
+    if missing:
         raise InvalidArgumentError(f"the model also needs the input {', '.join(map(repr, missing))}")
 
 
@@ -64,7 +68,8 @@ def expected_outputs(
     """Return what a model declares of its outputs for checked inputs. Exporters often get that wrong."""
     symbols: dict[int | str | None, set[int]] = {}
     for port in input_ports:
-        if port.shape and (tensor := inputs.get(port.name)) is not None:
+        tensor = inputs.get(port.name)
+        if port.shape and tensor is not None:
             for symbol, size in zip(port.shape, tensor.shape, strict=True):
                 if isinstance(symbol, str):
                     symbols.setdefault(symbol, set()).add(size)

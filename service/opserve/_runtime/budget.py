@@ -94,11 +94,13 @@ class Lease:
 
     def transfer(self) -> "Lease":
         """Move this lease's bytes to a new one, for an owner that outlives it."""
-        heir, self.nbytes = Lease(self._budget, self.nbytes), 0
+        heir = Lease(self._budget, self.nbytes)
+        self.nbytes = 0
         return heir
 
     def absorb(self, other: "Lease") -> None:
-        self.nbytes, other.nbytes = self.nbytes + other.nbytes, 0
+        self.nbytes = self.nbytes + other.nbytes
+        other.nbytes = 0
 
     def release(self) -> None:
         self.try_resize(0)
@@ -125,13 +127,16 @@ class MemoryAccount:
         self.counted = 0
 
     def _count(self, held: int, reserve: int, what: str, nbytes: int) -> None:
-        budget, counted = self._budget, max(held - ALLOWANCE, 0) + reserve
+        budget = self._budget
+        counted = max(held - ALLOWANCE, 0) + reserve
         while counted != self.counted and not budget.take(0, counted - self.counted):
             if counted <= budget.limit - budget.resident_bytes:
                 raise OverloadedError(f"{what} needs {nbytes} bytes, which other requests hold for now")
             if counted > budget.limit or not budget.reclaim():  # Downloads are cut off to make room.
                 raise budget.refusal(what, nbytes, budget.limit - budget.resident_bytes - max(counted - nbytes, 0))
-        self.held, self._reserved, self.counted = held, reserve, counted
+        self.held = held
+        self._reserved = reserve
+        self.counted = counted
 
     def hold(self, nbytes: int, what: str = "the request") -> None:
         """Make this the whole of what the request holds."""
@@ -157,7 +162,8 @@ class MemoryAccount:
     def transfer(self, nbytes: int) -> Lease:
         assert nbytes <= self._reserved
         self._budget.take(nbytes, -nbytes)
-        self._reserved, self.counted = self._reserved - nbytes, self.counted - nbytes
+        self._reserved = self._reserved - nbytes
+        self.counted = self.counted - nbytes
         return Lease(self._budget, nbytes)
 
     def close(self) -> None:

@@ -60,6 +60,11 @@ class WorkContext(Caller):
         """Queue a job, and return its result. Once it has started, this waits for it: it may be using locked data."""
         scheduler = self.scheduler
         self.check_active()
+        if self.may_use_loop and queue.fits_event_loop(job):
+            job.start()
+            queue.run([job])
+            queue.note_finished([job])
+            return job.take_outcome()
         if not (self._was_admitted or self.is_committed) and (queue.waiting or not scheduler.has_room(queue)):
             scheduler.check_room()
         self._was_admitted = True

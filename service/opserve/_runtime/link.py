@@ -74,7 +74,8 @@ class Link:
         return Head(int(start[9:12]), headers)
 
     async def read_some(self, most: int) -> bytes:
-        if not (piece := await self._reader.read(min(most, _READ_BYTES))):
+        piece = await self._reader.read(min(most, _READ_BYTES))
+        if not piece:
             raise ConnectionError("the connection ended within a reply")
         return piece
 
@@ -82,7 +83,8 @@ class Link:
         at = 0
         while at < len(buffer):
             piece = await self.read_some(len(buffer) - at)
-            buffer[at : (at := at + len(piece))] = piece
+            buffer[at : at + len(piece)] = piece
+            at += len(piece)
         return buffer
 
     def abort(self) -> None:
@@ -108,12 +110,14 @@ class Links:
 
     async def take(self) -> Link:
         while self._idle:
-            if (link := self._idle.pop()).is_open:
+            link = self._idle.pop()
+            if link.is_open:
                 return link
             self.discard(link)
         async with asyncio.timeout(_CONNECT_SECONDS):
             reader, writer = await asyncio.open_connection(*self._address, limit=_READ_BYTES)
-        self._open.add(link := Link(reader, writer))
+        link = Link(reader, writer)
+        self._open.add(link)
         if self._is_closed or not link.is_open:
             self.discard(link)
             raise ConnectionError("the process has ended")

@@ -42,16 +42,16 @@ class Request:
     idempotency_key: str | None = None
     fingerprint: bytes | None = None  # A part of a write is told from others by the digest of the whole.
     body: memoryview | None = None  # The tensors may be views of this, and an upload may keep it.
-    check_encodable: Callable[[Reply], Awaitable[object]] | None = (
-        None  # This raises if a reply could not be sent as asked.
-    )
+    # This raises if a reply could not be sent as asked.
+    check_encodable: Callable[[Reply], Awaitable[object]] | None = None
 
     def assign_unnamed(self, tensor_names: Sequence[str]) -> None:
         if self.unnamed is not None:
             name = next((name for name in tensor_names if name not in self.parameters), None)
             if name is None:
                 raise InvalidArgumentError("the body is a file, but no tensor argument is left for it")
-            self.inputs[name], self.unnamed = self.unnamed, None
+            self.inputs[name] = self.unnamed
+            self.unnamed = None
 
     def chosen_outputs(self, offered: Sequence[str]) -> Sequence[str]:
         return choose_outputs(self.outputs, offered) if self.outputs else offered

@@ -48,12 +48,14 @@ class Metrics:
     def __init__(
         self, models: Callable[[], Iterable[tuple[str, int, Statistics | None]]], **readings: Callable[[], int]
     ) -> None:
-        self._models, self.readings = models, readings
+        self._models = models
+        self.readings = readings
         self._totals: dict[tuple[str, str], _Totals] = {}
         self._process = ProcessCollector(registry=None)
 
     def count(self, record: RequestRecord, seconds: float) -> None:
-        if (totals := self._totals.get((record.kind, record.name))) is None:
+        totals = self._totals.get((record.kind, record.name))
+        if totals is None:
             name = "" if record.kind == "model" and len(self._totals) >= _MAX_TARGETS else record.name
             totals = self._totals.setdefault((record.kind, name), _Totals())
         totals.statuses[record.status] += 1

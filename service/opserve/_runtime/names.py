@@ -16,13 +16,15 @@ def name_problem(name: str) -> str | None:
 
 
 def check_tensor_name(name: str) -> None:
-    if problem := name_problem(name):
+    problem = name_problem(name)
+    if problem:
         raise InvalidArgumentError(f"{show(name)} cannot name a tensor: {problem}")
 
 
 def stored_table_name(name: str) -> str:
     """Return the name under which the store has a table, which no tensor can have."""
-    if problem := name_problem(name):
+    problem = name_problem(name)
+    if problem:
         raise InvalidArgumentError(f"{show(name)} cannot name a table: {problem}")
     return TABLE_PREFIX + name
 

@@ -62,6 +62,10 @@ class Queue(Generic[J]):
         """Return the cores that so many runs take. They share one pool of threads."""
         return max(running, self.threads) if running and self.threads else 0
 
+    def fits_event_loop(self, job: J) -> bool:
+        """Return whether a job is sure to be so short that it need not be queued."""
+        return False
+
     def take(self) -> Sequence[J]:
         """Remove the jobs for the next run, on the event loop. With none, the queue is asked again later."""
         return [self.waiting.popleft()]

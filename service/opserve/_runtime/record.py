@@ -18,8 +18,12 @@ _new_ids = map(f"{os.urandom(6).hex()}-{{:x}}".format, itertools.count(1))
 class RequestRecord:
     def __init__(self, offered_id: str | None = None, client: str | None = None, method: str = "", path: str = ""):
         self.id = offered_id if offered_id and _USABLE_ID.fullmatch(offered_id) else next(_new_ids)
-        self.client, self.method, self.path = client, method, path
-        self.kind, self.name = "other", ""  # These label the metrics, so they are never a caller's own text.
+        self.client = client
+        self.method = method
+        self.path = path
+        # These label the metrics, so they are never a caller's own text.
+        self.kind = "other"
+        self.name = ""
         self.statistics: Statistics | None = None  # An op or a pipeline that is called as a model counts here.
         self.status = DISCONNECTED
         self.is_forwarded = False  # Another worker answered it, and so counts it and logs it.
@@ -31,9 +35,11 @@ class RequestRecord:
 
     def enter(self, phase: int) -> int:
         """Count the time from now on toward `phase`, and return the phase that this ends."""
-        now, ended = time.monotonic(), self._phase
+        now = time.monotonic()
+        ended = self._phase
         self.seconds[ended] += now - self._since
-        self._phase, self._since = phase, now
+        self._phase = phase
+        self._since = now
         return ended
 
     def count_as_inference(self, statistics: Statistics) -> None:

@@ -13,7 +13,9 @@ _MAX_BATCH_SIZES = 1024  # Callers choose the sizes, so only this many are told 
 
 class Histogram:
     def __init__(self, bounds: tuple[float, ...] = SECONDS_BUCKETS) -> None:
-        self._bounds, self._counts, self.total = bounds, [0] * (len(bounds) + 1), 0.0
+        self._bounds = bounds
+        self._counts = [0] * (len(bounds) + 1)
+        self.total = 0.0
 
     def add(self, value: float) -> None:
         self._counts[bisect_left(self._bounds, value)] += 1
@@ -41,7 +43,8 @@ class Statistics:
     """Only the event loop touches these."""
 
     def __init__(self) -> None:
-        self.queue_seconds, self.batch_rows = Histogram(), Histogram(_ROW_BUCKETS)
+        self.queue_seconds = Histogram()
+        self.batch_rows = Histogram(_ROW_BUCKETS)
         self._rows = self._failures = 0
         self._compute_seconds = self._failed_seconds = self._last_time = 0.0
         self._runs: Counter[int] = Counter()
@@ -51,7 +54,8 @@ class Statistics:
         self._last_time = time.time()
         if succeeded:
             self.queue_seconds.add(queue_seconds)
-            self._rows, self._compute_seconds = self._rows + rows, self._compute_seconds + compute_seconds
+            self._rows = self._rows + rows
+            self._compute_seconds = self._compute_seconds + compute_seconds
         else:
             self._failures += 1
             self._failed_seconds += queue_seconds + compute_seconds
@@ -63,7 +67,8 @@ class Statistics:
             self._run_seconds[rows] = self._run_seconds.get(rows, 0.0) + seconds
 
     def as_triton(self, name: str, version: int) -> dict[str, Any]:
-        successes, queued = self.queue_seconds.count, self.queue_seconds.total
+        successes = self.queue_seconds.count
+        queued = self.queue_seconds.total
         return {
             "name": name,
             "version": str(version),

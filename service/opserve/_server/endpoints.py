@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable, Container, Iterator
 from contextlib import suppress
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 from weakref import WeakKeyDictionary, WeakSet
 
 from opserve._models.inference import run_model
@@ -61,17 +61,24 @@ def _op_behind(model: str, version: str | None) -> OpVariant | None:
     return variant
 
 
-def _verb_behind(model: str, version: str | None) -> tuple[str, Verb] | None:
-    """Return the stored name of a table, and its verb."""
-    if (parts := table_and_verb(model)) is None:
+class _TableVerb(NamedTuple):
+    stored_name: str
+    verb: Verb
+
+
+def _verb_behind(model: str, version: str | None) -> _TableVerb | None:
+    parts = table_and_verb(model)
+    if parts is None:
         return None
     _check_only_version(model, version)
-    return stored_table_name(parts[0]), find_verb(parts[1])
+    table, verb = parts
+    return _TableVerb(stored_table_name(table), find_verb(verb))
 
 
 class Endpoints:
     def __init__(self, settings: Settings, tables: Tables, scheduler: Scheduler) -> None:
-        self.tables, self.store = tables, tables.store
+        self.tables = tables
+        self.store = tables.store
         self._backend = backend_named(settings.backend)
         self.repository = Repository(settings, tables.store)
         self.warmup = Warmup(self._backend, scheduler)
@@ -81,12 +88,15 @@ class Endpoints:
 
     def op(self, context: RequestContext, name: str) -> Handler:
         variant = find_op(name)
-        context.record.kind, context.record.name = "op", variant.name
+        context.record.kind = "op"
+        context.record.name = variant.name
         return partial(run_op, self.store, self._backend, variant)
 
     def model(self, context: RequestContext, name: str, version: str | None) -> Handler:
-        if found := _verb_behind(name, version):
-            if (table := self.tables.peek(found[0])) is None:
+        found = _verb_behind(name, version)
+        if found:
+            table = self.tables.peek(found.stored_name)
+            if table is None:
                 return partial(self._run_verb_as_model, name, self._verb(context, *found))
             context.record.statistics = self._statistics_of(table, name)
             return self._verb(context, *found)
@@ -99,9 +109,11 @@ class Endpoints:
 
     def may_write(self, name: str, version: str | None, parameters: Container[str]) -> bool:
         """Return whether a request to a model could change a tensor or a table."""
-        if found := _verb_behind(name, version):
-            return found[1].writes
-        if variant := _op_behind(name, version):
+        found = _verb_behind(name, version)
+        if found:
+            return found.verb.writes
+        variant = _op_behind(name, version)
+        if variant:
             return "out" in parameters or (variant.mutates is not None and variant.mutates in parameters)
         number, model = self.repository.find(name, version)
         return isinstance(model, SavedPipeline) and self._program_of(name, number, model).write is not None
@@ -126,7 +138,8 @@ class Endpoints:
         else:
             reply = await run_model(self.store, name, number, model, request, context)
         if request.class_counts:
-            reply.labels, triton = model.labels, model.configuration.triton
+            reply.labels = model.labels
+            triton = model.configuration.triton
             reply.has_batch_axis = None if triton is None else triton.max_batch_size > 0
         return reply
 
@@ -164,7 +177,8 @@ class Endpoints:
         return self._verb(context, stored_table_name(table), find_verb(name))
 
     def _verb(self, context: RequestContext, stored_name: str, verb: Verb) -> Handler:
-        context.record.kind, context.record.name = "table", verb.name
+        context.record.kind = "table"
+        context.record.name = verb.name
         if verb.writes:
             context.check_may_write()
         return partial(self.tables.run_verb, self._backend, stored_name, verb)
@@ -174,25 +188,30 @@ class Endpoints:
 
     async def _built_in_statistics(self, context: RequestContext, model: str, version: str | None) -> Statistics | None:
         """Return the statistics of an op or a table's verb, or None if the name is that of another kind of model."""
-        if found := _verb_behind(model, version):
-            return self._statistics_of(await self.tables.find(found[0], context), model)
+        found = _verb_behind(model, version)
+        if found:
+            return self._statistics_of(await self.tables.find(found.stored_name, context), model)
         return None if _op_behind(model, version) is None else self._op_statistics[model]
 
     async def check_model_ready(self, context: RequestContext, name: str, version: str | None) -> None:
         if await self._built_in_statistics(context, name, version) is None:
             number, _ = self.repository.find(name, version)
-            if problem := self.repository.fault(name, number):
+            problem = self.repository.fault(name, number)
+            if problem:
                 raise NotFoundError(f"model {name!r} is not served: {problem}")
 
     async def model_metadata(self, context: RequestContext, name: str, version: str | None) -> dict[str, Any]:
-        if (variant := _op_behind(name, version)) is not None:
+        variant = _op_behind(name, version)
+        if variant is not None:
             return describe_op_as_model(variant)
-        if found := _verb_behind(name, version):
-            table, verb = await self.tables.find(found[0], context), found[1]
-            return describe_model(
-                name, [1], "opserve_table", *ports_of(verb, table.schema, 1 + (verb.name == "search"))
-            )
-        (number, model), versions = self.repository.find(name, version), self.repository.versions(name)
+        found = _verb_behind(name, version)
+        if found:
+            table = await self.tables.find(found.stored_name, context)
+            verb = found.verb
+            rank = 2 if verb.name == "search" else 1
+            return describe_model(name, [1], "opserve_table", *ports_of(verb, table.schema, rank))
+        number, model = self.repository.find(name, version)
+        versions = self.repository.versions(name)
         if isinstance(model, SavedPipeline):
             program = linked(name, number, model, self.repository.find)
             schemas = {}

@@ -50,7 +50,8 @@ def as_config(metadata: dict[str, Any], model: "Model | None") -> dict[str, Any]
         config["dynamic_batching"] = {"max_queue_delay_microseconds": round(settings.max_delay_ms * 1000)}
     if isinstance(model, RunnableModel) and model.concurrency:
         runs, threads = model.concurrency
-        config["backend"], config["instance_group"] = "onnxruntime", [{"count": runs}]
+        config["backend"] = "onnxruntime"
+        config["instance_group"] = [{"count": runs}]
         config["parameters"] = {"intra_op_thread_count": {"string_value": str(threads)}}
     elif triton:
         steps = [

@@ -48,6 +48,9 @@ def _finite_float(text: str) -> float:
     return number
 
 
+_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats, parse_float=_finite_float)
+
+
 def _invalid(reason: object, at: int | None = None) -> WireError:
     message = f"the JSON is not valid: {reason}"
     if at is not None:
@@ -57,8 +60,9 @@ def _invalid(reason: object, at: int | None = None) -> WireError:
 
 def _decode(text: Buffer, at: int | None = None) -> Any:
     """Parse `text`. If it is a piece of a longer text, `at` is its offset there, for error messages."""
-    try:
-        return json.loads(bytes(text), object_pairs_hook=_without_repeats, parse_float=_finite_float)
+    data = bytes(text)
+    try:  # This is what json.loads does, but that would make a decoder for each call.
+        return _DECODER.decode(data.decode(json.detect_encoding(data), "surrogatepass"))
     except RecursionError:
         raise WireError(TOO_DEEP) from None
     except ValueError as error:

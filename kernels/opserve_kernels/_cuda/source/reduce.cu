@@ -3,16 +3,24 @@
 
 constexpr int BATCH = 4;  // A thread has this many loads in flight.
 
+// Joins COUNT of the packs' elements as a tree, which rounds less than a chain.
+template <int FIRST, int COUNT, class F, int N>
+typename F::Local fold_pairwise(const F& fold, const Pack<typename F::Element, N>* packs, int stride) {
+  if constexpr (COUNT == 1) {
+    return fold.read(packs[FIRST / N].at[FIRST % N], FIRST / N * stride + FIRST % N);
+  } else {
+    typename F::Local left = fold_pairwise<FIRST, COUNT / 2>(fold, packs, stride);
+    return F::join(left, fold_pairwise<FIRST + COUNT / 2, COUNT - COUNT / 2>(fold, packs, stride));
+  }
+}
+
 template <int PACKS, class F>
 typename F::Total fold_packs(const F& fold, const typename F::Element* row, i64 first, int stride) {
   constexpr int N = AlignedRange<typename F::Element>::N;
   Pack<typename F::Element, N> packs[PACKS];
 #pragma unroll
   for (int i = 0; i < PACKS; i++) packs[i] = load<N>(row + first + i * stride);
-  typename F::Local local = fold.read(packs[0].at[0], 0);
-#pragma unroll
-  for (int i = 1; i < PACKS * N; i++) local = F::join(local, fold.read(packs[i / N].at[i % N], i / N * stride + i % N));
-  return F::widen(local, first, 1);
+  return F::widen(fold_pairwise<0, PACKS * N>(fold, packs, stride), first, 1);
 }
 
 // One lane's share of the elements [first, end) of a row.

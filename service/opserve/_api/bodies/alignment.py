@@ -16,13 +16,15 @@ def with_tensor_aligned(body: memoryview, headers: Mapping[str, str]) -> memoryv
     """Return the same body, moved by a few bytes if it needs to be. That uses `body` up."""
     # A .npy header is a multiple of the alignment long, so its start stands for the tensor's.
     tensor_at = header_length_of(headers) or max(bytes(body[:_SEARCHED_BYTES]).find(MAGIC), 0)
-    size, owner = len(body), body.obj
+    size = len(body)
+    owner = body.obj
     if not size or (_address(body) + tensor_at) % ALIGNMENT == 0:
         return body
     if isinstance(owner, bytearray):
         body.release()
         owner += bytes(ALIGNMENT)
-        memory, start = memoryview(owner), 0
+        memory = memoryview(owner)
+        start = 0
     else:  # It is a view from `aligned_buffer`, which has that much room around it.
         memory = memoryview(owner)
         start = _address(body) - _address(memory)

@@ -87,7 +87,8 @@ def _as_files(contents: list[memoryview]) -> Array:
 
 
 def _from_form(body: memoryview, content_type: str) -> tuple[Request, Preferences]:
-    request, images = Request(), dict[str, list[memoryview]]()
+    request = Request()
+    images = dict[str, list[memoryview]]()
     for name, is_file, content in multipart.parts(body, content_type):
         if name in request.inputs or (name in images and is_npy(content)):
             raise WireError(f"two parts of the form are named {show(name)}")
@@ -150,9 +151,11 @@ async def decode(
         request.parameters |= fields
         request.query_names = frozenset(fields)
         request.text_bytes += len(query)
-    if (binary := request.parameters.get(_BINARY_OUTPUT.name)) is not None:
+    binary = request.parameters.get(_BINARY_OUTPUT.name)
+    if binary is not None:
         preferences.binary = _BINARY_OUTPUT.read(binary)
-    request.idempotency_key, request.body = headers.get("idempotency-key"), body
+    request.idempotency_key = headers.get("idempotency-key")
+    request.body = body
     return request, preferences
 
 

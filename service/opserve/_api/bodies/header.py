@@ -60,7 +60,8 @@ def _parse(text: Buffer) -> Header:
     outputs = named_entries(members, "outputs")
     for entry in outputs.values():
         check_tensor_members("output", entry)
-    parameters, inputs = parameters_of(members), descriptions(members, "inputs")
+    parameters = parameters_of(members)
+    inputs = descriptions(members, "inputs")
     if "pipeline" in members:
         if "pipeline" in parameters:
             raise WireError("pipeline is given both as a member and as a parameter")

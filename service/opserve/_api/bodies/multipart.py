@@ -15,7 +15,8 @@ _WINDOW = 1 << 18
 def _find(body: memoryview, text: bytes, start: int) -> int:
     """Search a view a window at a time, so that other threads run meanwhile."""
     for at in range(start, len(body), _WINDOW):
-        if (found := bytes(body[at : at + _WINDOW + len(text)]).find(text)) >= 0:
+        found = bytes(body[at : at + _WINDOW + len(text)]).find(text)
+        if found >= 0:
             return at + found
     raise WireError("the multipart form ends before its closing boundary")
 
@@ -23,7 +24,8 @@ def _find(body: memoryview, text: bytes, start: int) -> int:
 def _boundary(body: memoryview, content_type: str) -> bytes:
     header = Message()
     header["content-type"] = content_type
-    if declared := header.get_boundary():
+    declared = header.get_boundary()
+    if declared:
         return b"--" + declared.encode("latin-1", "replace")
     first_line = bytes(body[:200]).partition(b"\r\n")[0]
     if not first_line.startswith(b"--"):

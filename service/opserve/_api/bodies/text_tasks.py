@@ -72,7 +72,8 @@ def _texts_of_documents(given: Any) -> Any:
 
 def _encoded(what: str, text: str) -> bytes:
     try:
-        check_text_size(what, encoded := text.encode())
+        encoded = text.encode()
+        check_text_size(what, encoded)
     except UnicodeEncodeError:
         raise InvalidArgumentError(f"{what} is not valid Unicode: it holds half of a surrogate pair") from None
     return encoded
@@ -112,7 +113,9 @@ class Task(Document):
 
 
 class Embeddings(Task):
-    takes, gives, rank = ("text",), "embedding", 2
+    takes = ("text",)
+    gives = "embedding"
+    rank = 2
     input: Annotated[list[str], BeforeValidator(_listed)]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = Field(default=None, ge=1, strict=True)
@@ -143,7 +146,9 @@ class Embeddings(Task):
 
 
 class Rerank(Task):
-    takes, gives, rank = ("text", "text_pair"), "score", 1
+    takes = ("text", "text_pair")
+    gives = "score"
+    rank = 1
     query: str
     documents: Annotated[list[str], BeforeValidator(_texts_of_documents)]
     top_n: int = Field(default=0, ge=0, strict=True)  # As in vLLM, 0 means all.

@@ -103,7 +103,8 @@ class GrpcCall:
 
     async def reply_or_abort(self) -> bytes:
         self.rpc.add_done_callback(self.end)
-        if isinstance(outcome := await self.outcome, Refusal):
+        outcome = await self.outcome
+        if isinstance(outcome, Refusal):
             await self.abort(outcome)
         assert isinstance(outcome, bytes)
         return outcome

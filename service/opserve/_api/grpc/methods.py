@@ -12,7 +12,8 @@ from opserve._server.plane import DataPlane
 from opserve._storage.formats.protocol import service_named
 from opserve_kernels._api import OpError, UnsupportedError, show
 
-INFERENCE, HEALTH = "inference.GRPCInferenceService", "grpc.health.v1.Health"
+INFERENCE = "inference.GRPCInferenceService"
+HEALTH = "grpc.health.v1.Health"
 Json = dict[str, Any]
 
 
@@ -50,7 +51,8 @@ class Handlers(NamedTuple):
         return {"ready": self.plane.is_ready}
 
     async def check_health(self) -> Json:
-        if (status := serving_status(self.plane, self.request.service)) == "SERVICE_UNKNOWN":
+        status = serving_status(self.plane, self.request.service)
+        if status == "SERVICE_UNKNOWN":
             raise NotFoundError(f"there is no service {show(self.request.service)}")
         return {"status": status}
 

@@ -37,7 +37,8 @@ async def serving(plane: DataPlane, host: str, shared_port: int | None) -> Async
     )
     address = f"{host}:{shared_port or settings.grpc_port}"
     try:
-        if chain := settings.ssl_certfile:
+        chain = settings.ssl_certfile
+        if chain:
             pair = (settings.ssl_keyfile or chain).read_bytes(), chain.read_bytes()
             port = server.add_secure_port(address, grpc.ssl_server_credentials([pair]))
         else:

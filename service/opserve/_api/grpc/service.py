@@ -65,7 +65,9 @@ class _Stream:
 
     def __init__(self, plane: DataPlane, path: str, rpc: Any, intake: Intake) -> None:
         self._intake = intake
-        self._new_call, self._plane, self._rpc = partial(GrpcCall, plane, rpc, path), plane, rpc
+        self._new_call = partial(GrpcCall, plane, rpc, path)
+        self._plane = plane
+        self._rpc = rpc
         self._calls: asyncio.Queue[GrpcCall | None] = asyncio.Queue()
         self._room = asyncio.Semaphore(_MAX_PIPELINED)
 
@@ -86,7 +88,8 @@ class _Stream:
 
     async def _answer(self, call: GrpcCall) -> None:
         try:
-            if isinstance(outcome := await call.outcome, Refusal):
+            outcome = await call.outcome
+            if isinstance(outcome, Refusal):
                 if outcome.code == "overloaded" and self._plane.is_stopping:  # The client should go to another server.
                     await call.abort(outcome)
                 failure = {"error_message": details_of(outcome), "infer_response": {"id": "".join(call.message_ids)}}
@@ -116,18 +119,22 @@ class _Stream:
         finally:
             reading.cancel()
             while not self._calls.empty():
-                if unanswered := self._calls.get_nowait():
+                unanswered = self._calls.get_nowait()
+                if unanswered:
                     unanswered.end()
 
 
 async def _watch_health(plane: DataPlane, request: bytes, rpc: Any) -> AsyncIterator[bytes]:
     try:
-        service, sent = parse(message_class("grpc.health.v1.HealthCheckRequest"), request).service, None
+        service = parse(message_class("grpc.health.v1.HealthCheckRequest"), request).service
+        sent = None
     except ValueError as error:
         await rpc.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
     while True:
-        if (status := serving_status(plane, service)) != sent:
-            yield as_message(message_class("grpc.health.v1.HealthCheckResponse"), {"status": (sent := status)})
+        status = serving_status(plane, service)
+        if status != sent:
+            sent = status
+            yield as_message(message_class("grpc.health.v1.HealthCheckResponse"), {"status": status})
         await asyncio.sleep(_WATCH_SECONDS)
 
 
@@ -152,7 +159,9 @@ def _handler(plane: DataPlane, method: Any, intakes: _Intakes) -> Any:
 
 def handlers(plane: DataPlane) -> list[Any]:
     settings = plane.settings
-    long_turn, short_turn = settings.stall_seconds / 15, settings.stall_seconds / 60  # By default, 2 s and 0.5 s.
+    # By default, 2 s and 0.5 s.
+    long_turn = settings.stall_seconds / 15
+    short_turn = settings.stall_seconds / 60
     intakes = _Intakes(Intake(settings, long_turn), Intake(settings, short_turn), Intake(settings, short_turn))
     return [
         grpc.method_handlers_generic_handler(

@@ -28,14 +28,17 @@ from opserve_client._wire.tensors import (
 from opserve_kernels._api import TEXT_COST, Array, Cost, DType, charge_memory, show, text_cost
 
 MAX_MESSAGE_BYTES = 2**31 - 1
-_RAW_INPUTS, _RAW_OUTPUTS, _STREAMED_RESPONSE = 7, 6, 2
+_RAW_INPUTS = 7
+_RAW_OUTPUTS = 6
+_STREAMED_RESPONSE = 2
 _PARSED_COST = 32  # A byte of a message, apart from raw tensors, may take this much memory once it is parsed.
 _PIECE = 1 << 16
 _CONTENTS = {
     **{name: f"{name.lower()}_contents" for name in ("BOOL", "INT64", "UINT64", "FP32", "FP64", "BYTES")},
     **{f"{sign}INT{bits}": f"{sign.lower()}int_contents" for sign in ("", "U") for bits in (8, 16, 32)},
 }
-_Request, _Response = message_class("inference.ModelInferRequest"), message_class("inference.ModelInferResponse")
+_Request = message_class("inference.ModelInferRequest")
+_Response = message_class("inference.ModelInferResponse")
 
 
 def parse(kind: Any, data: Buffer) -> Any:
@@ -61,9 +64,11 @@ def _values(parameters: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _from_contents(contents: Any, dtype: DType, shape: tuple[int, ...]) -> Array:
-    if (name := _CONTENTS.get(NAMES[dtype])) is None:
+    name = _CONTENTS.get(NAMES[dtype])
+    if name is None:
         raise WireError(f"{NAMES[dtype]} travels only in raw_input_contents")
-    values, count = getattr(contents, name), math.prod(shape)
+    values = getattr(contents, name)
+    count = math.prod(shape)
     if len(values) != count or any(each.name != name for each, _ in contents.ListFields()):
         raise WireError(f"{NAMES[dtype]} {list(shape)} takes {count} values in {name} alone, which has {len(values)}")
     tensor = np.empty(count, dtype)
@@ -76,7 +81,8 @@ def _from_contents(contents: Any, dtype: DType, shape: tuple[int, ...]) -> Array
 
 
 def _tensor(entry: Any, raw: memoryview | None) -> Array:
-    dtype, shape = datatype_named(entry.datatype), checked_shape(list(entry.shape))
+    dtype = datatype_named(entry.datatype)
+    shape = checked_shape(list(entry.shape))
     if raw is None:
         return _from_contents(entry.contents, dtype, shape)
     if entry.HasField("contents") and entry.contents.ListFields():
@@ -110,7 +116,8 @@ def decode(message: Any, raw: list[memoryview]) -> Request:
         except WireError as error:
             raise WireError(f"tensor {show(entry.name)}: {error}") from None
     outputs = {entry.name: _values(entry.parameters) for entry in message.outputs}
-    request.outputs, request.class_counts = tuple(outputs), class_counts(outputs)
+    request.outputs = tuple(outputs)
+    request.class_counts = class_counts(outputs)
     request.text_bytes = sum(len(value) for value in request.parameters.values() if type(value) is str)
     return request
 
@@ -128,7 +135,8 @@ def encode(request_id: str, is_streamed: bool, reply: Reply) -> bytes:
         raw += field(_RAW_OUTPUTS, [to_bytes(tensor)])
     parts = [message.SerializeToString(), *raw]
     parts = field(_STREAMED_RESPONSE, parts) if is_streamed else parts
-    if (size := sum(map(len, parts))) > MAX_MESSAGE_BYTES:
+    size = sum(map(len, parts))
+    if size > MAX_MESSAGE_BYTES:
         raise LimitError(f"the reply has {size} bytes, and gRPC takes at most {MAX_MESSAGE_BYTES}; use HTTP")
     charge_memory(2 * size)  # gRPC's core copies it once more.
     return b"".join(parts)

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from opserve_client._wire.messages import MAX_TENSORS
 from opserve_client._wire.tensors import Buffer, LimitError, WireError
 
-_VARINT, _LENGTH_DELIMITED = 0, 2
+_VARINT = 0
+_LENGTH_DELIMITED = 2
 _FIXED_BYTES = {1: 8, 5: 4}
 _MAX_FIELDS = 4 * MAX_TENSORS
 MALFORMED = "the message is not valid protobuf"
@@ -26,7 +27,8 @@ def _varint(value: int) -> bytes:
 
 def split_off(message: Buffer, number: int) -> tuple[list[memoryview], list[memoryview]]:
     """Return views of a message's other fields, and of the values of one of its `repeated bytes` fields."""
-    data, at = memoryview(message), 0
+    data = memoryview(message)
+    at = 0
     others: list[memoryview] = []
     values: list[memoryview] = []
     for _ in range(_MAX_FIELDS):

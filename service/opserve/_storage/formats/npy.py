@@ -2,6 +2,7 @@
 
 import io
 import re
+import threading
 import zipfile
 from collections.abc import Mapping
 from tokenize import TokenError
@@ -24,6 +25,7 @@ from opserve_kernels._api import BF16, Array, Cost, DType, Shape, charge_memory,
 
 MAGIC = b"\x93NUMPY"
 MAX_HEADER_BYTES = 10_000 + 12  # This is NumPy's own limit, after the magic bytes, the version and the length.
+_PARSING = threading.Lock()  # NumPy uses the ast module, which on Python 3.11 fails in two threads at once.
 _USUAL_HEADER_BYTES = 128
 _TEXT_TYPE = re.compile(rb"'descr': '.?[SU]")
 
@@ -46,7 +48,8 @@ def read_header(data: Buffer) -> Header:
         if major not in (1, 2, 3):
             raise ValueError(f"its format version is {major}")
         read = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
-        shape, fortran_order, dtype = read(stream)
+        with _PARSING:
+            shape, fortran_order, dtype = read(stream)
     except (ValueError, TypeError, LookupError, SyntaxError, TokenError, RecursionError, MemoryError) as error:
         raise WireError(f"the .npy header cannot be read: {str(error)[:200]}") from None
     if dtype.hasobject:

@@ -1,4 +1,4 @@
-"""What the random cases reach too rarely: the compiled glue on odd shapes, and the options of the table ops."""
+"""What the random cases reach too rarely: the elementwise loops on odd shapes, and the options of the table ops."""
 
 from functools import partial
 
