@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from examples.local_server import LocalServer, local_server
 
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
-IMPORT = f"opserve import {REPOSITORY} --models models --name minilm --task embed --pooling mean"
+IMPORT = f"opserve import {REPOSITORY} --models models --name minilm --pooling mean --max-length 256"
 
 SENTENCES = [
     "The cat is asleep on the warm windowsill.",

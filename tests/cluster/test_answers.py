@@ -13,7 +13,7 @@ from ml_dtypes import bfloat16
 
 from tests.fuzzing.http_inputs import table_verb
 from tests.support.cluster import home_of, keys_of, shards_of
-from tests.support.server import Server, datatype
+from tests.support.server import Caller, Server, datatype
 from tests.support.tables import DOCS, Remote, docs_table
 from tools.generate import ROOT
 
@@ -159,8 +159,10 @@ def test_what_a_cluster_refuses(server, other_front, name):
 
 def test_a_shard_takes_only_its_own_key_and_epoch(server, other_front):
     for shard in shards_of(server):
-        direct = Server.__new__(Server)
-        direct.address, direct._headers = f"{shard['host']}:{shard['port']}", {"opserve-epoch": str(shard["epoch"])}
+        direct = Caller()
+        direct.host = shard["host"]
+        direct.port = shard["port"]
+        direct._headers = {"opserve-epoch": str(shard["epoch"])}
         for headers in ({}, {"Authorization": "Bearer writer"}):
             assert direct.get("/v2/tables", headers).is_error(401, "unauthenticated")
         assert direct.get("/v2/health/live").status == 200

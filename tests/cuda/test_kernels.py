@@ -55,9 +55,7 @@ def assert_same(got, expected, relative=0.0):
         assert difference(got[name] if name else got, each, tolerance) is None
 
 
-@pytest.mark.parametrize(
-    "dtype", [pytest.param(each, id=NAMES[each], marks=() if each == FP32 else pytest.mark.thorough) for each in REAL]
-)
+@pytest.mark.parametrize("dtype", REAL, ids=NAMES.get)
 @pytest.mark.thorough
 def test_shapes_that_take_other_paths(dtype, card):
     """`native` shares no loop with `cuda`, and is itself held to the references."""

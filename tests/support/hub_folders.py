@@ -40,6 +40,14 @@ def write(folder, name, document):
     (folder / name).write_text(json.dumps(document))
 
 
+def modules(folder, *kinds):
+    paths = ["" if kind == "Transformer" else f"{at}_{kind}" for at, kind in enumerate(kinds)]
+    entries = [
+        {"path": path, "type": f"sentence_transformers.models.{kind}"} for path, kind in zip(paths, kinds, strict=True)
+    ]
+    write(folder, "modules.json", entries)
+
+
 def encoder(folder, pooling="mean_tokens", **options):
     graph = f"encoder ({_INPUTS}) => (float[n, t, 8] last_hidden_state) {{ {_HIDDEN} }}"
     save(folder / "onnx/model.onnx", graph, {"vectors": VECTORS, "last": np.int64([-1])}, **options)
@@ -47,6 +55,7 @@ def encoder(folder, pooling="mean_tokens", **options):
     write(folder, "config.json", {"architectures": ["BertModel"], "max_position_embeddings": 64})
     if pooling:
         write(folder, "1_Pooling/config.json", {f"pooling_mode_{pooling}": True, "include_prompt": True})
+        modules(folder, "Transformer", "Pooling", "Normalize")
     return folder
 
 
@@ -67,7 +76,11 @@ def image_classifier(folder, **preprocessor):
         logits = ReduceMean<keepdims = 0>(pixel_values, plane) }"""
     save(folder / "model.onnx", graph, {"plane": np.int64([2, 3])})
     labels = {"0": "red", "1": "green", "2": "blue"}
-    write(folder, "config.json", {"architectures": ["ResNetForImageClassification"], "id2label": labels})
+    write(
+        folder,
+        "config.json",
+        {"architectures": ["ResNetForImageClassification"], "model_type": "resnet", "id2label": labels},
+    )
     statistics = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.2, 0.25, 0.3]}
     write(folder, "preprocessor_config.json", statistics | (preprocessor or {"size": 8}))
     return folder

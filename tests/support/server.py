@@ -135,11 +135,12 @@ def read_reply(link):
 class Caller:
     """Calls the server at `port`."""
 
+    host = "127.0.0.1"
     _headers = MappingProxyType({})
 
     @property
     def address(self):
-        return f"127.0.0.1:{self.port}"
+        return f"{self.host}:{self.port}"
 
     @property
     def url(self):

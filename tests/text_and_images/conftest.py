@@ -4,7 +4,7 @@ from click.testing import CliRunner
 from opserve._cli import main
 from opserve_client import Client
 from tests.support import hub_folders
-from tests.support.server import Server
+from tests.support.server import InProcess
 
 ANIMALS = ["ant", "bee", "cat", "dog", "eel", "fox", "gnü"]
 
@@ -31,7 +31,7 @@ def imported(tmp_path_factory, import_model):
     ):
         done = import_model(source, models)
         assert done.exit_code == 0, done.output
-    with Server("--models", models, "--strict-readiness") as server:
+    with InProcess(models=models, strict_readiness=True) as server:
         assert server.get("/v2/health/ready").status == 200
         yield server
 

@@ -34,6 +34,8 @@ def test_texts_and_pairs_are_padded_to_the_longest(served):
         "attention_mask": [[1, 1, 1, 1], [1, 1, 0, 0]],
         "token_type_ids": [[0] * 4] * 2,
         "offsets": [[[0, 0], [0, 1], [2, 5], [0, 0]], [[0, 0]] * 4],
+        "truncated": [False, False],
+        "prompt_length": [0, 0],
     }
     assert tokens(served[1], text=["cat"], text_pair=["dog"])["token_type_ids"] == [[0, 0, 0, 1, 1]]
     assert served[1].infer("weights.tokenizer", {"text": np.empty(0, object)})["offsets"].shape == (0, 0, 2)
@@ -65,7 +67,7 @@ def test_a_pair_of_long_texts_costs_no_more_than_their_length(served):
     ("inputs", "code", "words"),
     [
         ({"text": [b"a", b"\xff"]}, "invalid_argument", r"text\[1\] must be UTF-8"),
-        ({"text": ["a"], "text_pair": ["b", "c"]}, "invalid_argument", "text_pair has 2"),
+        ({"text": ["a", "b"], "text_pair": ["c"]}, "invalid_argument", "text_pair has 1"),
         ({"text": [1]}, "invalid_argument", "must be BYTES"),
         ({"text": ["a"], "text_pair": ["b" * (2**20 + 1)]}, "too_large", r"text_pair\[0\] has 1048577 bytes"),
         ({"text": ["a " * 600] + [""] * 20_000}, "too_large", "--max-memory-bytes"),

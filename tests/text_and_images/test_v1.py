@@ -53,7 +53,10 @@ def test_rerank(imported):
     scores = 1 / (1 + np.exp([-hidden_states("cat", each).sum(0) @ HEAD[:, 0] / 9 for each in documents]))
     body, best = {"model": "ranker", "query": "cat", "documents": documents}, np.argsort(-scores).tolist()
     reply = imported.post("/v1/rerank", body).json
-    assert ([each["index"] for each in reply["results"]], reply["usage"]) == (best, {"total_tokens": 24})
+    assert ([each["index"] for each in reply["results"]], reply["usage"]) == (
+        best,
+        {"total_tokens": 24, "truncated": 0},
+    )
     np.testing.assert_allclose([each["relevance_score"] for each in reply["results"]], scores[best], rtol=1e-5)
     more = {"documents": [{"text": each} for each in documents], "top_n": 2, "return_documents": True}
     results = imported.post("/v1/rerank", body | more).json["results"]
@@ -80,13 +83,13 @@ def test_a_query_is_tokenized_once(tmp_path, import_model):
     counting = """
 import sys
 from opserve._cli import main
-from opserve._models.tokenizer import _Encoder
+from opserve._models.text_encoder import TextEncoder
 
-def split(self, text, real=_Encoder.split):
+def split(self, text, real=TextEncoder.split):
     print("split", len(text), file=sys.stderr, flush=True)
     return real(self, text)
 
-_Encoder.split = split
+TextEncoder.split = split
 main()
 """
     import_model(text_classifier(tmp_path / "ranker", ["LABEL_0"]), tmp_path / "models")
@@ -102,7 +105,7 @@ main()
         ("embeddings", {"model": "mean"}, 400, "input is missing"),
         ("embeddings", {"model": "mean", "input": []}, 400, "1 to 4096"),
         ("embeddings", {"model": "mean", "input": [[1, 2]]}, 400, "check_embedding_ctx_length=False"),
-        ("embeddings", {"model": "mean", "input": "a", "truncate": False}, 400, "truncate can only be true"),
+        ("embeddings", {"model": "mean", "input": "a", "truncate": "START"}, 400, "truncate must"),
         ("embeddings", {"model": "mean", "input": "a", "task": "query"}, 400, "no member 'task'"),
         ("rerank", {"model": "ranker", "query": "a", "documents": ["b"], "rank_fields": ["title"]}, 400, "rank_fields"),
         ("embeddings", {"model": "mean", "input": ["a", None]}, 400, "input[1] must be a string"),

@@ -3,11 +3,11 @@
 import asyncio
 import os
 import time
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self, TypeVar
 
-from opserve_client import _calls, _table_calls
+from opserve_client import _calls, _table_calls, _text_calls
 from opserve_client._client import DEFAULT_RETRIES, DEFAULT_TIMEOUT, DEFAULT_URL
 from opserve_client._errors import DeadlineError, OpserveError
 from opserve_client._handles import AsyncHandle, LazyMethods
@@ -15,6 +15,7 @@ from opserve_client._op_methods import OpMethods
 from opserve_client._options import Options
 from opserve_client._table_calls import Columns
 from opserve_client._tables import AsyncTable
+from opserve_client._text_calls import Ranked
 from opserve_client._transport import CallContext, Transport
 from opserve_client._values import TensorLike
 from opserve_client._warnings import warn
@@ -144,6 +145,33 @@ class AsyncClient(
             metadata = await self.model_metadata(model, version=version, timeout=timeout)
             outputs = [output["name"] for output in metadata["outputs"]]
         return await self._run(_calls.infer(self, model, inputs, outputs, version), timeout, started=started)
+
+    async def embed(
+        self,
+        model: str,
+        texts: str | Iterable[str],
+        *,
+        prompt_name: str | None = None,
+        input_type: str | None = None,
+        truncate: bool = True,
+        timeout: float | None = None,
+    ) -> Array:
+        """See `Client.embed`."""
+        return await self._run(_text_calls.embed(model, texts, prompt_name, input_type, truncate), timeout)
+
+    async def rerank(
+        self,
+        model: str,
+        query: str,
+        documents: Iterable[str],
+        *,
+        top_n: int | None = None,
+        prompt_name: str | None = None,
+        truncate: bool = True,
+        timeout: float | None = None,
+    ) -> list[Ranked]:
+        """See `Client.rerank`."""
+        return await self._run(_text_calls.rerank(model, query, documents, top_n, prompt_name, truncate), timeout)
 
     async def model_metadata(
         self, model: str, *, version: int | str | None = None, timeout: float | None = None

@@ -261,7 +261,7 @@ def run_op(
     return Call(request, read, arguments.values())
 
 
-def _model_path(model: str, version: int | str | None) -> str:
+def model_path(model: str, version: int | str | None) -> str:
     path = f"/v2/models/{quote(model, safe='')}"
     return path if version is None else f"{path}/versions/{quote(str(version), safe='')}"
 
@@ -278,12 +278,12 @@ def infer(
         node = model_node(model, version, arguments, client)
         request = pipeline({name: Reference(None, node, name) for name in names})
     else:
-        request = direct(f"{_model_path(model, version)}/infer", arguments, outputs=[{"name": name} for name in names])
+        request = direct(f"{model_path(model, version)}/infer", arguments, outputs=[{"name": name} for name in names])
     return Call(request, outputs_of, arguments.values())
 
 
 def model_metadata(model: str, version: int | str | None) -> Call[dict[str, Any]]:
-    return Call(Request("GET", _model_path(model, version)), lambda response: parse_object(response.body))
+    return Call(Request("GET", model_path(model, version)), lambda response: parse_object(response.body))
 
 
 def list_models() -> Call[list[dict[str, Any]]]:
@@ -297,5 +297,5 @@ def manage_model(model: str, action: str) -> Call[list[str]]:
 
 
 def check_ready(model: str | None) -> Call[bool]:
-    path = "/v2/health/ready" if model is None else f"{_model_path(model, None)}/ready"
+    path = "/v2/health/ready" if model is None else f"{model_path(model, None)}/ready"
     return Call(Request("GET", path), lambda response: True)

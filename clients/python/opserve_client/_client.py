@@ -1,16 +1,17 @@
 """The blocking client."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
-from opserve_client import _calls, _table_calls
+from opserve_client import _calls, _table_calls, _text_calls
 from opserve_client._errors import OpserveError
 from opserve_client._handles import Handle, LazyMethods
 from opserve_client._op_methods import OpMethods
 from opserve_client._options import Options
 from opserve_client._table_calls import Columns
 from opserve_client._tables import Table
+from opserve_client._text_calls import Ranked
 from opserve_client._transport import CallContext, Transport
 from opserve_client._values import TensorLike
 from opserve_client._warnings import warn
@@ -114,6 +115,37 @@ class Client(OpMethods[Array, dict[str, Array]], LazyMethods[Handle]):
             metadata = self.model_metadata(model, version=version, timeout=timeout)
             outputs = [output["name"] for output in metadata["outputs"]]
         return self._run(_calls.infer(self, model, inputs, outputs, version), timeout, started=started)
+
+    def embed(
+        self,
+        model: str,
+        texts: str | Iterable[str],
+        *,
+        prompt_name: str | None = None,
+        input_type: str | None = None,
+        truncate: bool = True,
+        timeout: float | None = None,
+    ) -> Array:
+        """Return a row of FP32 for each text, or one vector for one string.
+
+        `prompt_name` or `input_type` chooses among the model's prompts. Unless it may `truncate`, a text that is too
+        long for the model is an error.
+        """
+        return self._run(_text_calls.embed(model, texts, prompt_name, input_type, truncate), timeout)
+
+    def rerank(
+        self,
+        model: str,
+        query: str,
+        documents: Iterable[str],
+        *,
+        top_n: int | None = None,
+        prompt_name: str | None = None,
+        truncate: bool = True,
+        timeout: float | None = None,
+    ) -> list[Ranked]:
+        """Return the `index`, `score` and `document` of each document, or of the best `top_n`, best first."""
+        return self._run(_text_calls.rerank(model, query, documents, top_n, prompt_name, truncate), timeout)
 
     def model_metadata(
         self, model: str, *, version: int | str | None = None, timeout: float | None = None

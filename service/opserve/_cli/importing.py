@@ -7,11 +7,21 @@ from typing import Any
 
 import click
 
-from opserve._repository.importer.facts import POOLINGS, TASKS
+from opserve._repository.importer.choices import POOLINGS, PRECISIONS, TASKS, Choices
 from opserve._repository.importer.source import CannotImportError, find_source
 from opserve_kernels._api import OpError
 
 _ROUTES = {"embed": "/v1/embeddings", "rerank": "/v1/rerank"}
+
+
+def _read_prompts(context: click.Context, option: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
+    prompts = {}
+    for each in given:
+        name, equals, text = each.partition("=")
+        if not (name and equals) or name in prompts:
+            raise click.BadParameter(f"give each name once, as in --prompt 'query=query: ', not {each!r}")
+        prompts[name] = text
+    return prompts
 
 
 @click.command("import")
@@ -29,15 +39,20 @@ _ROUTES = {"embed": "/v1/embeddings", "rerank": "/v1/rerank"}
 @click.option("--task", type=click.Choice(TASKS, case_sensitive=False), help="What it does, if its files do not say.")
 @click.option("--pooling", type=click.Choice(POOLINGS, case_sensitive=False), help="How tokens make an embedding.")
 @click.option("--max-length", type=click.IntRange(1), help="Text is cut off after this many tokens.")
+@click.option("--normalize/--no-normalize", default=None, help="Whether embeddings get unit length.")
+@click.option("--prompt", "prompts", multiple=True, metavar="NAME=TEXT", callback=_read_prompts, help="Adds a prompt.")
+@click.option("--precision", type=click.Choice(PRECISIONS, case_sensitive=False), help="fp16 is for a GPU.")
 def import_model(source: str, models: Path, name: str | None, **choices: Any) -> None:
-    """Make a model of text or images ready to serve. SOURCE is a Hugging Face id, or a folder, with an ONNX file."""
-    from opserve._repository.importer.importer import Choices, check_name_is_free, import_into  # It needs ONNX Runtime.
+    """Make a model of text or images ready to serve. SOURCE is a Hugging Face id, or a folder."""
+    from opserve._repository.importer.importer import check_name_is_free, import_into  # These are slow to import.
+    from opserve._server.offline import answering
 
     name = name or Path(os.path.abspath(source)).name  # noqa: PTH100  Links keep their names.
     models = models.expanduser()
     try:
         check_name_is_free(models, name)
-        task = import_into(models, name, find_source(source), Choices(**choices), partial(click.echo, err=True))
+        say = partial(click.echo, err=True)
+        task = import_into(models, name, find_source(source), Choices(**choices), answering, say)
     except (CannotImportError, OpError, OSError) as error:
         raise click.ClickException(str(error)) from None
     except (AttributeError, LookupError, TypeError, ValueError) as error:

@@ -6,15 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opserve._models.batch_axes import BatchAxes
+from opserve._models.run_cost import RunCost
 from opserve._models.settings import ModelSettings
 from opserve._models.signature import Port
 from opserve_client._wire.tensors import BYTES, NAMES
 from opserve_kernels._api import Array, OpError, ProgrammableDevice, Shape, call, device_of, on_host, show, suggest
 
 _MAX_COMPARED_BYTES = 1024
-# A batch may have this much padding: a share of its real positions, plus a few, since a separate run has a cost too.
-_PADDING_SHARE = 0.125
-_FREE_PADDING = 8
 
 
 class Item(NamedTuple):
@@ -82,10 +80,11 @@ def part_of(tensor: Array, slices: tuple[slice, ...]) -> Array:
 
 class BatchRules:
     def __init__(
-        self, settings: ModelSettings, inputs: Sequence[Port], outputs: Sequence[Port], axes: BatchAxes
+        self, settings: ModelSettings, inputs: Sequence[Port], outputs: Sequence[Port], axes: BatchAxes, cost: RunCost
     ) -> None:
         """Raise a ValueError if the settings do not fit the model, or would let padding reach a caller."""
         self.max_rows = settings.max_batch_size
+        self.cost = cost
         input_ports = {port.name: port for port in inputs}
         output_ports = {port.name: port for port in outputs}
         self.pad = {name: _pad_value(_port("pad", name, input_ports), each) for name, each in settings.pad.items()}
@@ -148,8 +147,11 @@ class BatchRules:
         rows = len(next(iter(stacked.values())))
         return Item(tuple(key), rows, max(lengths, default=0), stacked)
 
-    def fits_one_run(self, rows: int, length: int, real_positions: int) -> bool:
-        return rows <= self.max_rows and rows * length <= real_positions * (1 + _PADDING_SHARE) + _FREE_PADDING
+    def rows_per_run(self, length: int) -> int:
+        """Return how many rows one run may have. `length` is 0 if they are not padded."""
+        if not length:
+            return self.max_rows
+        return min(self.max_rows, max(self.cost.max_positions // length, 1))
 
     def choose(self, alike: Sequence[Item]) -> list[int]:
         """Return the indices of the items for one run. The first is always among them, so that none starves."""
@@ -157,17 +159,14 @@ class BatchRules:
         chosen = [0]
         rows = first.rows
         length = first.length
-        real = first.rows * first.length
         for at in sorted(range(1, len(alike)), key=lambda at: abs(alike[at].length - first.length)):
             item = alike[at]
-            more_rows = rows + item.rows
             longer = max(length, item.length)
-            more_real = real + item.rows * item.length
-            if self.fits_one_run(more_rows, longer, more_real):
+            added_padding = rows * (longer - length) + item.rows * (longer - item.length)
+            if added_padding <= self.cost.overhead and rows + item.rows <= self.rows_per_run(longer):
                 chosen.append(at)
-                rows = more_rows
+                rows += item.rows
                 length = longer
-                real = more_real
         return chosen
 
     def merge(self, items: Sequence[Item]) -> dict[str, Array]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from opserve._models.prompts import Prompts
 from opserve._models.settings import ModelSettings
 
 _MAX_LABEL_BYTES = 1 << 26
@@ -14,6 +15,7 @@ class Configuration(NamedTuple):
     folder: Path = Path()  # The files that it names are in this folder.
     triton: Any = None  # This is the `ModelConfig` message of a config.pbtxt that applies to the model.
     warnings: Sequence[str] = ()
+    prompts: Prompts = Prompts()  # Only a tokenizer has any.
 
     @property
     def batch_axes(self) -> tuple[int, ...]:

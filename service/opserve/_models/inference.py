@@ -2,6 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 from functools import partial
+from typing import Any
+
+import numpy as np
 
 from opserve._models.runnable import RunnableModel
 from opserve._models.signature import Port, tensor_from_raw
@@ -9,10 +12,20 @@ from opserve._runtime.context import RequestContext
 from opserve._runtime.messages import Reply, Request
 from opserve._runtime.unknown_fields import check_spare_parameters
 from opserve._storage.store import Store
-from opserve._tensors.controls import argument_cost, resident_arguments, split_controls
+from opserve._tensors.controls import argument_cost, resident_arguments, resident_name, split_controls
 from opserve._tensors.fitting import fitted
 from opserve._tensors.writes import versions_read
-from opserve_kernels._api import BYTES, ORT_CPU, Array, InvalidArgumentError, UnsupportedError
+from opserve_kernels._api import (
+    BOOL,
+    BOOLEAN,
+    BYTES,
+    ORT_CPU,
+    Array,
+    InvalidArgumentError,
+    Parameter,
+    UnsupportedError,
+    show,
+)
 
 
 def fit_inputs(request: Request, names: Iterable[str], ports: Iterable[tuple[str, Port]]) -> None:
@@ -26,6 +39,23 @@ def fit_inputs(request: Request, names: Iterable[str], ports: Iterable[tuple[str
                 request.inputs[name] = given.astype(port.dtype)
             elif port.dtype != BYTES:  # Numbers are no text, as the model's own check will say.
                 request.inputs[name] = fitted(port.name, given, port.dtype)
+
+
+def take_options(request: Request, parameters: dict[str, Any], ports: Iterable[Port]) -> None:
+    """Move to the inputs each parameter that names an optional input of one text or one truth value."""
+    for port in ports:
+        value = parameters.get(port.name)
+        is_option = port.optional and port.shape == () and port.name not in request.inputs
+        if value is None or resident_name(value) is not None or not is_option:
+            continue
+        if port.dtype == BOOL:
+            request.inputs[port.name] = np.array(Parameter(port.name, BOOLEAN, None, "").read(value))
+            del parameters[port.name]
+        elif port.dtype == BYTES:
+            if not isinstance(value, str):
+                raise InvalidArgumentError(f"{port.name} must be a string, not {show(value)}")
+            request.inputs[port.name] = np.array(value.encode(errors="replace"), BYTES)
+            del parameters[port.name]
 
 
 def _check(model: RunnableModel, request: Request, context: RequestContext) -> tuple[dict[str, str], Sequence[str]]:
@@ -46,6 +76,7 @@ def _check(model: RunnableModel, request: Request, context: RequestContext) -> t
     if request.raw is not None:
         request.inputs = tensor_from_raw(model.declared.inputs, request.raw)
     wanted = request.chosen_outputs([port.name for port in model.outputs])
+    take_options(request, parameters, model.optional_inputs)
     # Any "@name" counts, so that one under a misspelt input name is reported.
     references = resident_arguments(request, parameters, parameters)
     ports = [*model.inputs, *model.optional_inputs]

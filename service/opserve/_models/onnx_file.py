@@ -13,6 +13,7 @@ from opserve_kernels._api.ort import Provider, open_session
 class Opened(NamedTuple):
     session: Any
     any_rank: Container[str]  # For the values with these names, the session's shape [] means any rank.
+    weight_bytes: int
     guards: IndexGuards = IndexGuards()
     skeleton: bytes | None = None  # This is the graph without its weights, if that was asked for.
 
@@ -35,7 +36,8 @@ def why_indices_are_hidden(path: Path) -> str | None:
 def open_model(path: Path, provider: Provider, threads: int, *, needs_guards: bool, needs_skeleton: bool) -> Opened:
     if is_ort_file(path):
         session = open_session(str(path), threads, provider)
-        return Opened(session, {node.name for node in (*session.get_inputs(), *session.get_outputs())})
+        names = {node.name for node in (*session.get_inputs(), *session.get_outputs())}
+        return Opened(session, names, path.stat().st_size)
     model = onnx_graph.read_graph(path)
     has_zip_maps = onnx_graph.replace_zip_maps(model)
     has_locales = onnx_graph.replace_default_locales(model)
@@ -46,4 +48,6 @@ def open_model(path: Path, provider: Provider, threads: int, *, needs_guards: bo
     is_changed = has_zip_maps or has_locales or guards.computed or weights
     source = model.SerializeToString() if is_changed else str(path)
     del model  # ONNX Runtime is about to make its own copy.
-    return Opened(open_session(source, threads, provider, weight_files=weights), any_rank, guards, skeleton)
+    session = open_session(source, threads, provider, weight_files=weights)
+    weight_bytes = path.stat().st_size + sum(map(len, weights.values()))
+    return Opened(session, any_rank, weight_bytes, guards, skeleton)

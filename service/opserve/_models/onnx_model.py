@@ -17,6 +17,7 @@ from opserve._models.declared_shapes import DeclaredShapes
 from opserve._models.onnx_file import is_ort_file, open_model, why_indices_are_hidden
 from opserve._models.queue import ModelJob, ModelQueue
 from opserve._models.quick_runs import QuickRuns, has_fixed_work
+from opserve._models.run_cost import RunCost
 from opserve._models.runnable import RunnableModel
 from opserve._models.signature import Port, check_inputs
 from opserve._models.splitting import Split, splitting_cost
@@ -168,6 +169,7 @@ class OnnxModel(RunnableModel):
         opened = self._attempt(opening, InvalidArgumentError, "it does not open")
         self._session = opened.session
         self._guards = opened.guards
+        self._run_cost = RunCost.of(opened.weight_bytes, on_cuda)
         if on_cuda:
             elsewhere, nodes = nodes_elsewhere(self._session, provider)
             self.placement = {"backend": self.backend.name, "nodes": nodes, "cpu_nodes": len(elsewhere)}
@@ -202,7 +204,7 @@ class OnnxModel(RunnableModel):
         axes = BatchAxes()
         if settings.merges:
             axes = find_batch_axes(ports, self.outputs, skeleton, bool(self.configuration.batch_axes))
-        return axes, BatchRules(settings, ports, self.outputs, axes)
+        return axes, BatchRules(settings, ports, self.outputs, axes, self._run_cost)
 
     def _make_queue(self, merging_rules: BatchRules | None, threads: int, cores: int) -> ModelQueue:
         settings = self.configuration.settings
@@ -275,9 +277,8 @@ class OnnxModel(RunnableModel):
         """Return the outputs, or None if the request is to run whole. Other requests may run between its parts."""
         if self._splitting_rules is None:
             return None
-        by_length = self._device is None  # A GPU loses more to small runs than to padding.
         rules = self._splitting_rules
-        split = await context.run(partial(Split, rules, inputs, wanted, by_length), splitting_cost(rules, inputs))
+        split = await context.run(partial(Split, rules, inputs, wanted), splitting_cost(rules, inputs))
         if not split.parts:
             return None
         results = []

@@ -1,6 +1,7 @@
 """A model's own queue. It merges the requests that wait together, and stops a run that nobody wants any more."""
 
 import asyncio
+import threading
 import time
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -188,7 +189,7 @@ class ModelQueue(Queue[ModelJob]):
         left = self._last_finished + _IDLE_SECONDS - time.monotonic()
         self._idle = loop.call_later(left, self._shrink_when_idle) if left > 0 else None
         if self._idle is None and not self.running:
-            loop.run_in_executor(None, shrink_arena)
+            threading.Thread(target=shrink_arena).start()  # The loop's own threads are gone once it is stopping.
 
 
 def _items(jobs: Sequence[ModelJob]) -> list[Item]:

@@ -10,7 +10,7 @@ from opserve._models.batching import BatchRules, NotBatchedError, part_of, stack
 from opserve_client._wire.tensors import BYTES
 from opserve_kernels._api import SORT_COST, Array, Cost, charge_memory, device_of, on_host
 
-_MIN_SAVED_POSITIONS = 1024  # Less padding than this is cheaper to run than to cut out.
+_GROUPING_BYTES = 1 << 17  # Placing one length in its group takes as long as a pass over this much.
 _MASK = "attention_mask"
 
 
@@ -23,13 +23,15 @@ class Part(NamedTuple):
 def splitting_cost(rules: BatchRules, inputs: Mapping[str, Array]) -> Cost:
     """Estimate the making of a `Split`, which looks for the padding in each row."""
     padded = [inputs[name] for name in rules.pad if name in inputs and inputs[name].ndim]
-    return Cost(sum(4 * tensor.nbytes + SORT_COST * len(tensor) for tensor in padded))
+    distinct_lengths = max((min(tensor.shape[:2]) for tensor in padded), default=0)
+    nbytes = sum(4 * tensor.nbytes + SORT_COST * len(tensor) for tensor in padded)
+    return Cost(nbytes + _GROUPING_BYTES * distinct_lengths)
 
 
 class Split:
     """A request's inputs in parts. With no parts, it runs whole."""
 
-    def __init__(self, rules: BatchRules, inputs: Mapping[str, Array], wanted: Sequence[str], by_length: bool) -> None:
+    def __init__(self, rules: BatchRules, inputs: Mapping[str, Array], wanted: Sequence[str]) -> None:
         self._rules = rules
         self._inputs = inputs
         self._stacked = rules.stacked_inputs(inputs, wanted)
@@ -37,16 +39,17 @@ class Split:
         self._rows = len(next(iter(self._stacked.values()), ()))
         self._length = max((each.shape[1] for each in self._padded.values()), default=0)
         self.parts: list[Part] = []
-        if by_length and self._may_cut_padding(wanted):
-            lengths = self._real_lengths()
-            if self._rows * self._length - lengths.sum() >= _MIN_SAVED_POSITIONS:
-                self.parts = list(self._parts_by_length(lengths))
-        if not self.parts and self._rows > rules.max_rows:
-            step = rules.max_rows
+        if self._may_cut_padding(wanted):
+            parts = list(self._parts_by_length(self._real_lengths()))
+            positions = sum(part.row_count * (part.length or 0) for part in parts)
+            if self._rows * self._length - positions > rules.cost.overhead:
+                self.parts = parts
+        step = rules.rows_per_run(self._length)
+        if not self.parts and self._rows > step:
             self.parts = [Part(slice(at, at + step), min(step, self._rows - at)) for at in range(0, self._rows, step)]
 
     def _may_cut_padding(self, wanted: Sequence[str]) -> bool:
-        if self._rows * self._length < _MIN_SAVED_POSITIONS or any(map(device_of, self._stacked.values())):
+        if self._rows * self._length <= self._rules.cost.overhead or any(map(device_of, self._stacked.values())):
             return False
         for name, tensor in self._inputs.items():
             if name in self._padded and tensor.shape[1] != self._length:
@@ -77,16 +80,17 @@ class Split:
 
     def _parts_by_length(self, lengths: Array) -> Iterator[Part]:
         order = np.argsort(lengths, kind="stable")
-        ascending = lengths[order].tolist()
+        ascending = lengths[order]
+        distinct, counts = np.unique(ascending, return_counts=True)
         first = 0
-        real = 0
-        for at, length in enumerate(ascending):
-            if not self._rules.fits_one_run(at + 1 - first, length, real + length):
-                yield Part(order[first:at], at - first, ascending[at - 1])
-                first = at
-                real = 0
-            real += length
-        yield Part(order[first:], self._rows - first, ascending[-1])
+        for end in self._rules.cost.cheapest_groups(distinct, counts):
+            longest = int(distinct[end - 1])
+            stop = int(np.searchsorted(ascending, longest, "right"))
+            step = self._rules.rows_per_run(longest)
+            for at in range(first, stop, step):
+                rows = order[at : min(at + step, stop)]
+                yield Part(rows, len(rows), int(lengths[rows[-1]]))
+            first = stop
 
     def cutting_cost(self, part: Part) -> Cost:
         tensors = self._stacked.values()

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opserve._models.inference import fit_inputs
+from opserve._models.inference import fit_inputs, take_options
 from opserve._models.signature import tensor_from_raw
 from opserve._pipelines.definition import unchecked_steps
 from opserve._pipelines.linking import Program, in_step
@@ -104,6 +104,7 @@ def check_saved(
     if request.raw is not None:
         request.inputs = tensor_from_raw(saved.inputs, request.raw)
     controls, parameters = split_controls(request, context)
+    take_options(request, parameters, saved.inputs)
     spare = (each for each, value in parameters.items() if resident_name(value) is None)
     check_spare_parameters(request, spare, saved.argument_names())
     link = partial(programs.saved, name, version, saved)

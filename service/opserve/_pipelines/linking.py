@@ -12,6 +12,7 @@ from opserve._pipelines.saved import SavedPipeline
 from opserve._pipelines.steps import ModelStep, OpStep, SignatureStep, Step
 from opserve._pipelines.table_step import VERSION, TableStep
 from opserve._runtime.names import OP_MODEL_PREFIX, check_tensor_name, stored_table_name, table_and_verb
+from opserve._runtime.unknown_fields import refuse_unknown
 from opserve._tables.calls import check_controls
 from opserve._tables.filters import references_in
 from opserve._tables.verbs import COLUMN_PREFIX, find_verb, with_flat_columns
@@ -253,6 +254,7 @@ class _Linker:
         verb = find_verb(op)
         name = stored_table_name(table)
         literals = with_flat_columns(verb, step.args)
+        refuse_unknown(verb.name, "argument", (name for name in literals if name.startswith(("$", "@"))))
         backend = literals.pop("backend", None)
         if_version = expected_version(literals.pop("if_version", None))
         backend = None if backend is None else backend_named(backend)

@@ -20,7 +20,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from opserve._models.configuration import Configuration
-from opserve._repository.settings_files import IN_FOLDER, SUFFIX, TRITON, read_configuration
+from opserve._models.prompts import Prompts
+from opserve._repository.settings_files import IN_FOLDER, SUFFIX, TRITON, read_configuration, read_settings
 from opserve._runtime.names import model_name_problem
 
 VERSION = re.compile("[1-9][0-9]{0,17}")
@@ -254,6 +255,20 @@ def _source(name: str, claims: list[_Claim], base: Path, is_whole_folder: bool) 
     return Source(served, problem, (*claimants, *found, *empty_folders), configuration)
 
 
+def _tokenizer_source(root: Path, name: str, files: list[Path]) -> Source:
+    problem = model_name_problem(name)
+    if len(files) > 1:
+        problem = " and ".join(str(file.relative_to(root)) for file in files) + " claim the same name; move one"
+    settings_files = [file for file in [root / f"{name}{SUFFIX}"] if os.path.lexists(file)]
+    configuration = Configuration()
+    for file in settings_files:
+        try:
+            configuration = Configuration(prompts=read_settings(Prompts, file))
+        except ValueError as error:
+            problem = str(error)
+    return Source({} if problem else {1: files[0]}, problem, (*files, *settings_files), configuration, True)
+
+
 def _tokenizers(root: Path, only_name: str | None) -> dict[str, Source]:
     claims: dict[str, list[Path]] = {}
     for entry in top_entries(root):
@@ -265,13 +280,7 @@ def _tokenizers(root: Path, only_name: str | None) -> dict[str, Source]:
             claims.setdefault(f"{name}.tokenizer", []).append(entry)
         elif is_tokenizer(entry) and only_name:
             claims.setdefault(f"{only_name}.tokenizer", []).append(entry)
-    sources = {}
-    for name, files in claims.items():
-        problem = model_name_problem(name)
-        if len(files) > 1:
-            problem = " and ".join(str(file.relative_to(root)) for file in files) + " claim the same name; move one"
-        sources[name] = Source({} if problem else {1: files[0]}, problem, tuple(files), is_tokenizer=True)
-    return sources
+    return {name: _tokenizer_source(root, name, files) for name, files in claims.items()}
 
 
 def find_models(root: Path, only_name: str | None) -> dict[str, Source]:

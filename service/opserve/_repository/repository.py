@@ -55,10 +55,18 @@ class Scan(NamedTuple):
     def tables_named(self, name: str) -> list[Path]:
         return [path for path, table in self.tables.items() if table == name]
 
+    def parts_of(self, name: str) -> list[str]:
+        """Return the names of the models and the labels that an import writes for a pipeline, where they exist."""
+        source = self.models.get(name)
+        if source is None or not any(map(is_pipeline, source.files.values())):
+            return []
+        parts = [f"{name}.{part}" for part in ("tokenizer", "model", "labels")]
+        return [part for part in parts if part in self.models or self.tables_named(part)]
+
 
 def _open(path: Path, device: Device | None, configuration: Configuration) -> Model:
     if is_tokenizer(path):
-        return TokenizerModel(path)
+        return TokenizerModel(path, configuration.prompts)
     if is_pipeline(path):
         return SavedPipeline(path, configuration)
     from opserve._models.onnx_model import OnnxModel  # A server without models starts without ONNX Runtime.
@@ -231,30 +239,36 @@ class Repository:
                 yield name, version, entry.models[version].statistics if version in entry.models else None
 
     def load(self, name: str) -> list[str]:
-        """Load or reload the model and the tables of a name. If that fails, what was served stays served.
+        """Load or reload the model, the tables and the parts of a name. If that fails, what was served stays served.
 
         A model loads even if it breaks a pipeline, whose own new version may need it. The warnings name those.
         """
         with self._loading:
             found = self.scan()
-            tables = found.tables_named(name)
-            if name not in found.models and not tables:
+            if name not in found.models and not found.tables_named(name):
                 hint = f": {found.skipped[name]}" if name in found.skipped else suggest(name, found.models)
                 raise NotFoundError(f"the models folder has no model or table {show(name)}{hint}")
-            if name in found.models:
-                self._load_model(name, found.models[name])
+            names = [*found.parts_of(name), name]
+            # They change all at once, since a new tokenizer would feed the old model wrong ids.
+            fresh: dict[str, _Entry] = {}
+            for each in names:
+                if each in found.models:
+                    fresh[each] = self._loaded_entry(each, found.models[each], fresh)
+            self._entries = self._entries | fresh
+            tables = {each: found.tables_named(each) for each in names}
+            problems = {each: self._tables.load(each, files) for each, files in tables.items() if files}
             warnings = self._review(found)
-            if tables:
-                problem = self._tables.load(name, tables)
+            for each, problem in problems.items():
                 if problem:
-                    raise InvalidArgumentError(f"table {show(name)} did not load: {problem}")
+                    raise InvalidArgumentError(f"table {show(each)} did not load: {problem}")
             return warnings
 
-    def _load_model(self, name: str, source: Source) -> None:
+    def _loaded_entry(self, name: str, source: Source, parts: Mapping[str, _Entry]) -> _Entry:
+        """Load a model, without serving it yet. If that fails, note why beside what is served, and raise an error."""
         old = self._entries.get(name, _Entry())
         new = self._load(name, source)
         highest = max(source.files, default=0)
-        fault = _pipeline_fault({**self._entries, name: new}, name, highest)
+        fault = _pipeline_fault({**self._entries, **parts, name: new}, name, highest)
         if fault:
             _log.warning("version %d of pipeline %r did not load: %r", highest, name, fault)
             # The fault may lie in another model, so a version that is already served is not marked as failed.
@@ -265,7 +279,7 @@ class Repository:
             self._entries[name] = new._replace(models=old.models)
             raise InvalidArgumentError(f"model {show(name)} did not load: {problem}")
         kept = {version: model for version, model in old.models.items() if version in new.failures}
-        self._entries[name] = new._replace(models={**kept, **new.models})
+        return new._replace(models={**kept, **new.models})
 
     def unload(self, name: str) -> list[str]:
         """Stop serving a name, and return warnings as `load` does. Requests under way still finish."""

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from opserve._models.configuration import Configuration
 from opserve._models.settings import ModelSettings
-from opserve._storage.formats.documents import validate
+from opserve._storage.formats.documents import D, validate
 from opserve_client._wire.json_data import parse_object
 
 IN_FOLDER = "opserve.json"
@@ -14,11 +14,11 @@ TRITON = "config.pbtxt"
 _MAX_BYTES = 1 << 20
 
 
-def _read_settings(file: Path) -> ModelSettings:
+def read_settings(kind: type[D], file: Path) -> D:
     try:
         if not file.is_file() or file.stat().st_size > _MAX_BYTES:
             raise ValueError(f"it must be a file of at most {_MAX_BYTES} bytes")
-        return validate(ModelSettings, parse_object(file.read_bytes()), "the file")
+        return validate(kind, parse_object(file.read_bytes()), "the file")
     except (OSError, ValueError) as error:
         raise ValueError(f"{file.name}: {error}") from None
 
@@ -36,7 +36,7 @@ def read_configuration(files: Collection[Path], folder: Path) -> Configuration:
 
         configuration = read_triton_config(tritons[0])
     if own:
-        settings = _read_settings(own[0])
+        settings = read_settings(ModelSettings, own[0])
         given = {name: getattr(settings, name) for name in settings.model_fields_set}
         configuration = configuration._replace(settings=configuration.settings.model_copy(update=given))
     return configuration

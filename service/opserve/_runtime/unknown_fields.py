@@ -14,7 +14,8 @@ _TENSOR_PARAMETERS = {
 }
 _TENSOR_MEMBERS = {"input": ("name", "datatype", "shape", "data", "parameters"), "output": ("name", "parameters")}
 # These mean something elsewhere in a request, so a caller who gives one as a parameter expects an effect.
-_MISPLACED = ("version", "model_version", "outputs", "classification", "binary_data", "truncate", "dimensions")
+_MISPLACED = ("version", "model_version", "outputs", "classification", "binary_data")
+_TEXT_OPTIONS = ("truncate", "dimensions", "prompt_name")
 _CONTROLS = ("backend", "if_version", "timeout")
 _LIKENESS_OF_A_TYPO = 0.8
 
@@ -53,7 +54,7 @@ def check_spare_parameters(request: Request, spare: Iterable[str], arguments: It
     if not spare:
         return
     refuse_unknown("a model", "query parameter", request.query_names.intersection(spare))
-    meaningful = {name.lower(): name for name in (*_CONTROLS, *_MISPLACED, *arguments)}
+    meaningful = {name.lower(): name for name in (*_CONTROLS, *_MISPLACED, *_TEXT_OPTIONS, *arguments)}
     for name in spare:
         for like in difflib.get_close_matches(name[:140].lower(), meaningful, 1, _LIKENESS_OF_A_TYPO):
             raise InvalidArgumentError(

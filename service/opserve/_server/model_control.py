@@ -2,15 +2,17 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from functools import partial
+from typing import Any
 
 from opserve._repository.polling import Poller, survey
 from opserve._runtime.context import RequestContext
 from opserve._runtime.scheduler import Scheduler
 from opserve._server.endpoints import Endpoints
-from opserve_kernels._api import OpError, UnsupportedError, show
+from opserve_kernels._api import BOOLEAN, OpError, Parameter, UnsupportedError, show
 
+_DEPENDENTS = Parameter("unload_dependents", BOOLEAN, False, "")  # These are the models that its load brings in.
 _log = logging.getLogger("opserve")
 
 
@@ -42,14 +44,18 @@ class ModelControl:
         async with self.changing:
             return await self.change_everywhere(name, True)
 
-    async def unload(self, context: RequestContext, name: str, parameters: Iterable[str]) -> list[str]:
+    async def unload(self, context: RequestContext, name: str, parameters: Mapping[str, Any]) -> list[str]:
         context.check_may_manage()
-        for parameter in parameters:
-            # Triton's dependents are the models that a load brought in with it, and here a load brings none.
-            if parameter != "unload_dependents":
-                raise UnsupportedError(f"an unload takes every version of one model, so {show(parameter)} is refused")
+        for parameter in parameters.keys() - {_DEPENDENTS.name}:
+            raise UnsupportedError(f"an unload takes every version of one model, so {show(parameter)} is refused")
+        with_parts = _DEPENDENTS.read(parameters.get(_DEPENDENTS.name) or False)
         async with self.changing:
-            return await self.change_everywhere(name, False)
+            warnings = await self.change_everywhere(name, False)
+            if with_parts:
+                found = await self._in_background(self._repository.scan)
+                for part in found.parts_of(name):
+                    warnings += await self.change_everywhere(part, False)
+            return warnings
 
     async def change_here(self, name: str, loads: bool) -> list[str]:
         """Load or unload a name in this process, and return the warnings."""
@@ -57,13 +63,15 @@ class ModelControl:
 
     def _change(self, name: str, loads: bool) -> list[str]:
         repository = self._repository
-        stamp = survey(repository.root, repository.scan()).stamps.get(name) if self._keeps_stamps else None
+        found = repository.scan()
+        stamps = survey(repository.root, found).stamps if self._keeps_stamps else {}
         warnings = repository.load(name) if loads else repository.unload(name)
-        self.served.pop(name, None)
-        if loads and stamp is not None:
-            self.served[name] = stamp
-        if self._poller is not None:
-            self._poller.note_handled(name, stamp)
+        for each in [name, *found.parts_of(name)] if loads else [name]:
+            self.served.pop(each, None)
+            if loads and each in stamps:
+                self.served[each] = stamps[each]
+            if self._poller is not None:
+                self._poller.note_handled(each, stamps.get(each))
         self._endpoints.warm_new_pipelines()
         return warnings
 

@@ -99,7 +99,7 @@ class DataPlane:
         self.metrics = self._new_metrics()
         self.workers = None
         if worker is not None:
-            self.workers = WorkerGroup(worker, self.endpoints, self.models, self.metrics, self._reading_context)
+            self.workers = WorkerGroup(worker, self.endpoints, self.models, self.metrics, self.reading_context)
         # This is set only in a worker that must forward to the owner.
         self.owner = Owner(self.workers) if self.workers and not self.workers.is_owner else None
         self.server_metadata = {
@@ -121,7 +121,7 @@ class DataPlane:
             raise
         self.models = ModelControl(self.endpoints, self._scheduler, keeps_stamps=bool(worker or settings.poll_seconds))
 
-    def _reading_context(self) -> RequestContext:
+    def reading_context(self) -> RequestContext:
         return RequestContext(self._scheduler, RequestRecord(), MemoryAccount(self._store.budget), False, False)
 
     def _new_metrics(self) -> Metrics:

@@ -3,12 +3,13 @@
 import base64
 import json
 from abc import abstractmethod
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, StrictBool
 
 from opserve._api.bodies.encode import JSON, Encoded
 from opserve._api.responses import json_reply
@@ -23,6 +24,7 @@ from opserve._storage.formats.documents import Document, validate
 from opserve._storage.formats.request_json import parse_request_json
 from opserve_client._wire.tensors import BYTES, UnrepresentableError
 from opserve_kernels._api import (
+    BOOL,
     FP32,
     TEXT_COST,
     Array,
@@ -36,21 +38,25 @@ from opserve_kernels._api import (
 )
 
 MAX_TEXTS = 4096
-_BATCH = 32  # A run's memory grows with its rows and the square of its longest text, so long lists go in parts.
+# A pipeline may hold a vector for each token, so long lists go in parts. Short texts go in larger ones.
+_MIN_PART_ROWS = 32
+_PART_BYTES = 1 << 16
 _BYTES_PER_NUMBER = 50
 _NOTES = ("user", "priority")  # Other servers' clients send these, and they change no answer.
 # Other servers have these options. Each is taken with the values that ask for what is done here anyway.
 _AS_DONE_HERE: dict[str, tuple[Any, ...]] = {
-    "truncate": (True, "END"),
-    "truncation": (True,),
     "rank_fields": (["text"],),
-    "normalized": (True,),
     "embedding_type": ("float",),
     "late_chunking": (False,),
     "add_special_tokens": (True,),
     "max_chunks_per_doc": (1,),
     "raw_scores": (False,),
 }
+
+
+def _as_truth(given: Any) -> Any:
+    """Read Cohere's words for `truncate`."""
+    return {"END": True, "NONE": False}.get(given, given) if isinstance(given, str) else given
 
 
 def _listed(given: Any) -> Any:
@@ -94,46 +100,70 @@ class Task(Document):
     takes: ClassVar[tuple[str, ...]]
     gives: ClassVar[str]
     rank: ClassVar[int]
+    list_name: ClassVar[str]
     model: str
+    prompt_name: str | None = None
+    truncate: Annotated[StrictBool, BeforeValidator(_as_truth)] = True
+    truncation: StrictBool = True  # This is Voyage's word for `truncate`.
 
     @classmethod
     def suits(cls, model: Model) -> bool:
         if not isinstance(model, SavedPipeline) or cls.gives not in model.definition.outputs:
             return False
-        return {port.name: port.dtype for port in model.inputs} == dict.fromkeys(cls.takes, BYTES)
+        return {port.name: port.dtype for port in model.inputs if not port.optional} == dict.fromkeys(cls.takes, BYTES)
 
     @abstractmethod
     def inputs(self) -> dict[str, Array]: ...
+
+    def options(self, model: SavedPipeline) -> dict[str, Array]:
+        """Return the pipeline's optional inputs. Refuse what it could not honour."""
+        if not (self.truncate and self.truncation) and "truncated" not in model.definition.outputs:
+            raise UnsupportedError(f"truncate is false, but {self.model!r} does not say what it cuts; import it again")
+        if self.prompt_name is None:
+            return {}
+        if all(port.name != "prompt_name" for port in model.inputs):
+            raise InvalidArgumentError(f"the model has no prompt {show(self.prompt_name)} (it has none)")
+        return {"prompt_name": np.array(_encoded("prompt_name", self.prompt_name), BYTES)}
 
     def reply_cost(self, result: Array) -> Cost:
         return text_cost(_BYTES_PER_NUMBER * result.size)
 
     @abstractmethod
-    def reply(self, outputs: dict[str, Array], tokens: int) -> Encoded: ...
+    def reply(self, outputs: dict[str, Array], usage: dict[str, int]) -> Encoded: ...
 
 
 class Embeddings(Task):
     takes = ("text",)
     gives = "embedding"
     rank = 2
+    list_name = "input"
     input: Annotated[list[str], BeforeValidator(_listed)]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = Field(default=None, ge=1, strict=True)
+    input_type: str | None = None
+    normalized: Literal[True] | None = None  # Jina's clients ask in this way for vectors of unit length.
 
     def inputs(self) -> dict[str, Array]:
         return {"text": _column("input", self.input)}
 
+    def options(self, model: SavedPipeline) -> dict[str, Array]:
+        options = super().options(model)
+        if self.input_type is not None and any(port.name == "input_type" for port in model.inputs):
+            options["input_type"] = np.array(_encoded("input_type", self.input_type), BYTES)
+        return options
+
     def reply_cost(self, result: Array) -> Cost:
         bytes_per_number = _BYTES_PER_NUMBER if self.encoding_format == "float" else 2
-        signature = None if self.dimensions is None else hash((self.dimensions, result.shape))
+        signature = hash((self.dimensions, result.shape)) if self.dimensions or self.normalized else None
         return Cost(TEXT_COST * bytes_per_number * result.size, signature=signature)
 
-    def reply(self, outputs: dict[str, Array], tokens: int) -> Encoded:
+    def reply(self, outputs: dict[str, Array], usage: dict[str, int]) -> Encoded:
         result = outputs[self.gives]
-        if self.dimensions is not None and self.dimensions != result.shape[1]:
-            if self.dimensions > result.shape[1]:
-                raise InvalidArgumentError(f"dimensions is {self.dimensions}, but the model gives {result.shape[1]}")
-            result = call("normalize", x=result[:, : self.dimensions])
+        dimensions = self.dimensions or result.shape[1]
+        if dimensions > result.shape[1]:
+            raise InvalidArgumentError(f"dimensions is {dimensions}, but the model gives {result.shape[1]}")
+        if dimensions < result.shape[1] or self.normalized:
+            result = call("normalize", x=result[:, :dimensions])
         as_text = self.encoding_format == "float"
         charge_memory((_BYTES_PER_NUMBER if as_text else 20) * result.size)
         if as_text:
@@ -141,7 +171,7 @@ class Embeddings(Task):
         rows = (row.tolist() if as_text else base64.b64encode(row.astype("<f4")).decode() for row in result)
         # One call of `dumps` for everything would hold the GIL all the while.
         data = (json.dumps({"object": "embedding", "index": at, "embedding": row}) for at, row in enumerate(rows))
-        rest = {"object": "list", "model": self.model, "usage": {"prompt_tokens": tokens, "total_tokens": tokens}}
+        rest = {"object": "list", "model": self.model, "usage": {"prompt_tokens": usage["total_tokens"], **usage}}
         return Encoded([f'{json.dumps(rest)[:-1]}, "data": [{", ".join(data)}]}}'.encode()], {"content-type": JSON})
 
 
@@ -149,6 +179,7 @@ class Rerank(Task):
     takes = ("text", "text_pair")
     gives = "score"
     rank = 1
+    list_name = "documents"
     query: str
     documents: Annotated[list[str], BeforeValidator(_texts_of_documents)]
     top_n: int = Field(default=0, ge=0, strict=True)  # As in vLLM, 0 means all.
@@ -158,15 +189,16 @@ class Rerank(Task):
         query = np.array([_encoded("query", self.query)] * len(self.documents), BYTES)
         return {"text": query, "text_pair": _column("documents", self.documents)}
 
-    def reply(self, outputs: dict[str, Array], tokens: int) -> Encoded:
+    def reply(self, outputs: dict[str, Array], usage: dict[str, int]) -> Encoded:
         result = outputs[self.gives]
         _check_finite(result)
-        results = [
-            {"index": at, "relevance_score": float(result[at])}
-            | ({"document": {"text": self.documents[at]}} if self.return_documents else {})
-            for at in np.argsort(-outputs.get(LOGITS, result), kind="stable")[: self.top_n or None].tolist()
-        ]
-        return json_reply({"model": self.model, "results": results, "usage": {"total_tokens": tokens}})
+        results = []
+        for at in np.argsort(-outputs.get(LOGITS, result), kind="stable")[: self.top_n or None].tolist():
+            ranked = {"index": at, "relevance_score": float(result[at])}
+            if self.return_documents:
+                ranked["document"] = {"text": self.documents[at]}
+            results.append(ranked)
+        return json_reply({"model": self.model, "results": results, "usage": usage})
 
 
 def _members_to_act_on(members: dict[str, Any]) -> dict[str, Any]:
@@ -187,7 +219,7 @@ def read_task(kind: type[Task], body: memoryview) -> tuple[Task, Request]:
 
 
 async def write_reply(task: Task, context: RequestContext, reply: Reply) -> Encoded:
-    work = partial(task.reply, reply.outputs, reply.parameters["tokens"])
+    work = partial(task.reply, reply.outputs, reply.parameters)
     return await context.run(work, task.reply_cost(reply.outputs[task.gives]))
 
 
@@ -198,39 +230,61 @@ async def run_task(task: Task, endpoints: Endpoints, request: Request, context: 
             f"{show(task.model)} is no saved pipeline that takes BYTES {' and '.join(task.takes)}"
             f" and gives {task.gives}; `opserve import` makes one"
         )
+    options = task.options(model)
     if not len(request.inputs["text"]):
-        return Reply("", "", {task.gives: np.zeros(0, FP32)}, {"tokens": 0})
+        return Reply("", "", {task.gives: np.zeros(0, FP32)}, {"total_tokens": 0})
     if isinstance(task, Rerank):
         model = model.with_logits
-    wanted = [name for name in (task.gives, LOGITS, "tokens") if name in model.definition.outputs]
+    wanted = [name for name in (task.gives, LOGITS, "tokens", "truncated") if name in model.definition.outputs]
     # Texts of like length share a part, so that little of it is padding.
-    order = np.argsort([len(text) for text in request.inputs[task.takes[-1]]], kind="stable")
+    sizes = np.array([sum(map(len, row)) for row in zip(*request.inputs.values(), strict=True)])
+    order = np.argsort(-sizes, kind="stable")
     parts = []
-    for at in range(0, len(order), _BATCH):
-        rows = order[at : at + _BATCH]
-        part = Request({name: column[rows] for name, column in request.inputs.items()}, outputs=wanted)
+    for rows in _parts(order, sizes):
+        part = Request({name: column[rows] for name, column in request.inputs.items()} | options, outputs=wanted)
         reply = await endpoints.saved_pipeline(task.model, version, model, part, context)
         parts.append(reply.outputs)
-        _check_outputs(task, reply.outputs, len(rows), parts[0][task.gives].shape[1:])
+        _check_outputs(task, reply.outputs, rows, parts[0][task.gives].shape[1:])
     nbytes = sum(outputs[task.gives].nbytes for outputs in parts)
     context.charge(2 * nbytes)
     return await context.run(partial(_joined, parts, order), Cost(4 * nbytes))
 
 
-def _check_outputs(task: Task, outputs: dict[str, Array], rows: int, row_shape: tuple[int, ...]) -> None:
+def _parts(longest_first: Array, sizes: Array) -> Iterator[Array]:
+    at = 0
+    while at < len(longest_first):
+        longest = max(sizes[longest_first[at]], 16)  # Even an empty text has special tokens.
+        count = max(_PART_BYTES // longest, _MIN_PART_ROWS)
+        yield longest_first[at : at + count]
+        at += count
+
+
+def _check_outputs(task: Task, outputs: dict[str, Array], rows: Array, row_shape: tuple[int, ...]) -> None:
     result = outputs[task.gives]
-    if result.dtype != FP32 or result.ndim != task.rank or result.shape != (rows, *row_shape):
+    if result.dtype != FP32 or result.ndim != task.rank or result.shape != (len(rows), *row_shape):
         wanted = "[n, d]" if task.rank == 2 else "[n]"
         raise InvalidArgumentError(f"{task.model!r} must give {task.gives} as FP32 {wanted}, with a row for each text")
     if "tokens" in outputs and outputs["tokens"].dtype.kind not in "iu":
         raise InvalidArgumentError(f"{task.model!r} must give tokens as integers")
+    truncated = outputs.get("truncated")
+    if truncated is None:
+        return
+    if (truncated.dtype, truncated.shape) != (BOOL, rows.shape):
+        raise InvalidArgumentError(f"{task.model!r} must give truncated as BOOL [n]")
+    if not (task.truncate and task.truncation) and truncated.any():
+        raise InvalidArgumentError(
+            f"{task.list_name}[{rows[truncated].min()}] has more tokens than the model takes, and truncate is false"
+        )
 
 
 def _joined(parts: list[dict[str, Array]], order: Array) -> Reply:
-    tokens = sum(int(part["tokens"].sum()) for part in parts if "tokens" in part)
-    names = parts[0].keys() - {"tokens"}
+    """Return the outputs in the request's order, with its `usage` as the parameters."""
+    usage = {"total_tokens": sum(int(part["tokens"].sum()) for part in parts if "tokens" in part)}
+    if "truncated" in parts[0]:
+        usage["truncated"] = sum(int(part["truncated"].sum()) for part in parts)
+    names = parts[0].keys() - {"tokens", "truncated"}
     outputs = {name: np.concatenate([part[name] for part in parts])[np.argsort(order)] for name in names}
-    return Reply("", "", outputs, {"tokens": tokens})
+    return Reply("", "", outputs, usage)
 
 
 def model(repository: Repository, name: str) -> dict[str, Any]:

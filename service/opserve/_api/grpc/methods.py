@@ -87,7 +87,8 @@ class Handlers(NamedTuple):
 
     async def unload_model(self) -> Json:
         self._check_repository()
-        await self.plane.models.unload(self.context, self.request.model_name, self.request.parameters)
+        parameters = {name: each.bool_param for name, each in self.request.parameters.items()}
+        await self.plane.models.unload(self.context, self.request.model_name, parameters)
         return {}
 
 

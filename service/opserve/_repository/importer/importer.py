@@ -1,130 +1,120 @@
-"""Builds a model's files in a hidden folder, checks that they load, and only then moves them into place."""
+"""Builds a model's files in a hidden folder, checks their answers, and only then moves them into place."""
 
-import json
 import shutil
 import tempfile
 from collections.abc import Callable, Sequence
-from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
+from contextlib import AbstractContextManager
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias
 
-from onnx.external_data_helper import ExternalDataInfo
-
-from opserve._models.configuration import Configuration
 from opserve._models.onnx_graph import read_graph
-from opserve._models.onnx_model import OnnxModel
-from opserve._models.onnx_weights import external_tensors
-from opserve._models.runnable import RunnableModel
-from opserve._models.settings import within_folder
-from opserve._models.signature import Port
-from opserve._models.tokenizer import TokenizerModel
-from opserve._pipelines.saved import SavedPipeline
-from opserve._pipelines.signature import check_runnable
-from opserve._repository.importer import facts
-from opserve._repository.importer.recipes import Recipe
+from opserve._repository.importer.check import Tensors, check, lone_answers, samples_for
+from opserve._repository.importer.choices import Choices
+from opserve._repository.importer.facts import Facts, read_facts
+from opserve._repository.importer.files import write_files
+from opserve._repository.importer.graph import Graph, ports_of, precision_of
+from opserve._repository.importer.library_files import link_safe_files, why_library_cannot_load
+from opserve._repository.importer.onnx_copy import copy_onnx
 from opserve._repository.importer.source import CannotImportError, Source
 from opserve._repository.layout import entries, name_of
-from opserve._runtime.errors import NotFoundError
 from opserve._runtime.names import model_name_problem
+from opserve_kernels._api import OpError
 
-_BATCH = 32
+if TYPE_CHECKING:
+    from opserve._repository.importer.library import Library
 
-
-class Choices(NamedTuple):
-    """The command's flags. Those that are None are read from the model's files."""
-
-    file: str | None = None
-    task: str | None = None
-    pooling: str | None = None
-    max_length: int | None = None
+Say: TypeAlias = Callable[[str], object]
+# This serves a models folder, through a function from a model's name and inputs to its outputs.
+Serve: TypeAlias = Callable[[Path], AbstractContextManager[Callable[[str, Tensors], Tensors]]]
 
 
-def _write_json(path: Path, document: dict[str, Any]) -> None:
-    """Write a JSON object. A list of objects, such as a pipeline's steps, gets one line for each."""
-    members = []
-    for name, value in document.items():
-        if isinstance(value, list) and value and isinstance(value[0], dict):
-            text = "[\n    " + ",\n    ".join(map(json.dumps, value)) + "\n  ]"
+class _Import:
+    def __init__(self, name: str, facts: Facts, hidden: Path, serve: Serve, say: Say) -> None:
+        self.stage = hidden / "models"
+        self._name = name
+        self._facts = facts
+        self._library_folder = hidden / "library"
+        self._path = self.stage / f"{name}.model" / "model.onnx"
+        self._serve = serve
+        self._say = say
+        self._expected: list[Tensors] | None = None
+
+    def _open_library(self) -> "Library":
+        """Load the model in its library, and note the answers that it gives."""
+        problem = why_library_cannot_load(self._facts.source)
+        if problem:
+            raise CannotImportError(problem)
+        self._say("Loading it in its own library")
+        from opserve._repository.importer.library import open_library  # Importing PyTorch takes seconds.
+
+        link_safe_files(self._facts.source, self._library_folder)
+        library = open_library(self._facts, self._library_folder)
+        samples = samples_for(self._facts, library.preprocessing(self._path))
+        try:
+            self._expected = [lone_answers(library.answer, sample) for sample in samples]
+        except (RuntimeError, TypeError, ValueError) as error:
+            raise CannotImportError(f"its library does not run it for this task: {error}") from None
+        return library
+
+    def _try(self, write_graph: Callable[[], Graph]) -> None:
+        shutil.rmtree(self.stage, ignore_errors=True)
+        self._path.parent.mkdir(parents=True)
+        graph = write_graph()
+        model = read_graph(self._path)
+        precision = precision_of(model)
+        write_files(self.stage, self._name, self._facts, graph, *ports_of(model))
+        del model
+        self._say("Checking its answers")
+        samples = samples_for(self._facts, graph)
+        try:
+            with self._serve(self.stage) as infer:
+                difference = check(partial(infer, self._name), samples, self._expected, precision)
+        except OpError as error:
+            raise CannotImportError(f"it does not run: {error}") from None
+        if self._expected is None:
+            self._say(f"A batch and its lone rows differ by at most {difference:.1e}; its library was not at hand")
         else:
-            text = json.dumps(value)
-        members.append(f'  "{name}": {text}')
-    path.write_text("{\n" + ",\n".join(members) + "\n}\n")
+            self._say(f"It differs from its library by at most {difference:.1e}")
+        if graph.tokenizer is not None:
+            self._say(f"Text is cut after {graph.tokenizer.truncation['max_length']} tokens")
 
+    def _from_onnx(self, library: "Library | None") -> None:
+        self._say("Fetching its ONNX file")
+        preprocessing = library.preprocessing(self._path) if library else None
+        self._try(partial(copy_onnx, self._facts, self._path, preprocessing))
 
-def _copy_model(source: Source, name: str, folder: Path) -> None:
-    """Copy an ONNX file and its external weights."""
-    folder.mkdir()
-    path = Path(shutil.copyfile(source.file(name), folder / "model.onnx"))
-    try:
-        model = read_graph(path)
-    except Exception as error:
-        raise CannotImportError(f"{name} is not an ONNX file: {error}") from None
-    for location in {within_folder(ExternalDataInfo(tensor).location) for tensor, _ in external_tensors(model)}:
-        (folder / location).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(source.file(str(PurePosixPath(name).parent / location)), folder / location)
+    def _without_library(self, obstacle: CannotImportError) -> None:
+        if not self._facts.source.onnx_names:
+            raise CannotImportError(f"it has no ONNX file, and cannot be exported: {obstacle}")
+        try:
+            self._from_onnx(None)
+        except CannotImportError as error:
+            raise CannotImportError(f"{error}\nNor can it be exported: {obstacle}") from None
 
-
-def _batching(inputs: Sequence[Port], outputs: Sequence[Port], pad_id: int | None) -> dict[str, Any]:
-    if pad_id is None or all(port.name != "attention_mask" for port in inputs):
-        return {"max_batch_size": _BATCH}
-    pad = {port.name: pad_id if port.name == "input_ids" else 0 for port in inputs}
-    trim = [port.name for port in outputs if len(port.shown_shape) == 3 and port.shown_shape[1] < 0]
-    return {"max_batch_size": _BATCH, "pad": pad, "trim": trim}
-
-
-def _check_runs(name: str, pipeline: Path, parts: dict[str, RunnableModel]) -> None:
-    def find(wanted: str, version: str | None) -> tuple[int, RunnableModel]:
-        if wanted not in parts:
-            raise NotFoundError(wanted)
-        return 1, parts[wanted]
-
-    check_runnable(name, 1, SavedPipeline(pipeline, Configuration()), find)
-
-
-def _build(source: Source, stage: Path, name: str, choices: Choices, say: Callable[[str], object]) -> str:
-    def at(suffix: str) -> Path:
-        return stage / f"{name}.{suffix}"
-
-    onnx_name = source.onnx_name(choices.file)
-    task = choices.task
-    if not task:
-        task = "embed" if choices.pooling else facts.task_of(source)
-    if (choices.pooling and task != "embed") or (choices.max_length and task == "classify-image"):
-        raise CannotImportError(f"the task {task} takes no {'--pooling' if choices.pooling else '--max-length'}")
-    pooling = choices.pooling
-    if task == "embed" and not pooling and not facts.has_layers_after_pooling(source):
-        pooling = facts.pooling_of(source)
-    tokenizer = None if task == "classify-image" else facts.tokenizer_of(source, choices.max_length)
-    say(f"Fetching {onnx_name}")
-    _copy_model(source, onnx_name, at("model"))
-    say("Checking that it loads")
-    model = OnnxModel(at("model") / "model.onnx", None, Configuration())
-    dynamic_axes = 2 if tokenizer else 1
-    if any(size != -1 for port in model.inputs for size in port.shown_shape[:dynamic_axes]):
-        raise CannotImportError(f"{onnx_name} takes a fixed batch or length; export it with dynamic axes")
-    recipe = Recipe(name, model.inputs, model.outputs)
-    parts: dict[str, RunnableModel] = {f"{name}.model": model}
-    if tokenizer is None:
-        source.file("preprocessor_config.json")  # This raises an error if it is missing, which `json` does not.
-        recipe.read_images(source.json("preprocessor_config.json"))
-    else:
-        tokenizer.save(str(at("tokenizer.json")))
-        parts[f"{name}.tokenizer"] = TokenizerModel(at("tokenizer.json"))
-        texts = ["text", "text_pair"] if task == "rerank" else ["text"]
-        recipe.read_text(*texts)
-    if task == "embed":
-        recipe.embed(pooling)
-    elif task == "rerank":
-        recipe.rerank()
-    else:
-        is_multi_label = source.json("config.json").get("problem_type") == "multi_label_classification"
-        labels = recipe.classify(facts.labels_of(source), is_multi_label)
-        at("labels.txt").write_text("".join(f"{label}\n" for label in labels), "utf-8")
-    pad_id = tokenizer.padding["pad_id"] if tokenizer else None
-    settings = _batching(model.inputs, model.outputs, pad_id)
-    _write_json(at("model") / "opserve.json", settings)
-    _write_json(at("pipeline.json"), recipe.document)
-    _check_runs(name, at("pipeline.json"), parts)
-    return task
+    def build(self) -> None:
+        """Take the model's ONNX file if that gives the right answers, and otherwise export it."""
+        choices = self._facts.choices
+        try:
+            library = self._open_library()
+        except CannotImportError as obstacle:
+            self._without_library(obstacle)
+            return
+        if choices.file:
+            self._from_onnx(library)
+            return
+        if self._facts.source.onnx_names and choices.precision != "fp16":
+            try:
+                self._from_onnx(library)
+                return
+            except CannotImportError as error:
+                self._say(f"Its ONNX file is passed over: {error}")
+        self._say("Exporting it to ONNX")
+        try:
+            self._try(partial(library.export, self._path))
+        except CannotImportError as error:
+            advice = "leave out --precision fp16" if choices.precision == "fp16" else "it needs a pipeline of your own"
+            raise CannotImportError(f"{error}; {advice}") from None
 
 
 def _move_in(files: Sequence[Path], folder: Path) -> None:
@@ -145,19 +135,21 @@ def check_name_is_free(models: Path, name: str) -> None:
     problem = model_name_problem(name) or model_name_problem(f"{name}.tokenizer")
     if problem:
         raise CannotImportError(f"{name!r} cannot name a model: {problem}; give --name")
-    ours = {name + suffix for suffix in ("", ".model", ".tokenizer", ".labels", ".opserve")}
+    ours = {name + suffix for suffix in ("", ".model", ".tokenizer", ".labels", ".opserve", ".tokenizer.opserve")}
     taken = [entry.name for entry in entries(models) if name_of(entry) in ours]
     if taken:
         raise CannotImportError(f"{models} already has {', '.join(taken)}; remove that, or give another --name")
 
 
-def import_into(models: Path, name: str, source: Source, choices: Choices, say: Callable[[str], object]) -> str:
+def import_into(models: Path, name: str, source: Source, choices: Choices, serve: Serve, say: Say) -> str:
     """Import a model, and return its task."""
+    facts = read_facts(source, choices)
     models.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".import-", dir=models) as hidden:  # Servers pass over hidden entries.
-        task = _build(source, Path(hidden), name, choices, say)
+        work = _Import(name, facts, Path(hidden), serve, say)
+        work.build()
         check_name_is_free(models, name)
-        files = sorted(Path(hidden).iterdir(), key=lambda file: file.name.endswith(".pipeline.json"))
+        files = sorted(work.stage.iterdir(), key=lambda file: file.name.endswith(".pipeline.json"))
         _move_in(files, models)  # The pipeline comes last, so that it never lacks a part.
     say(f"Wrote {', '.join(file.name for file in files)} in {models}")
-    return task
+    return facts.task

@@ -4,14 +4,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from opserve._models.signature import Port
+from opserve._repository.importer.graph import EMBEDDING
+from opserve._repository.importer.image_processors import Preparation
 from opserve._repository.importer.source import CannotImportError
 from opserve_kernels._api import FP32, INT64, NAMES
 
-_BEST = 5
-_FILTERS = {0: "nearest", 2: "bilinear", 3: "bicubic"}
-_SQUARE_PROCESSORS = ("ViT", "DeiT", "Beit")  # For these a lone size is both sides. For others it is the short one.
-_UNSUPPORTED = ("do_flip_channel_order", "include_top", "rescale_offset", "do_pad")
-_CROPS_BELOW = 384  # ConvNeXt's processor stretches images from this size on.
+BEST = 5
+_TEXT_OPTIONS = {"prompt_name": "BYTES", "input_type": "BYTES", "truncate": "BOOL"}
 
 
 class Recipe:
@@ -50,47 +49,37 @@ class Recipe:
             reference = self._op("widened", "cast", x=reference, datatype="FP32")
         return reference, port
 
-    def read_text(self, *names: str) -> None:
-        self._model("tokenizer", self._take(*names))
+    def _positions(self, first: int) -> str:
+        mask = "$tokenizer.attention_mask"
+        counted = self._op("counted", "cumsum", x=mask, axis=1)
+        shifted = self._op("shifted", "add", x=counted, y=first - 1)
+        # Padding gets the position 0, so that it can be told from text and left out of a run.
+        return self._op("positions", "multiply", x=shifted, y=mask)
+
+    def read_text(self, names: Sequence[str], first_position: int) -> None:
+        texts = self._take(*names)
+        for name, datatype in _TEXT_OPTIONS.items():
+            self.document["inputs"].append({"name": name, "datatype": datatype, "shape": [], "optional": True})
+        self._model("tokenizer", texts | {name: f"${name}" for name in _TEXT_OPTIONS})
         args = {}
         for port in self._inputs:
-            if port.name == "position_ids":
-                counted = self._op("counted", "cumsum", x="$tokenizer.attention_mask", axis=1)
-                from_zero = self._op("from_zero", "subtract", x=counted, y=1)
-                # Padding gets the position 0, so that it can be told from text and left out of a run.
-                args[port.name] = self._op("positions", "multiply", x=from_zero, y="$tokenizer.attention_mask")
-            elif port.name in ("input_ids", "attention_mask", "token_type_ids"):
-                args[port.name] = f"$tokenizer.{port.name}"
-            else:
-                raise CannotImportError(
-                    f"the model needs {port.name!r}, which no tokenizer gives; check --task and --file"
-                )
+            given = self._positions(first_position) if port.name == "position_ids" else f"$tokenizer.{port.name}"
             if port.dtype != INT64:
-                args[port.name] = self._op(port.name, "cast", x=args[port.name], datatype=NAMES[port.dtype])
+                given = self._op(port.name, "cast", x=given, datatype=NAMES[port.dtype])
+            args[port.name] = given
         self._model("model", args)
 
-    def _count_tokens(self) -> str:
-        tokens = self._op("tokens", "sum", x="$tokenizer.attention_mask", dims=1)
-        self.document["outputs"]["tokens"] = tokens
-        return tokens
+    def count_tokens(self) -> None:
+        self.document["outputs"]["tokens"] = self._op("tokens", "sum", x="$tokenizer.attention_mask", dims=1)
 
-    def embed(self, pooling: str | None) -> None:
-        """Pool the tokens. Without `pooling`, the model has done that itself."""
-        tokens = self._count_tokens()
-        self.document["outputs"]["embedding"] = "$embedding"
-        if pooling is None:
-            pooled, _ = self._output(2, "sentence_embedding")
-        else:
-            hidden, _ = self._output(3, "last_hidden_state", "token_embeddings")
-            if pooling == "mean":  # Dividing by the count would not change the direction.
-                mask = self._op("mask", "unsqueeze", x="$tokenizer.attention_mask", axis=-1)
-                pooled = self._op("pooled", "sum", x=self._op("masked", "multiply", x=hidden, y=mask), dims=1)
-            elif pooling == "cls":
-                pooled = self._op("pooled", "gather", x=hidden, indices=0, axis=1)
-            else:
-                last = self._op("last", "subtract", x=tokens, y=1)
-                pooled = self._op("pooled", "gather", x=hidden, indices=last, axis=1, batch_dims=1)
-        self._op("embedding", "normalize", x=pooled)
+    def report_truncation(self) -> None:
+        self.document["outputs"]["truncated"] = "$tokenizer.truncated"
+
+    def embed(self, needs_normalizing: bool) -> None:
+        vectors, _ = self._output(2, EMBEDDING)
+        if needs_normalizing:
+            vectors = self._op("embedding", "normalize", x=vectors)
+        self.document["outputs"]["embedding"] = vectors
 
     def rerank(self) -> None:
         logits, port = self._output(2, "logits")
@@ -99,8 +88,10 @@ class Recipe:
                 f"a reranker gives one logit, but this model gives {port.shown_shape[-1]}; check --task"
             )
         logit = self._op("logit", "squeeze", x=logits, axis=1)
-        self.document["outputs"]["score"] = self._op("score", "sigmoid", x=logit)
-        self._count_tokens()
+        self.document["outputs"] = {"score": self._op("score", "sigmoid", x=logit), "logit": logit}
+
+    def regress(self) -> None:
+        self.document["outputs"]["values"], _ = self._output(2, "logits")
 
     def classify(self, labels: list[str], is_multi_label: bool) -> list[str]:
         """Return the labels for the pipeline's table."""
@@ -112,60 +103,33 @@ class Recipe:
                 f"config.json's id2label has {len(labels)} labels, which is not what the model gives"
             )
         scores = self._op("scores", "sigmoid" if is_multi_label or len(labels) == 1 else "softmax", x=logits)
-        best = self._op("best", "top_k", x=scores, k=_BEST, clamp=True)
+        best = self._op("best", "top_k", x=scores, k=BEST, clamp=True)
         named = self._op("labels", "gather", x=f"@{self._name}.labels", indices=f"{best}.indices")
         self.document["outputs"] = {"labels": named, "scores": f"{best}.values"}
         return labels
 
-    def _decode(self, config: Mapping[str, Any]) -> str:
-        size = config["size"]
-        crop = config.get("crop_size") if config.get("do_center_crop", True) else None
-        if isinstance(crop, dict):
-            crop = [crop["height"], crop["width"]]
-        elif crop:
-            crop = [crop, crop]
-        if isinstance(size, int):
-            kind = config.get("image_processor_type") or config.get("feature_extractor_type") or ""
-            is_square = kind.startswith(_SQUARE_PROCESSORS) or not (crop or "crop_pct" in config)
-            size = {"height": size, "width": size} if is_square else {"shortest_edge": size}
-        args = {"x": self._take("image")["image"], "resample": _FILTERS[config.get("resample", 2)]}
-        edge = size.get("shortest_edge")
-        if edge is None:
-            whole = [size["height"], size["width"]]
-            pixels = self._op("pixels", "decode_image", **args, size=whole)
-            if crop in (None, whole):
-                return pixels
-            starts = [(have - want) // 2 for have, want in zip(whole, crop, strict=True)]
-            ends = [start + want for start, want in zip(starts, crop, strict=True)]
-            return self._op("centre", "slice", x=pixels, starts=starts, ends=ends, axes=[1, 2])
-        if "crop_pct" in config and not crop:
-            if edge >= _CROPS_BELOW:
-                return self._op("pixels", "decode_image", **args, size=[edge, edge])
-            crop = [edge, edge]
-            edge = int(edge / config["crop_pct"])
-        return self._op("pixels", "decode_image", **args, size=crop or [edge, edge], fit="crop", shortest_edge=edge)
+    def _decode(self, preparation: Preparation) -> str:
+        size = preparation.size
+        crop = preparation.crop
+        args = {"x": self._take("image")["image"], "resample": preparation.resample}
+        if size is None:
+            edge = preparation.shortest_edge
+            return self._op("pixels", "decode_image", **args, size=crop, fit="crop", shortest_edge=edge)
+        pixels = self._op("pixels", "decode_image", **args, size=size)
+        if crop is None or crop == size:
+            return pixels
+        starts = [(have - want) // 2 for have, want in zip(size, crop, strict=True)]
+        ends = [start + want for start, want in zip(starts, crop, strict=True)]
+        return self._op("centre", "slice", x=pixels, starts=starts, ends=ends, axes=[1, 2])
 
-    def read_images(self, config: Mapping[str, Any]) -> None:
-        """Prepare images as preprocessor_config.json says."""
-        for name in _UNSUPPORTED:
-            if config.get(name):
-                raise CannotImportError(f"preprocessor_config.json sets {name}, which needs a pipeline of your own")
-        if len(self._inputs) != 1:
-            raise CannotImportError("an image classifier takes one input; check --task and --file")
-        try:
-            x = self._op("planes", "transpose", x=self._decode(config), perm=[0, 3, 1, 2])
-            x = self._op("floats", "cast", x=x, datatype="FP32")
-            if config.get("do_rescale", True):
-                x = self._op("scaled", "multiply", x=x, y=config.get("rescale_factor", 1 / 255))
-            if config.get("do_normalize", True):
-                mean = [[[each]] for each in config["image_mean"]]
-                deviation = [[[each]] for each in config["image_std"]]
-                x = self._op("centred", "subtract", x=x, y=mean)
-                x = self._op("standard", "divide", x=x, y=deviation)
-        except KeyError as error:
-            raise CannotImportError(
-                f"preprocessor_config.json lacks {error}, or has a filter that is not offered"
-            ) from None
+    def read_images(self, preparation: Preparation) -> None:
+        x = self._op("planes", "transpose", x=self._decode(preparation), perm=[0, 3, 1, 2])
+        x = self._op("floats", "cast", x=x, datatype="FP32")
+        if preparation.rescale_factor is not None:
+            x = self._op("scaled", "multiply", x=x, y=preparation.rescale_factor)
+        if preparation.mean and preparation.deviation:
+            x = self._op("centred", "subtract", x=x, y=[[[each]] for each in preparation.mean])
+            x = self._op("standard", "divide", x=x, y=[[[each]] for each in preparation.deviation])
         [port] = self._inputs
         if port.dtype != FP32:
             x = self._op("narrowed", "cast", x=x, datatype=NAMES[port.dtype])

@@ -1,10 +1,11 @@
 """The files of a model to import, in a local folder or on the Hugging Face Hub."""
 
+import json
 import os
 import re
 from collections.abc import Callable, Collection
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from opserve._repository.skipped import pointer_hint
@@ -17,6 +18,16 @@ _USUAL_FILES = ("model.onnx", "onnx/model.onnx")
 
 class CannotImportError(Exception):
     """The import stops, and the message says what would let it go on."""
+
+
+class Module(NamedTuple):
+    """An entry of sentence-transformers' modules.json. `kind` is its whole type, unless that is the library's own."""
+
+    kind: str
+    folder: str
+
+    def file(self, name: str) -> str:
+        return str(PurePosixPath(self.folder, name))
 
 
 class Source(NamedTuple):
@@ -40,14 +51,24 @@ class Source(NamedTuple):
         except ValueError as error:
             raise CannotImportError(f"{name}: {error}") from None
 
+    def modules(self) -> list[Module]:
+        if "modules.json" not in self.names:
+            return []
+        modules = []
+        for entry in json.loads(self.file("modules.json").read_bytes()):
+            is_built_in = entry["type"].startswith("sentence_transformers.")
+            kind = entry["type"].rpartition(".")[2] if is_built_in else entry["type"]
+            modules.append(Module(kind, entry.get("path", "")))
+        return modules
+
+    @property
+    def onnx_names(self) -> list[str]:
+        return sorted(name for name in self.names if name.lower().endswith(".onnx"))
+
     def onnx_name(self, chosen: str | None) -> str:
-        found = sorted(name for name in self.names if name.lower().endswith(".onnx"))
+        found = self.onnx_names
         if not found:
-            raise CannotImportError(
-                f"{self.label} has no ONNX file. Export one in another venv, and import that folder:\n"
-                f"  pip install 'optimum[onnx]'\n  optimum-cli export onnx --model {self.label} exported\n"
-                "Many models are on the Hub as ONNX already, under Xenova/ or onnx-community/"
-            )
+            raise CannotImportError(f"{self.label} has no ONNX file")
         usual = [name for name in _USUAL_FILES if name in found]
         likely = [chosen] if chosen else (usual[:1] or found)
         if len(likely) > 1 or likely[0] not in found:
