@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 PYTEST := $(BIN)/pytest --numprocesses auto --dist worksteal
 
-.PHONY: run test test-all test-cluster test-image test-real-models test-cuda fuzz soak lint generate bench bench-kernels bench-requests bench-small-requests bench-store bench-pipelines bench-load bench-search bench-cluster bench-cuda demo
+.PHONY: run test test-all test-cluster test-image test-export test-real-models test-cuda fuzz soak lint generate bench bench-kernels bench-requests bench-small-requests bench-store bench-pipelines bench-load bench-embeddings bench-search bench-cluster bench-cuda demo
 
 run: $(VENV)/.server
 	$(BIN)/opserve serve $(ARGS)
@@ -22,6 +22,9 @@ test-cluster: $(VENV)/.dev
 
 test-image: $(VENV)/.dev
 	$(BIN)/pytest tests/image/test_image.py
+
+test-export: $(MODELS_VENV)/.libraries
+	$(MODELS_VENV)/bin/pytest --numprocesses auto tests/real_models -m 'not large' $(ARGS)
 
 test-real-models: $(MODELS_VENV)/.libraries
 	$(MODELS_VENV)/bin/pytest tests/real_models/test_real_models.py $(ARGS)
@@ -56,7 +59,7 @@ generate: $(VENV)/.dev
 
 bench: bench-kernels bench-requests bench-small-requests
 
-bench-kernels bench-requests bench-load bench-search: bench-%: $(BENCH_VENV)/.peers
+bench-kernels bench-requests bench-load bench-embeddings bench-search: bench-%: $(BENCH_VENV)/.peers
 	$(BENCH_VENV)/bin/python -m benchmarks.$* $(ARGS)
 
 bench-small-requests: $(VENV)/.dev
@@ -85,10 +88,10 @@ $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/pip
 
 $(BENCH_VENV)/.peers: pyproject.toml constraints.txt benchmarks/requirements.txt
 	$(PYTHON) -m venv $(BENCH_VENV)
-	$(BENCH_VENV)/bin/pip install --quiet --constraint constraints.txt --editable . -r benchmarks/requirements.txt
+	$(BENCH_VENV)/bin/pip install --quiet --constraint constraints.txt --editable '.[export]' -r benchmarks/requirements.txt
 	touch $@
 
-$(MODELS_VENV)/.libraries: pyproject.toml constraints.txt tests/real_models/requirements.txt
+$(MODELS_VENV)/.libraries: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(MODELS_VENV)
-	$(MODELS_VENV)/bin/pip install --quiet --constraint constraints.txt --editable . -r tests/real_models/requirements.txt
+	$(MODELS_VENV)/bin/pip install --quiet --constraint constraints.txt --editable '.[export]' torch==2.13.0 pytest pytest-xdist
 	touch $@

@@ -13,10 +13,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from sentence_transformers import SentenceTransformer
 
+from benchmarks.embeddings import MAKERS_REPOSITORY, export_minilm, in_batches
 from benchmarks.kernel_cases import FAMILIES, Case
 from benchmarks.kernels import agrees, as_array
 from benchmarks.peers import with_numpy, with_torch
+from benchmarks.sentences import real_sentences
 from benchmarks.timing import median_seconds
 from examples.class_map import save_model
 from examples.local_server import local_server
@@ -42,10 +45,11 @@ class Setting(NamedTuple):
     searched_rows: int
     written_bytes: tuple[int, int]
     image_side: int
+    sentences: int
 
 
-ON_A_GPU = Setting("cuda", "opserve", 256 << 20, 2_000_000, (30 * 10**6, 3 * 10**9), 512)
-EMULATED = Setting("cpu", "tools.emulated_cuda", 16 << 10, 2000, (30 * 10**3, 3 * 10**6), 16)
+ON_A_GPU = Setting("cuda", "opserve", 256 << 20, 2_000_000, (30 * 10**6, 3 * 10**9), 512, 1024)
+EMULATED = Setting("cpu", "tools.emulated_cuda", 16 << 10, 2000, (30 * 10**3, 3 * 10**6), 16, 8)
 
 
 def _gpu() -> CudaDevice:
@@ -201,6 +205,36 @@ def through_a_server(setting: Setting) -> None:
     print(f"A model and argmax in one pipeline: {seconds['fetching'] / seconds['pipeline']:.2f}x fetching its output")
 
 
+def embeddings(setting: Setting) -> None:
+    """Time MiniLM in FP16, from text to vectors. Only opserve pays for a request."""
+    texts = real_sentences(setting.sentences)
+    library = SentenceTransformer(MAKERS_REPOSITORY, device=setting.torch_device).half()
+    with tempfile.TemporaryDirectory() as folder:
+        export_minilm(Path(folder), "--precision", "fp16")
+        flags = "--backend", "cuda", "--models", folder
+        with local_server(*flags, module=setting.server_module) as server, Client(server.url) as client:
+            np.testing.assert_allclose(client.embed("minilm", texts), library.encode(texts), atol=5e-3)
+            placement = client.model_metadata("minilm.model")["parameters"]
+            print(f"{placement['cpu_nodes']} of MiniLM's {placement['nodes']} nodes run on the CPU")
+            for size in (32, 1024):
+                batches = in_batches(texts, size)
+                runs = {"opserve": partial(_embed_all, partial(client.embed, "minilm"), batches)}
+                for batch_size in {
+                    32,
+                    min(size, 256),
+                }:  # The library's default is 32, and a GPU may do better with more.
+                    runs[str(batch_size)] = partial(_embed_all, partial(library.encode, batch_size=batch_size), batches)
+                seconds = median_seconds(runs, 1)
+                ours = seconds.pop("opserve")
+                ratio = min(seconds.values()) / ours
+                print(f"MiniLM in FP16, {size} texts a call: {ratio:.2f}x sentence-transformers; the target is 2x")
+
+
+def _embed_all(embed: Callable[[list[str]], Any], batches: list[list[str]]) -> None:
+    for batch in batches:
+        embed(batch)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--emulated", action="store_true")
@@ -214,6 +248,7 @@ def main() -> None:
     kernels(setting)
     searches(setting)
     through_a_server(setting)
+    embeddings(setting)
 
 
 if __name__ == "__main__":

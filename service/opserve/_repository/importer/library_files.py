@@ -10,7 +10,7 @@ from opserve._repository.importer.source import Source
 _NEEDED_PACKAGES = ("torch", "transformers", "sentence_transformers", "onnxscript")
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
 _DATA = re.compile(
-    r"(.*config|modules|tokenizer|vocab|merges|special_tokens_map|added_tokens|model\.safetensors\.index)\.(json|txt)"
+    r"(.*config.*|modules|tokenizer|vocab|merges|special_tokens_map|added_tokens|model\.safetensors\.index)\.(json|txt)"
     r"|.*\.(model|jinja)"
 )
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt")
