@@ -126,10 +126,21 @@ def compare(models: Path, texts: Sequence[str], with_peers: bool) -> None:
             contenders |= peer_rates(texts, client.embed("minilm", texts[:_BATCH]))
         unpadded = unpadded_rate(models, texts)
         unpadded()
-        print("| Texts | Rate | ONNX Runtime with no padding | Share |\n| --- | --- | --- | --- |")
-        for label, rate in contenders.items():
-            ours, theirs = np.median([(rate(), unpadded()) for _ in range(_TURNS)], axis=0)
-            print(f"| {label} | {ours:.0f}/s | {theirs:.0f}/s | {ours / theirs:.0%} |", flush=True)
+        shares: dict[str, list[float]] = {label: [] for label in contenders}
+        rates: dict[str, list[float]] = {label: [] for label in contenders}
+        before = unpadded()
+        for _ in range(_TURNS):
+            for label, rate in contenders.items():
+                ours = rate()
+                after = unpadded()  # The machine's speed drifts, so each turn is set against its two neighbours.
+                rates[label].append(ours)
+                shares[label].append(2 * ours / (before + after))
+                before = after
+    print("| Texts | Rate | Share of the rate with no padding | Range |\n| --- | --- | --- | --- |")
+    for label, each in shares.items():
+        print(
+            f"| {label} | {np.median(rates[label]):.0f}/s | {np.median(each):.0%} | {min(each):.0%} to {max(each):.0%} |"
+        )
 
 
 def export_minilm(models: Path, *flags: str) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
+from opserve._cli import main
 from opserve_kernels._catalogue import OPS
 from tests.support import hub_folders, models
 from tests.support.server import Server
@@ -16,7 +17,6 @@ from tools.generate import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(sh|python|json)\n(.*?)^```", re.DOTALL | re.MULTILINE)
-IMPORT = "opserve import"  # Such a block runs before the server starts.
 
 
 def run_block(command, code, folder, **variables):
@@ -31,14 +31,14 @@ def run_block(command, code, folder, **variables):
 def prepare(folder, text):
     """Write the files that a page takes for granted. Tiny models stand in for the public ones."""
     models.scale(folder / "models" / "double.onnx", 2)
-    hub_folders.image_classifier(folder / "exported/resnet")
-    hub_folders.text_classifier(folder / "exported/reranker", ["relevance"])
     (folder / "photo.jpg").write_bytes(hub_folders.image_file(Image.new("RGB", (40, 30), "green"), "JPEG"))
-    imports = [code for _, code in BLOCK.findall(text) if code.startswith(IMPORT)]
-    if 'model="minilm"' in text:
-        imports.append(f"{IMPORT} {hub_folders.encoder(folder / 'minilm')} --models models")
-    for code in imports:
-        run_block(["bash", "-ec", code], code, folder)
+    for source in (
+        hub_folders.image_classifier(folder / "hub/resnet"),
+        hub_folders.text_classifier(folder / "hub/reranker", ["relevance"]),
+        hub_folders.encoder(folder / "hub/minilm"),
+    ):
+        if f'"{source.name}"' in text:
+            main(["import", str(source), "--models", str(folder / "models")], standalone_mode=False)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
@@ -54,8 +54,7 @@ def test_examples_run(page, tmp_path):
                 command = ["bash", "-ec", 'curl() { command curl --fail-with-body -sS "$@"; }\n' + code]
             else:
                 command = [sys.executable, "-c", "import json, sys; json.loads(sys.argv[1])", code]
-            if not code.startswith(IMPORT):
-                run_block(command, code, tmp_path, OPSERVE_URL=server.url)
+            run_block(command, code, tmp_path, OPSERVE_URL=server.url)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

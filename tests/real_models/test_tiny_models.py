@@ -79,6 +79,15 @@ def test_an_onnx_file_with_other_answers_is_refused_or_passed_over(tmp_path, ser
         assert_close(server.client.embed("m", TEXTS), library.encode(TEXTS))
 
 
+def test_t5_is_exported_without_fused_attention(tmp_path, serve):
+    config = hf.T5Config(vocab_size=10, d_model=8, d_kv=4, d_ff=16, num_layers=1, num_heads=2, pad_token_id=1)
+    source = saved(tmp_path / "net", hf.T5EncoderModel(config))
+    library = SentenceTransformer(str(source), device="cpu")
+    library.max_seq_length = 512
+    with serve(source, "--pooling", "mean") as server:
+        assert_close(server.client.embed("m", TEXTS), library.encode(TEXTS, normalize_embeddings=True))
+
+
 def gpt2_classifier(folder, **options):
     sizes = {"n_embd": 8, "n_layer": 1, "n_head": 2, "n_positions": 32, "vocab_size": 10, "initializer_range": 0.5}
     model = hf.GPT2ForSequenceClassification(hf.GPT2Config(**sizes, num_labels=4, **options))

@@ -54,7 +54,7 @@ def import_model(source: str, models: Path, name: str | None, **choices: Any) ->
         say = partial(click.echo, err=True)
         task = import_into(models, name, find_source(source), Choices(**choices), answering, say)
     except (CannotImportError, OpError, OSError) as error:
-        raise click.ClickException(str(error)) from None
+        raise click.ClickException(f"cannot import {source}: {error}") from None
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise click.ClickException(f"the model's files are not as Hugging Face writes them: {error}") from None
     route = _ROUTES.get(task, f"/v2/models/{name}/infer")

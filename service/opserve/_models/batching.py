@@ -163,7 +163,8 @@ class BatchRules:
             item = alike[at]
             longer = max(length, item.length)
             added_padding = rows * (longer - length) + item.rows * (longer - item.length)
-            if added_padding <= self.cost.overhead and rows + item.rows <= self.rows_per_run(longer):
+            # An item that is left out will share a later run, so it is worth less than a whole run's overhead.
+            if 2 * added_padding <= self.cost.overhead and rows + item.rows <= self.rows_per_run(longer):
                 chosen.append(at)
                 rows += item.rows
                 length = longer

@@ -39,7 +39,7 @@ class Split:
         self._rows = len(next(iter(self._stacked.values()), ()))
         self._length = max((each.shape[1] for each in self._padded.values()), default=0)
         self.parts: list[Part] = []
-        if self._may_cut_padding(wanted):
+        if self._may_cut_padding(wanted) and not self._is_plainly_unpadded():
             parts = list(self._parts_by_length(self._real_lengths()))
             positions = sum(part.row_count * (part.length or 0) for part in parts)
             if self._rows * self._length - positions > rules.cost.overhead:
@@ -66,6 +66,10 @@ class Split:
         # Values that merely look like padding may be real, and so may an output's values there. Only a mask tells.
         has_mask = _MASK in self._padded and self._rules.pad[_MASK] == 0
         return has_mask or not any(self._rules.trimmed_axes[name] for name in wanted)
+
+    def _is_plainly_unpadded(self) -> bool:
+        mask = self._padded.get(_MASK)
+        return mask is not None and mask.ndim == 2 and bool((mask[:, -1] != self._rules.pad[_MASK]).all())
 
     def _real_lengths(self) -> Array:
         """Return each row's length without the positions at its end where every padded input has its padding."""

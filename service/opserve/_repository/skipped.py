@@ -66,7 +66,7 @@ def _folder_advice(folder: Path, depth: int) -> str | None:
         if reason:
             return reason
     if any(name.endswith(".safetensors") for name in names):
-        return f"it holds weights, but no model; {_EXPORT}"
+        return f"it holds weights, but no model; {_EXPORT}, as `opserve import` does"
     if is_version or TRITON in names:
         return "it holds no model; put a model.onnx in it"
     return None
