@@ -138,9 +138,8 @@ def compare(models: Path, texts: Sequence[str], with_peers: bool) -> None:
                 before = after
     print("| Texts | Rate | Share of the rate with no padding | Range |\n| --- | --- | --- | --- |")
     for label, each in shares.items():
-        print(
-            f"| {label} | {np.median(rates[label]):.0f}/s | {np.median(each):.0%} | {min(each):.0%} to {max(each):.0%} |"
-        )
+        spread = f"{min(each):.0%} to {max(each):.0%}"
+        print(f"| {label} | {np.median(rates[label]):.0f}/s | {np.median(each):.0%} | {spread} |")
 
 
 def export_minilm(models: Path, *flags: str) -> None:

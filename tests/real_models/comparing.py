@@ -12,7 +12,7 @@ TEXTS = [
     "",
     "Bread is made of flour.",
     "What a wonderful film 😀🎬, I'd see it again!",
-    "  Straße, naïve,\tПривет 你好  ",
+    "  Straße, naïve,\tǄ ﬁ 你好  ",
     "The cat sat, and the dog ran away. " * 400,
 ]
 _FRACTAL = ImageOps.colorize(Image.effect_mandelbrot((611, 407), (-2, -1, 1, 1), 60), "navy", "orange")

@@ -73,7 +73,7 @@ def test_merged_callers_get_exactly_their_own_rows_and_errors(merging):
     rng = np.random.default_rng(0)
     requests = [rng.integers(10, size=(rng.choice([1, 1, 1, 2, 3, 20]), rng.integers(1, 12))) for _ in range(300)]
     for ids in requests[::23]:
-        ids[0, 0] = 99
+        ids[:, 0] = 99  # Each part of a split request counts by itself, so all must fail.
     replies, (rows, runs) = together(merging, "encoder", lambda ids: encode(merging, "encoder", ids), requests)
     for ids, reply in zip(requests, replies, strict=True):
         if 99 in ids:

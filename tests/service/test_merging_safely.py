@@ -146,7 +146,7 @@ def test_without_a_mask_what_looks_like_padding_is_still_computed(splitting):
     ids, mask = one_long_row_among_short_ones()
     before = counts(splitting, "unmasked")
     np.testing.assert_array_equal(splitting.infer("unmasked", ids=ids, mask=mask).outputs["tokens"], TABLE[ids])
-    assert (counts(splitting, "unmasked") - before).tolist() == [20, 3]
+    assert (counts(splitting, "unmasked") - before).tolist() == [20, 4]  # Five rows of 200 fill a run.
     steps = [model_step("net", "unmasked", ids="$ids", mask="$mask")]
     pooled = splitting.pipeline(steps, {"out": "$net.pooled"}, ids=ids, mask=mask).out
     np.testing.assert_array_equal(pooled, (TABLE[ids] * mask[..., None]).sum(1))

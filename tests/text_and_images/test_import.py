@@ -152,6 +152,7 @@ def replace(name, text):
         (remove("tokenizer.json"), [], "no tokenizer.json"),
         (replace("tokenizer.json", "{}"), [], "tokenizer.json"),
         (replace("config.json", "{"), [], "config.json"),
+        (replace("modules.json", "[{},]"), [], "modules.json is not valid"),
         (lambda source: hub_folders.modules(source, "Transformer", "Pooling", "LayerNorm"), [], "module LayerNorm"),
         (
             lambda source: hub_folders.modules(source, "Transformer", "Pooling", "Dense"),

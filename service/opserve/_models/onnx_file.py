@@ -9,6 +9,8 @@ from opserve._models.index_guards import IndexGuards
 from opserve._models.onnx_weights import read_external_weights
 from opserve_kernels._api.ort import Provider, open_session
 
+_MAX_DOUBLED_BYTES = 1 << 28  # A second session holds the weights again.
+
 
 class Opened(NamedTuple):
     session: Any
@@ -16,6 +18,7 @@ class Opened(NamedTuple):
     weight_bytes: int
     guards: IndexGuards = IndexGuards()
     skeleton: bytes | None = None  # This is the graph without its weights, if that was asked for.
+    serial_session: Any = None  # This runs on one thread. ONNX Runtime fixes the threads for a session, not for a run.
 
 
 def is_ort_file(path: Path) -> bool:
@@ -33,11 +36,19 @@ def why_indices_are_hidden(path: Path) -> str | None:
     return None
 
 
-def open_model(path: Path, provider: Provider, threads: int, *, needs_guards: bool, needs_skeleton: bool) -> Opened:
+def identity_of(path: Path) -> tuple[int, ...]:
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def open_model(
+    path: Path, provider: Provider, threads: int, *, needs_guards: bool, needs_skeleton: bool, wants_serial: bool
+) -> Opened:
     if is_ort_file(path):
         session = open_session(str(path), threads, provider)
         names = {node.name for node in (*session.get_inputs(), *session.get_outputs())}
         return Opened(session, names, path.stat().st_size)
+    identity = identity_of(path)
     model = onnx_graph.read_graph(path)
     has_zip_maps = onnx_graph.replace_zip_maps(model)
     has_locales = onnx_graph.replace_default_locales(model)
@@ -50,4 +61,9 @@ def open_model(path: Path, provider: Provider, threads: int, *, needs_guards: bo
     del model  # ONNX Runtime is about to make its own copy.
     session = open_session(source, threads, provider, weight_files=weights)
     weight_bytes = path.stat().st_size + sum(map(len, weights.values()))
-    return Opened(session, any_rank, weight_bytes, guards, skeleton)
+    serial_session = None
+    if wants_serial and weight_bytes <= _MAX_DOUBLED_BYTES:
+        serial_session = open_session(source, 1, provider, weight_files=weights)
+        if identity_of(path) != identity:
+            raise ValueError("it changed while it was being read")
+    return Opened(session, any_rank, weight_bytes, guards, skeleton, serial_session)

@@ -14,7 +14,7 @@ from opserve._models.batch_axes import BatchAxes, find_batch_axes
 from opserve._models.batching import BatchRules, NotBatchedError
 from opserve._models.configuration import Configuration
 from opserve._models.declared_shapes import DeclaredShapes
-from opserve._models.onnx_file import is_ort_file, open_model, why_indices_are_hidden
+from opserve._models.onnx_file import identity_of, is_ort_file, open_model, why_indices_are_hidden
 from opserve._models.queue import ModelJob, ModelQueue
 from opserve._models.quick_runs import QuickRuns, has_fixed_work
 from opserve._models.run_cost import RunCost
@@ -88,11 +88,6 @@ def _not_tensors(nodes: Iterable[Any]) -> str:
     return ", ".join(f"{node.name!r} is {node.type}" for node in nodes if node.type not in _DTYPES)
 
 
-def _identity_of(path: Path) -> tuple[int, ...]:
-    status = path.stat()
-    return status.st_ino, status.st_size, status.st_mtime_ns
-
-
 def _feed(name: str, tensor: Array) -> Any:
     if tensor.dtype == BF16:
         return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(tensor.view(np.uint16), _ONNX_BFLOAT16)
@@ -133,7 +128,7 @@ class OnnxModel(RunnableModel):
         self.configuration = configuration
         self.labels = configuration.read_labels()
         self._path = path
-        self._identity = _identity_of(path)
+        self._identity = identity_of(path)
         cores = spinning_thread_count()
         threads = min(configuration.settings.threads or cores, usable_cores())
 
@@ -164,10 +159,15 @@ class OnnxModel(RunnableModel):
         on_cuda = self._device is not None
         provider = model_provider() if on_cuda else cpu_with_shared_arena()
         self._attempt = self._device.attempt if self._device else attempt_on_cpu
-        merges = self.configuration.settings.merges
-        opening = partial(open_model, self._path, provider, threads, needs_guards=on_cuda, needs_skeleton=merges)
+        settings = self.configuration.settings
+        # Rows of mixed lengths make many short runs, and several threads share a short run badly.
+        has_short_runs = settings.merges and bool(settings.pad) and not on_cuda
+        wants_serial = has_short_runs and threads > 1 and not (settings.threads or settings.max_concurrency)
+        needs = {"needs_guards": on_cuda, "needs_skeleton": settings.merges, "wants_serial": wants_serial}
+        opening = partial(open_model, self._path, provider, threads, **needs)
         opened = self._attempt(opening, InvalidArgumentError, "it does not open")
         self._session = opened.session
+        self._serial_session = opened.serial_session
         self._guards = opened.guards
         self._run_cost = RunCost.of(opened.weight_bytes, on_cuda)
         if on_cuda:
@@ -212,6 +212,10 @@ class OnnxModel(RunnableModel):
         default_concurrency = cores if merging_rules is None else max(cores // threads, 1)
         concurrency = settings.max_concurrency or default_concurrency
         queue = ModelQueue(concurrency, threads, merging_rules, settings.max_delay_ms / 1000)
+        if merging_rules is None:
+            self._serial_session = None
+        elif self._serial_session is not None:
+            queue.allow_serial_runs()
         needs_queue = merging_rules is not None or settings.max_concurrency or self._device
         if not (needs_queue or is_ort_file(self._path)) and has_fixed_work(self._nodes()):
             queue.quick_runs = QuickRuns()
@@ -282,10 +286,12 @@ class OnnxModel(RunnableModel):
         if not split.parts:
             return None
         results = []
-        for part in split.parts:
-            own = await context.run(partial(split.inputs_of, part), split.cutting_cost(part))
-            job = ModelJob(self, own, wanted, 0, transaction, context, keep_on_device, may_wait=False)
-            results.append(await context.run_job(self.queue, job))
+        for wave in split.waves(self.queue.wave_positions):
+            jobs = []
+            for part in wave:
+                own = await context.run(partial(split.inputs_of, part), split.cutting_cost(part))
+                jobs.append(ModelJob(self, own, wanted, 0, transaction, context, keep_on_device, may_wait=False))
+            results += await context.run_jobs(self.queue, jobs)
         try:
             return await context.run(partial(split.join, results), split.joining_cost(results))
         except NotBatchedError:
@@ -298,7 +304,12 @@ class OnnxModel(RunnableModel):
         return all(each.dtype != BYTES for each in tensors)  # Text cannot be bound to a device.
 
     def run(
-        self, inputs: Mapping[str, Array], wanted: Sequence[str], transaction: Transaction | None, options: Any
+        self,
+        inputs: Mapping[str, Array],
+        wanted: Sequence[str],
+        transaction: Transaction | None,
+        options: Any,
+        is_serial: bool = False,
     ) -> dict[str, Array]:
         if self._device:  # A value from the other GPU back end goes by way of the host.
             inputs = {name: x if device_of(x) is self._device else on_host(x) for name, x in inputs.items()}
@@ -310,7 +321,8 @@ class OnnxModel(RunnableModel):
             outputs = self._device.run_model(self._session, placed, fetched, options)
         else:
             arrays = {name: on_host(tensor) for name, tensor in inputs.items()}
-            outputs = self._run_on_arrays(arrays, [*wanted, *self._guards.outputs], options)
+            session = self._serial_session if is_serial else self._session
+            outputs = self._run_on_arrays(session, arrays, [*wanted, *self._guards.outputs], options)
         return self._guards.checked(outputs) if self._guards.computed else outputs
 
     async def _expected_bytes(
@@ -337,24 +349,28 @@ class OnnxModel(RunnableModel):
     @cached_property
     def _shape_inference(self) -> Callable[[tuple[tuple[str, Shape], ...]], dict[str, Shape]]:
         with suppress(Exception):  # The file is gone, or is not ONNX.
-            if _identity_of(self._path) == self._identity:
+            if identity_of(self._path) == self._identity:
                 skeleton = onnx_graph.without_weights(onnx_graph.read_graph(self._path))
                 return lru_cache(maxsize=64)(partial(onnx_graph.infer_output_shapes, skeleton))
         return lambda input_shapes: {}
 
-    def _run_on_arrays(self, inputs: Mapping[str, Array], wanted: Sequence[str], options: Any) -> dict[str, Array]:
+    def _run_on_arrays(
+        self, session: Any, inputs: Mapping[str, Array], wanted: Sequence[str], options: Any
+    ) -> dict[str, Array]:
         feeds = {name: _feed(name, tensor) for name, tensor in inputs.items()}
         # The model loaded, so a failure means that it cannot take these inputs.
         results = self._attempt(
-            partial(self._run, list(wanted), feeds, options), InvalidArgumentError, "the model failed on these inputs"
+            partial(self._run, session, list(wanted), feeds, options),
+            InvalidArgumentError,
+            "the model failed on these inputs",
         )
         # An input that passes straight through may come back as a view, and a resident one may change later.
         owned = (out.copy() if any(np.may_share_memory(out, x) for x in inputs.values()) else out for out in results)
         return dict(zip(wanted, map(canonical, owned), strict=True))
 
-    def _run(self, wanted: list[str], feeds: dict[str, Any], options: Any) -> list[Array]:
+    def _run(self, session: Any, wanted: list[str], feeds: dict[str, Any], options: Any) -> list[Array]:
         if not self._gives_bf16:
-            return list(self._session.run(wanted, feeds, options))
+            return list(session.run(wanted, feeds, options))
         wrap = onnxruntime.OrtValue.ortvalue_from_numpy
         values = {name: wrap(feed) if isinstance(feed, np.ndarray) else feed for name, feed in feeds.items()}
-        return [_fetched(value) for value in self._session.run_with_ort_values(wanted, values, options)]
+        return [_fetched(value) for value in session.run_with_ort_values(wanted, values, options)]

@@ -60,10 +60,15 @@ class ModelJob(Job[dict[str, Array]]):
         self.item = None if rules is None else rules.item(inputs, transaction.tensors_read, wanted)
         self.signature = None if model.queue.quick_runs is None else run_signature(inputs, wanted)
         self.run: _Run | None = None
+        self.is_serial = False  # It runs on one thread, beside other runs.
 
     @property
     def rows(self) -> int:
         return self.item.rows if self.item else 1
+
+    @property
+    def positions(self) -> int:
+        return self.rows * max(self.item.length if self.item else 0, 1)
 
     def abandon(self) -> None:
         if self.run is not None and all(context.is_cancelled for context in self.run.callers):
@@ -96,15 +101,45 @@ class ModelQueue(Queue[ModelJob]):
         self._delay: asyncio.TimerHandle | None = None
         self._idle: asyncio.TimerHandle | None = None
         self._last_finished = 0.0
+        self.wave_positions = 0  # The parts of one request may queue together up to this size.
+        self._allows_serial_runs = False
+        self._is_running_serially = False
+
+    def allow_serial_runs(self) -> None:
+        """Under a backlog, give each core a run of its own, in place of all cores to one run."""
+        assert self.rules is not None
+        self._allows_serial_runs = True
+        self.max_running = self.threads
+        self.wave_positions = 2 * self.threads * self.rules.cost.max_positions
 
     def fits_event_loop(self, job: ModelJob) -> bool:
         return self.quick_runs is not None and job.signature in self.quick_runs
 
+    def _should_run_serially(self, chosen: Sequence[ModelJob]) -> bool:
+        """Return whether more than half of the cores would be busy for as long as this run takes on one."""
+        own = sum(job.positions for job in chosen)
+        others = sum(job.positions for job in islice(self.waiting, _MIN_CANDIDATES) if job not in chosen)
+        return 2 * (self.running + 1 + others // own) > self.threads
+
     def take(self) -> Sequence[ModelJob]:
+        if self._allows_serial_runs and self.running and not self._is_running_serially:
+            return []
+        chosen = self._choose()
+        if chosen and self._allows_serial_runs:
+            is_serial = self._should_run_serially(chosen)
+            if self.running and not is_serial:  # The backlog is over, and this run waits for all the cores.
+                return []
+            self._is_running_serially = is_serial
+        for job in chosen:
+            job.is_serial = self._is_running_serially
+            self.waiting.remove(job)
+        return chosen
+
+    def _choose(self) -> Sequence[ModelJob]:
         first = self.waiting[0]
         rules = self.rules
         if rules is None or first.item is None or (len(self.waiting) == 1 and not self._max_delay_seconds):
-            return super().take()
+            return [first]
         candidates = islice(self.waiting, max(2 * rules.max_rows, _MIN_CANDIDATES))
         alike = [job for job in candidates if job.item and job.item.key == first.item.key]
         delay = first.queued_at + self._max_delay_seconds - time.monotonic()
@@ -113,10 +148,7 @@ class ModelQueue(Queue[ModelJob]):
         if delay > 0 and first.may_wait and sum(job.rows for job in alike) < rules.max_rows:
             self._delay = asyncio.get_running_loop().call_later(delay, first.context.scheduler.dispatch)
             return []
-        chosen = [alike[at] for at in rules.choose(_items(alike))]
-        for job in chosen:
-            self.waiting.remove(job)
-        return chosen
+        return [alike[at] for at in rules.choose(_items(alike))]
 
     def run(self, jobs: Sequence[ModelJob]) -> None:
         admitted = []
@@ -167,7 +199,7 @@ class ModelQueue(Queue[ModelJob]):
         first.abandon()  # They may all have left already.
         started = time.monotonic()
         processor_started = time.thread_time()  # Unlike the clock, this leaves out the wait for the GIL.
-        outputs = first.model.run(inputs, wanted, first.transaction, run.options)
+        outputs = first.model.run(inputs, wanted, first.transaction, run.options, first.is_serial)
         if self.quick_runs is not None and first.signature is not None:
             self.quick_runs.note(first.signature, time.thread_time() - processor_started)
         self._executions.append((sum(job.rows for job in jobs), time.monotonic() - started))

@@ -14,7 +14,7 @@ class _Device(NamedTuple):
     max_positions: int
 
 
-_CPU = _Device(reading_positions=10, starting_bytes=1.5e8, max_overhead=64, max_positions=2048)
+_CPU = _Device(reading_positions=10, starting_bytes=1.5e8, max_overhead=64, max_positions=1024)
 # These follow from a GPU's data sheet and the time to launch a kernel. They have not been measured.
 _GPU = _Device(reading_positions=150, starting_bytes=1e11, max_overhead=4096, max_positions=32768)
 

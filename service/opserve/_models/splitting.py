@@ -40,7 +40,8 @@ class Split:
         self._length = max((each.shape[1] for each in self._padded.values()), default=0)
         self.parts: list[Part] = []
         if self._may_cut_padding(wanted) and not self._is_plainly_unpadded():
-            parts = list(self._parts_by_length(self._real_lengths()))
+            # The longest go first, so that the short ones can fill the cores up to the end.
+            parts = list(self._parts_by_length(self._real_lengths()))[::-1]
             positions = sum(part.row_count * (part.length or 0) for part in parts)
             if self._rows * self._length - positions > rules.cost.overhead:
                 self.parts = parts
@@ -96,14 +97,28 @@ class Split:
                 yield Part(rows, len(rows), int(lengths[rows[-1]]))
             first = stop
 
+    def waves(self, max_positions: int) -> Iterator[list[Part]]:
+        """Yield the parts in order, in groups that are queued together. Each has at least one."""
+        wave: list[Part] = []
+        positions = 0
+        for part in self.parts:
+            own = part.row_count * (part.length or self._length or 1)
+            if wave and positions + own > max_positions:
+                yield wave
+                wave = []
+                positions = 0
+            wave.append(part)
+            positions += own
+        yield wave
+
     def cutting_cost(self, part: Part) -> Cost:
         tensors = self._stacked.values()
         nbytes = sum(tensor.nbytes for tensor in tensors) // self._rows * part.row_count
         return Cost(2 * nbytes, may_wait=any(map(device_of, tensors)))
 
     def joining_cost(self, results: Sequence[Mapping[str, Array]]) -> Cost:
-        longest = results[-1].values()
-        nbytes = sum(tensor.nbytes for tensor in longest) // self.parts[-1].row_count * self._rows
+        longest = results[0].values()
+        nbytes = sum(tensor.nbytes for tensor in longest) // self.parts[0].row_count * self._rows
         return Cost(2 * nbytes, may_wait=any(map(device_of, longest)))
 
     def inputs_of(self, part: Part) -> dict[str, Array]:

@@ -1,8 +1,9 @@
 """What a piece of work carries with it: where it may run, its deadline, its rights and its memory account."""
 
 import asyncio
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent import futures
 from functools import partial
 from typing import Any, TypeVar
@@ -58,24 +59,47 @@ class WorkContext(Caller):
 
     async def run_job(self, queue: Queue[Any], job: Job[T]) -> T:
         """Queue a job, and return its result. Once it has started, this waits for it: it may be using locked data."""
-        scheduler = self.scheduler
         self.check_active()
         if self.may_use_loop and queue.fits_event_loop(job):
             job.start()
             queue.run([job])
             queue.note_finished([job])
             return job.take_outcome()
+        self._submit(queue, job)
+        return await self._outcome(queue, job)
+
+    async def run_jobs(self, queue: Queue[Any], jobs: Sequence[Job[T]]) -> list[T]:
+        """Queue jobs together, so that they may run side by side. If one fails, those still waiting are dropped."""
+        self.check_active()
+        self._submit(queue, *jobs)
+        try:
+            return [await self._outcome(queue, job) for job in jobs]
+        except Exception:
+            started = [job for job in jobs if job.started.done() and not job.started.cancelled()]
+            for job in jobs:
+                job.started.cancel()
+                self.scheduler.withdraw(queue, job)
+            for job in started:
+                job.abandon()
+            for job in started:
+                await job.finished
+            raise
+
+    def _submit(self, queue: Queue[Any], *jobs: Job[Any]) -> None:
+        scheduler = self.scheduler
         if not (self._was_admitted or self.is_committed) and (queue.waiting or not scheduler.has_room(queue)):
             scheduler.check_room()
         self._was_admitted = True
+        scheduler.submit(queue, *jobs)
+
+    async def _outcome(self, queue: Queue[Any], job: Job[T]) -> T:
         phase = self.record.enter(QUEUED)
-        scheduler.submit(queue, job)
         try:
             await self.wait(job.started)
         finally:
             self.record.enter(phase)
             if job.started.cancelled():
-                scheduler.withdraw(queue, job)
+                self.scheduler.withdraw(queue, job)
         self._on_cancel = job.abandon
         if self.is_cancelled:
             job.abandon()
@@ -148,6 +172,7 @@ class RequestContext(WorkContext):
         self.account = account
         self.may_write = may_write
         self._may_store = may_store
+        self._charging = threading.Lock()  # The parts of a request may run side by side.
 
     def check_may_manage(self) -> None:
         if not self.may_write:
@@ -164,4 +189,5 @@ class RequestContext(WorkContext):
 
     def charge(self, nbytes: int) -> None:
         if not self.is_committed:  # A refusal after the commit would hide a write that has been made.
-            self.account.charge(nbytes)
+            with self._charging:
+                self.account.charge(nbytes)

@@ -81,9 +81,9 @@ class Scheduler:
         added_cores = queue.load(queue.running + 1) - queue.load(queue.running)
         return not queue.threads or self._busy_cores + added_cores <= self.cores
 
-    def submit(self, queue: Queue[Any], job: Job[Any]) -> None:
-        queue.waiting.append(job)
-        self.queued += 1
+    def submit(self, queue: Queue[Any], *jobs: Job[Any]) -> None:
+        queue.waiting.extend(jobs)
+        self.queued += len(jobs)
         self._rotation[queue] = None
         self.dispatch()
 

@@ -54,8 +54,12 @@ class Source(NamedTuple):
     def modules(self) -> list[Module]:
         if "modules.json" not in self.names:
             return []
+        try:
+            entries = json.loads(self.file("modules.json").read_bytes())
+        except ValueError as error:
+            raise CannotImportError(f"modules.json is not valid JSON: {error}") from None
         modules = []
-        for entry in json.loads(self.file("modules.json").read_bytes()):
+        for entry in entries:
             is_built_in = entry["type"].startswith("sentence_transformers.")
             kind = entry["type"].rpartition(".")[2] if is_built_in else entry["type"]
             modules.append(Module(kind, entry.get("path", "")))
