@@ -82,8 +82,8 @@ def test_a_signature_that_has_run_needs_no_other_loop(op, dtype, monkeypatch):
         real(loop, *arguments, **options)
 
     assert NATIVE.kernels
-    for module in list(sys.modules.values()):
-        if module.__name__.startswith("opserve_kernels._native.") and hasattr(module, "parallel_for"):
+    for name, module in list(sys.modules.items()):
+        if name.startswith("opserve_kernels._native.") and hasattr(module, "parallel_for"):
             monkeypatch.setattr(module, "parallel_for", parallel_for)
     loops_by_signature = {}
     for case in cases(op, dtype, (8, 8, 300, 300, 5000)):
