@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 PYTEST := $(BIN)/pytest --numprocesses auto --dist worksteal
 
-.PHONY: run test test-all test-cluster test-image test-export test-real-models test-cuda fuzz soak lint generate bench bench-kernels bench-requests bench-small-requests bench-store bench-pipelines bench-load bench-embeddings bench-search bench-cluster bench-cuda demo
+.PHONY: run test test-all test-cluster test-image test-export test-real-models test-cuda fuzz soak lint generate bench bench-kernels bench-requests bench-small-requests bench-python-models bench-store bench-pipelines bench-load bench-embeddings bench-search bench-cluster bench-cuda demo
 
 run: $(VENV)/.server
 	$(BIN)/opserve serve $(ARGS)
@@ -62,8 +62,8 @@ bench: bench-kernels bench-requests bench-small-requests
 bench-kernels bench-requests bench-load bench-embeddings bench-search: bench-%: $(BENCH_VENV)/.peers
 	$(BENCH_VENV)/bin/python -m benchmarks.$* $(ARGS)
 
-bench-small-requests: $(VENV)/.dev
-	$(BIN)/python -m benchmarks.small_requests
+bench-small-requests bench-python-models: bench-%: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.$(subst -,_,$*)
 
 bench-store bench-pipelines: bench-%: $(VENV)/.server
 	$(BIN)/python -m benchmarks.$*

@@ -66,6 +66,8 @@ class Backend:
 
     def refusal(self, op: Op, dtypes: Iterable[DType]) -> str | None:
         """Return why it cannot run an op on tensors of these datatypes, or None if it has a kernel for that."""
+        if op.function is not None and self is NATIVE:
+            return None
         if op.name not in self.kernels:
             return f"{self.name} has no kernel for {op.name}; use the native back end"
         for dtype in dtypes:

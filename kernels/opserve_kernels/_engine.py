@@ -110,7 +110,9 @@ def _infer_shapes(
 
 
 @lru_cache(maxsize=4096, typed=True)
-def _plan_for(variant: OpVariant, tensors: tuple[tuple[str, DType, Shape], ...], zeros: str, **parameters: Any) -> Plan:
+def _plan_for(
+    variant: OpVariant, tensors: tuple[tuple[str, DType, Shape], ...], zeros: str, /, **parameters: Any
+) -> Plan:
     """Plan a call from its datatypes, shapes and parameters. `zeros` only tells -0.0 from 0.0, which compare equal."""
     specs = {name: TensorSpec(dtype, shape) for name, dtype, shape in tensors}
     plan = _infer_shapes(variant, specs, parameters, {})
@@ -208,7 +210,8 @@ def run(
         raise UnsupportedError(refusal)
     needs_kernel = plan.constant is None and 0 not in plan.out.shape
     if UNKNOWN in plan.out.shape:
-        outputs = backend.kernels[op.name](**_operands(bound, None), **plan.settings)
+        kernel = op.function or backend.kernels[op.name]
+        outputs = kernel(**_operands(bound, None), **plan.settings)
     elif needs_kernel and (device := backend.device):
         outputs = _run_on_device(bound, backend, device)
     else:

@@ -17,6 +17,7 @@ from tools.generate import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(sh|python|json)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+FILE = re.compile(r"# (\S+\.py)\n")  # A block that starts with a file's name is saved before the server starts.
 
 
 def run_block(command, code, folder, **variables):
@@ -32,6 +33,10 @@ def prepare(folder, text):
     """Write the files that a page takes for granted. Tiny models stand in for the public ones."""
     models.scale(folder / "models" / "double.onnx", 2)
     (folder / "photo.jpg").write_bytes(hub_folders.image_file(Image.new("RGB", (40, 30), "green"), "JPEG"))
+    for _, code in BLOCK.findall(text):
+        if named := FILE.match(code):
+            (folder / named[1]).parent.mkdir(parents=True, exist_ok=True)
+            (folder / named[1]).write_text(code)
     for source in (
         hub_folders.image_classifier(folder / "hub/resnet"),
         hub_folders.text_classifier(folder / "hub/reranker", ["relevance"]),
@@ -45,7 +50,8 @@ def prepare(folder, text):
 @pytest.mark.thorough
 def test_examples_run(page, tmp_path):
     prepare(tmp_path, page.read_text())
-    with Server("--models", tmp_path / "models") as server:
+    plug_ins = [f"--ops={file}" for file in tmp_path.glob("*_ops.py")]
+    with Server("--models", tmp_path / "models", "--allow-code", *plug_ins) as server:
         earlier_python = ""
         for language, code in BLOCK.findall(page.read_text().replace(":8000", f":{server.port}")):
             if language == "python":  # A block may use the names of those before it.

@@ -47,3 +47,8 @@ def test_train_table():
     before, after = map(float, re.search(r"Loss: (\S+) -> (\S+)", output).groups())
     assert after < before / 10
     assert "the same after a restart" in output
+
+
+@pytest.mark.thorough
+def test_read_page():
+    assert "The night train leaves from platform four." in output_of("read_page").splitlines()

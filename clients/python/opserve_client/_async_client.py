@@ -7,7 +7,7 @@ from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self, TypeVar
 
-from opserve_client import _calls, _table_calls, _text_calls
+from opserve_client import _calls, _own_calls, _table_calls, _text_calls
 from opserve_client._client import DEFAULT_RETRIES, DEFAULT_TIMEOUT, DEFAULT_URL
 from opserve_client._errors import DeadlineError, OpserveError
 from opserve_client._handles import AsyncHandle, LazyMethods
@@ -145,6 +145,18 @@ class AsyncClient(
             metadata = await self.model_metadata(model, version=version, timeout=timeout)
             outputs = [output["name"] for output in metadata["outputs"]]
         return await self._run(_calls.infer(self, model, inputs, outputs, version), timeout, started=started)
+
+    async def call(self, op: str, /, *, timeout: float | None = None, **arguments: Any) -> Any:
+        """See `Client.call`."""
+        if op in vars(OpMethods) and not op.startswith("_"):
+            return await getattr(self, op)(**arguments, timeout=timeout)
+        return await self._run(_own_calls.call(self, op, arguments), timeout)
+
+    async def predict(
+        self, model: str, rows: Any, *, version: int | str | None = None, timeout: float | None = None
+    ) -> list[Any]:
+        """See `Client.predict`."""
+        return await self._run(_own_calls.predict(model, rows, version), timeout)
 
     async def embed(
         self,

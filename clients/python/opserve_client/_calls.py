@@ -261,8 +261,8 @@ def run_op(
     return Call(request, read, arguments.values())
 
 
-def model_path(model: str, version: int | str | None) -> str:
-    path = f"/v2/models/{quote(model, safe='')}"
+def model_path(model: str, version: int | str | None, prefix: str = "/v2") -> str:
+    path = f"{prefix}/models/{quote(model, safe='')}"
     return path if version is None else f"{path}/versions/{quote(str(version), safe='')}"
 
 

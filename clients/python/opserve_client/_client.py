@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
-from opserve_client import _calls, _table_calls, _text_calls
+from opserve_client import _calls, _own_calls, _table_calls, _text_calls
 from opserve_client._errors import OpserveError
 from opserve_client._handles import Handle, LazyMethods
 from opserve_client._op_methods import OpMethods
@@ -115,6 +115,18 @@ class Client(OpMethods[Array, dict[str, Array]], LazyMethods[Handle]):
             metadata = self.model_metadata(model, version=version, timeout=timeout)
             outputs = [output["name"] for output in metadata["outputs"]]
         return self._run(_calls.infer(self, model, inputs, outputs, version), timeout, started=started)
+
+    def call(self, op: str, /, *, timeout: float | None = None, **arguments: Any) -> Any:
+        """Run any op by its name, a plug-in too. It returns an array, or a dict if the op has several outputs."""
+        if op in vars(OpMethods) and not op.startswith("_"):
+            return getattr(self, op)(**arguments, timeout=timeout)
+        return self._run(_own_calls.call(self, op, arguments), timeout)
+
+    def predict(
+        self, model: str, rows: Any, *, version: int | str | None = None, timeout: float | None = None
+    ) -> list[Any]:
+        """Return a prediction for each row of a data frame, or of a list of dicts or of bare rows."""
+        return self._run(_own_calls.predict(model, rows, version), timeout)
 
     def embed(
         self,

@@ -12,6 +12,7 @@ from opserve_client._handle_methods import OUTPUTS, HandleMethods
 from opserve_client._indexing import indexed, row_update
 from opserve_client._operands import model_arguments, op_arguments, resolve_aliases
 from opserve_client._options import Options
+from opserve_client._own_calls import op_node
 from opserve_client._owners import first_owner
 from opserve_client._reference import Node, Placeholder, Reference, model_node
 from opserve_client._values import TensorLike, as_datatype, as_tensor
@@ -222,6 +223,10 @@ class LazyMethods(Generic[H]):
     def placeholder(self, name: str, datatype: Any, shape: Sequence[int]) -> H:
         """Declare an input of a pipeline that will be saved. A size of -1 matches any size."""
         return self._handle_type(self, Placeholder(name, as_datatype(datatype), tuple(map(int, shape))))
+
+    def lazy_call(self, op: str, /, *, output: str = "out", **arguments: Any) -> H:
+        """Build a call of any op, a plug-in too, as a step of an expression. `output` chooses among several."""
+        return self._handle_type(self, op_node(self, op, arguments), output)
 
     def lazy_infer(
         self, model: str, inputs: Mapping[str, TensorLike], *, version: int | str | None = None

@@ -9,7 +9,7 @@ from opserve_kernels._backends import BACKENDS, NATIVE, ORT_CPU, ORT_CUDA, Backe
 from opserve_kernels._call import call
 from opserve_kernels._caller import Caller, this_thread
 from opserve_kernels._catalogue import FAMILIES, OPS, VARIANTS, find_op
-from opserve_kernels._catalogue.declaration import UNKNOWN, Op, OpVariant, TensorOrSpec, TensorSpec
+from opserve_kernels._catalogue.declaration import UNKNOWN, Op, OpVariant, Plan, Tensor, TensorOrSpec, TensorSpec
 from opserve_kernels._catalogue.numbers import list_as_tensor
 from opserve_kernels._catalogue.parameters import (
     BOOLEAN,

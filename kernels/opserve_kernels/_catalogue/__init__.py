@@ -1,5 +1,7 @@
 """The op catalogue, which declares every op, by family. The kernels are in the back ends."""
 
+from collections.abc import Mapping
+
 from opserve_kernels._catalogue import (
     arithmetic,
     comparisons,
@@ -48,8 +50,8 @@ class UnknownOpError(InvalidArgumentError):
     code = "not_found"
 
 
-def find_op(name: str) -> OpVariant:
+def find_op(name: str, variants: Mapping[str, OpVariant] = VARIANTS) -> OpVariant:
     try:
-        return VARIANTS[name]
+        return variants[name]
     except KeyError:
-        raise UnknownOpError(f"there is no op {show(name)}{suggest(name, VARIANTS)}") from None
+        raise UnknownOpError(f"there is no op {show(name)}{suggest(name, variants)}") from None

@@ -148,6 +148,8 @@ class Op:
     row_update: RowUpdate | None = None
     # These argument names mean something else in another library, so each is refused with its advice.
     false_friends: Mapping[str, str] = field(default_factory=dict)
+    # A plug-in has this in place of kernels, and runs on `native`. Only its run tells its outputs' types and shapes.
+    function: Callable[..., list[Array]] | None = field(default=None, kw_only=True)
 
     @property
     def datatypes(self) -> frozenset[DType]:
@@ -190,7 +192,9 @@ class Op:
     def spellings(self) -> dict[str, str]:
         """Map each alternative name of an argument to its declared name."""
         others = {other: name for name in self.argument_names for other in _SPELLINGS.get(name, ())}
-        return {other: name for other, name in others.items() if other not in self.false_friends}
+        return {
+            other: name for other, name in others.items() if other not in (*self.false_friends, *self.argument_names)
+        }
 
 
 class OpVariant(NamedTuple):

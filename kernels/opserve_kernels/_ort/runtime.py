@@ -1,7 +1,7 @@
 """The one place that imports ONNX Runtime, so that its telemetry is always off."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from opserve_kernels._errors import OpError, TooLargeError, ran_out_of_memory
@@ -44,6 +44,7 @@ def open_session(
     *,
     generated: bool = False,
     weight_files: Mapping[str, bytes] | None = None,
+    op_libraries: Iterable[str] = (),
 ) -> Any:
     """Open a session for a model's bytes or path. A `generated` graph runs as written, and keeps no memory.
 
@@ -57,6 +58,8 @@ def open_session(
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     for name, value in provider.session_settings.items():
         options.add_session_config_entry(name, value)
+    for library in op_libraries:
+        options.register_custom_ops_library(library)
     if weight_files:
         contents = list(weight_files.values())
         options.add_external_initializers_from_files_in_memory(list(weight_files), contents, list(map(len, contents)))

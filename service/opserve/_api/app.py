@@ -3,6 +3,7 @@
 import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -12,6 +13,7 @@ from fastapi.openapi.utils import get_openapi
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from opserve._api.listening import grpc_host
+from opserve._api.nested import open_client
 from opserve._api.openapi import catalogue_routes
 from opserve._api.route import refuse_unmatched
 from opserve._api.routes import ROUTES
@@ -19,6 +21,7 @@ from opserve._runtime.settings import Settings
 from opserve._server.access import Authorize
 from opserve._server.flags import app_settings
 from opserve._server.plane import DataPlane
+from opserve._tensors.plug_ins import catalogue_with
 from opserve_client._wire.messages import HEADER_LENGTH
 
 _REPLY_PARAMETERS = ("backend", "datatype", "shape", "version", "versions")
@@ -67,7 +70,8 @@ class App(FastAPI):
 
     def openapi(self) -> dict[str, Any]:
         if self.openapi_schema is None:
-            routes = [*self.routes, *catalogue_routes()]
+            ops = self.plane.endpoints.ops if self.plane else catalogue_with(self.settings.ops)
+            routes = [*self.routes, *catalogue_routes(ops)]
             self.openapi_schema = get_openapi(
                 title=self.title, version=self.version, routes=routes, separate_input_output_schemas=False
             )
@@ -79,6 +83,7 @@ class App(FastAPI):
         if self.plane is not None:
             raise RuntimeError("this opserve app is running already")
         plane = self.plane = self._new_plane(self.settings)
+        plane.open_client = partial(open_client, self)
         try:
             yield plane
         finally:

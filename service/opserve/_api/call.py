@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 CONNECTION = "opserve.connection"  # This ASGI extension is what `Connection` adds to uvicorn.
 GRANT = "opserve.grant"  # The scope has this if another worker has forwarded the request.
+NESTING = "opserve.nesting"  # For a request from a Python model's `client`, this has the model and its deadline.
 _JOINED_BYTES = 1 << 16  # Copying this much costs less than a further system call.
 _TLS_PIECE = 1 << 18  # TLS copies whatever it is given.
 _LONG_PART = 1 << 19
@@ -115,6 +116,8 @@ class HttpCall:
     async def answer(self, context: RequestContext) -> None:
         self.context = context
         self._is_admitted = True
+        if NESTING in self.scope:
+            context.calling_model, context.deadline = self.scope[NESTING]
         if self.is_lost:
             context.cancel()
         if self.record.kind != "probe":

@@ -1,6 +1,6 @@
 """What the routes tell FastAPI about their bodies, and the further routes that stand for each op and each verb."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from opserve._api.bodies.encode import JSON, NPY
 from opserve._api.route import Call, new_router
 from opserve._api.schemas import InferenceReply, InferenceRequest
 from opserve._tables.verbs import COLUMN_PREFIX, VERBS, Verb
-from opserve_kernels._api import BACKENDS, NAMES, VARIANTS, Op, OpVariant, names_of
+from opserve_kernels._api import BACKENDS, NAMES, Op, OpVariant, names_of
 
 _STRING = {"type": "string"}
 _FILE = {"type": "string", "format": "binary"}
@@ -79,6 +79,8 @@ def _op_options(op: Op) -> dict[str, Any]:
 
 def _operation_id(variant: OpVariant) -> str:
     """Generators drop a trailing underscore, so an op that overwrites its tensor would take the plain one's name."""
+    if variant.op.function is not None:  # It could otherwise take the id of another route.
+        return f"plugin_{variant.name}"
     return f"{variant.name}in_place" if variant.mutates else variant.name
 
 
@@ -97,10 +99,10 @@ def _verb_signature(call: Call, name: str) -> None:
     pass
 
 
-def catalogue_routes() -> Iterator[BaseRoute]:
+def catalogue_routes(variants: Mapping[str, OpVariant]) -> Iterator[BaseRoute]:
     """Yield a route for each op and verb. They are only for the document, since one route serves each kind."""
     ops = new_router("ops")
-    for name, variant in VARIANTS.items():
+    for name, variant in variants.items():
         register = ops.post(
             f"/v2/ops/{name}", name=_operation_id(variant), summary=variant.doc, **_op_options(variant.op)
         )

@@ -43,10 +43,10 @@ class Traits(NamedTuple):
     reads_query: bool = False  # Any other route refuses a query.
     needs_key: bool = True
     on_owner: bool = False  # With several workers, only the one that owns the tensors and tables answers it.
-    is_known: bool = True
+    has_own_errors: bool = False  # Even under /v1, its errors have opserve's form, and not OpenAI's.
 
     def has_openai_errors(self, path: str) -> bool:
-        return self.is_known and path.startswith("/v1/")
+        return not self.has_own_errors and path.startswith("/v1/")
 
 
 def traits(kind: str = "other", name: str = "", **options: bool) -> Callable[[F], F]:
@@ -106,7 +106,7 @@ async def _no_route(call: HttpCall) -> None:
 async def refuse_unmatched(scope: Scope, receive: Receive, send: Send) -> None:
     """Answer what no route takes. It passes the data plane too, so that its key is checked and it is counted."""
     if scope["type"] == "http":
-        await _serve(_no_route, Traits(reads_query=True, is_known=False), scope, receive, send)
+        await _serve(_no_route, Traits(reads_query=True, has_own_errors=True), scope, receive, send)
     else:
         await send({"type": "websocket.close"})
 
@@ -124,14 +124,14 @@ def _has_version(version: str) -> None:
     """Document the path's parameter, which an endpoint reads as `call.version`."""
 
 
-def model_routes(router: APIRouter, method: str, ending: str, **options: Any) -> Callable[[F], F]:
+def model_routes(router: APIRouter, method: str, ending: str, prefix: str = "/v2", **options: Any) -> Callable[[F], F]:
     """Register an endpoint for a model, and for one version of a model."""
 
     def register(endpoint: F) -> F:
         dependencies = options.pop("dependencies", [])
         for path, suffix, extra in (("", "", []), ("/versions/{version}", "_of_version", [Depends(_has_version)])):
             router.add_api_route(
-                f"/v2/models/{{name}}{path}{ending}",
+                f"{prefix}/models/{{name}}{path}{ending}",
                 endpoint,
                 methods=[method],
                 name=endpoint.__name__ + suffix,

@@ -238,6 +238,11 @@ class Ranking(Schema):
     usage: dict[str, int]
 
 
+class Predictions(Schema):
+    predictions: list[Any] = []
+    outputs: Any = None
+
+
 class TextModel(Schema):
     id: str
     object: str

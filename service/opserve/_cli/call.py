@@ -8,7 +8,10 @@ from typing import Any
 import click
 import numpy as np
 
+from opserve._cli.ops import ops_option
+from opserve._runtime.errors import StartupError
 from opserve._storage.formats.npy import read_npy, write_npy, write_npz
+from opserve._tensors.plug_ins import catalogue_with
 from opserve_client import Client, OpserveError, is_tensor
 from opserve_client._client import DEFAULT_URL
 from opserve_client._wire.tensors import NAMES, WireError
@@ -74,13 +77,16 @@ def described(handle: Any) -> str:
 )
 @url_option
 @key_option
-def call(op: str, arguments: tuple[str, ...], output: Path | None, url: str, api_key: str | None) -> None:
+@ops_option
+def call(
+    op: str, arguments: tuple[str, ...], output: Path | None, url: str, api_key: str | None, modules: tuple[str, ...]
+) -> None:
     """Run an op on a server: opserve call sum x=a.npy dims=1
 
     A tensor is a .npy file, an image file, a JSON list, a number, or @name for a resident one.
     """
     try:
-        declared = find_op(op).op
+        declared = find_op(op, catalogue_with(modules)).op
         parameters = with_declared_names(declared, _named(arguments))
         names = [name for name in declared.tensor_names if name in parameters and not parameters[name].startswith("@")]
         tensors = {name: _tensor(parameters.pop(name)) for name in names}
@@ -89,6 +95,9 @@ def call(op: str, arguments: tuple[str, ...], output: Path | None, url: str, api
             for name in declared.tensor_names:
                 if name in parameters:
                     tensors[name] = client.tensor(parameters.pop(name))
-            _show(client._op(op, tensors, parameters, options), output)
-    except (OpError, OpserveError, WireError, OSError) as error:
+            if declared.function is None:
+                _show(client._op(op, tensors, parameters, options), output)
+            else:
+                _show(client.call(op, **(options | tensors | parameters)), output)
+    except (StartupError, OpError, OpserveError, WireError, OSError) as error:
         raise click.ClickException(str(error)) from None

@@ -1,16 +1,24 @@
 """`opserve ops`."""
 
 import json
+from collections.abc import Iterable
 
 import click
 
+from opserve._runtime.errors import StartupError
+from opserve._server.flags import OPS_MEANING
+from opserve._tensors.plug_ins import catalogue_with
 from opserve_kernels._api import EVERY, FAMILIES, VARIANTS, OpError, OpVariant, find_op, names_of
 
+ops_option = click.option("--ops", "modules", multiple=True, envvar="OPSERVE_OPS", metavar="MODULE", help=OPS_MEANING)
 
-def _list(page: click.HelpFormatter) -> None:
-    for family, members in FAMILIES.items():
-        with page.section(family):
-            page.write_dl([(op.name, op.doc) for op in members])
+
+def _list(page: click.HelpFormatter, variants: Iterable[OpVariant]) -> None:
+    plug_ins = [variant.op for variant in variants if variant.op.function is not None]
+    for family, members in {**FAMILIES, "Plug-ins": plug_ins}.items():
+        if members:
+            with page.section(family):
+                page.write_dl([(op.name, op.doc) for op in members])
     page.write_paragraph()
     page.write_text("`opserve ops NAME` gives an op's arguments, aliases and in-place forms.")
 
@@ -38,6 +46,8 @@ def _explain(page: click.HelpFormatter, variant: OpVariant) -> None:
             page.write_dl(
                 [(each.name, f"{each.doc} [{each.kind.name}; {each.default_text}]") for each in op.parameters]
             )
+    if not op.example:
+        return
     with page.section("Example"):
         words = " ".join(f"{name}={_as_typed(value)!r}" for name, value in op.example.items())
         page.write(f"  opserve call {variant.name} {words}\n")
@@ -45,14 +55,16 @@ def _explain(page: click.HelpFormatter, variant: OpVariant) -> None:
 
 @click.command()
 @click.argument("name", required=False)
-def ops(name: str | None) -> None:
+@ops_option
+def ops(name: str | None, modules: tuple[str, ...]) -> None:
     """List the ops, or explain one."""
     page = click.HelpFormatter(max_width=120)
     try:
+        variants = catalogue_with(modules)
         if name is None:
-            _list(page)
+            _list(page, variants.values())
         else:
-            _explain(page, find_op(name))
-    except OpError as error:
+            _explain(page, find_op(name, variants))
+    except (OpError, StartupError) as error:
         raise click.ClickException(str(error)) from None
     click.echo(page.getvalue().rstrip())

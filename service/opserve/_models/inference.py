@@ -86,6 +86,16 @@ def _check(model: RunnableModel, request: Request, context: RequestContext) -> t
     return references, wanted
 
 
+def check_needs_no_lock(store: Store, names: Iterable[str]) -> None:
+    """Refuse to lock a writable tensor for a model that takes `client`, whose own calls could then wait for ever."""
+    for name in names:
+        store.find(name)  # One that is missing now could be made before the lock is taken.
+        if name in store.tensors:
+            raise UnsupportedError(
+                f"a model that takes client cannot run beside the writable tensor @{name}; let it read that itself"
+            )
+
+
 async def run_model(
     store: Store, name: str, version: int, model: RunnableModel, request: Request, context: RequestContext
 ) -> Reply:
@@ -93,6 +103,8 @@ async def run_model(
         return request.inputs | {port: transaction.read(each) for port, each in references.items()}
 
     references, wanted = await context.run(partial(_check, model, request, context), argument_cost(request, model))
+    if model.takes_client:
+        check_needs_no_lock(store, references.values())
     async with store.transaction(context, references.values()) as transaction:
         inputs = await context.run(read) if references else request.inputs
         results = await model.infer(inputs, wanted, store.available_bytes(context.account), transaction, context)

@@ -32,6 +32,18 @@ def names_of_unknown_rank(model: onnx.ModelProto) -> set[str]:
     return {value.name for value in values if not value.type.tensor_type.HasField("shape")}
 
 
+def classes_of(model: onnx.ModelProto) -> list[int | str]:
+    """Return a classifier's classes, in the order of its probabilities. There are none if its nodes disagree."""
+    zip_maps = [node for node in model.graph.node if node.op_type == "ZipMap"]
+    found: set[tuple[int | str, ...]] = set()
+    for node in zip_maps or model.graph.node:
+        for attribute in node.attribute:
+            if node.domain == "ai.onnx.ml" and attribute.name.startswith("classlabels_"):
+                found.add((*attribute.ints, *(text.decode(errors="replace") for text in attribute.strings)))
+    found.discard(())
+    return list(found.pop()) if len(found) == 1 else []
+
+
 def replace_zip_maps(model: onnx.ModelProto) -> bool:
     """Make each output that is a ZipMap's list of dicts the matrix that it came from. Return whether there were any."""
     producers = {name: node for node in model.graph.node for name in node.output}

@@ -14,7 +14,7 @@ from opserve._models.batch_axes import BatchAxes, find_batch_axes
 from opserve._models.batching import BatchRules, NotBatchedError
 from opserve._models.configuration import Configuration
 from opserve._models.declared_shapes import DeclaredShapes
-from opserve._models.onnx_file import identity_of, is_ort_file, open_model, why_indices_are_hidden
+from opserve._models.onnx_file import identity_of, is_ort_file, open_model, private_copies, why_indices_are_hidden
 from opserve._models.queue import ModelJob, ModelQueue
 from opserve._models.quick_runs import QuickRuns, has_fixed_work
 from opserve._models.run_cost import RunCost
@@ -122,6 +122,8 @@ class OnnxModel(RunnableModel):
 
     def __init__(self, path: Path, device: Device | None, configuration: Configuration) -> None:
         """With a `device`, the model runs on CUDA, and takes and gives that device's tensors."""
+        if "max_seconds" in configuration.settings.model_fields_set:
+            raise ValueError("max_seconds is a setting of Python models only")
         hidden_indices = why_indices_are_hidden(path) if device else None
         self._device = None if hidden_indices else device
         self.backend = ORT_CPU if self._device is None else ORT_CUDA
@@ -164,15 +166,18 @@ class OnnxModel(RunnableModel):
         has_short_runs = settings.merges and bool(settings.pad) and not on_cuda
         wants_serial = has_short_runs and threads > 1 and not (settings.threads or settings.max_concurrency)
         needs = {"needs_guards": on_cuda, "needs_skeleton": settings.merges, "wants_serial": wants_serial}
-        opening = partial(open_model, self._path, provider, threads, **needs)
-        opened = self._attempt(opening, InvalidArgumentError, "it does not open")
+        with private_copies([self._path.parent / name for name in settings.custom_op_libraries]) as libraries:
+            opening = partial(open_model, self._path, provider, threads, libraries, **needs)
+            opened = self._attempt(opening, InvalidArgumentError, "it does not open")
+        metadata: dict[str, Any] = {"classes": opened.classes} if opened.classes else {}
         self._session = opened.session
         self._serial_session = opened.serial_session
         self._guards = opened.guards
         self._run_cost = RunCost.of(opened.weight_bytes, on_cuda)
         if on_cuda:
             elsewhere, nodes = nodes_elsewhere(self._session, provider)
-            self.placement = {"backend": self.backend.name, "nodes": nodes, "cpu_nodes": len(elsewhere)}
+            metadata |= {"backend": self.backend.name, "nodes": nodes, "cpu_nodes": len(elsewhere)}
+        self.metadata = metadata
         return opened.any_rank, opened.skeleton
 
     def _read_ports(self, any_rank: Container[str]) -> list[str]:

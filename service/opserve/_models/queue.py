@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import islice
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -21,9 +21,6 @@ from opserve._storage.transaction import Transaction
 from opserve_kernels._api import Array, charge_memory, device_of, on_host
 from opserve_kernels._api.ort import onnxruntime, shrink_arena
 
-if TYPE_CHECKING:
-    from opserve._models.onnx_model import OnnxModel
-
 _IDLE_SECONDS = 5  # A model that has had no run for this long gives its memory back.
 _MIN_CANDIDATES = 128
 
@@ -33,12 +30,17 @@ class _Run(NamedTuple):
     callers: Sequence[WorkContext]
 
 
+class QueuedModel(Protocol):
+    @property
+    def queue(self) -> "ModelQueue": ...
+
+
 class ModelJob(Job[dict[str, Array]]):
     """One request's checked inputs. `output_bytes` is the size of its outputs, as far as that is known."""
 
     def __init__(
         self,
-        model: "OnnxModel",
+        model: QueuedModel,
         inputs: Mapping[str, Array],
         wanted: Sequence[str],
         output_bytes: int,
@@ -48,7 +50,7 @@ class ModelJob(Job[dict[str, Array]]):
         may_wait: bool = True,
     ) -> None:
         super().__init__(dict)
-        self.model = model
+        self.model: Any = model
         self.inputs = inputs
         self.wanted = wanted
         self.output_bytes = output_bytes
@@ -69,6 +71,10 @@ class ModelJob(Job[dict[str, Array]]):
     @property
     def positions(self) -> int:
         return self.rows * max(self.item.length if self.item else 0, 1)
+
+    @property
+    def has_succeeded(self) -> bool:
+        return not isinstance(self.outcome, Exception)
 
     def abandon(self) -> None:
         if self.run is not None and all(context.is_cancelled for context in self.run.callers):
@@ -161,11 +167,17 @@ class ModelQueue(Queue[ModelJob]):
                 admitted.append(job)
             except Exception as error:
                 job.outcome = error
-        if len(admitted) < 2 or not self._run_merged(admitted):
-            for job in admitted:
-                job.settle(partial(self._run_alone, job))
+        if len(admitted) > 1:
+            self._run_merged(admitted)
+        elif admitted:
+            admitted[0].settle(partial(self._run_alone, admitted[0]))
 
-    def _run_merged(self, jobs: Sequence[ModelJob]) -> bool:
+    def _after_merged_failure(self, jobs: Sequence[ModelJob], error: Exception) -> None:
+        """Run each alone, so that a caller gets only its own error."""
+        for job in jobs:
+            job.settle(partial(self._run_alone, job))
+
+    def _run_merged(self, jobs: Sequence[ModelJob]) -> None:
         assert self.rules is not None
         items = _items(jobs)
         wanted = list({name: None for job in jobs for name in job.wanted})
@@ -174,11 +186,11 @@ class ModelQueue(Queue[ModelJob]):
             if not any(job.keep_on_device for job in jobs):  # One download then serves them all.
                 outputs = {name: on_host(tensor) for name, tensor in outputs.items()}
             parts = self.rules.split(items, outputs)
-        except Exception:  # Run alone, each caller gets only its own error.
-            return False
+        except Exception as error:
+            self._after_merged_failure(jobs, error)
+            return
         for job, part in zip(jobs, parts, strict=True):
             job.settle(partial(job.accept, part, are_views=True))
-        return True
 
     def _run_alone(self, job: ModelJob) -> dict[str, Array]:
         try:
@@ -192,25 +204,29 @@ class ModelQueue(Queue[ModelJob]):
     def _execute(
         self, jobs: Sequence[ModelJob], inputs: Mapping[str, Array], wanted: Sequence[str]
     ) -> dict[str, Array]:
+        started = time.monotonic()
+        outputs = self._call(jobs, inputs, wanted)
+        self._executions.append((sum(job.rows for job in jobs), time.monotonic() - started))
+        return outputs
+
+    def _call(self, jobs: Sequence[ModelJob], inputs: Mapping[str, Array], wanted: Sequence[str]) -> dict[str, Array]:
         first = jobs[0]
         run = _Run(onnxruntime.RunOptions(), [job.context for job in jobs])
         for job in jobs:
             job.run = run
         first.abandon()  # They may all have left already.
-        started = time.monotonic()
         processor_started = time.thread_time()  # Unlike the clock, this leaves out the wait for the GIL.
-        outputs = first.model.run(inputs, wanted, first.transaction, run.options, first.is_serial)
+        outputs: dict[str, Array] = first.model.run(inputs, wanted, first.transaction, run.options, first.is_serial)
         if self.quick_runs is not None and first.signature is not None:
             self.quick_runs.note(first.signature, time.thread_time() - processor_started)
-        self._executions.append((sum(job.rows for job in jobs), time.monotonic() - started))
         return outputs
 
     def note_finished(self, jobs: Sequence[ModelJob]) -> None:
         now = time.monotonic()
         self._last_finished = now
         for job in jobs:
-            succeeded = not isinstance(job.outcome, Exception)
-            self.statistics.count_request(succeeded, job.rows, job.started_at - job.queued_at, now - job.started_at)
+            waited = job.started_at - job.queued_at
+            self.statistics.count_request(job.has_succeeded, job.rows, waited, now - job.started_at)
         while self._executions:
             self.statistics.count_execution(*self._executions.popleft())
         if self._idle is None:

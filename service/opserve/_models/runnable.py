@@ -1,7 +1,8 @@
-"""What requests and pipelines need of a model that runs by itself: an ONNX file, or a tokenizer."""
+"""What requests and pipelines need of a model that runs by itself: an ONNX file, a tokenizer or a Python function."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from opserve._models.configuration import Configuration
 from opserve._models.declared_shapes import DeclaredShapes
@@ -23,7 +24,13 @@ class RunnableModel(ABC):
     configuration = Configuration()
     labels: Mapping[str, Sequence[bytes]] = {}
     warnings: Sequence[str] = ()
-    placement: Mapping[str, str | int] = {}
+    metadata: Mapping[str, Any] = {}  # The route for its metadata shows these as parameters.
+    takes_client: bool = False  # It calls the server from within its run, so no lock may be held for it.
+
+    @property
+    def fault(self) -> str | None:
+        """Return why it cannot run for now, if it cannot."""
+        return None
 
     @property
     def concurrency(self) -> tuple[int, int] | None:

@@ -9,6 +9,7 @@ from opserve._storage.formats.documents import Document
 from opserve_kernels._api import show
 
 _A_MINUTE_MS = 60_000
+_A_DAY_SECONDS = 86_400
 
 
 def within_folder(name: str) -> str:
@@ -41,10 +42,12 @@ class ModelSettings(Document):
     threads: int | None = Field(default=None, ge=1)
     max_concurrency: int | None = Field(default=None, ge=1, le=1024)
     labels: dict[str, FileName] = Field(default_factory=dict)
+    max_seconds: float = Field(default=60, gt=0, le=_A_DAY_SECONDS)
+    custom_op_libraries: list[FileName] = Field(default_factory=list)
 
-    _numbers = field_validator("max_batch_size", "max_delay_ms", "threads", "max_concurrency", mode="before")(
-        _not_a_boolean
-    )
+    _numbers = field_validator(
+        "max_batch_size", "max_delay_ms", "threads", "max_concurrency", "max_seconds", mode="before"
+    )(_not_a_boolean)
 
     @field_validator("versions", mode="before")
     @classmethod

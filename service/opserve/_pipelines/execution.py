@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opserve._models.inference import fit_inputs, take_options
+from opserve._models.inference import check_needs_no_lock, fit_inputs, take_options
 from opserve._models.signature import tensor_from_raw
 from opserve._pipelines.definition import unchecked_steps
 from opserve._pipelines.linking import Program, in_step
@@ -31,7 +31,7 @@ from opserve._tensors.controls import (
     split_controls,
 )
 from opserve._tensors.writes import versions_read, write_intent, write_result
-from opserve_kernels._api import INT64, Backend, Cost, InvalidArgumentError, OpError, show
+from opserve_kernels._api import INT64, Backend, Cost, InvalidArgumentError, OpError, UnsupportedError, show
 
 
 class PipelineCall(NamedTuple):
@@ -130,6 +130,9 @@ async def run_pipeline(
 
     async def run_program(begun: Run | None, transaction: Transaction) -> Reply:
         run = begun or await begin(transaction)
+        if begun is not None:  # Its first steps may have read files, which later ones still use.
+            transaction.tensors_read |= begun.state.transaction.tensors_read
+            transaction.versions_read |= begun.state.transaction.versions_read
         run.state.backends.transaction = transaction
         # A step that writes is left out here, since it runs below as part of the commit.
         await run.run_steps(len(program.steps) if write is None else len(program.steps) - 1)
@@ -156,11 +159,18 @@ async def run_pipeline(
     tensors = [*program.residents, *references.values()]
     kinds = [type(step) for step in program.steps]
     begun = None
+    unlocked_count = program.client_steps_end
+    if unlocked_count:
+        check_needs_no_lock(store, tensors)
+        if TableStep in kinds[:unlocked_count]:
+            raise UnsupportedError("a table's step cannot come before a model that takes client; let it read the table")
     # Models are slow, so those that come before the first table step run before the table is locked.
     if TableStep in kinds and not tensors and ModelStep in kinds[: kinds.index(TableStep)]:
-        async with store.transaction(context, ()) as unlocked:
+        unlocked_count = kinds.index(TableStep)
+    if unlocked_count:
+        async with store.transaction(context, tensors) as unlocked:
             begun = await begin(unlocked)
-            await begun.run_steps(kinds.index(TableStep))
+            await begun.run_steps(unlocked_count)
     work = partial(run_program, begun)
 
     def is_small_run() -> bool:

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 from opserve._models.runnable import RunnableModel
 from opserve._models.signature import Port, check_inputs
@@ -21,6 +21,7 @@ from opserve._tensors.writes import written_name
 from opserve_kernels._api import (
     InvalidArgumentError,
     OpError,
+    OpVariant,
     TooLargeError,
     backend_named,
     check_given,
@@ -31,7 +32,13 @@ from opserve_kernels._api import (
 )
 
 _MAX_DEPTH = 16
-FindModel: TypeAlias = Callable[[str, str | None], tuple[int, RunnableModel | SavedPipeline]]
+
+
+class Names(NamedTuple):
+    """What a step's `model` and `op` may name."""
+
+    find_model: Callable[[str, str | None], tuple[int, RunnableModel | SavedPipeline]]
+    ops: Mapping[str, OpVariant]
 
 
 @dataclass(slots=True)
@@ -66,6 +73,12 @@ class Program:
     @property
     def has_models(self) -> bool:
         return any(isinstance(step, ModelStep) for step in self.steps)
+
+    @property
+    def client_steps_end(self) -> int:
+        """Return how many steps there are up to the last model that takes `client`. They must hold no lock."""
+        ends = (at + 1 for at, step in enumerate(self.steps) if isinstance(step, ModelStep) and step.model.takes_client)
+        return max(ends, default=0)
 
     def input_ports(self) -> Iterator[tuple[str, Port]]:
         """Yield the name of an input with each port, of a model or of a saved pipeline, that it goes straight to."""
@@ -135,8 +148,8 @@ class _Scope:
 
 
 class _Linker:
-    def __init__(self, find_model: FindModel, input_names: Iterable[str]) -> None:
-        self._find_model = find_model
+    def __init__(self, names: Names, input_names: Iterable[str]) -> None:
+        self._names = names
         self._slots = itertools.count()
         self._step_count = 0
         self.program = Program(self._new_slots(input_names))
@@ -208,7 +221,7 @@ class _Linker:
             return self._table_step(step, *parts, scope, label)
         if step.model is None or step.model.startswith(OP_MODEL_PREFIX):
             return self._op_step(step, scope, label)
-        version, model = self._find_model(step.model, step.version)
+        version, model = self._names.find_model(step.model, step.version)
         operands = {
             name: self._required_reference(show(name), value, scope, label) for name, value in step.args.items()
         }
@@ -227,7 +240,7 @@ class _Linker:
 
     def _op_step(self, step: StepDefinition, scope: _Scope, label: str) -> dict[str, int]:
         op_name = step.op if step.model is None else step.model.removeprefix(OP_MODEL_PREFIX)
-        variant = find_op(op_name or "")
+        variant = find_op(op_name or "", self._names.ops)
         literals = with_declared_names(variant.op, dict(step.args))
         backend = literals.pop("backend", None)
         if_version = expected_version(literals.pop("if_version", None))
@@ -276,11 +289,9 @@ class _Linker:
         return results
 
 
-def link(
-    definition: Definition, input_names: Iterable[str], find_model: FindModel, saved_as: str | None = None
-) -> Program:
+def link(definition: Definition, input_names: Iterable[str], names: Names, saved_as: str | None = None) -> Program:
     """Link a definition for some inputs. For a saved pipeline, `saved_as` is "name/version"."""
-    linker = _Linker(find_model, input_names)
+    linker = _Linker(names, input_names)
     program = linker.program
     program.outputs = linker.link(definition, program.inputs, "", (saved_as,) if saved_as else ())
     if not program.outputs and program.write is None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from opserve._pipelines.definition import Definition, read_definition
 from opserve._pipelines.fusion import fuse
-from opserve._pipelines.linking import FindModel, Program, link
+from opserve._pipelines.linking import Names, Program, link
 from opserve._pipelines.saved import SavedPipeline
 from opserve._pipelines.steps import ModelStep
 from opserve._runtime.messages import choose_outputs
@@ -48,8 +48,8 @@ def _free_names(definition: Definition) -> Sequence[str]:
 class Programs:
     """A cache of programs. A program holds its models, so the repository makes a new cache whenever they change."""
 
-    def __init__(self, find_model: FindModel) -> None:
-        self._find_model = find_model
+    def __init__(self, names: Names) -> None:
+        self._names = names
         self._cached = lru_cache(maxsize=256)(self._link)
 
     def clear(self) -> None:
@@ -83,7 +83,7 @@ class Programs:
         input_names = list(usage.inputs)
         if usage.has_unnamed_input:  # It stands for the first input that the request does not name.
             input_names += [name for name in _free_names(definition) if name not in usage.inputs][:1]
-        program = link(definition, input_names, self._find_model, saved_as)
+        program = link(definition, input_names, self._names, saved_as)
         program.outputs = {name: program.outputs[name] for name in choose_outputs(usage.outputs, [*program.outputs])}
         if usage.fuse:
             fuse(program)

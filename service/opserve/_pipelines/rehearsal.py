@@ -1,6 +1,6 @@
 """Runs a saved pipeline's ops on made-up tensors, so that their loops are compiled before its first request.
 
-No model runs, and nothing stored is read or written. Their results are made up from the shapes that they declare.
+No model or plug-in runs, and nothing stored is read or written. A model's results are made up from its shapes.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -47,7 +47,7 @@ class _Run:
         if not all(slot in self._values for slot in step.operands.values()):
             return
         operands = {name: self._values[slot] for name, slot in step.operands.items()}
-        if isinstance(step, OpStep):
+        if isinstance(step, OpStep) and step.variant.op.function is None:
             with suppress(OpError):  # Made-up values may be refused, as an empty text is for an image.
                 self._values |= {step.results[name]: each for name, each in self._compute(step, operands).items()}
         if self._values.keys().isdisjoint(step.results.values()) and all(map(_is_tensor, operands.values())):

@@ -6,7 +6,7 @@ from contextlib import suppress
 import numpy as np
 
 from opserve._models.signature import Port
-from opserve._pipelines.linking import FindModel, Program, in_step, link
+from opserve._pipelines.linking import Names, Program, in_step, link
 from opserve._pipelines.planning import NO_LIMIT, plan_steps
 from opserve._pipelines.saved import SavedPipeline
 from opserve._pipelines.steps import OpStep, PlannedValue, Planning
@@ -17,8 +17,8 @@ from opserve_kernels._api import UNKNOWN, DatatypeError, OpError, TensorSpec
 _TRIAL_SIZE = 5040  # Most reshapes divide it.
 
 
-def linked(name: str, version: int, saved: SavedPipeline, find_model: FindModel) -> Program:
-    return link(saved.definition, [port.name for port in saved.inputs], find_model, f"{name}/{version}")
+def linked(name: str, version: int, saved: SavedPipeline, names: Names) -> Program:
+    return link(saved.definition, [port.name for port in saved.inputs], names, f"{name}/{version}")
 
 
 def _declared(program: Program, saved: SavedPipeline) -> dict[int, TensorSpec]:
@@ -49,9 +49,9 @@ def _trial(
     return [known.get(slot) for slot in program.outputs.values()], errors
 
 
-def check_runnable(name: str, version: int, saved: SavedPipeline, find_model: FindModel) -> None:
+def check_runnable(name: str, version: int, saved: SavedPipeline, names: Names) -> None:
     """Raise an error that every request would meet. Resident tensors count as unknown, since they may change."""
-    program = linked(name, version, saved, find_model)
+    program = linked(name, version, saved, names)
     declared = _declared(program, saved)
     plan_steps(program.steps, declared, Planning(NO_LIMIT))
     for size in (1, _TRIAL_SIZE):  # Only a datatype error counts, since any other may go away with other sizes.

@@ -118,6 +118,8 @@ class OpStep(Step):
             check_given(op, {**self.literals, **known}, pending)
             return {}
         bound = bind(self.variant, {**self.literals, **known})
+        if op.function is not None:
+            return {}
         if has_shape(bound.plan.out):
             planning.bound[id(self)] = bound
             if self.allocates:

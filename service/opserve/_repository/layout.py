@@ -7,6 +7,7 @@ rank wins, and a tie is reported as a conflict:
    pipeline.json.
 2. Another model file: NAME.ort, or a folder's only model file, or the one there that is called `model` or NAME.
 3. A config.pbtxt that defines an ensemble.
+4. A model.py. It also fills a numbered folder that has none of the files above.
 
 A folder's files lie directly in it, as version 1, or in numbered folders. With --model-name, the models folder itself
 and all its entries compete for that one name; see `_choose_lone_model`.
@@ -27,6 +28,7 @@ from opserve._runtime.names import model_name_problem
 VERSION = re.compile("[1-9][0-9]{0,17}")
 SHARD_INDEX = ".safetensors.index.json"
 LABELS = ".labels.txt"
+_PYTHON = "model.py"
 _TOKENIZER = "tokenizer.json"
 _STANDARD_SUFFIXES = (".onnx", ".pipeline.json")
 _MODEL_SUFFIXES = (*_STANDARD_SUFFIXES, ".ort")
@@ -47,6 +49,7 @@ class _Rank(IntEnum):
     STANDARD = 1
     OTHER = 2
     ENSEMBLE = 3
+    PYTHON = 4
 
 
 class _Claim(NamedTuple):
@@ -88,6 +91,10 @@ def _has_suffix(path: Path, *suffixes: str) -> bool:
 
 def is_tokenizer(path: Path) -> bool:
     return path.name.lower() == _TOKENIZER or _has_suffix(path, f".{_TOKENIZER}")
+
+
+def is_python(path: Path) -> bool:
+    return path.name == _PYTHON
 
 
 def is_pipeline(path: Path) -> bool:
@@ -152,14 +159,17 @@ def _claim(entry: Path) -> _Claim | None:
         (_Rank.OTHER, lambda place: _other_files(place, entry.name)),
     ]
     numbered = [(int(each.name), each) for each in entries(entry) if VERSION.fullmatch(each.name)]
+    scripts = [(version, place / _PYTHON) for version, place in numbered if os.path.lexists(place / _PYTHON)]
     for rank, search in searches:
         files = [(version, file) for version, place in [(1, entry), *numbered] for file in search(place)]
         if files:
-            return _Claim(rank, files)
+            return _Claim(rank, files + [(version, file) for version, file in scripts if version not in dict(files)])
     if configuration.is_ensemble:  # Its version folders are empty, and may be missing.
         versions = [version for version, _ in numbered] or [1]
         return _Claim(_Rank.ENSEMBLE, [(version, _named(entry, TRITON)[0]) for version in versions])
-    return None
+    if os.path.lexists(entry / _PYTHON):
+        scripts.append((1, entry / _PYTHON))
+    return _Claim(_Rank.PYTHON, scripts) if scripts else None
 
 
 def _best(claims: list[_Claim]) -> list[_Claim]:

@@ -11,17 +11,19 @@ from typing import NamedTuple, TypeAlias
 from opserve._models.configuration import Configuration
 from opserve._models.runnable import RunnableModel
 from opserve._models.tokenizer import TokenizerModel
+from opserve._pipelines.linking import Names
 from opserve._pipelines.programs import Programs
 from opserve._pipelines.saved import SavedPipeline
 from opserve._pipelines.signature import check_runnable
-from opserve._repository.layout import Source, find_models, find_tables, is_pipeline, is_tokenizer
+from opserve._repository.layout import Source, find_models, find_tables, is_pipeline, is_python, is_tokenizer
 from opserve._repository.skipped import find_skipped, pointer_hint
 from opserve._repository.table_files import TableFiles, with_shards
 from opserve._runtime.errors import NotFoundError, StartupError
 from opserve._runtime.settings import Settings
 from opserve._runtime.statistics import Statistics
 from opserve._storage.store import Store
-from opserve_kernels._api import Device, InvalidArgumentError, OpError, backend_named, show, suggest
+from opserve._tensors.plug_ins import catalogue_with
+from opserve_kernels._api import InvalidArgumentError, OpError, OpVariant, backend_named, show, suggest
 
 Model: TypeAlias = RunnableModel | SavedPipeline
 _log = logging.getLogger("opserve")
@@ -64,17 +66,24 @@ class Scan(NamedTuple):
         return [part for part in parts if part in self.models or self.tables_named(part)]
 
 
-def _open(path: Path, device: Device | None, configuration: Configuration) -> Model:
+def _open(name: str, path: Path, settings: Settings, configuration: Configuration) -> Model:
+    if not settings.allow_code and (is_python(path) or configuration.settings.custom_op_libraries):
+        what = "Python" if is_python(path) else "custom_op_libraries"
+        raise ValueError(f"{what} is code, which runs only in a server that was started with --allow-code")
+    if is_python(path):
+        from opserve._models.python.model import PythonModel
+
+        return PythonModel(name, path, configuration)
     if is_tokenizer(path):
         return TokenizerModel(path, configuration.prompts)
     if is_pipeline(path):
         return SavedPipeline(path, configuration)
     from opserve._models.onnx_model import OnnxModel  # A server without models starts without ONNX Runtime.
 
-    return OnnxModel(path, device, configuration)
+    return OnnxModel(path, backend_named(settings.backend).device, configuration)
 
 
-def _load_versions(name: str, source: Source, device: Device | None) -> _Entry:
+def _load_versions(name: str, source: Source, settings: Settings) -> _Entry:
     models = {}
     failures = {}
     if source.problem:
@@ -82,7 +91,7 @@ def _load_versions(name: str, source: Source, device: Device | None) -> _Entry:
     for version, path in sorted(source.files.items()):
         try:
             started = time.monotonic()
-            models[version] = _open(path, device, source.configuration)
+            models[version] = _open(name, path, settings, source.configuration)
             _log.info("loaded version %d of model %r in %.2f s", version, name, time.monotonic() - started)
         except Exception as error:
             failures[version] = f"{path.name}: {pointer_hint(path) or error}"
@@ -107,12 +116,12 @@ def _find(entries: Mapping[str, _Entry], name: str, version: str | None) -> tupl
     return number, entry.models[number]
 
 
-def _pipeline_fault(entries: Mapping[str, _Entry], name: str, version: int) -> str | None:
+def _pipeline_fault(entries: Mapping[str, _Entry], ops: Mapping[str, OpVariant], name: str, version: int) -> str | None:
     """Return why a loaded version could answer no request, if it is a pipeline that does not fit its models."""
     model = entries[name].models.get(version)
     if isinstance(model, SavedPipeline):
         try:
-            check_runnable(name, version, model, partial(_find, entries))
+            check_runnable(name, version, model, Names(partial(_find, entries), ops))
         except OpError as error:
             return str(error)
     return None
@@ -132,7 +141,9 @@ class Repository:
         self._skipped: dict[str, str] = {}
         self._faults: dict[tuple[str, int], str] = {}
         self.is_ready = False
-        self.programs = Programs(self.find)
+        self.ops = catalogue_with(settings.ops)
+        self.step_names = Names(self.find, self.ops)
+        self.programs = Programs(self.step_names)
         found = self.scan()
         name = settings.model_name
         if name is not None:
@@ -154,7 +165,7 @@ class Repository:
             _log.warning("the server is not ready until its models load")
 
     def _load(self, name: str, source: Source) -> _Entry:
-        return _load_versions(name, source, backend_named(self._settings.backend).device)
+        return _load_versions(name, source, self._settings)
 
     def scan(self) -> Scan:
         if self.root is None:
@@ -172,12 +183,12 @@ class Repository:
         """Check the pipelines and the readiness after a change. Return a warning for each pipeline that it broke."""
         entries = self._entries
         outdated = self.programs
-        self.programs = Programs(self.find)
+        self.programs = Programs(self.step_names)
         outdated.clear()
         loaded = [(name, version) for name, entry in entries.items() for version in entry.models]
         faults = {}
         for name, version in loaded:
-            fault = _pipeline_fault(entries, name, version)
+            fault = _pipeline_fault(entries, self.ops, name, version)
             if fault:
                 faults[name, version] = fault
         warnings = [
@@ -214,8 +225,9 @@ class Repository:
         return _find(self._entries, name, version)
 
     def fault(self, name: str, version: int) -> str | None:
-        """Return why a loaded pipeline cannot run, if it cannot."""
-        return self._faults.get((name, version))
+        """Return why a loaded model or pipeline cannot run, if it cannot."""
+        model = self._entries.get(name, _Entry()).models.get(version)
+        return model.fault if isinstance(model, RunnableModel) else self._faults.get((name, version))
 
     def runnable_pipelines(self) -> Iterator[tuple[str, int, SavedPipeline]]:
         for name, entry in dict(self._entries).items():
@@ -268,7 +280,7 @@ class Repository:
         old = self._entries.get(name, _Entry())
         new = self._load(name, source)
         highest = max(source.files, default=0)
-        fault = _pipeline_fault({**self._entries, **parts, name: new}, name, highest)
+        fault = _pipeline_fault({**self._entries, **parts, name: new}, self.ops, name, highest)
         if fault:
             _log.warning("version %d of pipeline %r did not load: %r", highest, name, fault)
             # The fault may lie in another model, so a version that is already served is not marked as failed.

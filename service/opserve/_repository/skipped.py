@@ -7,7 +7,7 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from opserve._repository.layout import LABELS, SHARD_INDEX, VERSION, entries, is_folder, name_of, top_entries
+from opserve._repository.layout import LABELS, SHARD_INDEX, VERSION, entries, is_folder, is_python, name_of, top_entries
 from opserve._repository.settings_files import TRITON
 
 _MAX_DEPTH = 4  # It also ends a cycle of links.
@@ -18,7 +18,7 @@ _MODEL_SUFFIXES = (".onnx", ".ort", "pipeline.json")
 _EXPORT = "only ONNX models run here, so export it to ONNX"
 _OTHER_FRAMEWORKS = (
     *(".pt", ".pth", ".ckpt", "pytorch_model.bin", ".h5", ".keras", ".pb", ".graphdef", ".tflite", ".msgpack"),
-    *(".pkl", ".pickle", ".joblib", ".gguf", ".plan", ".engine", ".pdmodel", ".mlmodel", "model.py", "model.xml"),
+    *(".pkl", ".pickle", ".joblib", ".gguf", ".plan", ".engine", ".pdmodel", ".mlmodel", "model.xml"),
 )
 _ADVICE = {
     _MODEL_SUFFIXES: "to serve it, move it to NAME.onnx, NAME.ort or NAME.pipeline.json with a name of its own,"
@@ -29,6 +29,7 @@ _ADVICE = {
     (SHARD_INDEX,): "to serve its tensors, put it and its shards alone in a folder at the top of the models folder",
     (".npz", ".parquet", ".arrow", ".feather"): "to serve it as a table, save it as .npy or .safetensors",
     (".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst", ".7z"): "unpack it first",
+    ("model.py",): "to serve it, make it NAME/model.py or NAME/<version>/model.py, with no other model beside it",
     _OTHER_FRAMEWORKS: _EXPORT,
 }
 
@@ -89,7 +90,8 @@ def find_skipped(root: Path, served: Collection[Path], names: Collection[str]) -
     """
     base = root if is_folder(root) else root.parent
     skipped = {}
-    if base == root:
+    packages = {file.parent for file in served if is_python(file)}  # Whatever lies in these is their code's to read.
+    if base == root and root not in packages:
         advice = _folder_advice(root, 0)
         if advice:
             skipped["."] = advice
@@ -97,6 +99,8 @@ def find_skipped(root: Path, served: Collection[Path], names: Collection[str]) -
         found: dict[str, str] = {}
         for path in islice(walk(entry, 1), _MAX_VISITED):
             if path in served or path / TRITON in served or len(found) >= _MAX_LISTED:
+                continue
+            if not packages.isdisjoint([path, *path.parents]):
                 continue
             relative = path.relative_to(base)
             depth = len(relative.parts)

@@ -57,6 +57,10 @@ def _unused_fields(config: Any) -> list[str]:
 
 def _check_offered(config: Any) -> None:
     only_onnx = "but only ONNX models and ensembles of them run here"
+    if config.backend == "python":
+        raise ValueError(
+            "asks for the back end 'python'; see \"Coming from Triton\" in docs/python.md for how to rewrite it"
+        )
     if config.backend not in ("", "onnxruntime") and not _is_ensemble(config):
         raise ValueError(f"asks for the back end {config.backend!r}, {only_onnx}")
     if config.platform not in ("", "onnxruntime_onnx", "ensemble"):

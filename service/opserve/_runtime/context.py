@@ -5,8 +5,9 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent import futures
+from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from opserve._runtime.budget import MemoryAccount
 from opserve._runtime.errors import DeadlineError, ForbiddenError, RequestCancelledError
@@ -20,6 +21,10 @@ LONG_TEXT_BYTES = 1 << 15  # Arguments that came from more text than this are to
 _POLL_SECONDS = 0.05
 
 
+# This gives the `client` for one call of a Python model, from the call's context and the model.
+OpenClient: TypeAlias = Callable[[Any, object], AbstractContextManager[Any]]
+
+
 class WorkContext(Caller):
     """The deadline and the cancellation of a request, or of the server's own background work."""
 
@@ -31,6 +36,8 @@ class WorkContext(Caller):
         self.is_cancelled = False
         self.is_committed = record is None  # Nothing may stop background work, or a request that has made its write.
         self.may_use_loop = True  # This is cleared for a request whose every step may be slow.
+        self.open_client: OpenClient | None = None
+        self.calling_model: object = None  # A Python model has made this request, through its `client`.
         self._was_admitted = False
         self._queue: Queue[Any] | None = None  # The work that `run` was given is running in this.
         self._on_cancel: Callable[[], object] | None = None

@@ -5,6 +5,7 @@ import traceback
 
 from opserve._runtime.record import RequestRecord
 from opserve._runtime.settings import Settings
+from opserve._runtime.user_code import CodeError
 
 _MAX_TEXT = 1000
 _SLOW_SECONDS = 1.0
@@ -13,7 +14,7 @@ _ABOUT_THE_SERVER = ("overloaded", "storage_full", "timeout", "disconnected", "i
 _log = logging.getLogger("opserve")
 
 
-def _frames_of(bug: Exception) -> str:
+def _frames_of(bug: BaseException) -> str:
     """Return a traceback without the error's message, which may quote what the caller sent."""
     frames = "".join(traceback.format_tb(bug.__traceback__))
     return f"Traceback (most recent call last):\n{frames}{type(bug).__name__}"
@@ -47,5 +48,9 @@ class RequestLog:
             fields["code"] = record.code
         if record.code in _ABOUT_THE_SERVER:
             fields["error"] = self._without_keys(record.error)
-        extra = {"fields": fields, "frames": bug and _frames_of(bug)}
+        cause: BaseException | None = bug
+        if isinstance(bug, CodeError) and bug.__cause__:  # The owner wrote that code, and needs its message.
+            cause = bug.__cause__
+            fields["exception"] = self._without_keys(str(cause))
+        extra = {"fields": fields, "frames": None if cause is None else _frames_of(cause)}
         _log.log(logging.ERROR if bug else logging.INFO, "request", extra=extra)

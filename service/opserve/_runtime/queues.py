@@ -70,6 +70,10 @@ class Queue(Generic[J]):
         """Remove the jobs for the next run, on the event loop. With none, the queue is asked again later."""
         return [self.waiting.popleft()]
 
+    def start_run(self, run: Callable[[], None], jobs: Sequence[J]) -> bool:
+        """Start a run on a thread of the queue's own, or return False to leave that to the scheduler."""
+        return False
+
     def run(self, jobs: Sequence[J]) -> None:
         """Settle each job, on a thread."""
         for job in jobs:

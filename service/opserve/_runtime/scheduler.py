@@ -3,7 +3,8 @@
 import asyncio
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
@@ -25,6 +26,7 @@ class Scheduler:
     def __init__(self, cores: int, max_queued: int, compiler: Compiler | None = None) -> None:
         self.cores = cores
         self.compiler = compiler
+        self.max_queued = max_queued
         self.queued = 0
         light_threads = 4 * cores + 4  # There are more than there are cores, since some light work waits for the disk.
         self._light = Queue[Job[Any]](light_threads, threads=0)
@@ -120,7 +122,9 @@ class Scheduler:
         for job in jobs:
             job.start()
         self._loop = jobs[0].started.get_loop()
-        self._threads.submit(self._run, queue, jobs)
+        run = partial(self._run, queue, jobs)
+        if not queue.start_run(run, jobs):
+            self._threads.submit(run)
 
     def _count_run(self, queue: Queue[Any], change: int) -> None:
         self._busy_cores += queue.load(queue.running + change) - queue.load(queue.running)
@@ -146,13 +150,15 @@ class Scheduler:
         except Exception as error:  # Nothing may leave the callers waiting.
             for job in jobs:
                 job.outcome = error
-        self._on_loop(self._finish, queue, jobs)
+        with suppress(RuntimeError):  # Users' code may outlast the event loop.
+            self._on_loop(self._finish, queue, jobs)
 
     def _finish(self, queue: Queue[Any], jobs: Sequence[Job[Any]]) -> None:
         self._count_run(queue, -1)
         self._running_jobs -= len(jobs)
         for job in jobs:
-            job.finished.set_result(None)
+            if not job.finished.done():  # A caller may give up on users' code.
+                job.finished.set_result(None)
         queue.note_finished(jobs)
         self.dispatch()
 

@@ -46,6 +46,8 @@ class Settings:
     cors_origin: tuple[str, ...] = ()
     root_path: str = ""
     workers: int = 1
+    allow_code: bool = False
+    ops: tuple[str, ...] = ()
     cluster: ClusterSettings | None = None
     # The rest are no flags.
     is_shard: bool = False

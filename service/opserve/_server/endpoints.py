@@ -53,14 +53,6 @@ def _check_only_version(model: str, version: str | None) -> None:
         raise NotFoundError(f"{model} has only version 1, not {show(version)}")
 
 
-def _op_behind(model: str, version: str | None) -> OpVariant | None:
-    if not model.startswith(OP_MODEL_PREFIX):
-        return None
-    variant = find_op(model.removeprefix(OP_MODEL_PREFIX))
-    _check_only_version(model, version)
-    return variant
-
-
 class _TableVerb(NamedTuple):
     stored_name: str
     verb: Verb
@@ -81,13 +73,21 @@ class Endpoints:
         self.store = tables.store
         self._backend = backend_named(settings.backend)
         self.repository = Repository(settings, tables.store)
+        self.ops = self.repository.ops
         self.warmup = Warmup(self._backend, scheduler)
         self._warm_pipelines: WeakSet[SavedPipeline] = WeakSet()
         self._op_statistics: defaultdict[str, Statistics] = defaultdict(Statistics)
         self._verb_statistics: WeakKeyDictionary[HasSchema, dict[str, Statistics]] = WeakKeyDictionary()
 
+    def _op_behind(self, model: str, version: str | None) -> OpVariant | None:
+        if not model.startswith(OP_MODEL_PREFIX):
+            return None
+        variant = find_op(model.removeprefix(OP_MODEL_PREFIX), self.ops)
+        _check_only_version(model, version)
+        return variant
+
     def op(self, context: RequestContext, name: str) -> Handler:
-        variant = find_op(name)
+        variant = find_op(name, self.ops)
         context.record.kind = "op"
         context.record.name = variant.name
         return partial(run_op, self.store, self._backend, variant)
@@ -100,7 +100,7 @@ class Endpoints:
                 return partial(self._run_verb_as_model, name, self._verb(context, *found))
             context.record.statistics = self._statistics_of(table, name)
             return self._verb(context, *found)
-        if _op_behind(name, version):
+        if self._op_behind(name, version):
             context.record.statistics = self._op_statistics[name]
             return self.op(context, name.removeprefix(OP_MODEL_PREFIX))
         self.repository.find(name, version)
@@ -112,11 +112,17 @@ class Endpoints:
         found = _verb_behind(name, version)
         if found:
             return found.verb.writes
-        variant = _op_behind(name, version)
+        variant = self._op_behind(name, version)
         if variant:
             return "out" in parameters or (variant.mutates is not None and variant.mutates in parameters)
         number, model = self.repository.find(name, version)
-        return isinstance(model, SavedPipeline) and self._program_of(name, number, model).write is not None
+        if not isinstance(model, SavedPipeline):
+            return model.takes_client
+        program = self._program_of(name, number, model)
+        return program.write is not None or program.client_steps_end > 0
+
+    def has_final_write(self, name: str, version: int, saved: SavedPipeline) -> bool:
+        return self._program_of(name, version, saved).write is not None
 
     def _program_of(self, name: str, version: int, saved: SavedPipeline) -> Program:
         usage = Usage(tuple(port.name for port in saved.inputs), False, (), fuse=True)
@@ -191,7 +197,7 @@ class Endpoints:
         found = _verb_behind(model, version)
         if found:
             return self._statistics_of(await self.tables.find(found.stored_name, context), model)
-        return None if _op_behind(model, version) is None else self._op_statistics[model]
+        return None if self._op_behind(model, version) is None else self._op_statistics[model]
 
     async def check_model_ready(self, context: RequestContext, name: str, version: str | None) -> None:
         if await self._built_in_statistics(context, name, version) is None:
@@ -201,7 +207,7 @@ class Endpoints:
                 raise NotFoundError(f"model {name!r} is not served: {problem}")
 
     async def model_metadata(self, context: RequestContext, name: str, version: str | None) -> dict[str, Any]:
-        variant = _op_behind(name, version)
+        variant = self._op_behind(name, version)
         if variant is not None:
             return describe_op_as_model(variant)
         found = _verb_behind(name, version)
@@ -213,7 +219,7 @@ class Endpoints:
         number, model = self.repository.find(name, version)
         versions = self.repository.versions(name)
         if isinstance(model, SavedPipeline):
-            program = linked(name, number, model, self.repository.find)
+            program = linked(name, number, model, self.repository.step_names)
             schemas = {}
             for stored_name in program.tables:
                 with suppress(NotFoundError):
@@ -222,10 +228,10 @@ class Endpoints:
             outputs = await context.run(partial(output_ports, program, model, self.store, schemas), cost)
             return describe_model(name, versions, model.platform, model.inputs, outputs)
         described = describe_model(name, versions, model.platform, model.declared.inputs, model.declared.outputs)
-        return described | {"parameters": dict(model.placement)} if model.placement else described
+        return described | {"parameters": dict(model.metadata)} if model.metadata else described
 
     async def model_config(self, context: RequestContext, name: str, version: str | None) -> dict[str, Any]:
-        is_built_in = _verb_behind(name, version) or _op_behind(name, version)
+        is_built_in = _verb_behind(name, version) or self._op_behind(name, version)
         model = None if is_built_in else self.repository.find(name, version)[1]
         return as_config(await self.model_metadata(context, name, version), model)
 

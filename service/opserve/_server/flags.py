@@ -16,6 +16,7 @@ from opserve_kernels._api import BACKENDS, NATIVE, suggest, usable_cores, usable
 BACKEND = click.Choice(list(BACKENDS), case_sensitive=False)
 DEFAULT_CLUSTER_NAME = "opserve"
 RAY_MEANING = "The HOST:PORT of the head of a Ray cluster that this machine is a node of, or auto."
+OPS_MEANING = "A module's name or a .py file, whose ops are added. It may be repeated."
 _POSITIVE = click.IntRange(min=1)
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _A_DAY = 86_400
@@ -90,6 +91,8 @@ FLAGS: list[click.Parameter] = [
     ),
     _flag("models", "A folder of models, or one ONNX file.", type=click.Path(exists=True, path_type=Path)),
     _flag("model-name", "The name to serve under, when --models holds one model."),
+    _flag("allow-code", "Run the Python models and the op libraries that lie in the models folder.", is_flag=True),
+    _flag("ops", OPS_MEANING, multiple=True, metavar="MODULE"),
     _flag("strict-readiness", "Start as not ready if any model fails to load, not only if all do.", is_flag=True),
     _flag(
         "poll-seconds", "Look for changed models this often; 0 is never.", default=0, type=click.FloatRange(0, _A_DAY)

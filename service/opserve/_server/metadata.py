@@ -49,7 +49,7 @@ def _ports(ports: Sequence[Port | str]) -> list[dict[str, Any]]:
 
 
 def describe_model(
-    name: str, versions: Sequence[int], platform: str, inputs: Sequence[Port], outputs: Sequence[Port | str]
+    name: str, versions: Sequence[int], platform: str, inputs: Sequence[Port | str], outputs: Sequence[Port | str]
 ) -> dict[str, Any]:
     return {
         "name": name,
@@ -62,7 +62,10 @@ def describe_model(
 
 def describe_op_as_model(variant: OpVariant) -> dict[str, Any]:
     """Describe an op by its example, since the protocol has room for only one datatype and rank."""
-    bound = bind(variant, variant.op.example)
+    op = variant.op
+    if op.function is not None:
+        return describe_model(OP_MODEL_PREFIX + variant.name, [1], "opserve_op", op.tensor_names, op.outputs)
+    bound = bind(variant, op.example)
     inputs = [Port(name, tensor.dtype, (None,) * tensor.ndim) for name, tensor in bound.tensors.items()]
     results = zip(variant.op.outputs, (bound.plan.out, *bound.plan.extra_outputs), strict=True)
     outputs = [Port(name, spec.dtype, (None,) * len(spec.shape)) for name, spec in results]

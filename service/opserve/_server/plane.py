@@ -12,7 +12,7 @@ from typing import Any, Protocol
 from starlette.requests import Request
 
 from opserve._runtime.budget import MemoryAccount
-from opserve._runtime.context import RequestContext
+from opserve._runtime.context import OpenClient, RequestContext
 from opserve._runtime.errors import OverloadedError, StartupError
 from opserve._runtime.logs import RequestLog
 from opserve._runtime.metrics import Metrics, exposition
@@ -83,6 +83,7 @@ class DataPlane:
         self.settings = settings
         self.is_stopping = False
         self.in_flight = 0
+        self.open_client: OpenClient | None = None  # The app sets this, since the client goes through its routes.
         self._compilers = Compilers()
         self._scheduler = Scheduler(settings.threads, settings.max_queued, self._compilers.submit)
         try:
@@ -161,7 +162,9 @@ class DataPlane:
                 is_counted = True
                 if not self._loaded.is_set():
                     await self._loaded.wait()
-            await call.answer(RequestContext(self._scheduler, record, account, may_write, self._may_store))
+            context = RequestContext(self._scheduler, record, account, may_write, self._may_store)
+            context.open_client = self.open_client
+            await call.answer(context)
         except Exception as error:
             record.enter(IN_TRANSIT)
             refusal = refusal_for(error)

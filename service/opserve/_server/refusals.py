@@ -6,6 +6,7 @@ from typing import NamedTuple
 from starlette.exceptions import HTTPException
 
 from opserve._runtime.record import DISCONNECTED
+from opserve._runtime.user_code import CodeError
 from opserve_client._wire.tensors import LimitError, UnrepresentableError, WireError
 from opserve_kernels._api import OpError
 
@@ -55,6 +56,8 @@ def refusal_for(error: Exception) -> Refusal:
             return error.refusal
         case OpError():
             return Refusal(_STATUSES[error.code], error.code, str(error))
+        case CodeError():
+            return Refusal(500, "internal", str(error))
         case UnrepresentableError():
             return Refusal(406, "unsupported", str(error))
         case LimitError():

@@ -53,7 +53,7 @@ def as_config(metadata: dict[str, Any], model: "Model | None") -> dict[str, Any]
         config["backend"] = "onnxruntime"
         config["instance_group"] = [{"count": runs}]
         config["parameters"] = {"intra_op_thread_count": {"string_value": str(threads)}}
-    elif triton:
+    elif triton and triton.platform == "ensemble":
         steps = [
             _as_dict(step) | {"model_version": step.model_version or -1} for step in triton.ensemble_scheduling.step
         ]

@@ -30,6 +30,9 @@ _UNTYPED = "opserve_untyped"
 _FUSE = Parameter("opserve_fuse", BOOLEAN, True, "")
 
 
+CONTROL_NAMES = _IGNORED | {"backend", "out", "if_version", "timeout", "content_type", "pipeline", "output"}
+
+
 class Controls(NamedTuple):
     backend: Backend | None = None
     out: str | None = None  # The result is to be stored as this resident tensor.
@@ -98,7 +101,8 @@ def _set_deadline(context: RequestContext, microseconds: float) -> None:
     if microseconds < 0:
         raise InvalidArgumentError(f"timeout must not be negative, but is {microseconds}")
     if 0 < microseconds < _NEVER:
-        context.deadline = context.record.started + microseconds / 1e6
+        own = context.record.started + microseconds / 1e6
+        context.deadline = min(own, context.deadline or own)
 
 
 def resident_arguments(request: Request, parameters: Mapping[str, Any], tensor_names: Iterable[str]) -> dict[str, str]:

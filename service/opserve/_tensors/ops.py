@@ -11,6 +11,7 @@ from opserve._storage.store import Store
 from opserve._storage.transaction import Transaction
 from opserve._tensors.backends import BackendChoice
 from opserve._tensors.controls import argument_cost, resident_arguments, split_controls
+from opserve._tensors.fitting import fitted
 from opserve._tensors.writes import (
     is_small_update,
     parse_reply,
@@ -52,6 +53,10 @@ class _OpCall:
                 raise InvalidArgumentError(
                     f'{name} must be a tensor under inputs, "@name" or a number, not {show(value)}'
                 )
+        if op.function is not None:  # A plain list takes the one datatype that a plug-in's argument has.
+            for tensor in op.tensors:
+                if tensor.list_type is not None and tensor.name in request.inputs.keys() & controls.untyped:
+                    request.inputs[tensor.name] = fitted(tensor.name, request.inputs[tensor.name], tensor.list_type)
         self._store = store
         self._variant = variant
         self._context = context

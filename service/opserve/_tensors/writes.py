@@ -103,6 +103,11 @@ def written(transaction: Transaction, tensor: TensorOrSpec) -> dict[str, Any]:
     }
 
 
+def _check_storable(result: TensorSpec) -> None:
+    if result.dtype == BYTES:
+        raise InvalidArgumentError("a resident tensor cannot be written as BYTES")
+
+
 async def write_result(
     store: Store,
     context: RequestContext,
@@ -123,8 +128,7 @@ async def write_result(
         return serialise_reply(reply, transaction)
 
     result = bound.plan.out
-    if result.dtype == BYTES:
-        raise InvalidArgumentError("a resident tensor cannot be written as BYTES")
+    _check_storable(result)
     if in_place and bound.op.row_update:
         has_device_tensors = any(map(device_of, bound.tensors.values()))
         update = RowWrite(await context.run(bound.on_host, WAITS if has_device_tensors else FREE))
@@ -134,7 +138,8 @@ async def write_result(
             return reply
     if UNKNOWN in result.shape:  # The kernel finds the size, and gives its result memory of its own.
         outputs = await context.run(partial(backends.run, bound), backends.cost(bound))
-        result = result._replace(shape=outputs["out"].shape)
+        result = TensorSpec(outputs["out"].dtype, outputs["out"].shape)
+        _check_storable(result)
         context.account.reserve(result.nbytes, "the result")
     else:
         context.account.reserve(result.nbytes, "the result")

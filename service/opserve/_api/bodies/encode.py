@@ -40,8 +40,12 @@ def accepted_form(accept: str) -> str | None:
     return max(offers, key=offers.__getitem__, default=None)
 
 
+def json_values_bytes(values: int) -> int:
+    return _JSON_BYTES_PER_VALUE * values
+
+
 def check_json_fits(values: int, max_bytes: int) -> None:
-    text_bytes = _JSON_BYTES_PER_VALUE * values
+    text_bytes = json_values_bytes(values)
     if text_bytes > max_bytes:
         raise TooLargeError(
             f"as JSON the result needs up to {text_bytes} bytes, over {max_bytes}; ask for it in binary"

@@ -9,7 +9,7 @@ from opserve._api.openapi import takes_tensors
 from opserve._api.responses import json_reply
 from opserve._api.route import Call, new_router, traits
 from opserve._server.metadata import describe_op
-from opserve_kernels._api import VARIANTS, find_op
+from opserve_kernels._api import find_op
 
 router = new_router("ops")
 
@@ -28,9 +28,9 @@ async def run_pipeline(call: Call) -> Encoded | None:
 
 @router.get("/v2/ops", response_model=schemas.OpList)
 async def list_ops(call: Call) -> Encoded:
-    return json_reply({"ops": [describe_op(variant) for variant in VARIANTS.values()]})
+    return json_reply({"ops": [describe_op(variant) for variant in call.endpoints.ops.values()]})
 
 
 @router.get("/v2/ops/{op}", response_model=schemas.OpDescription)
 async def explain_op(call: Call, op: str) -> Encoded:
-    return json_reply(describe_op(find_op(op)))
+    return json_reply(describe_op(find_op(op, call.endpoints.ops)))
