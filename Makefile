@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 PYTEST := $(BIN)/pytest --numprocesses auto --dist worksteal
 
-.PHONY: run test test-all test-cluster test-image test-export test-real-models test-cuda fuzz soak lint generate bench bench-kernels bench-requests bench-small-requests bench-python-models bench-store bench-pipelines bench-load bench-embeddings bench-search bench-cluster bench-cuda demo
+.PHONY: run test test-thorough test-all test-cluster test-image test-export test-real-models test-cuda fuzz soak lint generate bench bench-kernels bench-requests bench-small-requests bench-python-models bench-store bench-pipelines bench-load bench-embeddings bench-search bench-cluster bench-cuda demo
 
 run: $(VENV)/.server
 	$(BIN)/opserve serve $(ARGS)
@@ -14,8 +14,11 @@ run: $(VENV)/.server
 test: $(VENV)/.dev
 	$(PYTEST) -m 'not (thorough or cuda)' $(ARGS)
 
-test-all: test
-	$(PYTEST) -m 'thorough and not cuda' $(ARGS)
+test-thorough: $(VENV)/.dev
+	$(PYTEST) -m 'thorough and not (exhaustive or cuda)' $(ARGS)
+
+test-all: test test-thorough
+	$(PYTEST) -m 'exhaustive and not cuda' $(ARGS)
 
 test-cluster: $(VENV)/.dev
 	$(BIN)/python -m tools.isolated $(BIN)/pytest tests/cluster $(ARGS)

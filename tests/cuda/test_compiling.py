@@ -14,9 +14,9 @@ from opserve_kernels._check.runner import cases
 from opserve_kernels._cuda import programs
 from opserve_kernels._cuda.cupy_driver import compile_text
 from opserve_kernels._cuda.device import CudaDevice
-from opserve_kernels._datatypes import FP32, NAMES
+from opserve_kernels._datatypes import FP32
 from tests.cuda import shapes
-from tests.cuda.test_kernels import REAL, SIZES, from_the_card
+from tests.cuda.test_kernels import EACH_REAL, SIZES, from_the_card
 from tools.emulated_cuda.driver import EmulatedDriver
 
 _compiled = set()
@@ -64,7 +64,7 @@ def spilling(chosen, architecture):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("dtype", REAL, ids=NAMES.get)
+@pytest.mark.parametrize("dtype", EACH_REAL)
 def test_kernels_compile_without_spills(dtype, monkeypatch):
     new = set(programs_for(dtype, monkeypatch)) - _compiled
     assert {architecture: spilling(new, architecture) for architecture in (80, 90)} == {80: [], 90: []}

@@ -16,11 +16,12 @@ from opserve_kernels._datatypes import BF16, FLOATS, FP16, FP32, FP64, NAMES, OR
 from opserve_kernels._engine import bind, check_values, run
 from opserve_kernels._placement import on_host
 from tests.cuda import shapes
-from tests.kernels.test_properties import MATRIX, NATIVE_ONLY
+from tests.kernels.test_properties import EXHAUSTIVE, MATRIX, NATIVE_ONLY
 from tools.emulated_cuda.driver import EmulatedDriver
 
 on_cuda = partial(call, backend="cuda")
 REAL = [dtype for dtype in NAMES if dtype in ORDERED]
+EACH_REAL = [pytest.param(each, id=NAMES[each], marks=() if each in (FP16, FP32) else EXHAUSTIVE) for each in REAL]
 SIZES = SMALL_AND_VECTOR_SIZES
 
 
@@ -55,7 +56,7 @@ def assert_same(got, expected, relative=0.0):
         assert difference(got[name] if name else got, each, tolerance) is None
 
 
-@pytest.mark.parametrize("dtype", REAL, ids=NAMES.get)
+@pytest.mark.parametrize("dtype", EACH_REAL)
 @pytest.mark.thorough
 def test_shapes_that_take_other_paths(dtype, card):
     """`native` shares no loop with `cuda`, and is itself held to the references."""

@@ -16,7 +16,6 @@ TABLE = TensorSpec(FP32, (10**7, 64))
 ROWS = np.zeros((2, 1), np.int64)
 CHEAP = 1 << 22
 HEAVY = 1 << 26
-ONE_OF_EACH_KIND = ("bool", "int8", "int64", "float16", "float32", "complex64", "object")
 
 
 def cost(op, **arguments):
@@ -72,7 +71,7 @@ def with_other_values(arguments, change):
     }
 
 
-@pytest.mark.parametrize(("op", "dtype"), [each for each in MATRIX if each.values[1].name in ONE_OF_EACH_KIND])
+@pytest.mark.parametrize(("op", "dtype"), MATRIX)
 @pytest.mark.thorough
 def test_a_signature_that_has_run_needs_no_other_loop(op, dtype, monkeypatch):
     """The server relies on this to run an op on its event loop, where it must not wait for the compiler."""

@@ -19,9 +19,19 @@ MOVES_VALUES = {"gather", "gather_nd", "is_empty", "scatter_nd_update", "full", 
 MOVES_VALUES |= {"squeeze", "slice", "shape_of", "take_along_axis"}
 NATIVE_ONLY = {"searchsorted", "unique", "decode_image", "image_size", "resize", "nms"}
 NOT_IN_GRAPHS = NATIVE_ONLY | {"isin", "nearest"}
+EXHAUSTIVE = (pytest.mark.thorough, pytest.mark.exhaustive)
+
+
+def marks_for(op_number, dtype):
+    """Each op gets a fourth of the rarer datatypes in CI. Its neighbours, which share its loops, get the others."""
+    if dtype in COMMON:
+        return ()
+    return (pytest.mark.thorough,) if (op_number + list(NAMES).index(dtype)) % 4 == 0 else EXHAUSTIVE
+
+
 MATRIX = [
-    pytest.param(op, dtype, id=f"{op.name}-{NAMES[dtype]}", marks=() if dtype in COMMON else pytest.mark.thorough)
-    for op in OPS.values()
+    pytest.param(op, dtype, id=f"{op.name}-{NAMES[dtype]}", marks=marks_for(number, dtype))
+    for number, op in enumerate(OPS.values())
     for dtype in datatypes_of(op)
 ]
 
