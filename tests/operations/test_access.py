@@ -44,7 +44,7 @@ def test_every_route_but_health_and_the_docs_needs_a_key(keyed):
         if path.startswith("/v2/health/"):
             assert reply.status == 200
             continue
-        if path.startswith("/v1/"):
+        if path.startswith("/v1/") and not path.endswith(":predict"):
             assert (reply.status, reply.json["error"]["code"]) == (401, "unauthenticated"), path
         else:
             assert reply.is_error(401, "unauthenticated", "Bearer"), path

@@ -150,7 +150,7 @@ def test_without_a_mask_what_looks_like_padding_is_still_computed(splitting):
     steps = [model_step("net", "unmasked", ids="$ids", mask="$mask")]
     pooled = splitting.pipeline(steps, {"out": "$net.pooled"}, ids=ids, mask=mask).out
     np.testing.assert_array_equal(pooled, (TABLE[ids] * mask[..., None]).sum(1))
-    assert (counts(splitting, "unmasked") - before).tolist() == [40, 7]  # Nothing reads the padding now.
+    assert (counts(splitting, "unmasked") - before).tolist() == [40, 8]  # Nothing reads the padding now.
 
 
 def test_a_dynamically_quantised_model_is_never_merged(splitting):

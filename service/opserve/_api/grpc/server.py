@@ -23,6 +23,10 @@ def _options(settings: Settings, shares_port: bool) -> dict[str, int]:
         "grpc.keepalive_time_ms": max(stall_ms, 10_000),  # A peer that has vanished then counts as having left.
         "grpc.keepalive_permit_without_calls": 1,
         "grpc.http2.min_ping_interval_without_data_ms": 1000,  # By default, a client that pings often is thrown out.
+        # By default, gRPC takes in 4 MB or more of each message that has not had its turn, outside the budget.
+        "grpc.http2.bdp_probe": 0,
+        "grpc.http2.lookahead_bytes": 1 << 20,
+        "grpc.http2.max_frame_size": 1 << 20,
         # Only workers share a port. A second server on it would otherwise take half of the calls in silence.
         "grpc.so_reuseport": int(shares_port),
     }
