@@ -2,6 +2,7 @@
 
 import os
 import sys
+import tomllib
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from opserve_kernels._ort.graph import Graph, Value
 from opserve_kernels._ort.runtime import Provider, onnxruntime, open_session
 from tests.support import models
 from tests.support.server import Server, run_cli, step
-from tools.install_cuda import requirements
+from tools.install_cuda import ROOT, pip_commands
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": "-1"}
 
@@ -73,9 +74,11 @@ def test_a_provider_that_is_missing_is_an_error_and_not_a_warning():
         open_session(model, 1, Provider("OpenVINOExecutionProvider", "cpu"))
 
 
-def test_the_install_has_cupy_and_leaves_the_cpu_wheel_out():
-    listed = requirements(["dev"])
-    assert [each.partition(">")[0] for each in listed if "onnxruntime" in each or "opserve" in each] == [
-        "onnxruntime-gpu[cuda,cudnn]"
-    ]
-    assert any(each.startswith("cupy") for each in requirements([]))
+def test_the_install_has_cupy_and_ends_without_the_cpu_wheel():
+    project, removal, gpu_wheel = pip_commands(["dev"])
+    assert project[-1].endswith("[cuda,dev]")
+    assert removal[0] == "uninstall"
+    assert "onnxruntime" in removal
+    assert gpu_wheel[-1] == "onnxruntime-gpu[cuda,cudnn]"
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    assert any(each.startswith("cupy") for each in extras["cuda"])

@@ -7,7 +7,7 @@ import threading
 import tracemalloc
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 
 import numpy as np
 import pytest
@@ -93,6 +93,25 @@ def test_so_do_requests_of_mixed_sizes():
             peak_extra_bytes(server.process.pid, lambda: statuses.update(*clients.map(send, range(32)))) < 1.2 * budget
         )
         assert statuses <= {200, 503}
+
+
+def test_an_idle_connection_does_not_keep_its_last_body():
+    body = npy(np.ones(4 * MB, np.float32))
+    with Server("--max-memory-bytes", 64 * MB) as server, ExitStack() as stack:
+
+        def send_and_stay():
+            link = stack.enter_context(closing(server.connect()))
+            link.request("POST", "/v2/ops/is_empty", body, {"Content-Type": "application/x-npy"})
+            reply = link.getresponse()
+            assert reply.status == 200, reply.read()
+            reply.read()
+
+        send_and_stay()
+        wait_until_idle(server.process.pid)
+        before = server.memory()
+        for _ in range(12):
+            send_and_stay()
+        assert server.memory() - before < 4 * len(body)
 
 
 def test_what_others_hold_is_a_503_and_what_can_never_fit_a_413(small):

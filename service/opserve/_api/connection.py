@@ -55,7 +55,12 @@ class _BodyReader(asyncio.BufferedProtocol):
         self._connection.progress += nbytes
         self.rest = self.rest[nbytes:]
         if not self.rest:
+            self.release_body()
             self._connection.end_body()
+
+    def release_body(self) -> None:
+        """uvloop keeps this object while the connection lasts, and even an empty view would keep the body alive."""
+        self.rest = memoryview(bytearray(1))
 
     def connection_lost(self, error: Exception | None) -> None:
         self._connection.connection_lost(error)
@@ -116,7 +121,7 @@ class Connection(HttpToolsProtocol):
     def _end(self) -> None:
         self._is_over = True
         if self._reader is not None:
-            self._reader.rest = memoryview(bytearray(1))  # The request's memory is no longer counted.
+            self._reader.release_body()  # The request's memory is no longer counted.
         for cycle in self._cycles:
             cycle.disconnected = True
             cycle.message_event.set()
