@@ -44,10 +44,12 @@ def test_layers_import_one_way(folder, forbidden):
         ("uvicorn", ["_api"]),
         ("httptools", ["_api"]),
         ("grpc", ["_api/grpc"]),
+        ("faiss", ["_tables/index/faiss_index.py"]),
+        ("pyarrow", ["_cli/table_files"]),
         ("ray", ["_cli/shard.py", "_tables/cluster/membership.py"]),
     ],
 )
-def test_a_transports_library_stays_in_its_place(library, homes):
+def test_a_library_stays_in_its_place(library, homes):
     service = ROOT / "service/opserve"
     users = [file for file in service.rglob("*.py") if library in imports_of([file])]
     assert users
@@ -62,10 +64,8 @@ def test_what_is_imported_is_declared(project, folders):
     extras = (each for name, each in declaration.get("optional-dependencies", {}).items() if name != "dev")
     dependencies = [*declaration["dependencies"], *(each for extra in extras for each in extra)]
     names = (Requirement(each).name.replace("-", "_") for each in dependencies)
-    declared = {
-        {"cupy_cuda13x": "cupy", "grpcio": "grpc", "pillow": "PIL", "protobuf": "google"}.get(name, name)
-        for name in names
-    }
+    modules = {"cupy_cuda13x": "cupy", "faiss_cpu": "faiss", "grpcio": "grpc", "pillow": "PIL", "protobuf": "google"}
+    declared = {modules.get(name, name) for name in names}
     imported = {name for folder in folders for name in imports(folder) if not name.startswith("opserve")}
     assert imported - sys.stdlib_module_names <= declared
 

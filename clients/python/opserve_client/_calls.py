@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -37,8 +38,9 @@ H = TypeVar("H", bound=Reference)
 @dataclass(frozen=True, slots=True)
 class Call(Generic[T]):
     request: Request
-    read: Callable[[Response], T]
+    read: Callable[[Response], "T | Call[T]"]  # It may return a further call, which runs under the same deadline.
     arguments: Iterable[Any] = ()  # Any handles among these must belong to the server that gets the request.
+    delay: float = 0.0  # A call that polls waits for so many seconds first.
 
     def attach_to(self, error: OpserveError) -> None:
         """If this call is a write, record it on `error`, so that the client's `finish` can send it again."""
@@ -48,6 +50,14 @@ class Call(Generic[T]):
             error._unfinished = self
 
     def run(self, transport: Transport, context: CallContext) -> T:
+        result = self._exchange(transport, context)
+        while isinstance(result, Call):
+            result = result._exchange(transport, context)
+        return result
+
+    def _exchange(self, transport: Transport, context: CallContext) -> "T | Call[T]":
+        if self.delay:
+            time.sleep(self.delay)
         check_same_server(transport, self.arguments, context)
         try:
             response = transport.send(self.request, context)

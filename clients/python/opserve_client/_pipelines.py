@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from opserve_client._errors import InvalidArgumentError
+from opserve_client._filters import with_references
 from opserve_client._owners import check_same_server, first_owner
 from opserve_client._reference import Node, Placeholder, Reference, is_tensor, upstream_nodes
 from opserve_client._transport import CallContext
@@ -17,22 +18,8 @@ from opserve_client._wire.tensors import NAMES, Array
 _MAX_SAVED_VALUES = 1 << 16
 
 
-def with_filter_values(arguments: Mapping[str, Any], references: Mapping[str, str]) -> dict[str, Any]:
-    """Return a table call's arguments, with its filter's tensors written into the filter as references.
-
-    A tensor in a filter is held as a separate argument, such as `$filter_0`, and the condition holds that name.
-    `references` maps those names to what the server should see instead, such as `@years`.
-    """
-    kept = {name: value for name, value in arguments.items() if name not in references}
-    if references:
-        kept["filter"] = [_with_references(condition, references) for condition in kept["filter"]]
-    return kept
-
-
-def _with_references(condition: Any, references: Mapping[str, str]) -> Any:
-    if not isinstance(condition, list):
-        return condition
-    return [references.get(part, part) if isinstance(part, str) else part for part in condition]
+def _is_operand(value: Any) -> bool:
+    return is_tensor(value) or isinstance(value, np.ndarray)
 
 
 def _in_step_order(nodes: list[Node]) -> list[Node]:
@@ -59,8 +46,7 @@ class PipelineWriter:
         for node in _in_step_order(nodes):
             args = {name: self._argument(value) for name, value in node.args.items()}
             if "table" in node.action:
-                references = {name: value for name, value in args.items() if name.startswith("$")}
-                args = with_filter_values(args, references)
+                args = with_references(args, {name: args[name] for name in args if _is_operand(node.args[name])})
             if node.writes:
                 self.writes = True
             self._names[id(node)] = self._add_step(node.action, args)

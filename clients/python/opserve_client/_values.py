@@ -125,6 +125,8 @@ def as_parameter(name: str, value: Any) -> Any:
         value = value.tolist()
     if isinstance(value, list | tuple | range):
         return [as_parameter(name, item) for item in value]
+    if isinstance(value, dict) and all(isinstance(member, str) for member in value):
+        return {member: as_parameter(name, item) for member, item in value.items()}
     if isinstance(value, type | np.dtype):
         return np.dtype(value).name
     if not isinstance(value, bool | int | float | str):

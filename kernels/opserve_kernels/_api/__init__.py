@@ -7,7 +7,7 @@ tensors, or lets the server bound the time and the memory that a thread spends.
 from opserve_kernels._arguments import check_given, with_declared_names
 from opserve_kernels._backends import BACKENDS, NATIVE, ORT_CPU, ORT_CUDA, Backend, backend_named, device_failure
 from opserve_kernels._call import call
-from opserve_kernels._caller import Caller, this_thread
+from opserve_kernels._caller import Caller, check_wanted, this_thread
 from opserve_kernels._catalogue import FAMILIES, OPS, VARIANTS, find_op
 from opserve_kernels._catalogue.declaration import UNKNOWN, Op, OpVariant, Plan, Tensor, TensorOrSpec, TensorSpec
 from opserve_kernels._catalogue.numbers import list_as_tensor

@@ -108,6 +108,10 @@ class KeyIndex:
         self._slots: Array = np.zeros((_capacity_for(0), 2), INT64)
         self._secret = np.array([secrets.randbits(64) | 1 for _ in range(3)], UINT64)
 
+    @property
+    def nbytes(self) -> int:
+        return self._slots.nbytes
+
     @staticmethod
     def nbytes_for(count: int) -> int:
         return _capacity_for(count) * _SLOT_BYTES
@@ -119,11 +123,14 @@ class KeyIndex:
 
     def make_room(self, count: int, keys: Array) -> None:
         """Get ready to hold `count` keys. `keys` are those that it has now, by row."""
-        change = _change_loop()
-        capacity = _capacity_for(count)
-        if capacity > len(self._slots):
-            self._slots = np.zeros((capacity, 2), INT64)  # The old slots are freed before these use any memory.
-            change(self._slots, self._secret, keys.view(INT64), keys.view(INT64), _NUMBER)
+        _change_loop()
+        if _capacity_for(count) > len(self._slots):
+            self.rebuild(count, keys)
+
+    def rebuild(self, count: int, keys: Array) -> None:
+        """Start again with just the room for `count` keys, and with these keys, by row."""
+        self._slots = np.zeros((_capacity_for(count), 2), INT64)  # The old slots are freed before these use any memory.
+        _change_loop()(self._slots, self._secret, keys.view(INT64), keys.view(INT64), _NUMBER)
 
     def find(self, keys: Array) -> Array:
         """Return the row of each key, or -1."""

@@ -124,7 +124,8 @@ class HttpCall:
             if not self._has_place:
                 raise OverloadedError("the server has all the connections that it takes; see --max-connections")
             check_headers(self.method, self.headers)
-        check_path(self.scope.get("raw_path") or b"")
+        raw_path = self.scope.get("raw_path") or b""
+        check_path(raw_path.rpartition(b"/")[0] if self._traits.takes_any_name else raw_path)
         if not self._traits.reads_query:
             check_no_query(self.path, self.query)
         if self.method == "GET":

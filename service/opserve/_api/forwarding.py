@@ -14,8 +14,14 @@ _FRAMING = ("content-encoding", "content-length")
 _SET_HERE = ("connection", "content-length", "date", "x-request-id")
 
 
+def _encoded_path(call: HttpCall) -> str:
+    """Return the path within this app. `call.path` has lost any last slash, which a column's name may have."""
+    column = call.scope["path_params"].get("column", "")
+    return quote(call.path) + ("%2F" if column.endswith("/") else "")
+
+
 def _message(call: HttpCall, parts: Sequence[Buffer], more_headers: Mapping[str, str]) -> Message:
-    target = quote(call.path) + (f"?{call.query.decode('latin-1')}" if call.query else "")
+    target = _encoded_path(call) + (f"?{call.query.decode('latin-1')}" if call.query else "")
     headers = {name: call.headers[name] for name in _PASSED_ON if name in call.headers}
     return Message(call.method, target, parts, {**headers, **more_headers})
 

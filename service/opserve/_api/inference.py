@@ -63,7 +63,7 @@ async def stream_download(call: HttpCall, begin: Callable[[ExitStack], Awaitable
     with ExitStack() as stack:
         download = await begin(stack)
         parts, headers, status = download_head(download, call.headers.get("accept", ""))
-        size = sum(map(len, parts)) + sum(spec.nbytes for spec in download.specs.values())
+        size = sum(map(len, parts)) + sum(download.sizes.values())
         await call.start_reply(status, headers, size)
         await call.write(parts)
         call.context.is_committed = True

@@ -11,7 +11,8 @@ from starlette.routing import BaseRoute
 from opserve._api.bodies.encode import JSON, NPY
 from opserve._api.route import Call, new_router
 from opserve._api.schemas import InferenceReply, InferenceRequest
-from opserve._tables.verbs import COLUMN_PREFIX, VERBS, Verb
+from opserve._tables.verbs import VERBS, Verb
+from opserve_client._wire.table_values import COLUMN_PREFIX
 from opserve_kernels._api import BACKENDS, NAMES, Op, OpVariant, names_of
 
 _STRING = {"type": "string"}
@@ -47,6 +48,13 @@ def _query(name: str, description: str, schema: Any) -> dict[str, Any]:
 
 
 IF_VERSION = _query("if_version", "Write only over this version; 0 means a new name.", {"type": "integer"})
+
+
+def verb_query(verb: Verb) -> list[dict[str, Any]]:
+    query = [_query(each.name, each.doc, each.kind.schema) for each in verb.parameters]
+    if "after" in verb.tensors:
+        query.append(_query("after", "The page starts after this key.", _STRING))
+    return query
 
 
 def _example(op: Op) -> dict[str, Any]:
@@ -88,7 +96,7 @@ def _verb_description(verb: Verb) -> str:
     tensors = list(verb.tensors)
     if verb.takes_columns:
         tensors.append(f"{COLUMN_PREFIX}NAME")
-    return f"Tensors: {', '.join(tensors)}."
+    return f"Tensors: {', '.join(tensors) or 'none'}."
 
 
 def _op_signature(call: Call) -> None:
@@ -109,7 +117,7 @@ def catalogue_routes(variants: Mapping[str, OpVariant]) -> Iterator[BaseRoute]:
         register(_op_signature)
     verbs = new_router("tables")
     for name, verb in VERBS.items():
-        options = takes_tensors(query=[_query(each.name, each.doc, each.kind.schema) for each in verb.parameters])
+        options = takes_tensors(query=verb_query(verb))
         register = verbs.post(
             f"/v2/tables/{{name}}/{name}",
             name=f"table_{name}",

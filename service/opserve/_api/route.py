@@ -43,6 +43,7 @@ class Traits(NamedTuple):
     reads_query: bool = False  # Any other route refuses a query.
     needs_key: bool = True
     on_owner: bool = False  # With several workers, only the one that owns the tensors and tables answers it.
+    takes_any_name: bool = False  # Its path ends in a column's name, which may have a slash.
     has_own_errors: bool = False  # Even under /v1, its errors have opserve's form, and not OpenAI's.
 
     def has_openai_errors(self, path: str) -> bool:

@@ -180,11 +180,43 @@ class ResidentList(Schema):
 
 class Column(Schema):
     datatype: str
-    shape: list[int] = Field([], description="The shape of one row's value.")
+    shape: list[int] = Field([], description="The shape of one row's value, or [-1] for a list of texts.")
+    nullable: bool = False
 
 
-class TableSchema(Schema):
+class NewColumns(Schema):
     columns: dict[str, Column]
+
+
+class IndexSettings(Schema):
+    metric: str = "dot"
+    recall: float = 0.95
+
+
+class IndexDescription(IndexSettings):
+    state: Literal["building", "ready", "failed"]
+    rows: int
+    bytes: int
+    measured_recall: float
+    lists: int | None = None
+    probes: int | None = None
+    candidates: int | None = None
+    error: str | None = None
+
+
+class TableRecords(Schema):
+    records: list[dict[str, Any]]
+
+
+class PageOfRecords(TableRecords):
+    next: int | str | None = Field(description="The `after` of the next page, or null after the last.")
+
+
+class TableVersion(Schema):
+    version: int
+
+
+class TableSchema(NewColumns):
     key_datatype: str = "INT64"
 
 
@@ -192,6 +224,7 @@ class TableDescription(TableSchema):
     name: str
     rows: int
     version: int
+    indexes: dict[str, IndexDescription] = {}
 
 
 class TableList(Schema):

@@ -1,11 +1,9 @@
 """What `opserve get` and `opserve put` share: the kinds of file, read in pieces, and the progress bar."""
 
-import importlib
 import mmap
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from types import ModuleType
 
 import click
 
@@ -15,16 +13,11 @@ from opserve_kernels._api import Array, TensorSpec
 
 NPY = ".npy"
 SAFETENSORS = ".safetensors"
-PARQUET = ".parquet"
+PARQUET = (".parquet", ".parq", ".pq")
+CSV = (".csv", ".tsv", ".txt")
+JSON_LINES = (".jsonl", ".ndjson", ".json")
 _PIECE_BYTES = 1 << 22
 table_option = click.option("--table", "is_table", is_flag=True, help="NAME is a keyed table, and not a tensor.")
-
-
-def parquet() -> ModuleType:
-    try:
-        return importlib.import_module("opserve._storage.formats.parquet")
-    except ImportError:
-        raise click.ClickException("Parquet needs PyArrow: pip install pyarrow, or opserve's extra [parquet]") from None
 
 
 @contextmanager
@@ -32,11 +25,6 @@ def progress_bar(label: str) -> Iterator[Callable[[int, int], object]]:
     """Yield a function that takes how much is done, and of what total."""
     with click.progressbar(length=1000, label=label) as bar:
         yield lambda done, total: bar.update(1000 * done // max(total, 1) - bar.pos)
-
-
-def rows_per_piece(specs: Mapping[str, TensorSpec]) -> int:
-    row_bytes = sum(TensorSpec(dtype, shape[1:]).nbytes for dtype, shape in specs.values())
-    return max(_PIECE_BYTES // max(row_bytes, 128), 1)
 
 
 class SafetensorsFile:
@@ -63,7 +51,10 @@ class SafetensorsFile:
         start = span.start + first * row_bytes
         return from_bytes(self._data[start : start + count * row_bytes], span.dtype, (count, *span.shape[1:]))
 
-    def pieces(self, rows: int) -> Iterator[dict[str, Array]]:
-        """Yield the same rows of every tensor. They must all have as many."""
-        for first in range(0, min(spec.shape[0] for spec in self.specs.values()), rows):
-            yield {name: self._rows(name, first, rows) for name in self._spans}
+    def pieces(self, names: Sequence[str]) -> Iterator[dict[str, Array]]:
+        """Yield the same rows of some tensors. They must all have as many."""
+        specs = [self.specs[name] for name in names]
+        row_bytes = sum(TensorSpec(dtype, shape[1:]).nbytes for dtype, shape in specs)
+        rows = max(_PIECE_BYTES // max(row_bytes, 128), 1)
+        for first in range(0, specs[0].shape[0], rows):
+            yield {name: self._rows(name, first, rows) for name in names}

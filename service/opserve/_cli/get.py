@@ -11,24 +11,17 @@ from urllib.parse import quote
 import click
 
 from opserve._cli.call import key_option, url_option
-from opserve._cli.files import (
-    NPY,
-    PARQUET,
-    SAFETENSORS,
-    SafetensorsFile,
-    parquet,
-    progress_bar,
-    rows_per_piece,
-    table_option,
-)
+from opserve._cli.files import JSON_LINES, NPY, PARQUET, SAFETENSORS, progress_bar, table_option
+from opserve._cli.table_files.saving import check_writable, convert
 from opserve._storage.formats import npy, safetensors
-from opserve._storage.formats.table_schema import KEY
-from opserve._tables.verbs import COLUMN_PREFIX
-from opserve_client import Client, OpserveError
-from opserve_client._calls import Call, response_parameters
+from opserve._storage.formats.table_schema import KEY, schema_in, stored_columns
+from opserve._tables.columns import tensor_name
+from opserve_client import Client, OpserveError, _table_calls
+from opserve_client._calls import Call
 from opserve_client._transport import Request
 from opserve_client._wire.json_data import parse_object
-from opserve_client._wire.messages import descriptions
+from opserve_client._wire.messages import Description, descriptions, parameters_of
+from opserve_client._wire.table_values import COLUMN_PREFIX
 from opserve_client._wire.tensors import BYTES, DATATYPES
 from opserve_kernels._api import BF16, TensorSpec
 
@@ -48,8 +41,6 @@ def _layout(specs: Mapping[str, TensorSpec], suffix: str) -> tuple[bytes, Mappin
     """Return the header of the file that the download goes to, and where each tensor starts in it."""
     if any(spec.dtype == BYTES for spec in specs.values()):
         raise ValueError("it cannot hold BYTES")
-    if suffix == PARQUET:
-        parquet().check_writable(specs)
     if suffix == SAFETENSORS and any(spec.dtype == DATATYPES["COMPLEX128"] for spec in specs.values()):
         raise ValueError(
             f"no other program reads COMPLEX128 from a {SAFETENSORS} file;"
@@ -66,40 +57,53 @@ def _layout(specs: Mapping[str, TensorSpec], suffix: str) -> tuple[bytes, Mappin
 
 def _receive(
     path: Path,
-    suffix: str,
     renamed: Mapping[str, str],
     progress: Callable[[int, int], object],
     header: bytes,
     read: Callable[[int], bytes],
 ) -> None:
-    """Copy a binary reply's tensors to their places in a file, a piece at a time."""
+    """Copy a binary reply's tensors to their places in a file. In a file of no known kind, they stay in order."""
     outputs = descriptions(parse_object(header), "outputs")
-    specs = {
-        renamed.get(each.name, each.name.removeprefix(COLUMN_PREFIX)): TensorSpec(each.dtype, each.shape)
-        for each in outputs
-    }
+    names = [renamed.get(each.name, each.name.removeprefix(COLUMN_PREFIX)) for each in outputs]
+    sizes = [each.binary_size or 0 for each in outputs]
+    starts = [sum(sizes[:at]) for at in range(len(sizes))]
+    head = b""
     with _writing(path):
-        if len(specs) < len(outputs):
-            raise ValueError("--key is the name of another column")
-        head, starts = _layout(specs, suffix)
+        if path.suffix.lower() in (NPY, SAFETENSORS):
+            specs = {name: TensorSpec(each.dtype, each.shape) for name, each in zip(names, outputs, strict=True)}
+            head, places = _layout(specs, path.suffix.lower())
+            starts = [places[name] for name in names]
         path.write_bytes(head)
     done = 0
-    total = sum(spec.nbytes for spec in specs.values())
-    for name, spec in specs.items():
-        for at in range(0, spec.nbytes, _PIECE_BYTES):
-            piece = read(min(_PIECE_BYTES, spec.nbytes - at))
+    for start, size in zip(starts, sizes, strict=True):
+        for at in range(0, size, _PIECE_BYTES):
+            piece = read(min(_PIECE_BYTES, size - at))
             with _writing(path), path.open("r+b") as file:
-                file.seek(starts[name] + at)
+                file.seek(start + at)
                 file.write(piece)
             done += len(piece)
-            progress(done, total)
+            progress(done, sum(sizes))
 
 
-def _convert_to_parquet(source: Path, target: Path, key: str) -> Path:
-    file = SafetensorsFile(source)
-    specs = {key: file.specs[key], **file.specs}
-    parquet().write_parquet(target, specs, file.pieces(16 * rows_per_piece(specs)))
-    return target
+def _download(client: Client, route: str, path: Path, renamed: Mapping[str, str]) -> tuple[list[Description], str]:
+    """Return the tensors that were written, and their version."""
+    with progress_bar("downloading") as progress:
+        request = Request("GET", route, receive=partial(_receive, path, renamed, progress))
+        header = client._run(Call(request, lambda reply: parse_object(reply.body[: reply.header_length])), None)
+    return descriptions(header, "outputs"), parameters_of(header)["versions"].partition(":")[2]
+
+
+def _get_table(client: Client, name: str, path: Path, key: str) -> str:
+    schema = client._run(_table_calls.describe(name, schema_in), None)
+    check_writable(schema, path.suffix.lower(), key)
+    download = path if path.suffix.lower() == SAFETENSORS else path.with_name("download")
+    outputs, version = _download(client, f"{_table_calls.table_path(name)}/rows", download, {"keys": key})
+    expected = {tensor_name(stored): column.dtype for stored, column in stored_columns(schema).items()}
+    if {each.name: each.dtype for each in outputs} != expected:
+        raise ValueError("the table's columns changed as the download began; try again")
+    if download != path:
+        convert(download, outputs, schema, key, path)
+    return version
 
 
 @click.command()
@@ -110,26 +114,25 @@ def _convert_to_parquet(source: Path, target: Path, key: str) -> Path:
 @url_option
 @key_option
 def get(name: str, file: Path, is_table: bool, key: str | None, url: str, api_key: str | None) -> None:
-    """Download a resident tensor (.npy, .safetensors) or a table (.safetensors, .parquet), as of one version."""
-    suffixes = (SAFETENSORS, PARQUET if is_table else NPY)
+    """Download a resident tensor (.npy, .safetensors) or a table (.parquet, .jsonl, .safetensors), at one version."""
     suffix = file.suffix.lower()
-    if suffix not in suffixes:
-        raise click.UsageError(f"a {'table' if is_table else 'tensor'} goes in a {' or a '.join(suffixes)} file")
-    name = name if is_table else name.removeprefix("@")
-    route = f"/v2/tables/{quote(name, safe='')}/rows" if is_table else f"/v2/tensors/{quote(name, safe='')}"
-    renamed = {"keys": key or KEY, "out": key or name}
+    if is_table and suffix not in (SAFETENSORS, *PARQUET, *JSON_LINES):
+        raise click.UsageError(f"a table goes in a {PARQUET[0]}, a {JSON_LINES[0]} or a {SAFETENSORS} file")
+    if not is_table and suffix not in (SAFETENSORS, NPY):
+        raise click.UsageError(f"a tensor goes in a {SAFETENSORS} or a {NPY} file")
     # The file takes its name only when it is whole, so a failed download never spoils an earlier backup.
     with _writing(file), tempfile.TemporaryDirectory(dir=file.parent, prefix=".opserve-") as folder:
         staged = Path(folder, file.name)
         try:
-            with Client(url, api_key=api_key, timeout=None) as client, progress_bar(name) as progress:
-                request = Request("GET", route, receive=partial(_receive, staged, suffix, renamed, progress))
-                versions = client._run(Call(request, response_parameters), None)["versions"]
+            with Client(url, api_key=api_key, timeout=None) as client:
+                if is_table:
+                    version = _get_table(client, name, staged, key or KEY)
+                else:
+                    name = name.removeprefix("@")
+                    _, version = _download(client, f"/v2/tensors/{quote(name, safe='')}", staged, {"out": key or name})
         except OpserveError as error:
             raise click.ClickException(str(error)) from None
-        if suffix == PARQUET:
-            staged = _convert_to_parquet(staged, Path(folder, "converted"), renamed["keys"])
         with staged.open("rb") as whole:
             os.fsync(whole.fileno())
         staged.replace(file)
-    click.echo(f"{file} has {name} at version {versions.partition(':')[2]}")
+    click.echo(f"{file} has {name} at version {version}")

@@ -11,13 +11,15 @@ from opserve._pipelines.definition import MAX_STEPS, Definition, StepDefinition
 from opserve._pipelines.saved import SavedPipeline
 from opserve._pipelines.steps import ModelStep, OpStep, SignatureStep, Step
 from opserve._pipelines.table_step import VERSION, TableStep
-from opserve._runtime.names import OP_MODEL_PREFIX, check_tensor_name, stored_table_name, table_and_verb
+from opserve._runtime.names import OP_MODEL_PREFIX, check_tensor_name, name_problem, stored_table_name, table_and_verb
 from opserve._runtime.unknown_fields import refuse_unknown
 from opserve._tables.calls import check_controls
 from opserve._tables.filters import references_in
-from opserve._tables.verbs import COLUMN_PREFIX, find_verb, with_flat_columns
+from opserve._tables.references import SIGILS, reference_in
+from opserve._tables.verbs import KEY_ARGUMENTS, find_verb, with_flat_columns
 from opserve._tensors.controls import expected_version, out_name, resident_name
 from opserve._tensors.writes import written_name
+from opserve_client._wire.table_values import COLUMN_PREFIX, VALID_PREFIX
 from opserve_kernels._api import (
     InvalidArgumentError,
     OpError,
@@ -94,7 +96,8 @@ class Program:
     def updates_rows_only(self) -> bool:
         """Return whether the last step updates rows of a tensor that nothing else reads, not even as its result."""
         if self.write and self.write.is_table:
-            return self.tables.count(self.write.name) == 1
+            step = self.steps[-1]
+            return self.tables.count(self.write.name) == 1 and not (isinstance(step, TableStep) and step.has_filter)
         if self.write is None:
             return False
         last = self.steps[-1]
@@ -113,7 +116,8 @@ def _without(step: StepDefinition, references: Sequence[str]) -> StepDefinition:
     """Return a step without the arguments that refer to optional inputs which were left out."""
     if not references:
         return step
-    args = {name: value for name, value in step.args.items() if value not in references}
+    spellings = [*references, *({"ref": each} for each in references)]
+    args = {name: value for name, value in step.args.items() if value not in spellings}
     return step.model_copy(update={"args": args})
 
 
@@ -126,6 +130,9 @@ class _Scope:
         self.steps: dict[str, dict[str, int]] = {}
         self.giving_columns: set[str] = set()  # Only the run can tell which columns these steps have.
 
+    def has(self, reference: str) -> bool:
+        return reference in self.inputs or reference.partition(".")[0] in self.steps
+
     def slot(self, reference: str) -> int:
         if reference in self.inputs:
             return self.inputs[reference]
@@ -134,7 +141,7 @@ class _Scope:
             hint = suggest(name, [*self.inputs, *self.steps])
             raise InvalidArgumentError(f"{show('$' + reference)} is no input and no earlier step{hint}")
         results = self.steps[name]
-        if name in self.giving_columns and output.startswith(COLUMN_PREFIX):
+        if name in self.giving_columns and output.startswith((COLUMN_PREFIX, VALID_PREFIX)):
             return results.setdefault(output, next(self._free_slots))
         if not dot and len(results) == 1 and name not in self.giving_columns:
             return next(iter(results.values()))
@@ -163,11 +170,47 @@ class _Linker:
         name = resident_name(value)
         if name is None:
             return scope.slot(value[1:]) if value.startswith("$") else None
+        check_tensor_name(name)
+        self.program.first_readers.setdefault(name, label)
+        return self._resident_slot(name)
+
+    def _resident_slot(self, name: str) -> int:
         if name not in self.program.residents:
-            check_tensor_name(name)
             self.program.residents[name] = next(self._slots)
-            self.program.first_readers[name] = label
         return self.program.residents[name]
+
+    def _guessed_slot(self, text: str, scope: _Scope) -> int | None:
+        """Return the slot of what a bare string would name, if it turns out not to be text."""
+        name = text[1:]
+        if text.startswith("@"):
+            return None if name_problem(name) else self._resident_slot(name)
+        return scope.slot(name) if scope.has(name) else None
+
+    def _take_table_operands(
+        self, literals: dict[str, Any], scope: _Scope, label: str
+    ) -> tuple[dict[str, int], dict[str, str]]:
+        """Do as `_take_operands`, and also return the bare strings that may yet be text."""
+        wanted = []
+        for name, value in literals.items():
+            reference = reference_in(value)
+            if reference:
+                wanted.append((name, reference.target, name in KEY_ARGUMENTS and not reference.is_explicit))
+        if reference_in(literals.get("filter")) is None:
+            wanted += [
+                (each.target, each.target, not each.is_explicit) for each in references_in(literals.get("filter"))
+            ]
+        operands = {}
+        guesses = {}
+        for name, target, is_guess in wanted:
+            slot = self._guessed_slot(target, scope) if is_guess else self._reference(target, scope, label)
+            if slot is None:
+                continue
+            operands[name] = slot
+            if is_guess:
+                guesses[name] = target
+            if name in literals:
+                literals[name] = None
+        return operands, guesses
 
     def _required_reference(self, what: str, value: Any, scope: _Scope, label: str) -> int:
         slot = self._reference(value, scope, label)
@@ -267,7 +310,7 @@ class _Linker:
         verb = find_verb(op)
         name = stored_table_name(table)
         literals = with_flat_columns(verb, step.args)
-        refuse_unknown(verb.name, "argument", (name for name in literals if name.startswith(("$", "@"))))
+        refuse_unknown(verb.name, "argument", (name for name in literals if name.startswith(SIGILS)))
         backend = literals.pop("backend", None)
         if_version = expected_version(literals.pop("if_version", None))
         backend = None if backend is None else backend_named(backend)
@@ -278,14 +321,12 @@ class _Linker:
             self.program.write = FinalWrite(name, True, if_version, is_table=True)
         elif if_version is not None:
             raise InvalidArgumentError("if_version is for a step that writes")
-        operands = self._take_operands(literals, scope, label)
-        for reference in references_in(literals.get("filter")):
-            operands[reference] = self._required_reference("a filter's value", reference, scope, label)
+        operands, guesses = self._take_table_operands(literals, scope, label)
         verb.read_parameters(literals, operands)
         if verb.gives_columns:
             scope.giving_columns.add(step.name)
         results = self._new_slots(verb.outputs or [VERSION])
-        self.program.steps.append(TableStep(label, operands, results, name, verb, literals, backend))
+        self.program.steps.append(TableStep(label, operands, results, name, verb, literals, guesses, backend))
         return results
 
 

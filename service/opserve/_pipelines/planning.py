@@ -49,8 +49,7 @@ async def plan(
 def _is_small_step(step: Step, known: Mapping[int, PlannedValue], planning: Planning, store: Store) -> bool:
     if isinstance(step, TableStep):
         operands = {name: known.get(slot) for name, slot in step.operands.items()}
-        first = step.verb.tensors[0]
-        if first in operands and operands[first] is None:
+        if any(name in operands and operands[name] is None for name in step.verb.needs):
             return False
         return is_small_call(step.verb, store.tables.get(step.table), step.literals | operands)
     if isinstance(step, OpStep) and step.is_in_place:

@@ -28,13 +28,15 @@ from opserve_kernels._api import (
 _STEP_COST = Cost(STEP_BYTES)
 
 
-def _read_residents(program: Program, references: Mapping[str, str], transaction: Transaction) -> dict[int, Array]:
-    values = {program.inputs[name]: transaction.read(resident) for name, resident in references.items()}
+def _read_residents(program: Program, references: Mapping[str, str], transaction: Transaction) -> dict[int, Any]:
+    values: dict[int, Any] = {program.inputs[name]: transaction.read(resident) for name, resident in references.items()}
     for name, slot in program.residents.items():
         try:
             values[slot] = transaction.read(name)
         except OpError as error:
-            raise in_step(program.first_readers[name], error) from None
+            if name in program.first_readers:
+                raise in_step(program.first_readers[name], error) from None
+            values[slot] = None  # A table's step has only guessed that some text names it.
     return values
 
 

@@ -7,9 +7,10 @@ from typing import Any
 from opserve._pipelines.steps import PlannedValue, Planning, RunState, Step
 from opserve._runtime.context import RequestContext
 from opserve._runtime.messages import choose_outputs
+from opserve._tables.references import Guesses
 from opserve._tables.signatures import ports_of
 from opserve._tables.tables import Invocation
-from opserve._tables.verbs import Verb
+from opserve._tables.verbs import KEYS_AS_TEXT, Verb
 from opserve._tensors.backends import Waiting
 from opserve_kernels._api import INT64, Backend, TensorSpec, on_host
 
@@ -23,17 +24,22 @@ class TableStep(Step):
     table: str
     verb: Verb
     literals: dict[str, Any]
+    guesses: Guesses
     backend: Backend | None
+
+    @property
+    def has_filter(self) -> bool:
+        return "filter" in self.operands or self.literals.get("filter") is not None
 
     def plan(self, known: Mapping[str, PlannedValue], planning: Planning) -> Mapping[str, TensorSpec]:
         if self.verb.writes:
             return {VERSION: TensorSpec(INT64, ())}
         schema = planning.schemas.get(self.table)
-        first = known.get(self.verb.tensors[0])
-        if schema is None or first is None:
+        shaping = [known.get(name) for name in self.verb.needs]  # Its keys or its queries give the results' rank.
+        if schema is None or any(each is None for each in shaping) or KEYS_AS_TEXT.name in self.operands:
             return {}
-        column = self.verb.read_parameters(self.literals, self.operands).get("column")
-        _, outputs = ports_of(self.verb, schema, len(first.shape), column)
+        rank = next((len(each.shape) for each in shaping if each is not None), 1)
+        _, outputs = ports_of(self.verb, schema, rank, self.verb.read_parameters(self.literals, self.operands))
         return {
             port.name: TensorSpec(port.dtype, tuple(port.shown_shape)) for port in outputs if port.name in self.results
         }
@@ -44,8 +50,11 @@ class TableStep(Step):
         on_device = "queries" if (backends.named or backends.default).device else None
         arguments = dict(self.literals)
         for name, value in values.items():
-            arguments[name] = value if name == on_device else on_host(value)
-        return Invocation(self.table, self.verb, arguments, backends)
+            if value is None:  # No resident tensor has the name that was guessed.
+                arguments[name] = self.guesses[name]
+            else:
+                arguments[name] = value if name == on_device else on_host(value)
+        return Invocation(self.table, self.verb, arguments, self.guesses, backends)
 
     def run(self, values: Mapping[str, Any], state: RunState) -> Waiting:
         invocation = self.invocation(values, state)

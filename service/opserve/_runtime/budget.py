@@ -118,10 +118,11 @@ class MemoryAccount:
     Asking for too much is a 413 if the request could not have it even alone, and otherwise a 503.
     """
 
-    __slots__ = ("_budget", "_reserved", "counted", "held")
+    __slots__ = ("_budget", "_is_counting", "_reserved", "counted", "held")
 
     def __init__(self, budget: Budget) -> None:
         self._budget = budget
+        self._is_counting = True
         self.held = 0
         self._reserved = 0  # These bytes are for what the request will leave behind.
         self.counted = 0
@@ -146,10 +147,16 @@ class MemoryAccount:
             self._count(nbytes, self._reserved, what, nbytes)
 
     def charge(self, nbytes: int, what: str = "the work") -> None:
+        if not self._is_counting:
+            return
         if self.held + nbytes <= ALLOWANCE:
             self.held += nbytes
         else:
             self._count(self.held + nbytes, self._reserved, what, nbytes)
+
+    def stop_counting(self) -> None:
+        """Let further charges pass. This is for work that frees more memory than it takes."""
+        self._is_counting = False
 
     def shrink_to(self, nbytes: int) -> None:
         if nbytes < self.held:

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from opserve_client._wire.tensors import Buffer
 from opserve_kernels._api import Array, InvalidArgumentError, TensorSpec, show, suggest
@@ -24,7 +24,19 @@ class Download(NamedTuple):
     name: str
     parameters: dict[str, Any]
     specs: Mapping[str, TensorSpec]
+    sizes: Mapping[str, int]  # The spec of a BYTES tensor does not tell its size.
     next_piece: Callable[[], Awaitable[Buffer | None]]
+
+
+class Repeated(str):
+    """A field that a URL or a form has several times. As text, it is its parts with commas between them."""
+
+    parts: list[str]
+
+    def __new__(cls, parts: list[str]) -> Self:
+        joined = super().__new__(cls, ",".join(parts))
+        joined.parts = parts
+        return joined
 
 
 @dataclass(slots=True)

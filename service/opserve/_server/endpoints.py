@@ -272,3 +272,10 @@ class Endpoints:
         if stored_name in self.store.tables and not was_here:  # On a cluster, the shards hold it and do this.
             self.warmup.run_soon(table_rehearsal(schema, self._backend))
         return description
+
+    async def add_columns(self, context: RequestContext, name: str, columns: Schema) -> Description:
+        stored_name = stored_table_name(name)
+        description = await self.tables.add_columns(stored_name, columns, context)
+        if stored_name in self.store.tables:
+            self.warmup.run_soon(table_rehearsal(columns, self._backend))
+        return description

@@ -222,6 +222,7 @@ class DataPlane:
         settings = self.settings
         warmup = self.endpoints.warmup
         await self.models.load_all()
+        self.endpoints.tables.start()
         self._loaded.set()
         if self._store.checkpointer:
             self._store.checkpointer.start()
@@ -249,6 +250,7 @@ class DataPlane:
             await asyncio.sleep(0.02)
 
     async def close(self) -> None:
+        await self.endpoints.tables.close()
         await asyncio.to_thread(self.endpoints.warmup.stop)
         await asyncio.to_thread(self._scheduler.close)
         if self._store.checkpointer:

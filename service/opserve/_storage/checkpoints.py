@@ -10,7 +10,7 @@ from opserve._runtime.context import WorkContext
 from opserve._runtime.errors import NotFoundError
 from opserve._storage.disk.folder import DataFolder
 from opserve._storage.resident import SnapshotLostError, SnapshotReader
-from opserve._storage.table import TableReader
+from opserve._storage.tables.reader import TableReader
 
 if TYPE_CHECKING:
     from opserve._storage.transaction import Transaction

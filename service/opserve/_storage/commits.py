@@ -37,7 +37,7 @@ class Commit(Job[None]):
 
 
 class WholeCommit(Commit):
-    """The replacement or the deletion of a whole tensor or table, which its request holds exclusively."""
+    """A change to a whole tensor or table, which its request holds exclusively."""
 
     def __init__(self, change: Change, record_for: RecordFor) -> None:
         super().__init__(change.name, record_for, 0)

@@ -45,6 +45,14 @@ class Resident:
         self.copies.clear()
         self.forget(None)
 
+    @property
+    def held_bytes(self) -> int:
+        return self._lease.nbytes
+
+    def absorb(self, lease: Lease) -> None:
+        """Keep a further lease for as long as the tensor's own."""
+        self._lease.absorb(lease)
+
     def update_rows(self, update: RowWrite) -> None:
         if self.readers or self.copies:
             self._before_change(update.rows(), update.table)
@@ -102,7 +110,7 @@ class SnapshotReader:
         """Return the memory that is held only for this reader."""
         resident = self._resident
         if resident and resident.retired:
-            return self._lease.nbytes + resident.array.nbytes
+            return self._lease.nbytes + resident.held_bytes
         return self._lease.nbytes
 
     def preserve(self, rows: Array, row_bytes: int) -> None:

@@ -10,8 +10,9 @@ from opserve._runtime.budget import MemoryAccount
 from opserve._runtime.context import WorkContext
 from opserve._storage.disk.changes import RowsChange, TensorRows
 from opserve._storage.resident import Resident
-from opserve._storage.table import KeyedWrite, Table
-from opserve_kernels._api import WAITS, Cost, DType, RowWrite, call, preview
+from opserve._storage.tables.table import Table
+from opserve._storage.tables.writes import KeyedWrite
+from opserve_kernels._api import BOOL, WAITS, Cost, DType, RowWrite, call, preview
 from opserve_kernels._api.tables import KeyIndex
 
 Apply: TypeAlias = Callable[[], object]  # This changes the memory once the change is durable, and cannot fail.
@@ -108,4 +109,5 @@ class TableWrite:
         await context.run(KeyIndex.load_loops, Cost(signature=hash(KeyIndex)))
         if self._write.adds and self._write.columns:
             for values in self._write.columns.values():
-                await _load_scatter(context, "scatter_nd_add", values.dtype, values.shape[1])
+                if values.dtype != BOOL:
+                    await _load_scatter(context, "scatter_nd_add", values.dtype, values.shape[1])

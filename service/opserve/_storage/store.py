@@ -21,7 +21,7 @@ from opserve._storage.idempotency import IdempotencyRecords, RecentKeys
 from opserve._storage.locks import Mode, NameLocks
 from opserve._storage.resident import Resident, SnapshotReader
 from opserve._storage.restoring import restore_table, restore_tensor
-from opserve._storage.table import Table
+from opserve._storage.tables.table import Table
 from opserve._storage.transaction import Transaction, WriteIntent
 from opserve_client._wire.tensors import Buffer, to_bytes
 from opserve_kernels._api import WAITS, Array, TensorSpec, TooLargeError, show
@@ -40,6 +40,7 @@ def reused_key_error(key: str | None) -> ConflictError:
 
 class Store:
     def __init__(self, settings: Settings, scheduler: Scheduler, ledger: Ledger | None = None) -> None:
+        self.scheduler = scheduler
         self.device_copies = DeviceCopies(settings.max_device_bytes)
         self.budget = Budget(settings.max_memory_bytes, self._reclaim, ledger)
         self.records = IdempotencyRecords(settings.max_memory_bytes)

@@ -12,15 +12,17 @@ from opserve._runtime.errors import ConflictError
 from opserve._runtime.names import TABLE_PREFIX
 from opserve._storage.commits import RowsCommit, WholeCommit
 from opserve._storage.disk.catalogue import IdempotencyRecord
-from opserve._storage.disk.changes import Deletion, Replacement
+from opserve._storage.disk.changes import Change, Deletion, Redefinition, Replacement, RowsChange
 from opserve._storage.disk.folder import MAX_LOGGED_ROW_BYTES
 from opserve._storage.disk.snapshots import Snapshot
-from opserve._storage.formats.table_schema import Schema
+from opserve._storage.formats.table_schema import Definition, Schema
 from opserve._storage.idempotency import RECORD_SECONDS
 from opserve._storage.resident import Resident, SnapshotReader
 from opserve._storage.row_writes import RowsWrite, TableWrite, TensorWrite
-from opserve._storage.table import KeyedWrite, Table, TableReader
-from opserve_kernels._api import Array, Device, RowWrite, TensorSpec
+from opserve._storage.tables.reader import TableReader
+from opserve._storage.tables.table import Table
+from opserve._storage.tables.writes import KeyedWrite
+from opserve_kernels._api import Array, Device, RowWrite
 
 if TYPE_CHECKING:
     from opserve._storage.store import Store
@@ -89,8 +91,8 @@ class Transaction:
         return table
 
     def read_column(self, table: Table, name: str) -> Array:
-        """Return a column of a table that this transaction has read."""
-        column = table.columns[name]
+        """Return the cells of a column of a table that this transaction has read."""
+        column = table.columns[name].resident
         self.tensors_read[id(column.array)] = column
         return column.array
 
@@ -150,7 +152,7 @@ class Transaction:
             if write.key is not None:
                 store.recent_keys.add(write.key)
 
-    async def _commit_whole(self, change: Replacement | Deletion, complete: CompleteReply) -> None:
+    async def _commit_whole(self, change: Change, complete: CompleteReply) -> None:
         await self._context.run_job(self._store.commits, WholeCommit(change, partial(self._record, complete)))
 
     async def replace(self, array: Array, snapshot: Snapshot | None, complete: CompleteReply) -> None:
@@ -194,11 +196,10 @@ class Transaction:
 
     async def create_table(self, schema: Schema) -> Table:
         store = self._store
-        spec = {name: TensorSpec(dtype, (0, *shape)) for name, (dtype, shape) in schema.items()}
         with self._committing(bytes) as write:
-            table = Table(schema, self.next_version, store.budget, write.account)
+            table = Table(Definition(schema), self.next_version, store.budget, write.account)
             try:
-                async with store.stage(self._context, spec, []) as snapshot:
+                async with store.stage(self._context, table.layout, []) as snapshot:
                     if snapshot is not None:
                         await self._commit_whole(Replacement(write.name, table.version, snapshot), bytes)
             except BaseException:
@@ -206,6 +207,21 @@ class Transaction:
                 raise
             store.tables[write.name] = table
         return table
+
+    async def redefine_table(self, definition: Definition) -> None:
+        """Add columns to a table, or change its indexes. The cost does not depend on its rows."""
+        with self._committing(bytes) as write:
+            table = self._store.tables[write.name]
+            added = table.prepare_columns(definition, write.account)
+            try:
+                if self._store.folder:
+                    change = RowsChange(write.name, self.next_version, 1, Redefinition(definition), table.nbytes)
+                    await self._commit_whole(change, bytes)
+            except BaseException:
+                for column in added.values():
+                    column.retire()
+                raise
+            table.redefine(definition, added, self.next_version)
 
     async def delete(self, complete: CompleteReply) -> None:
         store = self._store

@@ -1,21 +1,25 @@
 """Estimates the work of a verb from its table's size and its arguments' shapes."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from opserve._runtime.scheduler import LIGHT_BYTES
-from opserve._storage.formats.table_schema import KEY, Schema, row_bytes
-from opserve._storage.table import Table
+from opserve._storage.formats.table_schema import KEY, Schema
+from opserve._storage.tables.table import Table
+from opserve._storage.tables.text_column import TextColumn
 from opserve._storage.transaction import SHARED_UPDATE_BYTES
-from opserve._tables.filters import Condition
-from opserve._tables.verbs import COLUMN_PREFIX, Verb
+from opserve._tables.filters import MEMBERSHIPS, Condition, Member, conditions_in
+from opserve._tables.references import reference_in
+from opserve._tables.verbs import Verb
+from opserve_client._wire.table_values import COLUMN_PREFIX
 from opserve_kernels._api import BYTES, SORT_COST, Cost, text_cost
 
 KEY_COST = 256  # Finding a key takes about as long as a pass over this many bytes.
 _MAX_LISTED = 64
+_MAX_MEASURED = 4096  # So many texts are too slow for the event loop anyway, so their lengths are not added up.
 
 
 def element_count(value: Any) -> int:
@@ -27,6 +31,15 @@ def element_count(value: Any) -> int:
     return 1
 
 
+def _text_bytes(value: Any) -> int:
+    """Estimate the handling of the texts in a tensor, each of which is a Python object."""
+    if getattr(value, "dtype", None) != BYTES:
+        return 0
+    count = element_count(value)
+    is_measured = isinstance(value, np.ndarray) and count <= _MAX_MEASURED
+    return 2 * KEY_COST * count + (2 * sum(map(len, value.flat)) if is_measured else 0)
+
+
 def _form(value: Any) -> object:
     """Return what decides the loops that an argument needs, which a number's value does not."""
     if hasattr(value, "shape"):
@@ -36,8 +49,17 @@ def _form(value: Any) -> object:
     return value if isinstance(value, str) else type(value)
 
 
+def _filter_form(member: Member, schema: Schema) -> object:
+    if not isinstance(member, Condition):
+        return member.kind, *(_filter_form(each, schema) for each in member.members)
+    column = schema.get(member.column)
+    is_by_value = column is not None and not (column.is_text or column.is_timestamp)
+    return member.column, member.operator, _form(member.value) if is_by_value else element_count(member.value)
+
+
 def _signature(purpose: str, schema: Schema, arguments: Mapping[str, Any]) -> int:
-    return hash((purpose, *schema.values(), *[(name, _form(value)) for name, value in arguments.items()]))
+    forms = [(name, _form(value)) for name, value in arguments.items() if name != "filter"]
+    return hash((purpose, *schema.values(), *forms))
 
 
 def parameter_cost(arguments: Mapping[str, Any]) -> Cost:
@@ -49,34 +71,68 @@ def parameter_cost(arguments: Mapping[str, Any]) -> Cost:
 
 def write_bytes(schema: Schema, arguments: Mapping[str, Any]) -> int:
     """Return about how much memory a write takes once it is checked."""
-    columns = [name.removeprefix(COLUMN_PREFIX) for name in arguments if name.startswith(COLUMN_PREFIX)]
-    row = sum(schema[name].nbytes for name in columns if name in schema)
-    return element_count(arguments.get("keys")) * (KEY_COST + 2 * row)
+    row = 0
+    for argument, value in arguments.items():
+        column = schema.get(argument.removeprefix(COLUMN_PREFIX)) if argument.startswith(COLUMN_PREFIX) else None
+        if column is not None:
+            bare = value.get("text") if isinstance(value, dict) else value
+            row += column.nbytes + (len(bare) if isinstance(bare, str) else 0)
+    return element_count(arguments.get("keys")) * (KEY_COST + 2 * row) + sum(map(_text_bytes, arguments.values()))
 
 
 def write_check_cost(schema: Schema, arguments: Mapping[str, Any]) -> Cost:
     return Cost(4 * write_bytes(schema, arguments), signature=_signature("write", schema, arguments))
 
 
-def lookup_cost(table: Table, arguments: Mapping[str, Any]) -> Cost:
+def _gathering_bytes(table: Table, keys: Any) -> int:
+    per_text = SORT_COST * sum(column.is_text for column in table.schema.values())
+    return element_count(keys) * (KEY_COST + 2 * table.row_bytes + per_text) + _text_bytes(keys)
+
+
+def gathering_cost(table: Table, arguments: Mapping[str, Any]) -> Cost:
     """Estimate a `lookup` or a `bag`."""
-    nbytes = element_count(arguments["keys"]) * (KEY_COST + 2 * row_bytes(table.schema))
     size_class = table.row_count.bit_length()
     signature = hash((size_class, _signature("read", table.schema, arguments)))
     # A bag that skips absent keys takes other loops when it meets one.
-    return Cost(nbytes, may_wait=arguments.get("missing") == "skip", signature=signature)
+    may_wait = arguments.get("missing") == "skip"
+    return Cost(_gathering_bytes(table, arguments["keys"]), may_wait=may_wait, signature=signature)
 
 
-def filter_cost(table: Table, conditions: Sequence[Condition], arguments: Mapping[str, Any]) -> Cost:
-    """Estimate the making of a search's mask, and the checking of its queries."""
-    rows = table.row_count
-    nbytes = 64 * element_count(arguments["queries"])
-    for condition in conditions:
-        members = element_count(arguments.get(condition.reference) if condition.reference else condition.value)
-        sorts_column = condition.operator.endswith("in") and condition.column != KEY
-        nbytes += SORT_COST * members + rows * (SORT_COST if sorts_column else 16)
-    signature = hash((rows.bit_length(), _signature("filter", table.schema, {**arguments, "filter": conditions})))
-    return Cost(nbytes, signature=signature)
+def _value_of(condition: Condition, arguments: Mapping[str, Any]) -> Any:
+    reference = reference_in(condition.value)
+    return condition.value if reference is None else arguments.get(reference.target)
+
+
+def query_cost(table: Table, arguments: Mapping[str, Any]) -> Cost:
+    """Estimate the checking of a search's queries, and of a filter's values."""
+    nbytes = 64 * element_count(arguments.get("queries"))
+    for condition in conditions_in(arguments["filter"]):
+        nbytes += SORT_COST * element_count(_value_of(condition, arguments))
+    return Cost(nbytes, signature=_signature("query", table.schema, arguments))
+
+
+def _matching_bytes(table: Table, condition: Condition) -> int:
+    column = table.columns.get(condition.column)
+    if isinstance(column, TextColumn):
+        tests_each_text = condition.operator not in ("==", "!=", *MEMBERSHIPS)
+        return 32 * table.row_count + (SORT_COST * column.pool.code_count if tests_each_text else 0)
+    sorts_column = condition.operator in MEMBERSHIPS and condition.column != KEY
+    return table.row_count * (SORT_COST if sorts_column else 16)
+
+
+def filter_cost(table: Table, arguments: Mapping[str, Any]) -> Cost:
+    """Estimate the making of a filter's mask."""
+    conditions = arguments["filter"]
+    nbytes = sum(_matching_bytes(table, condition) for condition in conditions_in(conditions))
+    signature = hash((table.row_count.bit_length(), _filter_form(conditions, table.schema)))
+    return query_cost(table, arguments).plus(Cost(nbytes, signature=signature))
+
+
+def scan_cost(table: Table, arguments: Mapping[str, Any]) -> Cost:
+    """Estimate a page. It may have to wait while another request sorts the keys, or sort them itself."""
+    sorting = 0 if table.key_order.is_current else SORT_COST * table.row_count
+    gathering = min(arguments["limit"], table.row_count) * _gathering_bytes(table, None)
+    return filter_cost(table, arguments).plus(Cost(sorting + gathering, may_wait=True))
 
 
 def is_small_call(verb: Verb, table: Table | None, arguments: Mapping[str, Any]) -> bool:
@@ -85,6 +141,6 @@ def is_small_call(verb: Verb, table: Table | None, arguments: Mapping[str, Any])
         return True
     if verb.writes:
         return write_bytes(table.schema, arguments) <= SHARED_UPDATE_BYTES
-    if verb.name == "search":
-        return element_count(arguments.get("queries")) * table.row_count <= LIGHT_BYTES // 64
-    return element_count(arguments.get("keys")) * (KEY_COST + 2 * row_bytes(table.schema)) <= LIGHT_BYTES
+    if "keys" in verb.tensors:
+        return _gathering_bytes(table, arguments.get("keys")) <= LIGHT_BYTES
+    return element_count(arguments.get("queries")) * table.row_count <= LIGHT_BYTES // 64

@@ -1,16 +1,25 @@
-"""A search's filter: a list of [column, operator, value], all of which must hold."""
+"""Reads a filter, and then brings its values to the types of their columns. `matching` applies it to rows."""
 
 import json
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from opserve._storage.formats.table_schema import KEY
+from opserve._storage.formats.table_schema import ColumnType, Schema
 from opserve._tables.columns import check_column
-from opserve._tables.source import Source
+from opserve._tables.references import (
+    Guesses,
+    Reference,
+    check_unambiguous,
+    reference_in,
+    unresolved_error,
+    unwrapped,
+)
+from opserve._tables.values import as_moments, as_texts
 from opserve_kernels._api import (
     BOOL,
+    BOOLEAN,
     BYTES,
     INEXACT,
     NUMBER,
@@ -25,79 +34,123 @@ from opserve_kernels._api import (
 )
 
 MAX_CONDITIONS = 64
-_COMPARISONS = {
-    "==": "equal",
-    "!=": "not_equal",
-    "<": "less_than",
-    "<=": "less_equal",
-    ">": "greater_than",
-    ">=": "greater_equal",
-}
-_OPERATORS = (*_COMPARISONS, "in", "not in")
+_MAX_DEPTH = 16
+COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
+MEMBERSHIPS = ("in", "not in")
+NULL_TESTS = ("is null", "is not null")
+_OPERATORS = (*COMPARISONS, *MEMBERSHIPS, "contains", "starts with", *NULL_TESTS)
 _BYTES_PER_CHARACTER = 64  # JSON takes at most about this much memory, once it is parsed.
 _VALUE = Parameter("the value", NUMBER, None, "")
+_WHETHER = Parameter("the value", BOOLEAN, None, "")
 
 
 class Condition(NamedTuple):
+    place: str  # Errors name the condition by this.
     column: str
     operator: str
-    value: Any  # This is a number, a list of them, "$name" or "@name".
-
-    @property
-    def reference(self) -> str | None:
-        return self.value if isinstance(self.value, str) else None
+    value: Any
 
 
-def _condition(given: Any) -> Condition:
-    if not (isinstance(given, list | tuple) and len(given) == 3 and isinstance(given[0], str)):
-        raise InvalidArgumentError(f"it must be [column, operator, value], not {show(given)}")
-    column, operator, value = given
+class Group(NamedTuple):
+    """Holds if `all` of its members do, if `any` does, or if its one member does `not`."""
+
+    kind: str
+    members: Sequence["Member"]
+
+
+Member: TypeAlias = Condition | Group
+NO_FILTER = Group("all", ())
+
+
+def conditions_in(member: Member) -> Iterator[Condition]:
+    if isinstance(member, Condition):
+        yield member
+    else:
+        for each in member.members:
+            yield from conditions_in(each)
+
+
+def _condition(given: Any, place: str) -> Condition:
+    if not (isinstance(given, list | tuple) and len(given) in (2, 3) and isinstance(given[0], str)):
+        raise InvalidArgumentError(
+            f"{place}: it must be [column, operator, value], or an object with any, all or not, not {show(given)}"
+        )
+    column, operator, *rest = given
     if isinstance(operator, str):
         operator = " ".join(operator.lower().split())
     if operator == "=":
         operator = "=="
     if operator not in _OPERATORS:
-        raise InvalidArgumentError(f"the operator must be one of {', '.join(_OPERATORS)}, not {show(operator)}")
-    if isinstance(value, str) and value.startswith(("$", "@")):
-        return Condition(column, operator, value)
-    if operator in _COMPARISONS:
-        return Condition(column, operator, _VALUE.read(value))
-    if not isinstance(value, list | tuple):
-        raise InvalidArgumentError(f'{operator!r} needs a list of numbers or "$name", not {show(value)}')
-    return Condition(column, operator, [*map(_VALUE.read, value)])
+        raise InvalidArgumentError(
+            f"{place}: the operator must be one of {', '.join(_OPERATORS)}, not {show(operator)}"
+        )
+    value = rest[0] if rest else None
+    if value is None and operator not in NULL_TESTS:
+        raise InvalidArgumentError(f'{place}: {operator!r} needs a value, not None; "is null" tests for a null')
+    return Condition(place, column, operator, value)
 
 
-def _read_filter(given: Any) -> list[Condition]:
+class _Reader:
+    def __init__(self) -> None:
+        self._count = 0
+
+    def members(self, given: Sequence[Any], place: str, depth: int) -> list[Member]:
+        return [self.member(each, f"{place}[{number}]", depth) for number, each in enumerate(given)]
+
+    def member(self, given: Any, place: str, depth: int) -> Member:
+        if depth > _MAX_DEPTH:
+            raise TooLargeError(f"the filter is nested more than {_MAX_DEPTH} deep")
+        if isinstance(given, dict) and len(given) == 1 and given.keys() <= {"any", "all", "not"}:
+            [(kind, inner)] = given.items()
+            return self._group(kind, inner, f"{place}.{kind}", depth + 1)
+        self._count += 1
+        if self._count > MAX_CONDITIONS:
+            raise TooLargeError(f"the filter has more conditions than the limit of {MAX_CONDITIONS}")
+        return _condition(given, place)
+
+    def _group(self, kind: str, inner: Any, place: str, depth: int) -> Group:
+        is_list = isinstance(inner, list | tuple) and bool(inner) and not isinstance(inner[0], str)
+        if kind == "not":  # A list of members there must all hold, as it must in the filter itself.
+            negated = Group("all", self.members(inner, place, depth)) if is_list else self.member(inner, place, depth)
+            return Group(kind, [negated])
+        if not is_list:
+            raise InvalidArgumentError(f"{place} must be a list of one or more conditions, not {show(inner)}")
+        return Group(kind, self.members(inner, place, depth))
+
+
+def _read_filter(given: Any) -> Group:
     if isinstance(given, np.ndarray) and given.dtype == BYTES:  # A saved pipeline may take its filter as an input.
         given = given.item()
     if isinstance(given, str | bytes):
         charge_memory(_BYTES_PER_CHARACTER * len(given))
         try:
-            given = json.loads(given) if given.strip() else []
+            given = json.loads(given, object_pairs_hook=_without_repeats) if given.strip() else []
         except RecursionError:
             raise ValueError(given) from None
+    if isinstance(given, dict):
+        return Group("all", [_Reader().member(given, "filter", 0)])
     if not isinstance(given, list | tuple):
         raise TypeError(given)
-    if len(given) > MAX_CONDITIONS:
-        raise TooLargeError(f"the filter has {len(given)} conditions; the limit is {MAX_CONDITIONS}")
-    conditions = []
-    for number, item in enumerate(given):
-        try:
-            conditions.append(_condition(item))
-        except InvalidArgumentError as error:
-            raise InvalidArgumentError(f"filter[{number}]: {error}") from None
-    return conditions
+    return Group("all", _Reader().members(given, "filter", 0))
+
+
+def _without_repeats(members: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(dict(members)) < len(members):
+        raise InvalidArgumentError("an object of the filter has the same member twice")
+    return dict(members)
 
 
 _KIND = Kind("filter", "a list of [column, operator, value], or its JSON", "", {"type": "string"}, _read_filter)
-FILTER = Parameter("filter", _KIND, (), "A JSON list of [column, operator, value], all of which must hold.")
+FILTER = Parameter(
+    "filter", _KIND, NO_FILTER, "A JSON list of [column, operator, value] and of any, all and not. All must hold."
+)
 
 
-def references_in(given: Any) -> list[str]:
-    """Return the "$name" and "@name" values of a filter."""
+def references_in(given: Any) -> list[Reference]:
+    """Return the values of a filter that are references, or could be."""
     if given is None:
         return []
-    return [condition.reference for condition in FILTER.read(given) if condition.reference]
+    return list(filter(None, (reference_in(each.value) for each in conditions_in(FILTER.read(given)))))
 
 
 def _members(numbers: Sequence[float], dtype: DType) -> Array:
@@ -112,43 +165,69 @@ def _members(numbers: Sequence[float], dtype: DType) -> Array:
     return np.array([int(number) for number in numbers if low <= number <= high and number == int(number)], dtype)
 
 
-def _is_in(source: Source, name: str, members: Array) -> Array:
-    column = source.column(name)
-    if name != KEY or members.dtype != column.dtype:
-        return source.backends.call("isin", x=column, y=members)
-    rows = source.table.index.find(members)
-    charge_memory(column.size + rows.nbytes)
-    mask = np.zeros(column.shape, BOOL)
-    mask[rows[rows >= 0]] = True
-    return mask
+def _check_operator(name: str, column: ColumnType, operator: str) -> None:
+    if column.shape:
+        raise InvalidArgumentError(f"a column must have shape [], but {name!r} has {list(column.shape)}")
+    if operator in NULL_TESTS:
+        return
+    if column.is_list != (operator == "contains"):
+        raise InvalidArgumentError(f"'contains' is the one operator for lists of texts, and {name!r} is {column}")
+    if operator == "starts with" and not column.is_text:
+        raise InvalidArgumentError(f"'starts with' is for text, and {name!r} is {column}")
 
 
-def _holds(source: Source, condition: Condition, tensors: Mapping[str, Any]) -> Array:
-    name, operator, value = condition
-    check_column(name, list(source.table.schema))
-    spec = source.table.schema[name]
-    if spec.shape:
-        raise InvalidArgumentError(f"a column must have shape [], but {name!r} has {list(spec.shape)}")
-    if condition.reference:
-        value = tensors.get(condition.reference)
-        if not isinstance(value, np.ndarray):
-            raise InvalidArgumentError(f"{show(condition.reference)} is no input of the request")
-    if operator in _COMPARISONS:
-        if condition.reference and value.size != 1:
-            raise InvalidArgumentError(f"{operator!r} needs one value, but {condition.value} has {value.size}")
-        limit = value.reshape(()) if condition.reference else value
-        return source.backends.call(_COMPARISONS[operator], x=source.column(name), y=limit)
-    mask = _is_in(source, name, value if condition.reference else _members(value, spec.dtype))
-    return mask if operator == "in" else source.backends.call("logical_not", x=mask)
+def _resolved(value: Any, is_text: bool, tensors: Mapping[str, Any], guesses: Guesses) -> Any:
+    reference = reference_in(value)
+    if reference is None:
+        return unwrapped(value)
+    if is_text and not reference.is_explicit:
+        check_unambiguous(guesses.get(reference.target))
+        return value
+    tensor = tensors.get(reference.target)
+    if not isinstance(tensor, np.ndarray):
+        raise unresolved_error(reference.target)
+    return tensor
 
 
-def passing_rows(source: Source, conditions: Sequence[Condition], tensors: Mapping[str, Any]) -> Array | None:
-    """Return a mask of the rows that pass, or None if there is no condition. It may lie on a device."""
-    mask = None
-    for number, condition in enumerate(conditions):
+def _typed_value(value: Any, column: ColumnType, operator: str) -> Any:
+    """Return a number, a text or a tensor of one value. For `in`, return a tensor of the members."""
+    is_tensor = isinstance(value, np.ndarray)
+    takes_list = operator in MEMBERSHIPS
+    if takes_list and not (is_tensor or isinstance(value, list | tuple)):
+        raise InvalidArgumentError(f'{operator!r} needs a list or {{"ref": "$name"}}, not {show(value)}')
+    if column.is_text:
+        value = as_texts("the value", value)
+    elif column.is_timestamp:
+        value = as_moments("the value", value)
+    elif not is_tensor:
+        return _members([*map(_VALUE.read, value)], column.dtype) if takes_list else _VALUE.read(value)
+    if takes_list:
+        return value
+    if value.size != 1 or (value.ndim and not is_tensor):
+        raise InvalidArgumentError(f"{operator!r} needs one value, not a list of {value.size}")
+    return value.item() if column.is_text else value.reshape(())
+
+
+def _typed_condition(condition: Condition, schema: Schema, tensors: Mapping[str, Any], guesses: Guesses) -> Condition:
+    _, name, operator, value = condition
+    check_column(name, list(schema))
+    column = schema[name]
+    _check_operator(name, column, operator)
+    if operator in NULL_TESTS:
+        is_affirmed = value is None or _WHETHER.read(_resolved(value, False, tensors, guesses))
+        return condition._replace(operator="is null", value=is_affirmed == (operator == "is null"))
+    return condition._replace(value=_typed_value(_resolved(value, column.is_text, tensors, guesses), column, operator))
+
+
+def typed_filter(group: Group, schema: Schema, tensors: Mapping[str, Any], guesses: Guesses) -> Group:
+    """Check a filter against a schema, and put tensors in place of its references."""
+    members: list[Member] = []
+    for member in group.members:
+        if isinstance(member, Group):
+            members.append(typed_filter(member, schema, tensors, guesses))
+            continue
         try:
-            holds = _holds(source, condition, tensors)
+            members.append(_typed_condition(member, schema, tensors, guesses))
         except InvalidArgumentError as error:
-            raise InvalidArgumentError(f"filter[{number}]: {error}") from None
-        mask = holds if mask is None else source.backends.call("logical_and", x=mask, y=holds)
-    return mask
+            raise InvalidArgumentError(f"{member.place}: {error}") from None
+    return Group(group.kind, members)

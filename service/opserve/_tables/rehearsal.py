@@ -6,11 +6,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from opserve._storage.formats.table_schema import KEY, Schema
+from opserve._storage.formats.table_schema import KEY, ColumnType, Schema, stored_columns
 from opserve._tensors.backends import BackendChoice
 from opserve._tensors.fitting import fitted
 from opserve._tensors.searches import NEAREST
-from opserve_kernels._api import BOOL, FLOATS, FP32, FP64, INT64, INTEGERS, Backend, TensorSpec
+from opserve_kernels._api import BOOL, FLOATS, FP32, FP64, INT64, INTEGERS, Backend
 from opserve_kernels._api.tables import KeyIndex
 
 Calls: TypeAlias = Iterator[Callable[[], object]]
@@ -26,12 +26,13 @@ def _use_an_index(count: int) -> None:
     index.find(np.arange(count))
 
 
-def _column(spec: TensorSpec, nbytes: int) -> Any:
+def _column(spec: ColumnType, nbytes: int) -> Any:
     return np.ones((max(nbytes // spec.nbytes, 2), *spec.shape), spec.dtype)
 
 
 def _reads(schema: Schema, nbytes: int, call: Callable[..., object]) -> Calls:
-    columns = [_column(spec, nbytes) for name, spec in schema.items() if name != KEY]
+    numbers = {spec: None for name, spec in stored_columns(schema).items() if name != KEY and not spec.is_text}
+    columns = [_column(spec, nbytes) for spec in numbers]
     vectors = [x for x in columns if x.ndim == 2 and x.dtype in NEAREST.datatypes]
     for x in vectors:
         yield partial(call, "nearest", x=x, queries=np.ones((1, x.shape[1]), FP32), k=1)
@@ -39,7 +40,11 @@ def _reads(schema: Schema, nbytes: int, call: Callable[..., object]) -> Calls:
         yield partial(call, "gather", x=x, indices=np.arange(len(x)))
     for op in _COMPARISONS:
         yield from (partial(call, op, x=x, y=1) for x in columns if x.ndim == 1)
-    yield partial(call, "logical_and", x=np.ones(nbytes, BOOL), y=np.ones(nbytes, BOOL))
+    mask = np.ones(nbytes, BOOL)
+    yield partial(call, "logical_and", x=mask, y=mask)
+    yield partial(call, "logical_or", x=mask, y=mask)
+    yield partial(call, "logical_not", x=mask)
+    yield partial(call, "gather", x=mask, indices=np.arange(nbytes // INT64.itemsize))  # A filter on text does this.
     for x in vectors:
         for count in _QUERY_COUNTS:
             for dtype in dict.fromkeys([FP32, x.dtype]):

@@ -11,16 +11,18 @@ from prometheus_client import Metric
 from opserve._runtime.context import RequestContext
 from opserve._runtime.errors import NotFoundError
 from opserve._runtime.messages import Download, Reply, Request
-from opserve._storage.formats.table_schema import Schema
+from opserve._storage.formats.table_schema import IndexSettings, Schema
 from opserve._storage.store import IsSmall, Store
 from opserve._storage.transaction import Transaction, WriteIntent
 from opserve._tables.calls import VerbCall
 from opserve._tables.costs import is_small_call
+from opserve._tables.references import Guesses
+from opserve._tables.values import keys_as_text
 from opserve._tables.verbs import Verb
 from opserve._tensors.backends import BackendChoice
 from opserve._tensors.controls import argument_cost
 from opserve._tensors.writes import parse_reply, versions_read
-from opserve_kernels._api import NATIVE, WAITS, Array, Backend, OpError, device_of, on_host
+from opserve_kernels._api import NATIVE, SORT_COST, WAITS, Array, Backend, Cost, OpError, device_of, on_host
 
 Description: TypeAlias = dict[str, Any]  # It has a table's name, its schema, its rows and its version.
 Work: TypeAlias = Callable[[Transaction], Awaitable[Reply]]
@@ -37,6 +39,7 @@ class Invocation(NamedTuple):
     name: str
     verb: Verb
     arguments: Mapping[str, Any]
+    guesses: Guesses
     backends: BackendChoice
 
     @property
@@ -45,11 +48,25 @@ class Invocation(NamedTuple):
         return self.backends.transaction
 
 
+async def with_keys_as_asked(outputs: dict[str, Array], as_text: bool, context: RequestContext) -> dict[str, Array]:
+    if not as_text:
+        return outputs
+    keys = outputs["keys"]
+    cost = Cost(SORT_COST * keys.size, may_wait=device_of(keys) is not None)
+    return outputs | {"keys": await context.run(lambda: keys_as_text(on_host(keys)), cost)}
+
+
 class Tables(ABC):
     """Every method takes a table's stored name, which starts with TABLE_PREFIX."""
 
     def __init__(self, store: Store) -> None:
         self.store = store
+
+    def start(self) -> None:  # noqa: B027
+        """Begin the background work, once the event loop runs."""
+
+    async def close(self) -> None:  # noqa: B027
+        """End the background work."""
 
     @abstractmethod
     def peek(self, name: str) -> HasSchema | None:
@@ -60,6 +77,16 @@ class Tables(ABC):
 
     @abstractmethod
     async def create(self, name: str, schema: Schema, context: RequestContext) -> Description: ...
+
+    @abstractmethod
+    async def add_columns(self, name: str, columns: Schema, context: RequestContext) -> Description:
+        """Add those of the columns that the table lacks."""
+
+    @abstractmethod
+    async def set_index(
+        self, name: str, column: str, settings: IndexSettings | None, context: RequestContext
+    ) -> Description:
+        """Give a column an index, or with None for `settings`, take it away."""
 
     @abstractmethod
     async def describe(self, name: str, context: RequestContext) -> Description: ...
@@ -129,13 +156,13 @@ class Tables(ABC):
     async def run_verb(
         self, backend: Backend, name: str, verb: Verb, request: Request, context: RequestContext
     ) -> Reply:
-        call = await context.run(partial(VerbCall, name, verb, request, context), argument_cost(request))
+        call = await context.run(partial(VerbCall, self.store, name, verb, request, context), argument_cost(request))
         reply = Reply(f"{name}.{verb.name}", "1", {}, {"backend": NATIVE.name})
 
         async def run(transaction: Transaction) -> Reply:
             backends = self.backends_for(verb, BackendChoice(call.backend, backend, transaction))
             arguments = await context.run(partial(call.arguments, transaction.read))
-            invocation = Invocation(name, verb, arguments, backends)
+            invocation = Invocation(name, verb, arguments, call.guesses, backends)
             if call.write:
                 request.chosen_outputs(())  # A write has no outputs, so this refuses a request that asks for one.
                 return await self.write(invocation, call.write, reply, context)

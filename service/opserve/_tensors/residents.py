@@ -1,5 +1,6 @@
 """Uploads, downloads, deletes and describes resident tensors."""
 
+from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -11,11 +12,11 @@ from opserve._runtime.context import RequestContext
 from opserve._runtime.messages import Download, Reply, Request
 from opserve._storage.resident import PIECE_BYTES, Resident, SnapshotReader, allocate
 from opserve._storage.store import Store
-from opserve._storage.table import TableReader
+from opserve._storage.tables.reader import TableReader
 from opserve._storage.transaction import WriteIntent
 from opserve._tensors.controls import Controls, argument_cost, split_controls
 from opserve._tensors.writes import parse_reply, serialise_reply, versions_read, write_intent, written
-from opserve_client._wire.tensors import BYTES, NAMES
+from opserve_client._wire.tensors import BYTES, NAMES, Buffer
 from opserve_kernels._api import (
     WAITS,
     Array,
@@ -117,16 +118,13 @@ async def copy_tensor(store: Store, name: str, context: RequestContext) -> Reply
         return Reply(name, "1", {"out": copy}, versions_read(transaction))
 
 
-def download_from(
-    store: Store, reply: Reply, reader: SnapshotReader | TableReader, context: RequestContext
-) -> Download:
-    """Return a download of the reply's tensors. It keeps no reference to them, so a replaced one can be freed."""
-    specs = {name: TensorSpec(tensor.dtype, tensor.shape) for name, tensor in reply.outputs.items()}
-    nbytes = sum(spec.nbytes for spec in specs.values())
+def pieces_of(
+    store: Store, reader: SnapshotReader | TableReader, nbytes: int, context: RequestContext
+) -> Callable[[], Awaitable[Buffer | None]]:
+    """Return a download's `next_piece`."""
     # However full the store is, its tensors can be fetched.
     context.account.charge(min(nbytes, PIECE_BYTES, store.budget.limit - store.budget.resident_bytes))
-    next_piece = partial(context.run, partial(next, reader.pieces(), None), WAITS)
-    return Download(reply.model_name, reply.parameters, specs, next_piece)
+    return partial(context.run, partial(next, reader.pieces(), None), WAITS)
 
 
 async def open_tensor(store: Store, name: str, context: RequestContext, stack: ExitStack) -> Download:
@@ -134,4 +132,5 @@ async def open_tensor(store: Store, name: str, context: RequestContext, stack: E
     async with store.transaction(context, [name]) as transaction:
         tensor = await context.run(partial(transaction.read, name))
         reader = stack.enter_context(transaction.open_reader(tensor))
-    return download_from(store, Reply(name, "1", {"out": tensor}, versions_read(transaction)), reader, context)
+    next_piece = pieces_of(store, reader, tensor.nbytes, context)
+    return Download(name, versions_read(transaction), {"out": reader.spec}, {"out": tensor.nbytes}, next_piece)

@@ -1,7 +1,6 @@
 """Reads and writes whole messages: a JSON object that describes tensors, followed by their bytes."""
 
 import json
-import math
 from collections.abc import Container, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -146,12 +145,14 @@ def _entry(name: str, dtype: DType, shape: tuple[int, ...]) -> bytes:
     return f'{{"name":{_encode(name)},"datatype":"{NAMES[dtype]}","shape":{list(shape)},'.encode()
 
 
-def write_head(members: Mapping[str, Any], member: str, specs: Mapping[str, tuple[DType, tuple[int, ...]]]) -> bytes:
-    """Return only a message's JSON, for a caller that streams the binary tensors after it. None may be BYTES."""
-    entries = []
-    for name, (dtype, shape) in specs.items():
-        nbytes = math.prod(shape) * dtype.itemsize
-        entries.append(_entry(name, dtype, shape) + _BINARY_ENDING % nbytes)
+def write_head(
+    members: Mapping[str, Any],
+    member: str,
+    specs: Mapping[str, tuple[DType, tuple[int, ...]]],
+    sizes: Mapping[str, int],
+) -> bytes:
+    """Return only a message's JSON, for a caller that streams the binary tensors, of these sizes, after it."""
+    entries = [_entry(name, dtype, shape) + _BINARY_ENDING % sizes[name] for name, (dtype, shape) in specs.items()]
     return _opening(members, member) + b",".join(entries) + b"]}"
 
 

@@ -1,7 +1,7 @@
 """Reads a request in any body form. The bytes decide which, since stock clients mislabel theirs."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -12,7 +12,7 @@ import numpy as np
 from opserve._api.bodies import multipart
 from opserve._api.bodies.header import Header, read_header
 from opserve._runtime.context import RequestContext
-from opserve._runtime.messages import Request
+from opserve._runtime.messages import Repeated, Request
 from opserve._storage.formats.npy import is_npy, read_npy, reading_cost
 from opserve._storage.formats.request_json import check_json_size, parse_request_json
 from opserve_client._wire.messages import (
@@ -54,17 +54,20 @@ def header_length_of(headers: Mapping[str, str]) -> int | None:
     return None if text is None else int(text)
 
 
-def _add_field(fields: dict[str, Any], name: str, value: str) -> None:
-    if name == "timeout":
+def _as_fields(pairs: Iterable[tuple[str, str]]) -> dict[str, Any]:
+    listed: dict[str, list[str]] = {}
+    for name, value in pairs:
+        listed.setdefault(name, []).append(value)
+    if "timeout" in listed:
         raise WireError("timeout is a parameter of the protocol's JSON, in microseconds; it is no query or form field")
-    fields[name] = f"{fields[name]},{value}" if name in fields else value  # A repeated field is a list.
+    return {name: values[0] if len(values) == 1 else Repeated(values) for name, values in listed.items()}
 
 
 def query_fields(query: bytes) -> dict[str, Any]:
-    fields: dict[str, Any] = {}
-    for name, value in parse_qsl(query.decode(errors="replace"), keep_blank_values=True):
-        _add_field(fields, name, value)
-    return fields
+    try:
+        return _as_fields(parse_qsl(query.decode(), keep_blank_values=True, errors="strict"))
+    except UnicodeDecodeError:
+        raise WireError("the URL's query is not UTF-8") from None
 
 
 async def _from_protocol(
@@ -89,6 +92,7 @@ def _as_files(contents: list[memoryview]) -> Array:
 def _from_form(body: memoryview, content_type: str) -> tuple[Request, Preferences]:
     request = Request()
     images = dict[str, list[memoryview]]()
+    fields = []
     for name, is_file, content in multipart.parts(body, content_type):
         if name in request.inputs or (name in images and is_npy(content)):
             raise WireError(f"two parts of the form are named {show(name)}")
@@ -107,7 +111,11 @@ def _from_form(body: memoryview, content_type: str) -> tuple[Request, Preference
         elif is_file or len(content) > _MAX_FIELD_BYTES:
             raise WireError(f"part {show(name)} of the form is not a .npy file, nor an image")
         else:
-            _add_field(request.parameters, name, str(content, "utf-8", "replace"))
+            try:
+                fields.append((name, str(content, "utf-8")))
+            except UnicodeDecodeError:
+                raise WireError(f"part {show(name)} of the form is not UTF-8") from None
+    request.parameters |= _as_fields(fields)
     request.inputs |= {name: _as_files(contents) for name, contents in images.items()}
     return request, Preferences(npy=not images)
 

@@ -105,10 +105,10 @@ async def encode(
 
 def download_head(download: Download, accept: str) -> Encoded:
     """Return a binary reply up to where its tensors' bytes begin."""
-    name, parameters, specs, _ = download
+    name, parameters, specs, sizes, _ = download
     headers = _as_headers(parameters)
     if accepted_form(accept) == NPY:
         [spec] = specs.values()
         return Encoded([write_header(*spec)], headers | {"content-type": NPY})
-    head = write_head({"model_name": name, "model_version": "1", "parameters": parameters}, "outputs", specs)
+    head = write_head({"model_name": name, "model_version": "1", "parameters": parameters}, "outputs", specs, sizes)
     return Encoded([head], headers | {"content-type": "application/octet-stream", HEADER_LENGTH: str(len(head))})

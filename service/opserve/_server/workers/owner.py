@@ -66,7 +66,7 @@ class Owner:
     def _names_writable_tensor(self, values: Iterable[Any]) -> bool:
         """Every worker maps the read-only files, so only another name counts."""
         files = self._group.endpoints.store.files
-        names = [value[1:] for value in values if type(value) is str and value.startswith("@")]
+        names = [value[1:] for value in values if isinstance(value, str) and value.startswith("@")]
         return any(name not in files or name in self._group.hidden_files for name in names)
 
     def _is_named_in(self, arguments: Mapping[str, Any]) -> bool:

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from opserve._storage.disk.changes import LogPart, RowsChange
-from opserve._storage.disk.snapshots import Snapshot, StoredSpec
+from opserve._storage.disk.snapshots import Snapshot, StoredSpec, TableLayout
+from opserve._storage.formats.table_schema import ColumnType, Definition, definition_document, definition_in
 from opserve_client._wire.tensors import Buffer
 from opserve_kernels._api import DATATYPES, NAMES, TensorSpec
 
@@ -42,9 +43,8 @@ PRAGMA fullfsync = ON;
 PRAGMA secure_delete = OFF;
 PRAGMA temp_store = MEMORY;
 """
-_TABLE = "TABLE"  # An entry with this datatype has each column's datatype and shape in place of a shape.
+_TABLE = "TABLE"  # An entry with this datatype has the table's layout in place of a shape.
 _WAL_BYTES = 1 << 21
-_PART_BYTES = 1 << 22
 _PRUNED_BYTES = 1 << 23  # Each batch holds writers up, so they are small.
 _PRUNED_ROWS = 2000
 _FREED_PAGES = 512
@@ -79,13 +79,20 @@ def _update(name: str, numbers: tuple[int, int, int, int], rows: Buffer, content
 def _spec_as_text(spec: StoredSpec) -> tuple[str, str]:
     if isinstance(spec, TensorSpec):
         return NAMES[spec.dtype], json.dumps(spec.shape)
-    return _TABLE, json.dumps([(name, NAMES[dtype], shape) for name, (dtype, shape) in spec.items()])
+    sizes = {"rows": spec.rows, "text_bytes": spec.text_bytes}
+    return _TABLE, json.dumps(definition_document(spec.definition) | sizes)
 
 
 def _spec_from_text(datatype: str, text: str) -> StoredSpec:
     if datatype != _TABLE:
         return TensorSpec(DATATYPES[datatype], tuple(json.loads(text)))
-    return {name: TensorSpec(DATATYPES[each], tuple(shape)) for name, each, shape in json.loads(text)}
+    document = json.loads(text)
+    if isinstance(document, dict):
+        return TableLayout(definition_in(document), document["rows"], document["text_bytes"])
+    # Format 3 lists each column's name, datatype and whole shape.
+    schema = {name: ColumnType(each, tuple(shape[1:])) for name, each, shape in document}
+    _, _, (rows,) = document[0]
+    return TableLayout(Definition(schema), rows, {})
 
 
 def create(path: Path) -> None:
@@ -169,12 +176,11 @@ class Catalogue:
     def log_rows(self, change: RowsChange) -> None:
         """Log the combined result of some writes under the last one's version. The earlier ones are logged as empty."""
         name, version, writes, rows, _ = change
-        step = max(_PART_BYTES * rows.size // max(rows.nbytes, 1), 1)
-        starts = range(0, max(rows.size, 1), step)
+        slices = rows.slices()
         pending = [_update(name, (each, 0, 1, 0), b"", b"") for each in range(version - writes + 1, version)]
-        for part, at in enumerate(starts):
-            width, *blobs = rows.part(slice(at, at + step))
-            self._insert("INSERT INTO updates", [*pending, _update(name, (version, part, len(starts), width), *blobs)])
+        for part, some in enumerate(slices):
+            width, *blobs = rows.part(some)
+            self._insert("INSERT INTO updates", [*pending, _update(name, (version, part, len(slices), width), *blobs)])
             pending = []
         self._db.execute("UPDATE tensors SET version = ? WHERE name = ?", (version, name))
 

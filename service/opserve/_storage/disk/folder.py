@@ -15,8 +15,17 @@ from opserve._storage.disk.catalogue import Catalogue, Entry, IdempotencyRecord
 from opserve._storage.disk.changes import Change, Deletion, KeyedRows, LogPart, Replacement, RowsChange
 from opserve._storage.disk.epoch import Epoch
 from opserve._storage.disk.last_write import LastWrite, check_not_lost
-from opserve._storage.disk.layout import CATALOGUE, LAST_WRITE, RESERVE, SNAPSHOTS, claim, damaged, mark_as_current
-from opserve._storage.disk.snapshots import Snapshot, StoredSpec, read_snapshot, write_snapshot
+from opserve._storage.disk.layout import (
+    CATALOGUE,
+    INDEXES,
+    LAST_WRITE,
+    RESERVE,
+    SNAPSHOTS,
+    claim,
+    damaged,
+    mark_as_current,
+)
+from opserve._storage.disk.snapshots import Snapshot, StoredSpec, TextTarget, read_snapshot, write_snapshot
 from opserve_client._wire.tensors import Buffer
 from opserve_kernels._api import Array
 
@@ -42,6 +51,7 @@ def _deletes(change: Change) -> bool:
 class DataFolder:
     def __init__(self, root: Path, has_epoch: bool = False) -> None:
         self._root = root
+        self.indexes = root / INDEXES  # What is in there can be made again, so no write waits for it.
         self._lock_file = claim(root)
         self.epoch = Epoch(root) if has_epoch else None
         with self._reading(root / CATALOGUE):
@@ -69,7 +79,7 @@ class DataFolder:
         except (sqlite3.Error, OSError, ValueError, TypeError, LookupError) as error:
             raise damaged(path, error) from None
 
-    def read_snapshot(self, entry: Entry, into: Sequence[Array]) -> None:
+    def read_snapshot(self, entry: Entry, into: Sequence[Array | TextTarget]) -> None:
         path = self._root / SNAPSHOTS / str(entry.snapshot)
         with self._reading(path):
             read_snapshot(path, entry.snapshot_checksum, into)

@@ -10,11 +10,12 @@ from opserve._runtime.errors import StartupError
 from opserve._storage.disk import catalogue
 from opserve._storage.disk.snapshots import sync_folder
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 FORMAT = "FORMAT"
 LOCK = "lock"
 CATALOGUE = "catalogue.sqlite"
 SNAPSHOTS = "snapshots"
+INDEXES = "indexes"
 RESERVE = "reserve"
 LAST_WRITE = "last-write"
 

@@ -1,1 +1,1 @@
-"""The formats that opserve reads and writes: .npy, safetensors, Parquet, JSON and the protocol's protobuf."""
+"""The formats that opserve reads and writes: .npy, safetensors, JSON and the protocol's protobuf."""

@@ -4,40 +4,42 @@ import json
 import logging
 import secrets
 from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
+from urllib.parse import quote
 
 from prometheus_client import Metric
 
 from opserve._runtime.context import RequestContext
-from opserve._runtime.errors import ConflictError, NotFoundError
+from opserve._runtime.errors import ConflictError, IncompleteError, NotFoundError
 from opserve._runtime.link import Message
 from opserve._runtime.messages import Download, Reply, Request
 from opserve._runtime.names import TABLE_PREFIX
-from opserve._storage.formats.table_schema import Schema, read_schema, schema_document
+from opserve._storage.formats.table_schema import IndexSettings, Schema, column_document, schema_document, schema_in
 from opserve._storage.store import IsSmall, Store, no_table_error, reused_key_error
 from opserve._storage.transaction import WriteIntent
 from opserve._tables.cluster.download import in_memory, open_download
 from opserve._tables.cluster.fan_out import Change, ask
-from opserve._tables.cluster.parts import key_header, path_of
+from opserve._tables.cluster.parts import OTHER_SCHEMA, key_header, path_of
 from opserve._tables.cluster.reads import read
 from opserve._tables.cluster.reports import describe_shards, shard_metrics
 from opserve._tables.cluster.shard import Answer, Shard
 from opserve._tables.cluster.sharded_table import ShardedTable
-from opserve._tables.cluster.writes import TableWrite, recorded_write, send_write, tensors_of
+from opserve._tables.cluster.writes import TableWrite, arguments_for_shards, recorded_write, send_write
 from opserve._tables.costs import write_check_cost
 from opserve._tables.tables import Description, Invocation, Tables, Work
 from opserve._tables.verbs import Verb
-from opserve._tables.writing import checked_write
 from opserve._tensors.backends import BackendChoice
 from opserve._tensors.controls import argument_cost
 from opserve._tensors.residents import deletion_intent
 from opserve._tensors.writes import versions_read
-from opserve_kernels._api import NATIVE, Array, InvalidArgumentError, UnsupportedError
+from opserve_kernels._api import NATIVE, WAITS, Array, InvalidArgumentError, UnsupportedError
 
 T = TypeVar("T")
 _MAX_CACHED_TABLES = 4096
+_MAX_ALIGNMENTS = 4  # A request is tried again so often while columns are being added.
+_INDEX_STATES = ("failed", "building", "ready")
 _log = logging.getLogger("opserve")
 
 
@@ -45,8 +47,27 @@ def _schema_in(described: Description) -> dict[str, Any]:
     return {member: described[member] for member in ("columns", "key_datatype")}
 
 
+def _summed_index(parts: Sequence[Description | None]) -> Description:
+    """Describe an index from those of the shards. The shard that is furthest from ready speaks for all."""
+    present = [each for each in parts if each is not None]
+    summed = min(present, key=lambda each: (_INDEX_STATES.index(each["state"]), each["measured_recall"]))
+    summed = summed | {name: sum(each[name] for each in present) for name in ("rows", "bytes")}
+    if len(present) < len(parts):
+        summed |= {"state": "failed", "error": "some shards have no such index; create it or drop it again"}
+    return summed
+
+
 def _summed(parts: Sequence[Description]) -> Description:
-    return parts[0] | {name: sum(each[name] for each in parts) for name in ("rows", "version")}
+    summed = parts[0] | {name: sum(each[name] for each in parts) for name in ("rows", "version")}
+    indexes = [each.get("indexes", {}) for each in parts]
+    columns = {column: None for each in indexes for column in each}
+    if columns:
+        summed["indexes"] = {column: _summed_index([each.get(column) for each in indexes]) for column in columns}
+    return summed
+
+
+def _json_message(method: str, path: str, document: Mapping[str, Any]) -> Message:
+    return Message(method, path, [json.dumps(document, separators=(",", ":"), ensure_ascii=False).encode()])
 
 
 def _check_unconditional(intent: WriteIntent) -> None:
@@ -75,7 +96,7 @@ class ClusterTables(Tables):
             _log.warning("the tables in --data are kept, but not served while --ray is given: %s", hidden)
 
     def _cache(self, name: str, described: Description) -> ShardedTable:
-        schema = read_schema(_schema_in(described))
+        schema = schema_in(described)
         table = self._cached.get(name)
         if table is None or list(table.schema.items()) != list(schema.items()):  # The columns' order matters too.
             table = ShardedTable(name, schema, self._shards)
@@ -103,22 +124,44 @@ class ClusterTables(Tables):
             raise
         return self._cache(name, answer.read()[0])
 
+    async def _align(self, name: str, context: RequestContext) -> None:
+        """Give every shard the columns that the first has. That completes an `add_columns` that was cut short."""
+        self._cached.pop(name, None)
+        first, *others = self._shards
+        [answer] = await ask({first: Message("GET", path_of(name))}, context)
+        described, _ = answer.read()
+        patch = _json_message("PATCH", path_of(name), {"columns": described["columns"]})
+        with suppress(ConflictError):  # The table has been created again meanwhile.
+            await ask({shard: patch for shard in others if shard.is_ready}, context)
+        self._cache(name, described)
+
+    async def _aligning(self, name: str, context: RequestContext, work: Callable[[], Awaitable[T]]) -> T:
+        """Run `work`, and again if a shard has another schema. Each part of a write has a key, so that is safe."""
+        for _ in range(_MAX_ALIGNMENTS):
+            try:
+                return await work()
+            except (NotFoundError, IncompleteError) as error:
+                if OTHER_SCHEMA not in str(error):
+                    raise
+            await self._align(name, context)
+        return await work()
+
     async def _on_table(self, name: str, context: RequestContext, work: Callable[[ShardedTable], Awaitable[T]]) -> T:
         """Run `work` with the cached schema. After an error, fetch the schema again, and retry if it was stale."""
+
+        async def with_schema() -> T:
+            return await work(self._cached.get(name) or await self.find(name, context))
+
         cached = self._cached.get(name)
-        if cached is not None:
-            try:
-                return await work(cached)
-            except (InvalidArgumentError, NotFoundError):
-                if await self.find(name, context) is cached:
-                    raise
-        table = self._cached.get(name) or await self.find(name, context)
-        return await work(table)
+        try:
+            return await self._aligning(name, context, with_schema)
+        except (InvalidArgumentError, NotFoundError):
+            if cached is None or await self.find(name, context) is cached:
+                raise
+        return await self._aligning(name, context, with_schema)
 
     async def create(self, name: str, schema: Schema, context: RequestContext) -> Description:
-        def put(document: Mapping[str, Any]) -> Message:
-            return Message("PUT", path_of(name), [json.dumps(document, separators=(",", ":")).encode()])
-
+        put = partial(_json_message, "PUT", path_of(name))
         first, *others = self._shards
         change = Change(context)
         await change.prepare(self._shards)
@@ -127,6 +170,34 @@ class ClusterTables(Tables):
         described, _ = answers[first].read()
         answers |= await change.send(dict.fromkeys(others, put(_schema_in(described))))
         return self._described(name, answers)
+
+    async def add_columns(self, name: str, columns: Schema, context: RequestContext) -> Description:
+        patch = partial(_json_message, "PATCH", path_of(name))
+        first, *others = self._shards
+        change = Change(context)
+        await change.prepare(self._shards)
+        answers = await change.send(
+            {first: patch({"columns": {each: column_document(columns[each]) for each in columns}})}
+        )
+        # The others get all of the first shard's columns, so they have its order even if they missed an earlier change.
+        answers |= await change.send(dict.fromkeys(others, patch({"columns": answers[first].read()[0]["columns"]})))
+        return self._described(name, answers)
+
+    async def set_index(
+        self, name: str, column: str, settings: IndexSettings | None, context: RequestContext
+    ) -> Description:
+        path = f"{path_of(name)}/indexes/{quote(column, safe='')}"
+        first, *others = self._shards
+        change = Change(context)
+        await change.prepare(self._shards)
+        if settings is not None:
+            await self._align(name, context)
+            message = _json_message("PUT", path, settings._asdict())
+            await change.send({first: message})
+            await change.send(dict.fromkeys(others, message))
+        elif not await change.send(dict.fromkeys(self._shards, Message("DELETE", path)), harmless=(NotFoundError,)):
+            await ask({first: Message("DELETE", path)}, context)  # No shard had it, so this raises the error.
+        return await self.describe(name, context)
 
     async def describe(self, name: str, context: RequestContext) -> Description:
         answers = await ask(dict.fromkeys(self._shards, Message("GET", path_of(name))), context)
@@ -157,7 +228,7 @@ class ClusterTables(Tables):
         return Reply(name, "1", {}, {"version": version})
 
     async def open_rows(self, name: str, context: RequestContext, stack: ExitStack) -> Download:
-        return await open_download(name, self._shards, context, stack)
+        return await self._aligning(name, context, partial(open_download, name, self._shards, context, stack))
 
     async def copy_rows(self, name: str, context: RequestContext) -> Reply:
         with ExitStack() as stack:
@@ -197,11 +268,11 @@ class ClusterTables(Tables):
         return backends.on_the_host("a cluster's tables lie on its shards")
 
     async def read(self, invocation: Invocation, max_bytes: int, context: RequestContext) -> Mapping[str, Array]:
-        name, verb, arguments, _ = invocation
+        name = invocation.name
         transaction = invocation.transaction
 
         async def run(table: ShardedTable) -> Mapping[str, Array]:
-            outputs = await read(verb, table, arguments, max_bytes, context)
+            outputs = await read(table, invocation, max_bytes, context)
             transaction.versions_read[name] = table.version
             return outputs
 
@@ -215,7 +286,7 @@ class ClusterTables(Tables):
         context: RequestContext,
         version: Array | None = None,
     ) -> Reply:
-        name, verb, arguments, _ = invocation
+        name, verb, arguments, _, _ = invocation
         transaction = invocation.transaction
         if intent.key is None and verb.name == "add":
             raise InvalidArgumentError("on a cluster, add needs an Idempotency-Key header, so that a retry is safe")
@@ -227,9 +298,9 @@ class ClusterTables(Tables):
         version_outputs = [output for output, tensor in reply.outputs.items() if tensor is version]
 
         async def run(table: ShardedTable) -> Reply:
-            cost = write_check_cost(table.schema, arguments)
-            keys, columns, _ = await context.run(partial(checked_write, verb, table.schema, arguments), cost)
-            write = TableWrite(verb.name, tensors_of(table, keys, columns or {}), reply, version_outputs)
+            cost = write_check_cost(table.schema, arguments) if arguments.get("filter") is None else WAITS
+            tensors, parameters = await context.run(partial(arguments_for_shards, invocation, table.schema), cost)
+            write = TableWrite(verb.name, tensors, parameters, reply, version_outputs)
             if intent.key is not None and has_read_a_table:
                 write = await recorded_write(table, intent, write, context) or write
             return await send_write(table, keyed, write, context)

@@ -13,25 +13,26 @@ from opserve._runtime.errors import NotFoundError
 from opserve._runtime.link import Message
 from opserve._runtime.messages import Reply, Request
 from opserve._runtime.names import TABLE_PREFIX
-from opserve._storage.formats.table_schema import Schema, schema_document
+from opserve._storage.formats.table_schema import ColumnType, Schema, schema_document
 from opserve._storage.store import Store
 from opserve._storage.transaction import WriteIntent
+from opserve._tables.index.indexes import Indexes
 from opserve._tables.local import LocalTables
-from opserve._tables.reading import read
 from opserve._tables.tables import Invocation
 from opserve._tables.verbs import Verb
 from opserve._tensors.writes import parse_reply
 from opserve_client._wire.messages import HEADER_LENGTH, write_message
-from opserve_kernels._api import Array, Backend, TensorSpec
+from opserve_kernels._api import Array, Backend
 
 # A write echoes this input in its reply, which the shard keeps for retries. An empty one only fetches that reply.
 KEPT = "opserve_kept"
+OTHER_SCHEMA = "has another schema now"
 _SCHEMA = "opserve_schema"
 _FINGERPRINT = "opserve_fingerprint"
 
 
 @lru_cache(maxsize=1024)
-def _digest(columns: tuple[tuple[str, TensorSpec], ...]) -> str:
+def _digest(columns: tuple[tuple[str, ColumnType], ...]) -> str:
     return hashlib.sha256(json.dumps(schema_document(dict(columns)), sort_keys=True).encode()).hexdigest()[:16]
 
 
@@ -79,19 +80,21 @@ def part(
 class _Part(LocalTables):
     """The tables as one part of a request sees them."""
 
-    def __init__(self, store: Store, digest: str, kept: Array | None) -> None:
-        super().__init__(store)
+    _gives_parts = True
+
+    def __init__(self, store: Store, indexes: Indexes, digest: str, kept: Array | None) -> None:
+        super().__init__(store, indexes)
         self._digest = digest
         self._kept = kept
 
     def _check_schema(self, name: str) -> None:
-        """Refuse a stale schema: the table may have been dropped and created again through another front."""
+        """Refuse a stale schema: the table may have been changed, or created again, through another front."""
         if digest_of(self.store.find_table(name).schema) != self._digest:
-            raise NotFoundError(f"the table {name.removeprefix(TABLE_PREFIX)!r} has another schema now")
+            raise NotFoundError(f"the table {name.removeprefix(TABLE_PREFIX)!r} {OTHER_SCHEMA}")
 
     async def read(self, invocation: Invocation, max_bytes: int, context: RequestContext) -> Mapping[str, Array]:
         self._check_schema(invocation.name)
-        return await read(invocation, max_bytes, context, is_part=True)
+        return await super().read(invocation, max_bytes, context)
 
     async def write(
         self,
@@ -116,7 +119,7 @@ class ShardTables(LocalTables):
         if kept is not None and not kept.size:
             earlier = await self.store.earlier_reply(context, request.idempotency_key or "", request.fingerprint)
             return parse_reply(earlier) if earlier else Reply(name, "1", {}, {})
-        return await _Part(self.store, digest, kept).run_verb(backend, name, verb, request, context)
+        return await _Part(self.store, self._indexes, digest, kept).run_verb(backend, name, verb, request, context)
 
     async def describe_cluster(self, context: RequestContext) -> dict[str, Any]:
         """Return this shard's share of what a front reports."""

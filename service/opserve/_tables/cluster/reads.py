@@ -15,10 +15,17 @@ from opserve._tables.cluster.hashing import split
 from opserve._tables.cluster.parts import version_read
 from opserve._tables.cluster.shard import Shard
 from opserve._tables.cluster.sharded_table import ShardedTable
-from opserve._tables.columns import as_keys
+from opserve._tables.columns import tensor_name, wanted_columns
 from opserve._tables.costs import KEY_COST, element_count, parameter_cost
-from opserve._tables.reading import absence_error, bag_type, bagged_column, checked_bag, wanted_columns
-from opserve._tables.verbs import COLUMN_PREFIX, Verb
+from opserve._tables.filters import typed_filter
+from opserve._tables.index.search import INDEX
+from opserve._tables.ranking import best_first
+from opserve._tables.reading import absence_error, bag_type, bagged_column, checked_bag
+from opserve._tables.references import SIGILS
+from opserve._tables.scanning import key_after
+from opserve._tables.tables import Invocation, with_keys_as_asked
+from opserve._tables.values import as_keys
+from opserve._tables.verbs import KEYS_AS_TEXT, Verb
 from opserve_kernels._api import (
     BOOL,
     FP32,
@@ -33,11 +40,13 @@ from opserve_kernels._api import (
     charge_memory,
     check_fits,
     empty,
+    text_cost,
 )
 from opserve_kernels._api.tables import flat_ids, ids_from_offsets
 
 Outputs: TypeAlias = dict[str, Array]
 _BYTES_PER_KEY = 64
+_COPIES_OF_TEXT = 3  # A shard's texts become objects, and the reply copies those again.
 
 
 class _Split(NamedTuple):
@@ -61,13 +70,12 @@ def _in_order(parts: Sequence[Outputs], name: str, positions: Sequence[Array], s
 def _lookup(
     table: ShardedTable, tensors: Mapping[str, Any], max_bytes: int, columns: Sequence[str] | None, missing: str
 ) -> _Split:
-    names = wanted_columns(table.schema, columns)
+    wanted = wanted_columns(table.schema, columns)
     keys = as_keys(table.schema, tensors["keys"])
     specs = {}
-    for name in names:
-        dtype, shape = table.schema[name]
-        spec = TensorSpec(dtype, keys.shape + shape)
-        specs[COLUMN_PREFIX + name] = spec
+    for name, column in wanted.items():
+        spec = TensorSpec(column.dtype, keys.shape + column.shape)
+        specs[tensor_name(name)] = spec
         check_fits(spec, max_bytes)
         max_bytes -= spec.nbytes
     flat = keys.reshape(-1)
@@ -80,7 +88,7 @@ def _lookup(
             raise absence_error(keys, found, "zero")
         return {name: _in_order(parts, name, places, spec) for name, spec in specs.items()} | {"found": found}
 
-    asked = {"columns": names, "missing": "zero"}
+    asked = {"columns": columns, "missing": "zero"}
     messages = {shard: table.message("lookup", {"keys": flat[at], **asked}) for shard, at in positions.items()}
     return _Split(messages, merge)
 
@@ -112,7 +120,8 @@ def _bag(
     """Each shard reduces its share of every bag in which it has a key."""
     is_weighted = tensors.get("weights") is not None
     name = bagged_column(table.schema, column, is_weighted)
-    dtype, shape = table.schema[name]
+    dtype = table.schema[name].dtype
+    shape = table.schema[name].shape
     keys = as_keys(table.schema, tensors["keys"])
     charge_memory(_BYTES_PER_KEY * keys.size)
     any_row = np.zeros((1, *shape), dtype)
@@ -170,10 +179,8 @@ def _search(table: ShardedTable, arguments: Mapping[str, Any], k: int, metric: s
     @np.errstate(over="ignore")
     def merge(parts: Sequence[Outputs]) -> Outputs:
         axis = parts[0]["keys"].ndim - 1
-        candidates = sum(each["keys"].size for each in parts)
-        charge_memory(_BYTES_PER_KEY * candidates)
         joined = {name: _joined(parts, name, axis) for name in parts[0]}
-        best = np.lexsort((joined["keys"], joined["scores"] if metric == "l2" else -joined["scores"]))[..., :k]
+        best = best_first(joined["keys"], joined["scores"], metric)[..., :k]
         picked = (np.arange(len(best))[:, None], best) if axis else best
         outputs = {name: each[picked] for name, each in joined.items()}
         return outputs | {"scores": outputs["scores"].astype(FP32, copy=False)}
@@ -181,35 +188,71 @@ def _search(table: ShardedTable, arguments: Mapping[str, Any], k: int, metric: s
     return _Split(dict.fromkeys(table.shards, table.message("search", arguments)), merge)
 
 
+def _count(table: ShardedTable, arguments: Mapping[str, Any]) -> _Split:
+    def merge(parts: Sequence[Outputs]) -> Outputs:
+        return {"count": np.array(sum(int(each["count"]) for each in parts), INT64)}
+
+    return _Split(dict.fromkeys(table.shards, table.message("count", arguments)), merge)
+
+
+def _scan(table: ShardedTable, arguments: Mapping[str, Any], limit: int) -> _Split:
+    """Each shard gives its own next page, and the first keys of them all make up the table's."""
+
+    def merge(parts: Sequence[Outputs]) -> Outputs:
+        first = _joined(parts, "keys").argsort(kind="stable")[:limit]
+        return {name: _joined(parts, name)[first] for name in parts[0]}
+
+    asked = {**arguments, "after": key_after(table.schema, arguments.get("after"))}
+    return _Split(dict.fromkeys(table.shards, table.message("scan", asked)), merge)
+
+
+def _split(table: ShardedTable, invocation: Invocation, max_bytes: int) -> tuple[_Split, bool]:
+    """Return the messages and their merging, and whether the caller wants the keys as text."""
+    _, verb, given, guesses, _ = invocation
+    arguments = verb.settle(given, guesses, table.schema)
+    parameters = verb.read_parameters(arguments)
+    if verb.name == "lookup":
+        return _lookup(table, arguments, max_bytes, **parameters), False
+    if verb.name == "bag":
+        return _bag(table, arguments, max_bytes, **parameters), False
+    typed_filter(parameters["filter"], table.schema, arguments, guesses)  # Only the front knows what was guessed.
+    if verb.name == "count":
+        return _count(table, arguments), False
+    arguments.pop(KEYS_AS_TEXT.name, None)  # The keys must be merged as numbers.
+    if verb.name == "scan":
+        return _scan(table, arguments, parameters["limit"]), parameters[KEYS_AS_TEXT.name]
+    return _search(table, arguments, parameters["k"], parameters["metric"]), parameters[KEYS_AS_TEXT.name]
+
+
 def _splitting_cost(verb: Verb, table: ShardedTable, arguments: Mapping[str, Any]) -> Cost:
-    keys = arguments.get("keys")
+    keys = arguments.get("keys", arguments.get("after"))
     # Keys of another datatype are converted, and a bag is checked, by loops that may not be compiled yet.
     needs_loops = verb.name == "bag" or (isinstance(keys, np.ndarray) and keys.dtype != table.schema[KEY].dtype)
-    return Cost(SORT_COST * element_count(keys), may_wait=needs_loops).plus(parameter_cost(arguments))
+    in_filter = [value for name, value in arguments.items() if name.startswith(SIGILS)]
+    count = sum(map(element_count, [keys, *in_filter]))
+    return Cost(SORT_COST * count, may_wait=needs_loops or bool(in_filter)).plus(parameter_cost(arguments))
 
 
 def _merging_cost(verb: Verb, parts: Sequence[Outputs]) -> Cost:
     nbytes = sum(tensor.nbytes for part in parts for tensor in part.values())
-    rows = sum(part["keys" if verb.name == "search" else "found"].size for part in parts)
+    rows = sum(part[name].size for part in parts for name in ("keys", "found") if name in part)
     per_row = KEY_COST if verb.name == "lookup" else SORT_COST
     return Cost(4 * nbytes + per_row * rows, may_wait=verb.name == "bag")
 
 
-async def read(
-    verb: Verb, table: ShardedTable, arguments: Mapping[str, Any], max_bytes: int, context: RequestContext
-) -> Outputs:
-    def begin() -> _Split:
-        parameters = verb.read_parameters(arguments)
-        if verb.name == "search":
-            return _search(table, arguments, parameters["k"], parameters["metric"])
-        if verb.name == "lookup":
-            return _lookup(table, arguments, max_bytes, **parameters)
-        return _bag(table, arguments, max_bytes, **parameters)
-
-    messages, merge = await context.run(begin, _splitting_cost(verb, table, arguments))
+async def read(table: ShardedTable, invocation: Invocation, max_bytes: int, context: RequestContext) -> Outputs:
+    verb = invocation.verb
+    splitting = partial(_split, table, invocation, max_bytes)
+    (messages, merge), as_text = await context.run(splitting, _splitting_cost(verb, table, invocation.arguments))
+    has_text = any(column.is_text for column in table.schema.values())
     parts = []
     for shard, answer in zip(messages, await ask(messages, context), strict=True):
-        reply, outputs = answer.read()
+        nbytes = len(answer.body) if has_text else 0
+        context.charge(_COPIES_OF_TEXT * nbytes)
+        reply, outputs = await context.run(answer.read, text_cost(nbytes))
         table.note_version(shard, version_read(reply))
+        if INDEX in reply["parameters"]["backend"]:
+            invocation.backends.used[INDEX] = None
         parts.append(outputs)
-    return await context.run(partial(merge, parts), _merging_cost(verb, parts))
+    outputs = await context.run(partial(merge, parts), _merging_cost(verb, parts))
+    return await with_keys_as_asked(outputs, as_text, context)

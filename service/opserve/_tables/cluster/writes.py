@@ -4,23 +4,29 @@ import asyncio
 import zlib
 from collections.abc import Mapping
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from opserve._runtime.context import RequestContext
 from opserve._runtime.link import Message
 from opserve._runtime.messages import Reply
+from opserve._storage.formats.table_schema import Schema, stored_columns, validated_by
+from opserve._storage.formats.texts import packed_bytes
+from opserve._storage.tables.writes import KeyedWrite
 from opserve._storage.transaction import WriteIntent
 from opserve._tables.cluster.fan_out import Change, ask, poll
 from opserve._tables.cluster.hashing import split
 from opserve._tables.cluster.parts import KEPT, path_of
 from opserve._tables.cluster.shard import Answer, Shard
 from opserve._tables.cluster.sharded_table import ShardedTable
-from opserve._tables.costs import KEY_COST
-from opserve._tables.verbs import COLUMN_PREFIX
+from opserve._tables.columns import tensor_name
+from opserve._tables.filters import typed_filter
+from opserve._tables.tables import Invocation
+from opserve._tables.writing import check_narrows, checked_write
 from opserve._tensors.writes import pack_reply, parse_reply
-from opserve_kernels._api import INT64, UINT8, Array, Cost, charge_memory
+from opserve_client._wire.table_values import GIVEN_PREFIX
+from opserve_kernels._api import INT64, SORT_COST, UINT8, Array, Cost, charge_memory
 
 _OUTPUT = "outputs."
 
@@ -29,7 +35,8 @@ class TableWrite(NamedTuple):
     """A checked write, and its reply, which still lacks the version."""
 
     verb: str
-    tensors: Mapping[str, Array]  # Each has a row for each of the "keys".
+    tensors: Mapping[str, Array]  # Each has a row for each of the "keys". A delete by filter has its own instead.
+    parameters: Mapping[str, Any]
     reply: Reply
     version_outputs: list[str]
 
@@ -37,14 +44,19 @@ class TableWrite(NamedTuple):
     def cost(self) -> Cost:
         """Estimate the work of splitting it, or of packing it."""
         nbytes = sum(each.nbytes for each in (*self.tensors.values(), *self.reply.outputs.values()))
-        return Cost(2 * nbytes + KEY_COST * len(self.tensors["keys"]))
+        return Cost(2 * nbytes + SORT_COST * len(self.tensors.get("keys", ())))
 
 
 def _pack(write: TableWrite) -> Array:
-    verb, tensors, reply, version_outputs = write
+    verb, tensors, own_parameters, reply, version_outputs = write
     tensors = {**tensors, **{_OUTPUT + name: each for name, each in reply.outputs.items()}}
-    charge_memory(sum(each.nbytes for each in tensors.values()))
-    parameters = {"verb": verb, "reply": reply.parameters, "version_outputs": version_outputs}
+    charge_memory(sum(map(packed_bytes, tensors.values())))
+    parameters = {
+        "verb": verb,
+        "parameters": own_parameters,
+        "reply": reply.parameters,
+        "version_outputs": version_outputs,
+    }
     return np.frombuffer(pack_reply(Reply(reply.model_name, reply.model_version, tensors, parameters)), UINT8)
 
 
@@ -58,7 +70,8 @@ def _unpack(answer: Answer) -> TableWrite | None:
     tensors = {name: each for name, each in kept.outputs.items() if not name.startswith(_OUTPUT)}
     outputs = {name.removeprefix(_OUTPUT): each for name, each in kept.outputs.items() if name not in tensors}
     reply = Reply(kept.model_name, kept.model_version, outputs, kept.parameters["reply"])
-    return TableWrite(kept.parameters["verb"], tensors, reply, kept.parameters["version_outputs"])
+    parameters = kept.parameters.get("parameters", {})  # A record of data format 3 has none.
+    return TableWrite(kept.parameters["verb"], tensors, parameters, reply, kept.parameters["version_outputs"])
 
 
 async def recorded_write(
@@ -81,17 +94,34 @@ async def recorded_write(
 
 
 def _parts(table: ShardedTable, intent: WriteIntent, write: TableWrite) -> dict[Shard, Message]:
-    charge_memory(sum(each.nbytes for each in write.tensors.values()))
+    charge_memory(sum(map(packed_bytes, write.tensors.values())))
+    if "keys" not in write.tensors:
+        return dict.fromkeys(table.shards, table.message(write.verb, {**write.tensors, **write.parameters}, intent))
     messages = {}
     for number, at in split(write.tensors["keys"], len(table.shards)):
         tensors = {name: each[at] for name, each in write.tensors.items()}
-        messages[table.shards[number]] = table.message(write.verb, tensors, intent)
+        messages[table.shards[number]] = table.message(write.verb, {**tensors, **write.parameters}, intent)
     return messages
 
 
-def tensors_of(table: ShardedTable, keys: Array, columns: Mapping[str, Array]) -> dict[str, Array]:
-    shaped = {name: values.reshape(len(keys), *table.schema[name].shape) for name, values in columns.items()}
-    return {"keys": keys, **{COLUMN_PREFIX + name: values for name, values in shaped.items()}}
+def _tensors_of(schema: Schema, write: KeyedWrite) -> dict[str, Array]:
+    types = stored_columns(schema)
+    tensors = {"keys": write.keys}
+    for name, values in (write.columns or {}).items():
+        tensors[tensor_name(name)] = values.reshape(write.keys.size, *types[name].shape)
+    return tensors | {GIVEN_PREFIX + name: mask for name, mask in write.given.items() if validated_by(name) is None}
+
+
+def arguments_for_shards(invocation: Invocation, schema: Schema) -> tuple[dict[str, Array], dict[str, Any]]:
+    """Check a write, and return its tensors and its parameters."""
+    _, verb, given, guesses, _ = invocation
+    arguments = verb.settle(given, guesses, schema)
+    if arguments.get("filter") is None:
+        write = checked_write(verb, schema, arguments)
+        return _tensors_of(schema, write), {"if_absent": "skip"} if write.skips_absent else {}
+    check_narrows(typed_filter(verb.read_parameters(arguments)["filter"], schema, arguments, guesses))
+    tensors = {name: each for name, each in arguments.items() if isinstance(each, np.ndarray)}
+    return tensors, {} if "filter" in tensors else {"filter": arguments["filter"]}
 
 
 async def send_write(table: ShardedTable, intent: WriteIntent, write: TableWrite, context: RequestContext) -> Reply:
@@ -102,8 +132,11 @@ async def send_write(table: ShardedTable, intent: WriteIntent, write: TableWrite
     versions = asyncio.create_task(poll(others, path_of(table.name), context))
     try:
         answers = await change.send(messages)
-        for shard, answer in answers.items():
-            table.note_version(shard, answer.read()[0]["parameters"]["version"])
+        replies = {shard: answer.read()[0]["parameters"] for shard, answer in answers.items()}
+        for shard, reply in replies.items():
+            table.note_version(shard, reply["version"])
+        if "keys" not in write.tensors:
+            write.reply.parameters["deleted"] = sum(reply["deleted"] for reply in replies.values())
         context.is_committed = True
         for shard, described in (await versions).items():
             table.note_version(shard, described["version"])

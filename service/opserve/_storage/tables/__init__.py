@@ -1,0 +1,1 @@
+"""A keyed table in memory: its columns, the index of its keys, and the way that a write changes them."""
