@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 PYTEST := $(BIN)/pytest --numprocesses auto --dist worksteal
 
-.PHONY: run test test-thorough test-all test-cluster test-image test-export test-real-models test-cuda fuzz soak lint generate bench bench-kernels bench-requests bench-small-requests bench-python-models bench-store bench-pipelines bench-load bench-embeddings bench-search bench-cluster bench-cuda demo
+.PHONY: run test test-thorough test-all test-cluster test-image test-export test-real-models test-cuda fuzz soak lint generate bench bench-kernels bench-requests bench-small-requests bench-python-models bench-store bench-pipelines bench-load bench-embeddings bench-search bench-tables bench-cluster bench-cuda demo
 
 run: $(VENV)/.server
 	$(BIN)/opserve serve $(ARGS)
@@ -65,7 +65,7 @@ bench: bench-kernels bench-requests bench-small-requests
 bench-kernels bench-requests bench-load bench-embeddings bench-search: bench-%: $(BENCH_VENV)/.peers
 	$(BENCH_VENV)/bin/python -m benchmarks.$* $(ARGS)
 
-bench-small-requests bench-python-models: bench-%: $(VENV)/.dev
+bench-small-requests bench-python-models bench-tables: bench-%: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.$(subst -,_,$*)
 
 bench-store bench-pipelines: bench-%: $(VENV)/.server
@@ -74,9 +74,10 @@ bench-store bench-pipelines: bench-%: $(VENV)/.server
 bench-cluster: $(VENV)/.dev
 	$(BIN)/python -m tools.isolated $(BIN)/python -m benchmarks.cluster $(ARGS)
 
-demo: $(VENV)/.server
-	$(BIN)/python -m examples.nearest_sentence
-	$(BIN)/python -m examples.semantic_search
+# The reranker is exported with PyTorch.
+demo: $(MODELS_VENV)/.libraries
+	$(MODELS_VENV)/bin/python -m examples.nearest_sentence
+	$(MODELS_VENV)/bin/python -m examples.semantic_search
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
@@ -96,5 +97,5 @@ $(BENCH_VENV)/.peers: pyproject.toml constraints.txt benchmarks/requirements.txt
 
 $(MODELS_VENV)/.libraries: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(MODELS_VENV)
-	$(MODELS_VENV)/bin/pip install --quiet --constraint constraints.txt --editable '.[export]' torch==2.13.0 pytest pytest-xdist
+	$(MODELS_VENV)/bin/pip install --quiet --constraint constraints.txt --editable '.[export,parquet]' torch==2.13.0 pytest pytest-xdist
 	touch $@

@@ -25,7 +25,7 @@ _rng = np.random.default_rng(0)
 
 
 @contextmanager
-def _serving(*flags: str) -> Iterator[tuple[Client, int, int]]:
+def serving(*flags: str) -> Iterator[tuple[Client, int, int]]:
     """Yield a client, the port and the process id of a new server."""
     with local_server(*flags) as server, Client(server.url) as client:
         wait_until_idle(server.pid)
@@ -48,7 +48,7 @@ def filled(client: Client, keys: Array, **columns: Array) -> Table:
 def callers() -> None:
     vectors = _rng.standard_normal((ROWS, WIDTH), np.float32)
     queries = _rng.standard_normal((2048, WIDTH), np.float32)
-    with _serving() as (client, port, pid):
+    with serving() as (client, port, pid):
         table = filled(client, _random_keys(ROWS), vector=vectors, year=_rng.integers(2000, 2025, ROWS, np.int32))
         filters: dict[str, Callable[[int], object]] = {
             "no filter": lambda number: [],
@@ -85,7 +85,7 @@ def by_key() -> None:
         rows = _rng.standard_normal(((256 << 20) // (4 * width), width), np.float32)
         keys = _random_keys(len(rows))
         id_sets = _rng.integers(len(rows), size=(32, IDS))
-        with _serving() as (client, port, _):
+        with serving() as (client, port, _):
             client.put("x", rows)
             filled(client, keys, vector=rows)
             for verb, op, others in (("lookup", "gather", {}), ("bag", "embedding_bag", {"offsets": offsets})):
@@ -101,7 +101,7 @@ def by_key() -> None:
 
 def upserts() -> None:
     values = _rng.standard_normal((UPSERTED, 64), np.float32)
-    with tempfile.TemporaryDirectory() as data, _serving("--data", data) as (client, _, _):
+    with tempfile.TemporaryDirectory() as data, serving("--data", data) as (client, _, _):
         tables = {rows: client.create_table(f"t{rows}", {"vector": ("FP32", [64])}) for rows in (10**6, 10**7)}
 
         def upsert(table: Table) -> Callable[[], object]:

@@ -1,66 +1,73 @@
-"""A small search service: a model, a durable table, and two saved pipelines that any client can call with text."""
+"""A search service of two models, a durable table and one saved pipeline. The reranker needs the extra `export`."""
 
+import shlex
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
-import numpy as np
-
 from examples.local_server import local_server
-from examples.minilm import QUERIES, SENTENCES, import_minilm
+from examples.minilm import import_minilm
+from examples.passages import write_passages
 from examples.relay import counting_relay
-from opserve_client import Client, Handle, save_pipeline
+from opserve_client import Client, save_pipeline
 
-DOCUMENTS = {
-    **{100 + number: (sentence, 2024) for number, sentence in enumerate(SENTENCES)},
-    7: ("How to bake bread at home.", 2011),
-    2**60: ("The football match was won by the visitors.", 2025),
-}
-WITHDRAWN = [2**60]
-
-
-def set_up(client: Client, models: Path) -> None:
-    def embedded() -> Handle:
-        return client.lazy_infer("minilm", {"text": client.placeholder("text", "BYTES", [-1])})["embedding"]
-
-    docs = client.create_table("docs", {"vector": ("FP16", [384]), "year": ("INT32", [])})
-    keys = client.placeholder("keys", "INT64", [-1])
-    years = client.placeholder("year", "INT32", [-1])
-    version = docs.lazy.upsert(keys, {"vector": embedded(), "year": years})
-    save_pipeline(models / "add_documents.pipeline.json", {"version": version})
-
-    since = client.placeholder("since", "INT32", [1])
-    hits = docs.lazy.search(embedded(), k=3, metric="cosine", filter=[("year", ">=", since)])
-    save_pipeline(models / "find.pipeline.json", {"keys": hits["keys"], "scores": hits["scores"]})
-    for name in ("add_documents", "find"):
-        client.load_model(name)
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+CANDIDATES = 30
+QUESTIONS = [
+    ("How do I delete a folder and everything in it?", "function"),
+    ("How can I find the middle value of my numbers?", "function"),
+    ("What lets threads pass work to each other, lowest priority first?", "class"),
+]
+WITHDRAWN = "shutil."
 
 
-def ask(url: str, since: int) -> None:
+def run(command: str, folder: str) -> None:
+    print(f"$ {command}", flush=True)
+    subprocess.run([sys.executable, "-m", *shlex.split(command)], cwd=folder, check=True)
+
+
+def save_search(client: Client, models: Path) -> None:
+    """Save the pipeline that embeds a question, searches under a filter, and reranks the text of the hits."""
+    question = client.placeholder("question", "BYTES", [1])
+    tag = client.placeholder("tag", "BYTES", [1])
+    query = client.lazy_infer("minilm", {"text": question})["embedding"][0]
+    hits = client.table("docs").lazy.search(
+        query, k=CANDIDATES, metric="cosine", filter=[("tags", "contains", tag)], columns=["text"]
+    )
+    texts = hits["columns"]["text"]
+    best = client.lazy_infer("reranker", {"text": question, "text_pair": texts})["score"].top_k(3, clamp=True)
+    outputs = {"keys": hits["keys"].gather(best["indices"]), "text": texts.gather(best["indices"])}
+    save_pipeline(models / "find.pipeline.json", outputs | {"scores": best["values"]})
+    client.load_model("find")
+
+
+def ask(url: str) -> None:
     with counting_relay(url) as (relay_url, traffic), Client(relay_url) as client:
-        for query in QUERIES:
-            hits = client.infer("find", {"text": [query], "since": np.array([since], np.int32)})
-            keys = hits["keys"][0].tolist()
-            best_text, _ = DOCUMENTS[keys[0]]
-            print(f"  {query} -> {best_text} (keys {keys})")
-    requests = traffic["requests"] // len(QUERIES)
-    nbytes = traffic["bytes"] // len(QUERIES)
-    print(f"  Each query took {requests} request, and {nbytes:,} bytes there and back.")
+        for question, tag in QUESTIONS:
+            hits = client.infer("find", {"question": [question], "tag": [tag]})
+            print(f"\n{question}")
+            for key, text, score in zip(hits["keys"], hits["text"], hits["scores"], strict=True):
+                print(f"  {score:.2f} {key.decode()}: {text.decode()[:80]}")
+    requests = traffic["requests"] // len(QUESTIONS)
+    nbytes = traffic["bytes"] // len(QUESTIONS)
+    print(f"\nEach question took {requests} request, and {nbytes:,} bytes there and back.\n")
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         models = import_minilm(folder)
+        run(f"opserve import {RERANKER} --models models --name reranker", folder)
+        write_passages(Path(folder, "passages.jsonl"))
         flags = ["--models", models, "--data", f"{folder}/data"]
         with local_server(*flags) as server, Client(server.url) as client:
-            set_up(client, Path(models))
-            texts, years = zip(*DOCUMENTS.values(), strict=True)
-            client.infer("add_documents", {"keys": list(DOCUMENTS), "text": texts, "year": np.array(years, np.int32)})
-            print(f"{len(client.table('docs'))} documents went in as text, in one request. Of any year:")
-            ask(server.url, since=0)
-            client.table("docs").delete(WITHDRAWN)
+            run(f"opserve put docs passages.jsonl --table --embed text=minilm --url {server.url}", folder)
+            save_search(client, Path(models))
+            ask(server.url)
+            client.table("docs").delete(filter=[("key", "starts with", WITHDRAWN)])
         with local_server(*flags) as server:
-            print(f"After deleting {WITHDRAWN} and a restart, and since 2020:")
-            ask(server.url, since=2020)
+            print(f"After deleting {WITHDRAWN}* and a restart:")
+            ask(server.url)
 
 
 if __name__ == "__main__":

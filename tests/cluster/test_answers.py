@@ -1,5 +1,6 @@
 """A cluster gives the answers of one server, and says plainly what it does not offer."""
 
+import hashlib
 import json
 import random
 import re
@@ -11,10 +12,13 @@ import pytest
 import tritonclient.grpc as triton
 from ml_dtypes import bfloat16
 
+from opserve_client import Client
 from tests.fuzzing.http_inputs import table_verb
 from tests.support.cluster import home_of, keys_of, shards_of
+from tests.support.documents import Documents
 from tests.support.server import Caller, Server, datatype
 from tests.support.tables import DOCS, Remote, docs_table
+from tests.tables import test_index
 from tools.generate import ROOT
 
 ONE = np.array([1])
@@ -223,3 +227,26 @@ def test_the_bytes_of_a_search_do_not_grow_with_the_table(server, name):
         assert len(table.found([1, 0], filter=[["year", "==", 0]])) == 10
         costs.append(moved() - before)
     assert abs(costs[1] - costs[0]) < 100 < costs[0]  # Some numbers in the headers have more digits.
+
+
+def test_text_keys_are_spread_by_the_documented_hash(server, name):
+    keys = [f"é/{number}" for number in range(90)]
+    before = [shard["rows"] for shard in shards_of(server)]
+    Documents(server, name, columns={}, key_datatype="BYTES").upsert([{"key": key} for key in keys])
+    digests = [hashlib.blake2b(key.encode(), digest_size=8).digest() for key in keys]
+    homes = [home_of(int.from_bytes(digest, "little"), 3) for digest in digests]
+    added = [shard["rows"] - rows for shard, rows in zip(shards_of(server), before, strict=True)]
+    assert added == [homes.count(shard) for shard in range(3)]
+
+
+def test_each_shard_keeps_an_index(server, name, monkeypatch):
+    monkeypatch.setattr(test_index, "ROWS", 36_000)
+    with Client(server.url) as client:
+        rows = test_index.Indexed(client, name, key_type=str)
+        described = rows.table.create_index("vector", metric="cosine").indexes["vector"]
+        assert (described["state"], described["rows"]) == ("ready", 36_000)
+        assert test_index.uses_index(server, name, metric="cosine")
+        rows.delete(np.arange(1000))
+        rows.replace(np.arange(900, 2000), test_index.clustered(rows.rng, 1100))
+        assert min(rows.recall(), rows.recall(below=30)) >= 0.95
+        assert rows.table.drop_index("vector").indexes == {}

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from examples import minilm
+from tests.support.documents import DocumentModel
 from tests.support.server import Server, json_tensor, step, wait_until
 from tests.support.tables import Remote
 
@@ -194,3 +195,15 @@ def test_a_filtered_search_of_real_embeddings_equals_natives_across_writes(card_
         document = {"steps": steps, "outputs": {"keys": "$hits.keys"}}
         inputs = [json_tensor("text", minilm.QUERIES[:1], "BYTES")]
         assert cuda.post("/v2/pipeline", {"pipeline": document, "inputs": inputs}).outputs["keys"].tolist() == [[5]]
+
+
+def test_texts_dates_and_nulls_beside_columns_on_the_card(card_server):
+    model = DocumentModel(3)
+    with card_server() as server:
+        table = model.create(server, "t")
+        for _ in range(42):
+            model.write(table)
+            if model.writes % 3 == 0:
+                model.check_reads(table)
+        reply = table.verb("search", queries=[1, 0, 0], filter=[["text", ">", "a"]], backend="cuda")
+        assert reply.json["parameters"]["backend"] == "cuda"

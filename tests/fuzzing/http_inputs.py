@@ -154,5 +154,35 @@ def table_verb(rng):
     return f"/v2/tables/docs/{verb}", changed_json(rng, {"inputs": inputs, "parameters": others}), {}
 
 
+def document_verb(rng):
+    either = {"any": [["tags", "contains", "a"], {"not": ["stars", "is null"]}, ["text", "in", {"ref": "$x"}]]}
+    conditions = [["seen", ">", "2026-01-01"], either, ["key", "starts with", {"text": "$x"}]]
+    values = {"text": ["a", "@table"], "tags": [["a"], []], "seen": "2026-01-31", "stars": [1, None]}
+    verb, arguments = rng.choice(
+        [
+            ("upsert", {"keys": ["a", "$"], "columns": values, "valid": {"stars": [1, 0]}, "if_absent": "create"}),
+            ("add", {"keys": {"ref": "$x"}, "columns.stars": 1, "if_absent": "skip"}),
+            ("delete", {"filter": conditions}),
+            ("count", {"filter": conditions}),
+            ("scan", {"filter": conditions, "after": "a", "limit": 2, "columns": ["tags", "note"]}),
+            ("lookup", {"keys": {"ref": "$x"}, "missing": "zero"}),
+            ("search", {"queries": [1, 0, 0], "filter": conditions, "columns": ["text"], "keys_as_text": True}),
+        ]
+    )
+    inputs = [json_tensor("x", ["a"], "BYTES")] * ('"ref"' in json.dumps(arguments))
+    if rng.random() < 0.5:
+        output = {"count": "$only", "lookup": "$only.valid.stars", "scan": "$only.keys", "search": "$only.keys"}
+        document = {"steps": [step("only", verb, **arguments) | {"table": "texts"}]}
+        document["outputs"] = {"out": output.get(verb, "$only")}
+        return "/v2/pipeline", changed_json(rng, {"inputs": inputs, "pipeline": document}), {}
+    return f"/v2/tables/texts/{verb}", changed_json(rng, {"inputs": inputs, "parameters": arguments}), {}
+
+
+def records(rng):
+    whole = {"key": "a", "vector": [1, 2, 3], "text": "b", "tags": ["a"], "seen": "2026-01-31T09:30Z", "stars": None}
+    return "/v2/tables/texts/records", changed_json(rng, {"records": [whole, {"key": "b", "note": "c"}]}), {}
+
+
 MAKERS = (binary, binary, json_only, npy_file, npy_file, form, form, pipeline, pipeline, compressed)
 MAKERS += (v1, image, op_example, table_schema, table_verb, table_verb)
+MAKERS += (document_verb, document_verb, records)

@@ -13,6 +13,7 @@ from tritonclient.grpc import service_pb2
 
 from tests.fuzzing import http_inputs, triton_inputs
 from tests.support import hub_folders, models
+from tests.support.documents import DocumentModel
 from tests.support.server import Server, npy, run_cli
 from tests.support.tables import docs_table
 from tests.triton import test_configs
@@ -96,6 +97,7 @@ def fuzz(count, seed=0):
         server = Server("--models", folder, "--max-memory-bytes", 1 << 26, "--grpc-port", 0)
         with server, grpc.insecure_channel(server.grpc_address) as channel:
             docs_table(server, "docs")
+            DocumentModel(0).create(server, "texts")
             target = Target(server, channel, Path(folder))
             for number in range(count):
                 rng = random.Random(f"{seed} {number}")

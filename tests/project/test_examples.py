@@ -26,17 +26,6 @@ def test_nearest_sentence():
         assert pair in output
 
 
-@pytest.mark.download
-@pytest.mark.usefixtures("minilm_is_at_hand")
-@pytest.mark.thorough
-def test_semantic_search():
-    before, after = output_of("semantic_search").split("After deleting")
-    assert ("bread? -> How to bake" in before, "match? -> The football" in before) == (True, True)
-    for pair in ("bread? -> Knead", "match? -> The striker", "expensive? -> Interest rates"):
-        assert pair in after
-    assert "took 1 request" in after
-
-
 def test_class_map():
     assert float(re.search(r"([\d.]+)% of the pixels", output_of("class_map"))[1]) > 95
 

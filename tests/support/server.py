@@ -64,6 +64,12 @@ def model_step(name, model, /, **args):
     return {"name": name, "model": model, "args": args}
 
 
+def texts_in(packed):
+    stream = io.BytesIO(packed)
+    while length := stream.read(4):
+        yield stream.read(int.from_bytes(length, "little"))
+
+
 def refuse_constant(word):
     raise AssertionError(f"{word} is not JSON")
 
@@ -87,6 +93,10 @@ class Reply(NamedTuple):
             dtype = dtype_named(entry["datatype"])
             if "data" in entry:
                 flat = np.array(entry["data"], dtype)
+            elif entry["datatype"] == "BYTES":
+                size = entry["parameters"]["binary_data_size"]
+                flat = np.array(list(texts_in(self.body[at : at + size])), object)
+                at += size
             else:
                 size = entry["parameters"]["binary_data_size"]
                 flat, at = np.frombuffer(self.body[at : at + size], dtype), at + size

@@ -79,16 +79,17 @@ def test_parquet_as_other_tools_write_it(server, name, cli):
     cli("put", name, "t.parquet", "--table", "--key", "id")
     assert Remote(server, name).contents() == {7: {"v": [1, 2]}, 8: {"v": [3, 4]}}
     docs_table(server, f"{name}2")
-    assert "another schema" in cli("put", f"{name}2", "t.parquet", "--table", "--key", "id", code=1)
+    assert "no column 'v'" in cli("put", f"{name}2", "t.parquet", "--table", "--key", "id", code=1)
 
 
 @pytest.mark.parametrize(
     ("column", "words"),
     [
-        ([[1.0], [2.0, 3.0]], "lists of 1 and of 2"),
-        ([1, None], "nulls"),
-        ([[1], [None]], "nulls"),
-        (["a", "b"], "holds string"),
+        ([[1.0], [2.0, 3.0]], "in row 2, 'c' has a list of 2, where others have 1"),
+        ([[1], None], "in row 2, 'c' is missing"),
+        ([[1], [None]], "in row 2, 'c' lacks a number"),
+        ([b"a", b"\xff"], "in row 2, c: b'\\xff' is not valid UTF-8"),
+        (pa.array([1, 2], pa.duration("s")), "--skip c"),
     ],
 )
 def test_a_bad_file_makes_no_table(server, name, cli, column, words):
@@ -102,7 +103,7 @@ def test_a_bad_file_makes_no_table(server, name, cli, column, words):
 def test_parquet_says_what_to_install(server, name, cli, monkeypatch):
     docs_table(server, name)
     monkeypatch.setitem(sys.modules, "pyarrow", None)
-    monkeypatch.delitem(sys.modules, "opserve._storage.formats.parquet", raising=False)
+    monkeypatch.delitem(sys.modules, "opserve._cli.table_files.parquet", raising=False)
     assert "pip install pyarrow" in cli("get", name, "t.parquet", "--table", code=1)
 
 

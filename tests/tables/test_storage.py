@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tests.support.documents import Documents
 from tests.support.server import Server, run_cli
 from tests.support.tables import DOCS, Remote
 
@@ -44,6 +45,25 @@ def test_small_upserts_fill_the_budget_and_deleted_rows_make_room(tmp_path, is_d
         assert server.get(table.path).json["rows"] == full_at * BATCH
     done = run_cli("serve", "--port", 0, "--data", tmp_path, "--max-memory-bytes", BUDGET // 2)
     assert (done.returncode, "the stored table 't' does not fit" in done.stderr) == (1, True)
+
+
+def test_text_fills_the_budget_and_a_deleted_tenant_makes_room():
+    def upsert(tenant, number):
+        records = [{"key": f"{tenant}/{number}/{at}", "text": f"{number} {at} " + "é" * 2000} for at in range(100)]
+        return table.upsert(records)
+
+    with Server("--max-memory-bytes", BUDGET) as server:
+        table = Documents(server, "t", columns={"text": {"datatype": "BYTES"}}, key_datatype="BYTES")
+        counts = []
+        for tenant in "abc":
+            counts.append(next(number for number in itertools.count() if upsert(tenant, number).status != 200))
+            assert upsert(tenant, counts[-1]).is_error(413, "too_large", "--max-memory-bytes")
+            deleted = table.verb("delete", filter=[["key", "starts with", tenant]]).json["parameters"]["deleted"]
+            assert deleted == 100 * counts[-1]
+            assert server.metrics()["memory_used_bytes",] < BUDGET // 32
+        assert 0.75 * BUDGET < 100 * 4000 * min(counts) <= 100 * 4000 * max(counts) < BUDGET
+        server.send("DELETE", table.path)
+        server.wait_for("memory_used_bytes", 0)
 
 
 def test_a_table_that_is_dropped_and_made_again_has_none_of_its_old_rows(tmp_path):

@@ -50,10 +50,10 @@ class TableStep(Step):
         on_device = "queries" if (backends.named or backends.default).device else None
         arguments = dict(self.literals)
         for name, value in values.items():
-            if value is None:  # No resident tensor has the name that was guessed.
-                arguments[name] = self.guesses[name]
-            else:
+            if value is not None:
                 arguments[name] = value if name == on_device else on_host(value)
+            elif name in self.literals:  # No resident tensor has the name that was guessed, so it stays a string.
+                arguments[name] = self.guesses[name]
         return Invocation(self.table, self.verb, arguments, self.guesses, backends)
 
     def run(self, values: Mapping[str, Any], state: RunState) -> Waiting:

@@ -66,7 +66,7 @@ def _as_array(name: str, values: list[Any], choice: Choice | None) -> Any:
     if choice is not None and not any(isinstance(value, list) for value in values):
         with suppress(*_REFUSALS):
             return pa.array([value if isinstance(value, str | None) else json.dumps(value) for value in values])
-    examples = {frozenset(_kinds_in(value)): value for value in reversed(values) if value is not None}
+    examples = {frozenset(_kinds_in(value)): value for value in values if value is not None}
     raise ValueError(
         f"the column {name!r} has values that no one type holds, such as {' and '.join(map(show, examples.values()))};"
         f" pick a type, as with --column {name}=BYTES, or --skip it"

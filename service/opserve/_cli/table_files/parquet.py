@@ -23,6 +23,11 @@ _BUFFER_BYTES = 1 << 20
 _TABLE_LOGS = ("_delta_log", ".hoodie")
 
 
+def _without_rows(schema: Any) -> Any:
+    """Arrow's own `empty_table` refuses some tensor types."""
+    return pa.Table.from_arrays([pa.nulls(0, each) for each in schema.types], schema.names)
+
+
 def _flattened(table: Any) -> Any:
     while any(pa.types.is_struct(each) for each in table.schema.types):
         table = table.flatten()
@@ -35,7 +40,7 @@ class _Part:
         self._path = path
         self._partition = partition
         schema = pyarrow.parquet.read_schema(path)
-        stored = _flattened(schema.empty_table()).schema.names
+        stored = _flattened(_without_rows(schema)).schema.names
         if len(set(stored)) < len(stored):
             raise ValueError("two of its columns have one name")
         # pandas keeps an index that is a range in its metadata alone.
@@ -68,7 +73,7 @@ class _Part:
             nbytes = max(sum(group.total_byte_size for group in groups), 4 * values, 1)
             rows = int(np.clip(BATCH_BYTES * metadata.num_rows // nbytes, 1, MAX_BATCH_ROWS))
             if not metadata.num_rows:
-                yield 0, self._with_implied(file.schema_arrow.empty_table(), 0, 0)
+                yield 0, self._with_implied(_without_rows(file.schema_arrow), 0, 0)
             done = 0
             for batch in filter(len, file.iter_batches(rows, columns=wanted or None)):
                 yield len(batch), self._with_implied(pa.Table.from_batches([batch]), done, metadata.num_rows)

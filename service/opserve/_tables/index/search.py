@@ -22,7 +22,7 @@ _MIN_QUERIES_OF_A_JOB = 4
 _MAX_NEWER_SHARE = 1 / 8  # Copying more rows than this takes longer than a pass over them all.
 _MAX_WIDENING = 20  # If fewer than one in so many proposals pass, it is quicker to scan the rows that do.
 _ENOUGH = 0.7  # A query is done when this share of the tuned number of candidates has passed.
-_QUERY_BYTES = 1 << 21  # A query takes about as long as a pass over this much.
+_ENTRY_BYTES = 256  # Scanning an entry of the index takes about as long as a pass over this much.
 
 
 def _proposed_rows(source: Source, built: BuiltIndex, query: Query, live_share: float) -> list[Array] | None:
@@ -103,6 +103,19 @@ def _search_some(source: Source, built: BuiltIndex, query: Query, max_bytes: int
     return hits
 
 
+def _cost(source: Source, built: BuiltIndex, query: Query, count: int) -> Cost:
+    """Estimate the search of some of the queries. Under a filter, only the search can tell how far it must widen."""
+    table = source.table
+    column = table.schema[query.column]
+    index = built.index
+    newer = built.labels.count - built.label_count + built.left_out.size
+    widening = max(query.k / TUNED_K, 1) * index.size / max(table.row_count - newer, 1)
+    scanned = built.tuning.probes * index.size / index.list_count + index.list_count
+    per_query = widening * (_ENTRY_BYTES * scanned + 4 * column.nbytes * built.tuning.candidates)
+    signature = hash((INDEX, column, table.keys.type, query.metric, query.vectors.dtype, count, query.keeps_ranked_scores))
+    return Cost(count * per_query + 4 * column.nbytes * newer, bool(query.conditions.members), signature=signature)
+
+
 async def search_by_index(
     source: Source, built: BuiltIndex, query: Query, max_bytes: int, context: RequestContext
 ) -> Hits | None:
@@ -119,7 +132,7 @@ async def search_by_index(
         return _search_some(source, built, query._replace(vectors=vectors), max_bytes)
 
     works = [partial(search_from, first) for first in range(0, count, job_size)]
-    cost = Cost(_QUERY_BYTES * job_size, may_wait=True)
+    cost = _cost(source, built, query, min(job_size, count))
     if len(works) == 1:
         results = [await context.run(works[0], cost)]
     else:
