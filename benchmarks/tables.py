@@ -17,6 +17,7 @@ from click.testing import CliRunner
 
 from benchmarks.keyed_tables import filled, in_turn, serving
 from benchmarks.light_client import Connection, infer_message
+from benchmarks.process import wait_until_idle
 from benchmarks.timing import median_seconds
 from examples.minilm import import_minilm
 from examples.passages import passages
@@ -133,7 +134,7 @@ def _fill(client: Client, rows: Array) -> Table:
     return filled(client, np.arange(len(rows)), vector=rows, group=_rng.integers(100, size=len(rows), dtype=np.int32))
 
 
-def index(with_hnsw: bool = True) -> None:
+def index() -> None:
     vectors = Vectors()
     rows = vectors.draw(ROWS)
     queries = vectors.draw(QUERIES).astype(np.float32)
@@ -145,8 +146,7 @@ def index(with_hnsw: bool = True) -> None:
         _report("No filter", table, port, queries, [])
         for share in (30, 1):
             _report(f"A filter passes {share}%", table, port, queries, [["group", "<", share]])
-        if with_hnsw:
-            _beside_hnsw(table, port, rows, queries, building)
+        _beside_hnsw(table, port, rows, queries, building)
         for keys in np.array_split(_rng.permutation(ROWS)[: ROWS // 2], 50):
             table.upsert(keys, {"vector": vectors.draw(len(keys))})
         print(f"Just after half of the rows were replaced, the recall is {_recall_of(table, queries):.3f}")
@@ -156,17 +156,24 @@ def index(with_hnsw: bool = True) -> None:
 
 def upserts() -> None:
     vectors = Vectors()
+    rows = vectors.draw(ROWS)
     values = _new_rows(vectors)
-    with tempfile.TemporaryDirectory() as data, serving("--data", data) as (client, _, _):
-        table = _fill(client, vectors.draw(ROWS))
-        before = _upsert_rate(table, values)
-        table.create_index("vector", metric="cosine", wait=False)
-        building = _upsert_rate(table, values)
-        table.create_index("vector", metric="cosine")
-        built = _upsert_rate(table, values)
-        table.drop_index("vector")
-        without = (before + _upsert_rate(table, values)) / 2
-        print(f"Durable upserts of {UPSERTED} rows: {without:,.0f} rows/s with no index")
+    for is_durable in (False, True):
+        with tempfile.TemporaryDirectory() as data, serving(*(["--data", data] if is_durable else [])) as started:
+            client, _, pid = started
+            table = _fill(client, rows)
+            wait_until_idle(pid)
+            _upsert_rate(table, values)  # This warms the server up, and lets a checkpoint end.
+            before = _upsert_rate(table, values)
+            table.create_index("vector", metric="cosine", wait=False)
+            building = _upsert_rate(table, values)
+            table.create_index("vector", metric="cosine")
+            built = _upsert_rate(table, values)
+            table.drop_index("vector")
+            without = (before + _upsert_rate(table, values)) / 2
+        print(
+            f"{'Durable' if is_durable else 'In-memory'} upserts of {UPSERTED} rows: {without:,.0f} rows/s with no index"
+        )
         print(f"  {building / without:.0%} of that while one is built, and {built / without:.0%} with one\n")
 
 

@@ -14,6 +14,7 @@ FIXTURES = {
     "tests/tensors/format_1": "3219e29c02228ea8",
     "tests/tensors/format_2": "8ea2642d8e7fc009",
     "tests/tables/format_3": "80ade4e57b0c4268",
+    "tests/tables/format_4": "56a286ba6679cf05",
     "tests/cluster/format_1": "22f82ee7e88a2ac7",
     "tests/pipelines/format_1": "73b1239227e69ac0",
 }

@@ -135,7 +135,7 @@ def test_a_range_that_pandas_keeps_in_its_metadata(load):
         '1,"1,234.50",1/31/26,True,01234,\n,,,,,\n2,NA,2/1/26 3:04 PM,False,99999,\n',
         "key, price, sold, paid, zip\r"
         '1, 1.2345e3, "Jan 31, 2026", true, 01234\r2, null, 1-Feb-2026 16:04+01, false, 99999',
-        "key|price|sold|paid|zip\n1|1234.5|2026/1/31|true|01234\n"
+        "key|price|sold|paid|zip\n1.0|1234.5|2026/1/31|true|01234\n"
         "key|price|sold|paid|zip\n2||2026/2/1 15:04|false|99999\n",
     ],
 )

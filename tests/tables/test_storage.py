@@ -93,6 +93,22 @@ def test_a_folder_of_format_3_opens(tmp_path):
         assert {name: each.tolist() for name, each in found.items()} == {"keys": [2**63 - 1, 7], "years": [2003, 1999]}
 
 
+def test_a_folder_of_format_4_opens(tmp_path):
+    """It was left by a kill. Its snapshot has texts and nulls, and its log a delete, a new column and an index."""
+    epoch = "1970-01-01T00:00:00.000000Z"
+    blank = {"vector": [0, 0], "text": "", "tags": [], "seen": epoch, "stars": None, "due date": None}
+    with Server("--data", shutil.copytree(FORMAT_3.with_name("format_4") / "data", tmp_path / "data")) as server:
+        assert Documents(server, "docs").records() == [
+            blank | {"key": "", "text": "Hello"},
+            blank | {"key": "$new", "vector": [0, -1], "tags": ["z"], "due date": "1969-12-31T00:00:00.000000Z"},
+            blank
+            | {"key": "faq/é", "vector": [1, 2], "text": "Hello", "tags": ["a", "b,c"]}
+            | {"seen": "2026-01-31T09:30:00.000000Z"},
+        ]
+        index = server.get("/v2/tables/docs").json["indexes"]["vector"]
+        assert (index["metric"], index["recall"]) == ("l2", 0.9)
+
+
 @pytest.mark.thorough
 def test_a_damaged_snapshot_of_a_table_stops_the_start(tmp_path):
     folder = shutil.copytree(FORMAT_3 / "data", tmp_path / "data")

@@ -242,7 +242,9 @@ def _whole_keys(keys: Array, piece: Piece) -> Array:
     is_whole = (keys == np.trunc(keys)) & (np.abs(keys) <= 2 ** (np.finfo(keys.dtype).nmant + 1))
     if not is_whole.all():
         at = int(is_whole.argmin())
-        raise ValueError(f"in {piece.unit} {piece.numbers[at]}, the key is {keys[at]}, which is no exact integer")
+        raise ValueError(
+            f"in {piece.unit} {piece.numbers[at]}, the key is {keys[at]}, which is no exact integer; --column can make it BYTES"
+        )
     return keys.astype(np.int64)
 
 

@@ -198,9 +198,6 @@ class _Column:
         if AS_IT_IS in self._fitting and not self._text_count:
             spelling = AS_IT_IS
         found = self._fitting[spelling]
-        if self._is_key and self._text_count and found and found.dtype in INEXACT:  # Keys such as 1.10 are text.
-            spelling = AS_IT_IS
-            found = self._fitting[spelling]
         if spelling is AS_IT_IS and self._text_count:
             self._check_meant_as_text()
         self._check_unambiguous(spelling)

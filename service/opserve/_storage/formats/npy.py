@@ -82,7 +82,9 @@ def read_npy(data: memoryview) -> Array:
 
 def write_header(dtype: DType, shape: Shape) -> bytes:
     if dtype in (BF16, BYTES):
-        raise UnrepresentableError(f"a .npy file cannot hold {NAMES[dtype]}; ask for the protocol's form, as Accept: application/json does")
+        raise UnrepresentableError(
+            f"a .npy file cannot hold {NAMES[dtype]}; ask for the protocol's form, as Accept: application/json does"
+        )
     stream = io.BytesIO()
     np.lib.format.write_array_header_1_0(stream, {"descr": dtype.str, "fortran_order": False, "shape": shape})
     return stream.getvalue()

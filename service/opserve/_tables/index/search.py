@@ -112,7 +112,9 @@ def _cost(source: Source, built: BuiltIndex, query: Query, count: int) -> Cost:
     widening = max(query.k / TUNED_K, 1) * index.size / max(table.row_count - newer, 1)
     scanned = built.tuning.probes * index.size / index.list_count + index.list_count
     per_query = widening * (_ENTRY_BYTES * scanned + 4 * column.nbytes * built.tuning.candidates)
-    signature = hash((INDEX, column, table.keys.type, query.metric, query.vectors.dtype, count, query.keeps_ranked_scores))
+    signature = hash(
+        (INDEX, column, table.keys.type, query.metric, query.vectors.dtype, count, query.keeps_ranked_scores)
+    )
     return Cost(count * per_query + 4 * column.nbytes * newer, bool(query.conditions.members), signature=signature)
 
 

@@ -11,7 +11,7 @@ from opserve_kernels._api import FP32, UINT64, Array, call
 TUNED_K = 10
 SAMPLED_ROWS = 256
 _CANDIDATE_COUNTS = (20, 30, 45, 70, 100, 150, 220, 330, 500, 750)
-_ENTRIES_PER_CANDIDATE = 200  # Scoring a candidate exactly takes about as long as scanning so many entries.
+_ENTRIES_PER_CANDIDATE = 100  # Scoring a candidate exactly takes about as long as scanning so many entries.
 _ALLOWED_SHARE = 0.5  # Real queries are harder than the table's own rows, so these may miss only half as much.
 
 

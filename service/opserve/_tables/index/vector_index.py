@@ -26,7 +26,7 @@ class VectorIndex(Protocol):
     def nbytes_for(self, rows: int) -> int: ...
 
     def train(self, vectors: Array) -> Iterator[None]:
-        """Train in steps, after each of which the caller may stop."""
+        """Train on vectors in a random order. It goes in steps, after each of which the caller may stop."""
 
     def add(self, vectors: Array, labels: Array) -> None: ...
 
