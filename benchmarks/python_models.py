@@ -50,7 +50,7 @@ class InProcess:
 
 def _row(label: str, seconds: Mapping[str, float]) -> None:
     ours, theirs = seconds.values()
-    print(f"| {label} | {ours * 1e3:.3g} ms | {theirs * 1e3:.3g} ms | {ours / theirs:.2f}x the time |", flush=True)
+    print(f"| {label} | {ours * 1e3:,.2f} ms | {theirs * 1e3:,.2f} ms | {ours / theirs:.2f}x the time |", flush=True)
 
 
 def _save_models_that_do_nothing(models: Path) -> None:

@@ -3,6 +3,7 @@
 import json
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -66,6 +67,19 @@ def small_op(pid: int, port: int) -> None:
         _compare_cpu("A 4 KB sum, 32 callers", (pid, port, ours), (peer_pid, peer_port, theirs))
 
 
+def timings(port: int) -> None:
+    x = np.ones((4096 // 4 // WIDTH, WIDTH), np.float32)
+    connection = Connection(port)
+    with connection.socket:
+        runs = {
+            str(on): partial(connection.exchange, op_message("sum", {"x": x}, dims=1, timings=on))
+            for on in (True, None)
+        }
+        timed, plain = median_seconds(runs, 0.2, rounds=10).values()
+    figures = f"{timed * 1e6:.0f} us | {plain * 1e6:.0f} us | {timed / plain:.2f}x the time"
+    print(f"| A 4 KB sum with `timings`, beside without | {figures} |")
+
+
 def small_model(pid: int, port: int, path: Path) -> None:
     x = np.random.default_rng(0).normal(size=(1, FEATURES)).astype(np.float32)
     route = "/v2/models/small/infer"
@@ -112,6 +126,7 @@ def main() -> None:
         with local_server("--models", str(model)) as server:
             wait_until_idle(server.pid)
             small_op(server.pid, _port(server.url))
+            timings(_port(server.url))
             small_model(server.pid, _port(server.url), model)
             two_workers(_port(server.url), model)
 

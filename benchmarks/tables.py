@@ -171,9 +171,7 @@ def upserts() -> None:
             built = _upsert_rate(table, values)
             table.drop_index("vector")
             without = (before + _upsert_rate(table, values)) / 2
-        print(
-            f"{'Durable' if is_durable else 'In-memory'} upserts of {UPSERTED} rows: {without:,.0f} rows/s with no index"
-        )
+        print(f"{'Durable' if is_durable else 'In-memory'} upserts of {UPSERTED} rows: {without:,.0f} rows/s alone")
         print(f"  {building / without:.0%} of that while one is built, and {built / without:.0%} with one\n")
 
 

@@ -18,6 +18,7 @@ from tests.support.cluster import home_of, keys_of, shards_of
 from tests.support.documents import Documents
 from tests.support.server import Caller, Server, datatype
 from tests.support.tables import DOCS, Remote, docs_table
+from tests.support.traces import TRACE_ID, TRACEPARENT, Collector
 from tests.tables import test_index
 from tools.generate import ROOT
 
@@ -250,3 +251,15 @@ def test_each_shard_keeps_an_index(server, name, monkeypatch):
         rows.replace(np.arange(900, 2000), test_index.clustered(rows.rng, 1100))
         assert min(rows.recall(), rows.recall(below=30)) >= 0.95
         assert rows.table.drop_index("vector").indexes == {}
+
+
+def test_timings_traces_and_metrics_have_the_shards(cluster, name):
+    with Collector() as collector:
+        variables = cluster.ray.environment | collector.variables
+        with Server(*cluster.flags(), env=variables) as front:
+            reply = docs_table(front, name).verb("count", None, {"traceparent": TRACEPARENT}, timings=True)
+            assert front.metrics()["table_rows", name] == 5
+            assert front.get("/v2/status").json["tables"]["count"] >= 1
+    assert all(f"shard.{number};dur=" in reply.headers["server-timing"] for number in range(3))
+    traced = [span.name for span in collector.spans if span.trace_id.hex() == TRACE_ID]
+    assert sorted(traced) == ["shard 0", "shard 1", "shard 2", "table count"]

@@ -9,7 +9,7 @@ import pytest
 from examples.local_server import free_port
 from opserve_client import Client
 from tests.support import models
-from tests.support.server import OPSERVE, Server, npy, step, wait_until
+from tests.support.server import OPSERVE, InProcess, Server, npy, step, wait_until
 
 X = np.ones(100_000, np.float32)
 
@@ -30,14 +30,26 @@ def test_metrics(tmp_path):
         assert found["received_bytes_total", "op", "sum"] == 3 * len(npy(X))
         assert found["sent_bytes_total", "op", "sum"] == sent
         assert found["request_seconds_count", "op", "sum"] == 3
-        for target in (("model", "double"), ("tensor", "put"), ("pipeline", "")):
-            assert found["requests_total", *target, "200"] == 1
+        for target in (("model", "double", "200", "1"), ("tensor", "put", "200"), ("pipeline", "", "200")):
+            assert found["requests_total", *target] == 1
         phases = ("queued", "decoding", "computing", "encoding")
-        spent = [found["phase_seconds_total", "model", "double", phase] for phase in phases]
+        spent = [found["phase_seconds_total", "model", "double", phase, "1"] for phase in phases]
         assert min(spent) > 0
-        assert sum(spent) < found["request_seconds_sum", "model", "double"]
+        assert sum(spent) < found["request_seconds_sum", "model", "double", "1"]
         assert (found["memory_used_bytes",], found["memory_budget_bytes",]) == (X.nbytes, 10**8)
         assert found["process_resident_memory_bytes",] > 0
+
+
+def test_a_tables_metrics_are_its_share_of_the_budget():
+    with InProcess() as server:
+        table = server.client.create_table("t", {"text": ("BYTES", [])})
+        table.upsert(range(1000), {"text": [f"{number:01000}" for number in range(1000)]})
+        server.wait_for("memory_request_bytes", 0)
+        found = server.metrics()
+        assert found["table_rows", "t"] == 1000
+        assert 10**6 < found["table_bytes", "t"] == found["memory_used_bytes",]
+        table.drop()
+        assert ("table_rows", "t") not in server.metrics()
 
 
 def test_no_label_comes_from_a_caller(server):

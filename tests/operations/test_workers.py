@@ -181,7 +181,7 @@ def test_a_stored_tensor_hides_a_later_file_from_every_worker(three, folder):
 
 def test_metrics_and_statistics_are_sums(three):
     def counts():
-        requests = three.metrics().get(("requests_total", "model", "double", "200"), 0)
+        requests = three.metrics().get(("requests_total", "model", "double", "200", "1"), 0)
         return requests, three.get("/v2/models/double/stats").json["model_stats"][0]["inference_count"]
 
     three.put("t", ONE)
@@ -224,10 +224,10 @@ def test_a_worker_that_dies_is_replaced_by_one_that_serves_the_same(tmp_path):
         models.scale(folder / "never_loaded.onnx", 4)
         models.scale(folder / "overwritten.onnx", 5)
         server.factor_on_each("double")
-        counted = server.metrics()["requests_total", "model", "double", "200"]
+        counted = server.metrics()["requests_total", "model", "double", "200", "1"]
         for number in (1, 0):
             server.replace_worker(number)
-            assert server.metrics()["requests_total", "model", "double", "200"] == counted
+            assert server.metrics()["requests_total", "model", "double", "200", "1"] == counted
             assert [server.factor_on_each(name) for name in ("unloaded", "never_loaded")] == [{None}, {None}]
             assert server.factor_on_each("overwritten") == {5}
 

@@ -56,6 +56,7 @@ def test_the_server_installs(checkout, tmp_path, source):
     with Server(command=[tmp_path / "venv/bin/opserve"], cwd=tmp_path) as server:
         for backend in ("native", "ort-cpu"):
             assert server.post(f"/v2/ops/sum?backend={backend}", npy(np.arange(4))).out == 6
+        assert {server.get(path).status for path in ("/", "/status/page.js")} == {200}
 
 
 def test_the_server_works_on_the_oldest_dependencies_that_it_allows(checkout, tmp_path):

@@ -42,7 +42,7 @@ def test_layers_import_one_way(folder, forbidden):
     [
         ("fastapi", ["_api"]),
         ("uvicorn", ["_api"]),
-        ("httptools", ["_api"]),
+        ("httptools", ["_api", "_cli/bench/load.py"]),
         ("grpc", ["_api/grpc"]),
         ("faiss", ["_tables/index/faiss_index.py"]),
         ("pyarrow", ["_cli/table_files"]),
@@ -65,6 +65,7 @@ def test_what_is_imported_is_declared(project, folders):
     dependencies = [*declaration["dependencies"], *(each for extra in extras for each in extra)]
     names = (Requirement(each).name.replace("-", "_") for each in dependencies)
     modules = {"cupy_cuda13x": "cupy", "faiss_cpu": "faiss", "grpcio": "grpc", "pillow": "PIL", "protobuf": "google"}
+    modules["opentelemetry_sdk"] = "opentelemetry"
     declared = {modules.get(name, name) for name in names}
     imported = {name for folder in folders for name in imports(folder) if not name.startswith("opserve")}
     assert imported - sys.stdlib_module_names <= declared

@@ -190,7 +190,9 @@ def test_a_streams_deadline_stops_all_its_models(both):
 def test_calls_are_in_the_metrics_as_http_requests_are(both, channel):
     def counts():
         samples = both.metrics()
-        return np.array([samples.get(("requests_total", "model", "any_rank", status), 0) for status in ("200", "400")])
+        return np.array(
+            [samples.get(("requests_total", "model", "any_rank", status, "1"), 0) for status in ("200", "400")]
+        )
 
     before = counts()
     infer(channel, "any_rank", entry(), raw_input_contents=[bytes(4)])

@@ -24,8 +24,9 @@ from opserve._server.plane import DataPlane
 from opserve._tensors.plug_ins import catalogue_with
 from opserve_client._wire.messages import HEADER_LENGTH
 
-_REPLY_PARAMETERS = ("backend", "datatype", "deleted", "shape", "version", "versions")
-_EXPOSED_HEADERS = [HEADER_LENGTH, "retry-after", "x-request-id", *(f"opserve-{name}" for name in _REPLY_PARAMETERS)]
+_REPLY_PARAMETERS = ("backend", "datatype", "deleted", "models", "shape", "version", "versions")
+_EXPOSED_HEADERS = [HEADER_LENGTH, "retry-after", "server-timing", "x-request-id"]
+_EXPOSED_HEADERS += [f"opserve-{name}" for name in _REPLY_PARAMETERS]
 _log = logging.getLogger("opserve")
 
 

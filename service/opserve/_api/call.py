@@ -11,10 +11,11 @@ from starlette.types import Message, Receive, Scope, Send
 
 from opserve._api.bodies.encode import Encoded
 from opserve._api.responses import error_reply, openai_error_reply
-from opserve._api.unread import check_headers, check_no_query, check_path
+from opserve._api.unread import check_headers, check_no_query, check_path, without_timings
 from opserve._runtime.context import RequestContext
 from opserve._runtime.errors import OverloadedError, RequestCancelledError
 from opserve._runtime.record import DISCONNECTED, RequestRecord
+from opserve._runtime.timings import server_timing
 from opserve._server.plane import DataPlane
 from opserve._server.refusals import Refusal, RefusedError, from_http_exception, stalled
 from opserve._server.workers.peers import Grant
@@ -126,6 +127,8 @@ class HttpCall:
             check_headers(self.method, self.headers)
         raw_path = self.scope.get("raw_path") or b""
         check_path(raw_path.rpartition(b"/")[0] if self._traits.takes_any_name else raw_path)
+        if b"timings" in self.query:
+            self.query, self.record.wants_timings = without_timings(self.query)
         if not self._traits.reads_query:
             check_no_query(self.path, self.query)
         if self.method == "GET":
@@ -195,6 +198,8 @@ class HttpCall:
         lines = [(name.encode(), value.encode()) for name, value in headers.items()]
         lines.append((b"content-length", b"%d" % size))
         lines.append((b"x-request-id", self.record.id.encode()))
+        if self.record.wants_timings and not self.record.is_forwarded:
+            lines.append((b"server-timing", server_timing(self.record).encode()))
         # After a refusal in place of 100 Continue, the body may or may not follow.
         is_unsure = self.has_more_body and not self._has_asked_for_body and "expect" in self.headers
         if is_unsure or not self._has_place or (self.plane.is_stopping and self.grant is None):
@@ -246,6 +251,6 @@ def route_path(scope: Scope) -> str:
     """Return a request's path within this app, without a slash at its end."""
     path: str = scope["path"]
     root = scope.get("root_path")
-    if root and path.startswith(f"{root}/"):
+    if root and f"{path}/".startswith(f"{root}/"):
         path = path.removeprefix(root)
     return path.removesuffix("/") or "/"

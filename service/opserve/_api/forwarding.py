@@ -21,7 +21,8 @@ def _encoded_path(call: HttpCall) -> str:
 
 
 def _message(call: HttpCall, parts: Sequence[Buffer], more_headers: Mapping[str, str]) -> Message:
-    target = _encoded_path(call) + (f"?{call.query.decode('latin-1')}" if call.query else "")
+    query = call.scope["query_string"].decode("latin-1")
+    target = _encoded_path(call) + (f"?{query}" if query else "")
     headers = {name: call.headers[name] for name in _PASSED_ON if name in call.headers}
     return Message(call.method, target, parts, {**headers, **more_headers})
 

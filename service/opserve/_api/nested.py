@@ -59,13 +59,13 @@ class _NestedTransport(Transport):
         super().__init__("http://this-server.invalid", {}, None)
         self.ended = asyncio.Event()
         self._loop = asyncio.get_running_loop()
-        self._request_id = context.record.id
+        self._own_headers = {"x-request-id": context.record.id, **context.record.trace_headers}
         grant = Grant(context.may_write, context.record.client)
         self._scope = {"type": "http", "app": app, GRANT: grant, NESTING: (model, context.deadline)}
 
     def _scope_of(self, request: Request, size: int) -> dict[str, Any]:
         path, _, query = request.path.partition("?")
-        headers = {**request.headers, "content-length": str(size), "x-request-id": self._request_id}
+        headers = {**request.headers, "content-length": str(size), **self._own_headers}
         return self._scope | {
             "method": request.method,
             "path": unquote(path),

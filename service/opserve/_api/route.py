@@ -76,7 +76,7 @@ class PlaneRoute(APIRoute):
         if "GET" in self.accepted_methods:
             self.accepted_methods.add("HEAD")
         # Stock clients would treat a redirect as a failure, so a slash at the end is simply taken.
-        self.path_regex = re.compile(self.path_regex.pattern.removesuffix(r"\Z") + r"/?\Z")
+        self.path_regex = re.compile(self.path_regex.pattern.removesuffix(r"\Z").removesuffix("/") + r"/?\Z")
         self._arguments = [name for name in self.param_convertors if name != "version"]
 
     def matches(self, scope: Scope) -> tuple[Match, Scope]:

@@ -114,6 +114,7 @@ class TensorMetadata(Schema):
     name: str
     datatype: str
     shape: list[int]
+    parameters: dict[str, Any] = {}
 
 
 class ModelMetadata(Schema):
@@ -223,6 +224,7 @@ class TableSchema(NewColumns):
 class TableDescription(TableSchema):
     name: str
     rows: int
+    bytes: int = Field(description="What the table and its indexes take of the memory budget.")
     version: int
     indexes: dict[str, IndexDescription] = {}
 

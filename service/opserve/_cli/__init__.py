@@ -2,6 +2,7 @@
 
 import click
 
+from opserve._cli.bench.command import bench
 from opserve._cli.call import call
 from opserve._cli.check import check
 from opserve._cli.cluster import cluster
@@ -14,7 +15,7 @@ from opserve._cli.warm import warm
 
 
 @click.group(
-    commands=[serve, import_model, ops, call, put, get, cluster, check, warm],
+    commands=[serve, import_model, ops, call, put, get, bench, cluster, check, warm],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="opserve")

@@ -38,7 +38,7 @@ def _tensor(text: str) -> Any:
         return load_npy(Path(text))
 
 
-def _named(words: tuple[str, ...]) -> dict[str, str]:
+def named_values(words: tuple[str, ...]) -> dict[str, str]:
     arguments: dict[str, str] = {}
     for word in words:
         name, equals, value = word.partition("=")
@@ -87,7 +87,7 @@ def call(
     """
     try:
         declared = find_op(op, catalogue_with(modules)).op
-        parameters = with_declared_names(declared, _named(arguments))
+        parameters = with_declared_names(declared, named_values(arguments))
         names = [name for name in declared.tensor_names if name in parameters and not parameters[name].startswith("@")]
         tensors = {name: _tensor(parameters.pop(name)) for name in names}
         options: Any = {name: parameters.pop(name, None) for name in ("backend", "out")}

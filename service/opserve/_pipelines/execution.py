@@ -14,7 +14,7 @@ from opserve._pipelines.planning import is_small
 from opserve._pipelines.programs import Linked, Programs, Usage
 from opserve._pipelines.run import Run
 from opserve._pipelines.saved import SavedPipeline
-from opserve._pipelines.steps import ModelStep, OpStep
+from opserve._pipelines.steps import ModelStep, OpStep, Step
 from opserve._pipelines.table_step import TableStep
 from opserve._runtime.context import LONG_TEXT_BYTES, RequestContext
 from opserve._runtime.messages import Reply, Request
@@ -128,6 +128,20 @@ async def run_pipeline(
         backends = BackendChoice(backend, default_backend, transaction)
         return await Run.begin(program, request.inputs, references, backends, tables, context)
 
+    async def make_write(run: Run, step: Step, transaction: Transaction) -> Reply:
+        assert write is not None
+        assert program.write is not None
+        if isinstance(step, TableStep):
+            version = np.zeros((), INT64)
+            invocation = await context.run(partial(run.table_write, step, version))
+            await begin_reply(run)
+            return await tables.write(invocation, write, reply, context, version)
+        assert isinstance(step, OpStep)
+        bound = await run.check_write(step)
+        await begin_reply(run)
+        backends = step.backends(run.state)
+        return await write_result(store, context, transaction, bound, backends, program.write.in_place, reply)
+
     async def run_program(begun: Run | None, transaction: Transaction) -> Reply:
         run = begun or await begin(transaction)
         if begun is not None:  # Its first steps may have read files, which later ones still use.
@@ -138,24 +152,17 @@ async def run_pipeline(
         await run.run_steps(len(program.steps) if write is None else len(program.steps) - 1)
         if program.write is None:
             reply.outputs = await run.outputs()
-            reply.parameters = {"backend": run.state.backends.names_used, **versions_read(transaction)}
+            reply.parameters |= {"backend": run.state.backends.names_used, **versions_read(transaction)}
             return reply
         step = program.steps[-1]
         try:
-            if isinstance(step, TableStep):
-                assert write is not None
-                version = np.zeros((), INT64)
-                invocation = await context.run(partial(run.table_write, step, version))
-                await begin_reply(run)
-                return await tables.write(invocation, write, reply, context, version)
-            assert isinstance(step, OpStep)
-            bound = await run.check_write(step)
-            await begin_reply(run)
-            backends = step.backends(run.state)
-            return await write_result(store, context, transaction, bound, backends, program.write.in_place, reply)
+            with run.timing(step):
+                return await make_write(run, step, transaction)
         except OpError as error:
             raise in_step(step.label, error) from None
 
+    if program.models:
+        reply.parameters["models"] = ",".join(program.models)
     tensors = [*program.residents, *references.values()]
     kinds = [type(step) for step in program.steps]
     begun = None

@@ -64,6 +64,7 @@ class Program:
     outputs: dict[str, int] = field(default_factory=dict)
     write: FinalWrite | None = None
     last_readers: dict[int, Step | None] = field(default_factory=dict)  # An output's slot has None.
+    models: dict[str, None] = field(default_factory=dict)  # This has "name:version" of each model that a step names.
     uses_device: bool = False  # A step names a back end that has a device.
     saved_bytes: int = 0  # This is the length of the saved pipelines that it includes.
 
@@ -110,6 +111,11 @@ class Program:
 def in_step(label: str, error: OpError) -> OpError:
     """Return the error with a step's label in front of its message."""
     return type(error)(f"{label}: {error}") if label else error
+
+
+def step_path(label: str) -> str:
+    """Return the names in a step's label, as in `embed.tokenizer` for a step within a saved pipeline."""
+    return label.replace("': step '", ".").removeprefix("step '").removesuffix("'")
 
 
 def _without(step: StepDefinition, references: Sequence[str]) -> StepDefinition:
@@ -265,6 +271,7 @@ class _Linker:
         if step.model is None or step.model.startswith(OP_MODEL_PREFIX):
             return self._op_step(step, scope, label)
         version, model = self._names.find_model(step.model, step.version)
+        self.program.models[f"{step.model}:{version}"] = None
         operands = {
             name: self._required_reference(show(name), value, scope, label) for name, value in step.args.items()
         }

@@ -1,14 +1,17 @@
 """One run of a program: first the checks that need only shapes, and then the steps."""
 
-from collections.abc import Mapping
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
-from opserve._pipelines.linking import Program, in_step
+from opserve._pipelines.linking import Program, in_step, step_path
 from opserve._pipelines.planning import STEP_BYTES, plan
-from opserve._pipelines.steps import OpStep, RunState, Step
+from opserve._pipelines.steps import OpStep, RunState, SignatureStep, Step
 from opserve._pipelines.table_step import VERSION, TableStep
 from opserve._runtime.context import RequestContext
+from opserve._runtime.record import QUEUED
 from opserve._storage.transaction import Transaction
 from opserve._tables.tables import Invocation, Tables
 from opserve._tensors.backends import BackendChoice, Waiting
@@ -57,6 +60,8 @@ class Run:
         self._held_at_start = context.account.held
         self._sizes: dict[int, int] = {}  # These are the sizes of the intermediates that are alive.
         self._done = 0
+        self._ready_since = 0.0  # The present step has been able to run since this time.
+        self._waited = 0.0
 
     @classmethod
     async def begin(
@@ -94,6 +99,22 @@ class Run:
                 self._sizes[slot] = getattr(value, "nbytes", 0)
                 self.state.available_bytes -= self._sizes[slot]
 
+    def _note_time(self, step: Step) -> None:
+        if not isinstance(step, SignatureStep):
+            record = self._context.record
+            self._ready_since = record.note_part("step", step_path(step.label), self._ready_since, self._waited)
+
+    @contextmanager
+    def timing(self, step: Step) -> Iterator[None]:
+        """Time a step, or the rest of one, that is awaited. Its time in queues counts as waiting."""
+        seconds = self._context.record.seconds
+        queued = seconds[QUEUED]
+        try:
+            yield
+        finally:
+            self._waited += seconds[QUEUED] - queued
+            self._note_time(step)
+
     def _finish(self, step: Step, results: Mapping[str, Any]) -> None:
         self._keep(step, results)
         for slot in step.operands.values():
@@ -128,9 +149,11 @@ class Run:
     def _run_until_waiting(self, end: int) -> Waiting | None:
         while self._done < end:
             step = self._program.steps[self._done]
+            self._waited = time.monotonic() - self._ready_since
             results = step.run(self._operands(step), self.state)
             if callable(results):
                 return results
+            self._note_time(step)
             self._finish(step, results)
             del results  # A result that nothing reads must be freed before the next step runs.
         return None
@@ -138,16 +161,20 @@ class Run:
     async def run_steps(self, count: int) -> None:
         """Run the steps that are still to do among the first `count`."""
         context = self._context
+        self._ready_since = time.monotonic()
         try:
             while self._done < count:
                 group = await context.run(partial(self._next_group, count), self._estimating_cost(count))
                 waiting = await context.run(partial(self._run_until_waiting, group.end), group.cost)
                 if waiting is not None:
-                    self._finish(self._program.steps[self._done], await waiting(context))
+                    step = self._program.steps[self._done]
+                    with self.timing(step):
+                        self._finish(step, await waiting(context))
                 del waiting
         except OpError as error:
             await self._settle_checks()  # The step may have failed on what a bad value led to.
             raise in_step(self._program.steps[self._done].label, error) from None
+        self._waited = 0.0
         await self._settle_checks()
 
     async def _settle_checks(self) -> None:

@@ -5,6 +5,7 @@ import socket
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from opserve._runtime.record import RequestRecord
 from opserve_client._wire.messages import HEADER_LENGTH
 from opserve_client._wire.tensors import Buffer
 
@@ -101,8 +102,8 @@ class Links:
         self._open: set[Link] = set()
         self._is_closed = False
 
-    def head_of(self, message: Message, request_id: str) -> bytes:
-        headers = {**self._headers, "x-request-id": request_id, **message.headers}
+    def head_of(self, message: Message, record: RequestRecord) -> bytes:
+        headers = {**self._headers, "x-request-id": record.id, **record.trace_headers, **message.headers}
         if "transfer-encoding" not in headers:
             headers.setdefault("content-length", sum(map(len, message.parts)))
         lines = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])

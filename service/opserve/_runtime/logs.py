@@ -2,9 +2,11 @@
 
 import logging
 import traceback
+from typing import Any
 
 from opserve._runtime.record import RequestRecord
 from opserve._runtime.settings import Settings
+from opserve._runtime.timings import milliseconds
 from opserve._runtime.user_code import CodeError
 
 _MAX_TEXT = 1000
@@ -25,7 +27,7 @@ class RequestLog:
         self._logs_all = settings.log_format == "json" if settings.access_log is None else settings.access_log
         self._keys = sorted(filter(None, (settings.api_key, settings.read_key)), key=len, reverse=True)
 
-    def _without_keys(self, text: str) -> str:
+    def without_keys(self, text: str) -> str:
         """Blank the keys in a caller's text, since a caller may put one where it does not belong."""
         for key in self._keys:
             text = text.replace(key, "[key]")
@@ -34,23 +36,25 @@ class RequestLog:
     def write(self, record: RequestRecord, seconds: float, bug: Exception | None) -> None:
         if record.status == 200 and seconds < _SLOW_SECONDS and not (self._logs_all and record.kind != "probe"):
             return
-        fields = {
-            "request_id": self._without_keys(record.id),
+        fields: dict[str, Any] = {
+            "request_id": self.without_keys(record.id),
             "client": record.client,
             "method": record.method,
-            "path": self._without_keys(record.path),
+            "path": self.without_keys(record.path),
             "status": record.status,
             "seconds": round(seconds, 6),
             "received": record.received,
             "sent": record.sent,
         }
+        if seconds >= _SLOW_SECONDS or record.wants_timings:
+            fields["milliseconds"] = {self.without_keys(name): each for name, each in milliseconds(record).items()}
         if record.code:
             fields["code"] = record.code
         if record.code in _ABOUT_THE_SERVER:
-            fields["error"] = self._without_keys(record.error)
+            fields["error"] = self.without_keys(record.error)
         cause: BaseException | None = bug
         if isinstance(bug, CodeError) and bug.__cause__:  # The owner wrote that code, and needs its message.
             cause = bug.__cause__
-            fields["exception"] = self._without_keys(str(cause))
+            fields["exception"] = self.without_keys(str(cause))
         extra = {"fields": fields, "frames": None if cause is None else _frames_of(cause)}
         _log.log(logging.ERROR if bug else logging.INFO, "request", extra=extra)

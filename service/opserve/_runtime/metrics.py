@@ -1,10 +1,11 @@
 """The numbers behind /metrics. Only the event loop touches them, so they are plain, and cost a request little."""
 
+import heapq
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from operator import add
-from typing import NamedTuple
+from operator import add, itemgetter
+from typing import Any, NamedTuple
 
 from prometheus_client import Metric, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
@@ -14,7 +15,8 @@ from opserve._runtime.statistics import Histogram, Statistics
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _MAX_TARGETS = 1024  # Models may come and go for ever. Further ones share an empty name.
-_TARGET = ("kind", "name")
+_TARGET = ("kind", "name", "version")
+_NOT_WORK = ("probe", "repository", "other")
 _READINGS = {
     "memory_budget_bytes": "The value of --max-memory-bytes.",
     "memory_used_bytes": "The part of the budget that is in use.",
@@ -50,14 +52,16 @@ class Metrics:
     ) -> None:
         self._models = models
         self.readings = readings
-        self._totals: dict[tuple[str, str], _Totals] = {}
+        self._totals: dict[tuple[str, str, str], _Totals] = {}
         self._process = ProcessCollector(registry=None)
 
     def count(self, record: RequestRecord, seconds: float) -> None:
-        totals = self._totals.get((record.kind, record.name))
+        target = record.kind, record.name, record.version
+        totals = self._totals.get(target)
         if totals is None:
-            name = "" if record.kind == "model" and len(self._totals) >= _MAX_TARGETS else record.name
-            totals = self._totals.setdefault((record.kind, name), _Totals())
+            if record.kind == "model" and len(self._totals) >= _MAX_TARGETS:
+                target = record.kind, "", ""
+            totals = self._totals.setdefault(target, _Totals())
         totals.statuses[record.status] += 1
         if record.code:
             totals.codes[record.code] += 1
@@ -66,9 +70,23 @@ class Metrics:
         totals.seconds.add(seconds)
         totals.phases = list(map(add, totals.phases, record.seconds))
 
+    def counts(self) -> dict[str, list[float]]:
+        """Return the few sums that the status page charts. Those of several workers add up place by place."""
+        work = [totals for (kind, _, _), totals in self._totals.items() if kind not in _NOT_WORK]
+        histograms = [totals.seconds.counts for totals in work] or [Histogram().counts]
+        counts: dict[str, list[float]] = {
+            "latencies": [sum(bucket) for bucket in zip(*histograms, strict=True)],
+            "errors": [sum(totals.codes.total() for totals in work)],
+            "load": [self.readings[name]() for name in ("requests_in_flight", "requests_queued")],
+        }
+        for name, version, statistics in self._models():
+            if statistics is not None:
+                counts[f"{name}/{version}"] = list(statistics.sums())
+        return counts
+
     def collect(self) -> Iterator[Metric]:
         def counter(name: str, meaning: str, *labels: str) -> CounterMetricFamily:
-            return CounterMetricFamily(f"opserve_{name}", meaning, labels=(*_TARGET, *labels))
+            return CounterMetricFamily(f"opserve_{name}", meaning, labels=(*labels, *_TARGET))
 
         requests = counter("requests", "Requests, by their reply's status.", "status")
         errors = counter("errors", "Requests that were refused or failed, by the error's code.", "code")
@@ -78,13 +96,14 @@ class Metrics:
         durations = HistogramMetricFamily(
             "opserve_request_seconds", "From a request's headers to the end of its reply.", labels=_TARGET
         )
-        for target, totals in self._totals.items():
+        for (kind, name, version), totals in self._totals.items():
+            target = (kind, name, version) if version else (kind, name)  # Only a model has a version.
             for status, count in totals.statuses.items():
-                requests.add_metric((*target, str(status)), count)
+                requests.add_metric((str(status), *target), count)
             for code, count in totals.codes.items():
-                errors.add_metric((*target, code), count)
+                errors.add_metric((code, *target), count)
             for phase, seconds in zip(PHASES, totals.phases, strict=True):
-                phases.add_metric((*target, phase), seconds)
+                phases.add_metric((phase, *target), seconds)
             received.add_metric(target, totals.received)
             sent.add_metric(target, totals.sent)
             durations.add_metric(target, totals.seconds.buckets(), totals.seconds.total)
@@ -106,6 +125,16 @@ class Metrics:
                 queued.add_metric(target, statistics.queue_seconds.buckets(), statistics.queue_seconds.total)
                 sizes.add_metric(target, statistics.batch_rows.buckets(), statistics.batch_rows.total)
         return loaded, queued, sizes
+
+
+def table_metrics(tables: Iterable[Mapping[str, Any]]) -> Iterable[Metric]:
+    """Return the sizes in some tables' metadata."""
+    rows = GaugeMetricFamily("opserve_table_rows", "A keyed table's rows.", labels=["name"])
+    nbytes = GaugeMetricFamily("opserve_table_bytes", "What it and its indexes take of the budget.", labels=["name"])
+    for table in heapq.nlargest(_MAX_TARGETS, tables, key=itemgetter("bytes")):
+        rows.add_metric([table["name"]], table["rows"])
+        nbytes.add_metric([table["name"]], table["bytes"])
+    return rows, nbytes
 
 
 def exposition(metrics: Iterable[Metric]) -> bytes:

@@ -4,7 +4,7 @@ import time
 from bisect import bisect_left
 from collections import Counter
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 SECONDS_BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 60.0)
 _ROW_BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
@@ -14,19 +14,19 @@ _MAX_BATCH_SIZES = 1024  # Callers choose the sizes, so only this many are told 
 class Histogram:
     def __init__(self, bounds: tuple[float, ...] = SECONDS_BUCKETS) -> None:
         self._bounds = bounds
-        self._counts = [0] * (len(bounds) + 1)
+        self.counts = [0] * (len(bounds) + 1)
         self.total = 0.0
 
     def add(self, value: float) -> None:
-        self._counts[bisect_left(self._bounds, value)] += 1
+        self.counts[bisect_left(self._bounds, value)] += 1
         self.total += value
 
     @property
     def count(self) -> int:
-        return sum(self._counts)
+        return sum(self.counts)
 
     def buckets(self) -> list[tuple[str, float]]:
-        return list(zip((*map(str, self._bounds), "+Inf"), accumulate(self._counts), strict=True))
+        return list(zip((*map(str, self._bounds), "+Inf"), accumulate(self.counts), strict=True))
 
 
 def _duration(count: int, seconds: float) -> dict[str, int]:
@@ -37,6 +37,14 @@ def _compute(count: int, seconds: float) -> dict[str, dict[str, int]]:
     """Give all the time to the middle of Triton's three phases. perf_analyzer needs their counts to be equal."""
     phases = {"compute_input": 0.0, "compute_infer": seconds, "compute_output": 0.0}
     return {phase: _duration(count, spent) for phase, spent in phases.items()}
+
+
+class Sums(NamedTuple):
+    requests: int
+    failures: int
+    seconds: float  # This is the time of the requests that succeeded, with their waits.
+    runs: int
+    rows: float
 
 
 class Statistics:
@@ -65,6 +73,10 @@ class Statistics:
         if rows in self._runs or len(self._runs) < _MAX_BATCH_SIZES:
             self._runs[rows] += 1
             self._run_seconds[rows] = self._run_seconds.get(rows, 0.0) + seconds
+
+    def sums(self) -> Sums:
+        seconds = self.queue_seconds.total + self._compute_seconds
+        return Sums(self.queue_seconds.count, self._failures, seconds, self.batch_rows.count, self.batch_rows.total)
 
     def as_triton(self, name: str, version: int) -> dict[str, Any]:
         successes = self.queue_seconds.count

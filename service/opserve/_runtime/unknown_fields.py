@@ -16,7 +16,7 @@ _TENSOR_MEMBERS = {"input": ("name", "datatype", "shape", "data", "parameters"),
 # These mean something elsewhere in a request, so a caller who gives one as a parameter expects an effect.
 _MISPLACED = ("version", "model_version", "outputs", "classification", "binary_data")
 _TEXT_OPTIONS = ("truncate", "dimensions", "prompt_name")
-_CONTROLS = ("backend", "if_version", "timeout")
+_CONTROLS = ("backend", "if_version", "timeout", "timings")
 _LIKENESS_OF_A_TYPO = 0.8
 
 

@@ -46,6 +46,7 @@ from opserve_kernels._api import (
 )
 
 Handler: TypeAlias = Callable[[Request, RequestContext], Awaitable[Reply]]
+_WRITES = {"parameters": {"writes": "true"}}  # A tool must not try such a model on made-up inputs.
 
 
 def _check_only_version(model: str, version: str | None) -> None:
@@ -103,8 +104,9 @@ class Endpoints:
         if self._op_behind(name, version):
             context.record.statistics = self._op_statistics[name]
             return self.op(context, name.removeprefix(OP_MODEL_PREFIX))
-        self.repository.find(name, version)
+        number, _ = self.repository.find(name, version)
         context.record.name = name
+        context.record.version = str(number)
         return partial(self._infer, name, version)
 
     def may_write(self, name: str, version: str | None, parameters: Container[str]) -> bool:
@@ -139,6 +141,7 @@ class Endpoints:
         if version and request.model_version not in (None, version):
             raise InvalidArgumentError(f"the URL names version {version}, but the body {show(request.model_version)}")
         number, model = self.repository.find(name, version or request.model_version)
+        context.record.version = str(number)
         if isinstance(model, SavedPipeline):
             reply = await self.saved_pipeline(name, number, model, request, context)
         else:
@@ -153,6 +156,7 @@ class Endpoints:
         self, name: str, version: int, saved: SavedPipeline, request: Request, context: RequestContext
     ) -> Reply:
         context.record.name = name
+        context.record.version = str(version)
         context.record.statistics = saved.statistics
         check = partial(check_saved, self.repository.programs, name, version, saved)
         return await self._pipeline(check, argument_cost(request, saved), request, context)
@@ -215,7 +219,8 @@ class Endpoints:
             table = await self.tables.find(found.stored_name, context)
             verb = found.verb
             rank = 2 if verb.name == "search" else 1
-            return describe_model(name, [1], "opserve_table", *ports_of(verb, table.schema, rank))
+            described = describe_model(name, [1], "opserve_table", *ports_of(verb, table.schema, rank))
+            return described | _WRITES if verb.writes else described
         number, model = self.repository.find(name, version)
         versions = self.repository.versions(name)
         if isinstance(model, SavedPipeline):
@@ -226,7 +231,8 @@ class Endpoints:
                     schemas[stored_name] = (await self.tables.find(stored_name, context)).schema
             cost = Cost(2 * STEP_BYTES * len(program.steps))
             outputs = await context.run(partial(output_ports, program, model, self.store, schemas), cost)
-            return describe_model(name, versions, model.platform, model.inputs, outputs)
+            described = describe_model(name, versions, model.platform, model.inputs, outputs)
+            return described | _WRITES if program.write else described
         described = describe_model(name, versions, model.platform, model.declared.inputs, model.declared.outputs)
         return described | {"parameters": dict(model.metadata)} if model.metadata else described
 

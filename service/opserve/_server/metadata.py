@@ -39,13 +39,11 @@ def describe_op(variant: OpVariant) -> dict[str, Any]:
     }
 
 
-def _ports(ports: Sequence[Port | str]) -> list[dict[str, Any]]:
-    return [
-        {"name": port, "datatype": "UNKNOWN", "shape": [-1]}
-        if isinstance(port, str)
-        else {"name": port.name, "datatype": NAMES[port.dtype], "shape": port.shown_shape}
-        for port in ports
-    ]
+def _port(port: Port | str) -> dict[str, Any]:
+    if isinstance(port, str):
+        return {"name": port, "datatype": "UNKNOWN", "shape": [-1]}
+    described = {"name": port.name, "datatype": NAMES[port.dtype], "shape": port.shown_shape}
+    return described | {"parameters": {"optional": True}} if port.optional else described
 
 
 def describe_model(
@@ -55,8 +53,8 @@ def describe_model(
         "name": name,
         "versions": [str(version) for version in versions],
         "platform": platform,
-        "inputs": _ports(inputs),
-        "outputs": _ports(outputs),
+        "inputs": [_port(port) for port in inputs],
+        "outputs": [_port(port) for port in outputs],
     }
 
 

@@ -20,6 +20,7 @@ from opserve._runtime.names import TABLE_PREFIX
 from opserve._runtime.record import IN_TRANSIT, RequestRecord
 from opserve._runtime.scheduler import Scheduler
 from opserve._runtime.settings import Settings
+from opserve._runtime.tracing import open_tracer
 from opserve._server.access import Access
 from opserve._server.compilers import Compilers
 from opserve._server.endpoints import Endpoints
@@ -84,6 +85,8 @@ class DataPlane:
         self.is_stopping = False
         self.in_flight = 0
         self.open_client: OpenClient | None = None  # The app sets this, since the client goes through its routes.
+        self._request_log = RequestLog(settings)
+        self._tracer = open_tracer(self._request_log.without_keys)
         self._compilers = Compilers()
         self._scheduler = Scheduler(settings.threads, settings.max_queued, self._compilers.submit)
         try:
@@ -93,7 +96,6 @@ class DataPlane:
             raise
         self._access = Access(settings)
         self._may_store = settings.ephemeral or settings.data is not None
-        self._request_log = RequestLog(settings)
         self._loaded = asyncio.Event()
         self._is_warm = False
         self._polling: asyncio.Task[None] | None = None
@@ -155,9 +157,13 @@ class DataPlane:
         account = MemoryAccount(self._store.budget)
         is_counted = False
         bug = None
+        tracer = self._tracer
+        span = None
         try:
             may_write = await self._admit(call)
             if record.kind != "probe":
+                if tracer is not None:  # A caller without a key cannot fill the collector.
+                    span = tracer.start(record, call.headers, is_nested=call.grant is not None)
                 self.in_flight += 1
                 is_counted = True
                 if not self._loaded.is_set():
@@ -181,6 +187,8 @@ class DataPlane:
             account.close()
         if not record.is_forwarded:
             self._report(record, bug)
+        if tracer is not None and span is not None:
+            tracer.finish(span, record)
 
     async def _admit(self, call: Call) -> bool:
         """Refuse a request, or return whether it may write."""
@@ -256,3 +264,5 @@ class DataPlane:
         if self._store.checkpointer:
             await self._store.checkpointer.stop()
         self._compilers.close()
+        if self._tracer is not None:
+            await asyncio.to_thread(self._tracer.close)

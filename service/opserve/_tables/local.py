@@ -1,15 +1,17 @@
 """Keyed tables that lie in the server's own store."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import numpy as np
+from prometheus_client import Metric
 
 from opserve._runtime.context import RequestContext
 from opserve._runtime.errors import ConflictError, NotFoundError
 from opserve._runtime.messages import Download, Reply, Request
+from opserve._runtime.metrics import table_metrics
 from opserve._runtime.names import TABLE_PREFIX
 from opserve._storage.formats.table_schema import KEY, Definition, IndexSettings, Schema, check_limits, schema_document
 from opserve._storage.store import IsSmall, Store
@@ -72,8 +74,9 @@ class LocalTables(Tables):
     def _description(self, name: str, table: Table) -> Description:
         version, rows = table.state
         described = {"name": name.removeprefix(TABLE_PREFIX), **schema_document(table.schema)}
-        described |= {"rows": rows, "version": version}
         indexes = {column: keeper.describe() for column, keeper in self._indexes.of(name).items()}
+        nbytes = table.held_bytes + sum(index["bytes"] for index in indexes.values())
+        described |= {"rows": rows, "bytes": nbytes, "version": version}
         return described | {"indexes": indexes} if indexes else described
 
     def peek(self, name: str) -> Table:
@@ -133,6 +136,9 @@ class LocalTables(Tables):
 
     async def describe_all(self, context: RequestContext) -> list[Description]:
         return [self._description(name, self.store.tables[name]) for name in sorted(self.store.tables)]
+
+    async def metrics(self, context: RequestContext) -> Iterable[Metric]:
+        return table_metrics(await self.describe_all(context))
 
     async def drop(self, name: str, request: Request, context: RequestContext) -> Reply:
         reply = await delete_whole(self.store, name, True, request, context)

@@ -143,8 +143,8 @@ class Tables(ABC):
     async def describe_cluster(self, context: RequestContext) -> dict[str, Any]:
         raise NotFoundError("this server has no cluster, since it was started without --ray")
 
-    async def metrics(self, context: RequestContext) -> Iterable[Metric]:
-        return ()
+    @abstractmethod
+    async def metrics(self, context: RequestContext) -> Iterable[Metric]: ...
 
     def backends_for(self, verb: Verb, backends: BackendChoice) -> BackendChoice:
         """Return where a verb runs, for a request or a step with this choice."""

@@ -26,11 +26,12 @@ _NEVER = 1e15  # A timeout of this many microseconds is decades, and a longer on
 _IF_VERSION = Parameter("if_version", INTEGER, None, "")
 _TIMEOUT = Parameter("timeout", FLOAT, None, "")
 _CONVERSION_PASSES = 16  # Hashing or converting a tensor takes about as long as this many passes over it.
+TIMINGS = Parameter("timings", BOOLEAN, False, "Say in the header Server-Timing where the time went.")
 _UNTYPED = "opserve_untyped"
 _FUSE = Parameter("opserve_fuse", BOOLEAN, True, "")
 
 
-CONTROL_NAMES = _IGNORED | {"backend", "out", "if_version", "timeout", "content_type", "pipeline", "output"}
+CONTROL_NAMES = _IGNORED | {"backend", "out", "if_version", "timeout", "content_type", "pipeline", "output", "timings"}
 
 
 class Controls(NamedTuple):
@@ -87,6 +88,8 @@ def split_controls(request: Request, context: RequestContext) -> tuple[Controls,
             controls = controls._replace(untyped=_input_names(value))
         elif name == "timeout":
             _set_deadline(context, _TIMEOUT.read(value or 0))
+        elif name == TIMINGS.name and resident_name(value) is None:
+            context.record.wants_timings |= TIMINGS.read(value)
         elif name.startswith("opserve_"):
             raise InvalidArgumentError(f"this release has no control {show(name)}")
         elif name == "content_type" and resident_name(value) is None:  # MLServer's clients name a codec with it.

@@ -1,6 +1,7 @@
 """Answers one gRPC message, which has come from a caller or by way of another worker."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Protocol
 
@@ -11,6 +12,7 @@ from opserve._runtime.context import RequestContext
 from opserve._runtime.link import Message
 from opserve._runtime.messages import Reply
 from opserve._runtime.record import DECODING
+from opserve._runtime.timings import server_timing
 from opserve._server.exchange import exchange
 from opserve._server.plane import DataPlane
 from opserve._server.workers.peers import GRPC_PATH, STREAMED_HEADER
@@ -41,9 +43,13 @@ async def _forward(source: Source, method: str, data: Buffer, is_streamed: bool 
     return await source.plane.owner.fetch(Message("POST", f"{GRPC_PATH}/{method}", [data], headers), source.context)
 
 
-async def answer_control(source: Source, method: str, data: Buffer) -> bytes:
+def check_control_size(data: Buffer) -> None:
     if len(data) > _MAX_CONTROL_BYTES:
         raise TooLargeError(f"the message has {len(data)} bytes; the limit is {_MAX_CONTROL_BYTES}")
+
+
+async def answer_control(source: Source, method: str, data: Buffer) -> bytes:
+    check_control_size(data)
     handler, request_type, reply_type, _ = METHODS[method]
     handlers = Handlers(source.plane, source.context, parse(message_class(request_type), data))
     if handlers.is_for_owner(method):
@@ -75,6 +81,8 @@ async def answer_inference(
     request.idempotency_key = None if is_streamed else source.headers.get("idempotency-key")
 
     async def encoder(reply: Reply) -> bytes:
+        if context.record.wants_timings:  # A stream's message has no headers of its own.
+            reply = replace(reply, parameters=reply.parameters | {"server_timing": server_timing(context.record)})
         return await context.run(partial(encode, message.id, is_streamed, reply), encoding_cost(reply))
 
     return await exchange(request, handle, encoder, context)

@@ -9,9 +9,10 @@ import grpc
 
 from opserve._api.grpc.call import GrpcCall, details_of
 from opserve._api.grpc.intake import Intake, read_message
-from opserve._api.grpc.messages import INFER, MODEL_LABELS, answer_control, answer_inference
+from opserve._api.grpc.messages import INFER, MODEL_LABELS, answer_control, answer_inference, check_control_size
 from opserve._api.grpc.methods import HEALTH, INFERENCE, METHODS, as_message, serving_status
 from opserve._api.grpc.ordering import Order, Place
+from opserve._api.grpc.reflection import METHOD, OLD_REFLECTION, REFLECTION, reflect
 from opserve._api.grpc.tensors import parse
 from opserve._runtime.errors import RequestCancelledError
 from opserve._server.plane import DataPlane
@@ -138,6 +139,27 @@ async def _watch_health(plane: DataPlane, request: bytes, rpc: Any) -> AsyncIter
         await asyncio.sleep(_WATCH_SECONDS)
 
 
+async def _reflect_once(data: bytes, call: GrpcCall) -> bytes:
+    check_control_size(data)
+    return reflect(data)
+
+
+async def _reflect(plane: DataPlane, intake: Intake, _: object, rpc: Any) -> None:
+    new_call = partial(GrpcCall, plane, rpc, f"/{REFLECTION}/{METHOD}", ("other", ""))
+    call = new_call(_nothing)  # The key is checked before anything is read.
+    await call.reply_or_abort()
+    call.end()
+    while (data := await intake.read(rpc)) is not None:
+        call = new_call(partial(_reflect_once, data))
+        try:
+            outcome = await call.outcome
+            if isinstance(outcome, Refusal):
+                await call.abort(outcome)
+            await rpc.write(outcome)
+        finally:
+            call.end()
+
+
 def _handler(plane: DataPlane, method: Any, intakes: _Intakes) -> Any:
     path = f"/{method.containing_service.full_name}/{method.name}"
 
@@ -163,9 +185,10 @@ def handlers(plane: DataPlane) -> list[Any]:
     long_turn = settings.stall_seconds / 15
     short_turn = settings.stall_seconds / 60
     intakes = _Intakes(Intake(settings, long_turn), Intake(settings, short_turn), Intake(settings, short_turn))
-    return [
-        grpc.method_handlers_generic_handler(
-            name, {method.name: _handler(plane, method, intakes) for method in service_named(name).methods}
-        )
+    services = {
+        name: {method.name: _handler(plane, method, intakes) for method in service_named(name).methods}
         for name in (INFERENCE, HEALTH)
-    ]
+    }
+    reflection = {METHOD: grpc.stream_stream_rpc_method_handler(partial(_reflect, plane, intakes.streams))}
+    services |= dict.fromkeys([REFLECTION, OLD_REFLECTION], reflection)
+    return [grpc.method_handlers_generic_handler(name, methods) for name, methods in services.items()]

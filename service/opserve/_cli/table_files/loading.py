@@ -243,7 +243,7 @@ def _whole_keys(keys: Array, piece: Piece) -> Array:
     if not is_whole.all():
         at = int(is_whole.argmin())
         raise ValueError(
-            f"in {piece.unit} {piece.numbers[at]}, the key is {keys[at]}, which is no exact integer; --column can make it BYTES"
+            f"in {piece.unit} {piece.numbers[at]}, the key {keys[at]} is no exact integer; --column can make it BYTES"
         )
     return keys.astype(np.int64)
 

@@ -49,6 +49,7 @@ class WorkerGroup:
         self.actions: dict[str, Callable[..., Awaitable[Any]]] = {
             "admit": self._admit,
             "change": self._change_here,
+            "counts": self._own_counts,
             "hide": self._hide,
             "may_write": self._may_write,
             "metrics": self._own_metrics,
@@ -128,6 +129,13 @@ class WorkerGroup:
     ) -> list[dict[str, Any]]:
         answers = await self._call_each(self._others_with_models(self.number), "statistics", name=name, version=version)
         return sum_statistics(entry for answer in [own, *answers] if isinstance(answer, list) for entry in answer)
+
+    async def _own_counts(self) -> dict[str, list[float]]:
+        return self._metrics.counts()
+
+    async def others_counts(self) -> list[dict[str, list[float]]]:
+        answers = await self._call_each(set(self.shared.ready_workers()) - {self.number}, "counts")
+        return [answer for answer in answers if isinstance(answer, dict)]
 
     def _saved_counts(self, number: int) -> list[Family]:
         file = self.shared.count_files[number]

@@ -114,7 +114,7 @@ class Owner:
         self.in_flight += 1
         try:
             # If the caller leaves, the link is closed, which tells the owner.
-            sending = asyncio.create_task(link.send([self._links.head_of(message, record.id), *message.parts]))
+            sending = asyncio.create_task(link.send([self._links.head_of(message, record), *message.parts]))
             yield link, await context.wait(sending)
         except OSError:
             self._links.discard(link)

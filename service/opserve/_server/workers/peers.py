@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from opserve._runtime.link import Head, Link, Links, Message
+from opserve._runtime.record import RequestRecord
 from opserve._server.refusals import Refusal, RefusedError
 from opserve._server.workers.shared import Shared
 
@@ -52,7 +53,7 @@ class Peers:
         message = Message("POST", f"{ACTION_PATH}/{action}", [json.dumps(arguments).encode()])
         link = await links.take()
         try:
-            head = await link.send([links.head_of(message, action), *message.parts])
+            head = await link.send([links.head_of(message, RequestRecord(action)), *message.parts])
             body = await read_body(link, head)
         except BaseException:
             links.discard(link)

@@ -31,6 +31,11 @@ class Column(ABC):
         """Return the size of the column in a snapshot or a download."""
         return self.cells.nbytes
 
+    @property
+    def held_bytes(self) -> int:
+        """Return what the column takes of the budget."""
+        return self._lease.nbytes
+
     @abstractmethod
     def values_at(self, rows: Array) -> Array: ...
 

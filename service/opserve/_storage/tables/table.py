@@ -77,6 +77,11 @@ class Table:
         return sum(column.nbytes for column in self.columns.values())
 
     @property
+    def held_bytes(self) -> int:
+        """Return what the table takes of the budget."""
+        return self._index_lease.nbytes + sum(column.held_bytes for column in self.columns.values())
+
+    @property
     def layout(self) -> TableLayout:
         text_bytes = {name: column.nbytes for name, column in self.columns.items() if column.type.is_text}
         return TableLayout(self.definition, self.row_count, text_bytes)

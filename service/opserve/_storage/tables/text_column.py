@@ -28,6 +28,10 @@ class TextColumn(Column):
     def nbytes(self) -> int:
         return self.pool.text_bytes + LENGTH_BYTES * len(self.cells)
 
+    @property
+    def held_bytes(self) -> int:
+        return super().held_bytes + self._text_lease.nbytes
+
     def _readers(self) -> list["_TextReader"]:
         return [reader for reader in self.resident.readers if isinstance(reader, _TextReader)]
 

@@ -1,5 +1,6 @@
 """The keyed tables of a front server. The rows are on the shards, and the front only caches the schemas."""
 
+import asyncio
 import json
 import logging
 import secrets
@@ -15,12 +16,13 @@ from opserve._runtime.context import RequestContext
 from opserve._runtime.errors import ConflictError, IncompleteError, NotFoundError
 from opserve._runtime.link import Message
 from opserve._runtime.messages import Download, Reply, Request
+from opserve._runtime.metrics import table_metrics
 from opserve._runtime.names import TABLE_PREFIX
 from opserve._storage.formats.table_schema import IndexSettings, Schema, column_document, schema_document, schema_in
 from opserve._storage.store import IsSmall, Store, no_table_error, reused_key_error
 from opserve._storage.transaction import WriteIntent
 from opserve._tables.cluster.download import in_memory, open_download
-from opserve._tables.cluster.fan_out import Change, ask
+from opserve._tables.cluster.fan_out import Change, ask, poll
 from opserve._tables.cluster.parts import OTHER_SCHEMA, key_header, path_of
 from opserve._tables.cluster.reads import read
 from opserve._tables.cluster.reports import describe_shards, shard_metrics
@@ -58,7 +60,7 @@ def _summed_index(parts: Sequence[Description | None]) -> Description:
 
 
 def _summed(parts: Sequence[Description]) -> Description:
-    summed = parts[0] | {name: sum(each[name] for each in parts) for name in ("rows", "version")}
+    summed = parts[0] | {name: sum(each[name] for each in parts) for name in ("rows", "bytes", "version")}
     indexes = [each.get("indexes", {}) for each in parts]
     columns = {column: None for each in indexes for column in each}
     if columns:
@@ -204,9 +206,13 @@ class ClusterTables(Tables):
         return self._described(name, dict(zip(self._shards, answers, strict=True)))
 
     async def describe_all(self, context: RequestContext) -> list[Description]:
+        answers = await ask(dict.fromkeys(self._shards, Message("GET", "/v2/tables")), context)
+        return self._on_every_shard(answer.read()[0] for answer in answers)
+
+    def _on_every_shard(self, listings: Iterable[Mapping[str, Any]]) -> list[Description]:
         by_name: dict[str, list[Description]] = {}
-        for answer in await ask(dict.fromkeys(self._shards, Message("GET", "/v2/tables")), context):
-            for described in answer.read()[0]["tables"]:
+        for listing in listings:
+            for described in listing["tables"]:
                 by_name.setdefault(described["name"], []).append(described)
         return [_summed(parts) for parts in by_name.values() if len(parts) == len(self._shards)]
 
@@ -314,4 +320,8 @@ class ClusterTables(Tables):
         return {"shards": await describe_shards(self._shards, context)}
 
     async def metrics(self, context: RequestContext) -> Iterable[Metric]:
-        return await shard_metrics(self._shards, context)
+        """A table is left out while a shard does not answer, since a part of its size would mislead."""
+        of_shards, listings = await asyncio.gather(
+            shard_metrics(self._shards, context), poll(self._shards, "/v2/tables", context)
+        )
+        return *of_shards, *table_metrics(self._on_every_shard(listings.values()))

@@ -173,7 +173,7 @@ class Shard:
         is_first_copy = self.number not in maybe_applied
         maybe_applied.add(self.number)
         try:
-            parts = [links.head_of(message, context.record.id), *message.parts]
+            parts = [links.head_of(message, context.record), *message.parts]
             head = await link.send(parts)
             self._missing_since = None
             self.traffic.sent += sum(map(len, parts))
@@ -199,4 +199,7 @@ class Shard:
             return Answer(body, head.header_length)
 
         started = time.monotonic()
-        return await self.send(message, context, receive, maybe_applied)
+        try:
+            return await self.send(message, context, receive, maybe_applied)
+        finally:
+            context.record.note_part("shard", str(self.number), started)

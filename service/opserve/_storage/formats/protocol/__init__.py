@@ -11,7 +11,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, te
 
 
 @cache
-def _pool() -> Any:
+def own_pool() -> Any:
     text = Path(__file__).with_name("descriptors.txtpb").read_text()
     pool = descriptor_pool.DescriptorPool()
     for file in text_format.Parse(text, descriptor_pb2.FileDescriptorSet()).file:
@@ -21,8 +21,8 @@ def _pool() -> Any:
 
 @cache
 def message_class(full_name: str) -> Any:
-    return message_factory.GetMessageClass(_pool().FindMessageTypeByName(full_name))
+    return message_factory.GetMessageClass(own_pool().FindMessageTypeByName(full_name))
 
 
 def service_named(full_name: str) -> Any:
-    return _pool().FindServiceByName(full_name)
+    return own_pool().FindServiceByName(full_name)

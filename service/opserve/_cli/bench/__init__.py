@@ -1,0 +1,1 @@
+"""`opserve bench`: a load test of one model."""
