@@ -27,7 +27,7 @@ def test_ops_models_and_residents_in_one_request(server, name, backend):
     reply = server.pipeline(steps, {"who": "$best.indices", "what": "$best.values"}, {"backend": backend}, **inputs)
     assert {key: value.tolist() for key, value in reply.outputs.items()} == {"who": [1, 0], "what": [10, 4]}
     ran = "native,ort-cpu" if backend == "native" else "ort-cpu"
-    assert reply.json["parameters"] == {"backend": ran, "versions": f"{name}:{version}"}
+    assert reply.json["parameters"] == {"backend": ran, "models": "versioned:2", "versions": f"{name}:{version}"}
 
 
 def test_a_parameter_from_an_earlier_step(server):

@@ -19,7 +19,7 @@ def test_every_route_refuses_an_unknown_query_parameter(server, name):
     for path, methods in server.get("/openapi.json").json["paths"].items():
         if not path.startswith(("/v1", "/v2")) or (path.startswith("/v2/ops/") and not path.endswith(("/sum", "}"))):
             continue
-        url = path.format(name="double" if "models" in path else name, version=1, op="sum")
+        url = path.format(name="double" if "models" in path else name, version=1, op="sum", column="vector")
         for method in map(str.upper, methods):
             body = next((each for end, each in bodies.items() if path.endswith(end)), None)
             reply = server.send(method, f"{url}?limit_to=1", body if method in ("POST", "PUT") else None)

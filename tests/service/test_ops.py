@@ -111,7 +111,8 @@ def test_query_fields(server, query, expected):
         ("timeout=5", "no query or form field"),
         ("opserve_later=1", "no control 'opserve_later'"),
         ("x=1", "no tensor argument is left"),
-        ("%ff%0d%0a=1", "has no argument"),
+        ("%0d%0a=1", "has no argument"),
+        ("%ff=1", "not UTF-8"),
     ],
 )
 def test_bad_query_fields(server, query, words):

@@ -21,7 +21,8 @@ def docs(server, name):
 def test_a_table_is_made_described_and_dropped(server, name):
     path = f"/v2/tables/{name}"
     made = server.send("PUT", path, {"columns": DOCS}).json
-    assert made == {"name": name, "key_datatype": "INT64", "columns": DOCS, "rows": 0, "version": made["version"]}
+    counts = {"rows": 0, "bytes": made["bytes"], "version": made["version"]}
+    assert made == {"name": name, "key_datatype": "INT64", "columns": DOCS, **counts}
     same = {"columns": {"year": {"datatype": "int32"}, "vector": {"datatype": "fp32", "shape": [2.0]}}}
     assert server.send("PUT", path, b"\xef\xbb\xbf" + json.dumps(same).encode()).json == made == server.get(path).json
     assert made in server.get("/v2/tables").json["tables"]

@@ -76,7 +76,7 @@ def test_a_folder_of_each_format_opens(tmp_path, fixture):
         assert add(server, "table", [[1]], np.float32([[1, 1]])).version == 4
         before = contents(server)
         server.kill()
-    assert (tmp_path / "data/FORMAT").read_text() == "3\n"
+    assert (tmp_path / "data/FORMAT").read_text() == "4\n"
     with Server("--data", tmp_path / "data") as server:
         assert contents(server) == before
 
@@ -263,7 +263,7 @@ def sql(statement):
 @pytest.mark.parametrize(
     ("pattern", "damage", "words"),
     [
-        ("FORMAT", lambda path: path.write_text("4\n"), "format 4"),
+        ("FORMAT", lambda path: path.write_text("5\n"), "format 5"),
         ("FORMAT", lambda path: path.write_text("?"), "no format version"),
         ("FORMAT", Path.unlink, "there are snapshots"),
         ("snapshots/*", flip_last_byte, "checksum"),

@@ -80,7 +80,7 @@ class AsyncClient(
             raise
         except TimeoutError:  # The call may have timed out while it waited for a thread.
             error = DeadlineError(f"no reply within {context.timeout} s")
-            call.attach_to(error)
+            (context.call or call).attach_to(error)
             raise error from None
         finally:
             context.cancel()

@@ -56,6 +56,7 @@ class Call(Generic[T]):
         return result
 
     def _exchange(self, transport: Transport, context: CallContext) -> "T | Call[T]":
+        context.call = self
         if self.delay:
             time.sleep(self.delay)
         check_same_server(transport, self.arguments, context)

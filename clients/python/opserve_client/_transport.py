@@ -60,6 +60,7 @@ class CallContext:
         self.timeout = timeout
         self.retries = retries
         self.socket: socket.socket | None = None
+        self.call: Any = None  # Of a call in several requests, this is the one under way.
         self._deadline: float | None = None
         if timeout is not None and timeout <= _MAX_TIMEOUT:
             start = started or time.monotonic()
