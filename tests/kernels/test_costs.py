@@ -60,6 +60,13 @@ def test_small_inputs_that_make_much_work_are_heavy(op, arguments):
     assert cost(op, **arguments).nbytes > HEAVY
 
 
+def test_offsets_into_a_matrix_of_indices_may_need_the_compiler():
+    """Each column then has its own bags, and whether those need sorting depends on the offsets' values."""
+    assert cost("embedding_bag", x=TABLE, indices=[[0, 1], [2, 3]], offsets=[0, 1]).may_wait
+    assert not cost("embedding_bag", x=TABLE, indices=[0, 1, 2, 3], offsets=[0, 1]).may_wait
+    assert not cost("embedding_bag", x=TABLE, indices=[[0, 1], [2, 3]]).may_wait
+
+
 def test_axes_that_python_hashes_alike_have_different_signatures():
     assert cost("sum", x=np.ones((3, 3)), dims=-1).signature != cost("sum", x=np.ones((3, 3)), dims=-2).signature
 

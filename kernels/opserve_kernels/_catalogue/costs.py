@@ -81,7 +81,9 @@ def bags(tensors: Specs, plan: "Plan") -> Cost:
     x = tensors["x"]
     row_bytes = math.prod(x.shape[1:]) * x.dtype.itemsize
     nbytes = _size(tensors["indices"]) * (row_bytes + _INDEX_COST) + _written(plan)
-    is_grouped = "segment_ids" in tensors or plan.settings["padding_idx"] is not None  # It then works as segments do.
+    # Unless each bag is one run of the indices, the op works as segments do.
+    has_bags_by_column = "offsets" in tensors and len(tensors["indices"].shape) > 1
+    is_grouped = has_bags_by_column or "segment_ids" in tensors or plan.settings["padding_idx"] is not None
     return Cost(nbytes, may_wait=is_grouped)
 
 

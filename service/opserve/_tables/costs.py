@@ -31,6 +31,13 @@ def element_count(value: Any) -> int:
     return 1
 
 
+def _is_nested(value: Any) -> bool:
+    """Tell whether a tensor, its spec or a list has more than one axis."""
+    if hasattr(value, "shape"):
+        return len(value.shape) > 1
+    return isinstance(value, list) and bool(value) and isinstance(value[0], list)
+
+
 def _text_bytes(value: Any) -> int:
     """Estimate the handling of the texts in a tensor, each of which is a Python object."""
     if getattr(value, "dtype", None) != BYTES:
@@ -93,8 +100,9 @@ def gathering_cost(table: Table, arguments: Mapping[str, Any]) -> Cost:
     """Estimate a `lookup` or a `bag`."""
     size_class = table.row_count.bit_length()
     signature = hash((size_class, _signature("read", table.schema, arguments)))
-    # A bag that skips absent keys takes other loops when it meets one.
-    may_wait = arguments.get("missing") == "skip"
+    # The loops of a bag depend on its values if it skips absent keys, or if its offsets divide a matrix of keys.
+    has_bags_by_column = arguments.get("offsets") is not None and _is_nested(arguments["keys"])
+    may_wait = has_bags_by_column or arguments.get("missing") == "skip"
     return Cost(_gathering_bytes(table, arguments["keys"]), may_wait=may_wait, signature=signature)
 
 
