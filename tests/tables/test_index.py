@@ -102,6 +102,17 @@ def test_recall_holds_across_filters_and_writes(server, client, name, metric, ke
     assert not uses_index(server, name, metric=metric)
 
 
+def test_an_index_that_is_ready_after_a_large_write_is_used(server, client, name):
+    """These writes are too few to train the index again, but too many for a search to scan beside it."""
+    rows = Indexed(client, name)
+    rows.table.create_index("vector", metric="cosine")
+    rows.delete(np.arange(6000))
+    rows.replace(np.arange(6000, 8000), clustered(rows.rng, 2000))
+    described = rows.table.create_index("vector", metric="cosine").indexes["vector"]
+    assert (described["state"], described["rows"]) == ("ready", ROWS - 6000)
+    assert uses_index(server, name, metric="cosine")
+
+
 def test_a_write_is_found_by_the_next_search_while_the_index_is_built_and_after(client, name):
     rows = Indexed(client, name, "l2")
     rows.table.create_index("vector", metric="l2", wait=False)

@@ -13,6 +13,7 @@ from opserve._runtime.context import WorkContext
 from opserve._storage.store import Store
 from opserve._storage.tables.row_labels import RowLabels
 from opserve._tables.index.building import Builder, BuiltIndex
+from opserve._tables.index.search import MAX_NEWER_SHARE
 from opserve_kernels._api import OpError
 
 T = TypeVar("T")
@@ -53,11 +54,12 @@ class IndexKeeper:
         self.task: asyncio.Task[None] = asyncio.create_task(self._run(earlier.task if earlier else None))
 
     def describe(self) -> dict[str, Any]:
-        state = "failed" if self._error else "building" if self._needs_building() else "ready"
+        is_building = self._needs_building() or self._is_too_far_behind()
+        state = "failed" if self._error else "building" if is_building else "ready"
         described = {**self.settings._asdict(), "state": state, "rows": 0, "bytes": 0, "measured_recall": 1.0}
         built = self.built
         if built:
-            described["rows"] = max(self.table.state[1] - (built.labels.count - built.label_count), 0)
+            described["rows"] = max(self.table.state[1] - self._newer_rows(), 0)
             described["bytes"] = self._lease.nbytes + built.labels.nbytes
             described |= {"lists": built.index.list_count, **built.tuning._asdict()}
         return described | {"error": self._error} if self._error else described
@@ -117,6 +119,14 @@ class IndexKeeper:
         labels, rows = self._trained
         return labels.changes >= _CHANGED_SHARE * rows
 
+    def _newer_rows(self) -> int:
+        built = self.built
+        return built.labels.count - built.label_count if built else 0
+
+    def _is_too_far_behind(self) -> bool:
+        """Return whether so many rows are newer than the index that searches are exact until it has caught up."""
+        return self._newer_rows() >= max(MAX_NEWER_SHARE * self.table.state[1], _IDLE_NEWER_ROWS)
+
     async def _build(self) -> None:
         if self.table.state[1] < MIN_ROWS:
             await self._publish(None, None)
@@ -147,10 +157,10 @@ class IndexKeeper:
             await self._build()
             return
         built = self.built
-        newer = built.labels.count - built.label_count if built else 0
+        newer = self._newer_rows()
         if built is None or newer < _IDLE_NEWER_ROWS:
             await self._sleep(None)
-        elif newer >= _NEWER_ROWS or not await self._sleep(_IDLE_SECONDS):
+        elif newer >= _NEWER_ROWS or self._is_too_far_behind() or not await self._sleep(_IDLE_SECONDS):
             await self._publish(await self._builder.catch_up(built), self._trained)
 
     async def _recover_from(self, error: Exception) -> None:

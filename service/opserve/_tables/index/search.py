@@ -19,7 +19,7 @@ from opserve_kernels._api import NATIVE, Array, Cost, charge_memory, check_wante
 INDEX = "faiss"  # A reply names this among the back ends that ran.
 _QUERIES_AT_ONCE = 16  # Each is scored against the candidates of all, so more would waste work.
 _MIN_QUERIES_OF_A_JOB = 4
-_MAX_NEWER_SHARE = 1 / 8  # Copying more rows than this takes longer than a pass over them all.
+MAX_NEWER_SHARE = 1 / 8  # Copying more rows than this takes longer than a pass over them all.
 _MAX_WIDENING = 20  # If fewer than one in so many proposals pass, it is quicker to scan the rows that do.
 _ENOUGH = 0.7  # A query is done when this share of the tuned number of candidates has passed.
 _ENTRY_BYTES = 256  # Scanning an entry of the index takes about as long as a pass over this much.
@@ -79,7 +79,7 @@ def _search_some(source: Source, built: BuiltIndex, query: Query, max_bytes: int
     if built.left_out.size:
         newer = np.concatenate([newer, labels.rows_of(built.left_out)])
     newer = newer[newer != GONE]
-    if newer.size >= _MAX_NEWER_SHARE * table.row_count:
+    if newer.size >= MAX_NEWER_SHARE * table.row_count:
         return None
     live_share = min((table.row_count - newer.size) / built.index.size, 1)
     if newer.size:
