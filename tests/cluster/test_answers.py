@@ -217,6 +217,17 @@ def test_keys_lie_where_the_hash_says_and_the_metrics_go_by_shard(server, name):
     assert later["shard_sent_bytes_total", "1"] > metrics["shard_sent_bytes_total", "1"] + 7 * 8
 
 
+def test_watching_a_cluster_does_not_count_as_its_traffic(server):
+    def traffic():
+        counted = "shard_(sent_bytes|received_bytes|request_seconds)"
+        return {key: value for key, value in server.metrics().items() if re.match(counted, key[0])}
+
+    before = traffic()
+    assert ("shard_sent_bytes_total", "0") in before
+    shards_of(server)
+    assert traffic() == before
+
+
 def test_the_bytes_of_a_search_do_not_grow_with_the_table(server, name):
     def moved():
         return sum(value for (metric, *_), value in server.metrics().items() if re.match("shard_.*bytes_total", metric))

@@ -21,6 +21,7 @@ class Message(NamedTuple):
     path: str
     parts: Sequence[Buffer] = ()
     headers: Mapping[str, object] = {}
+    is_monitoring: bool = False  # The metrics of traffic leave it out, so that reading them does not change them.
 
 
 class Head(NamedTuple):

@@ -38,11 +38,11 @@ async def ask(messages: Mapping[Shard, Message], context: RequestContext) -> lis
     return await side_by_side({shard: shard.ask(message, context) for shard, message in messages.items()}, context)
 
 
-async def poll(shards: Sequence[Shard], path: str, context: RequestContext) -> dict[Shard, dict[str, Any]]:
-    """GET a path from each shard, and return the JSON of those that answer in time and without an error."""
+async def poll(shards: Sequence[Shard], message: Message, context: RequestContext) -> dict[Shard, dict[str, Any]]:
+    """Send a message to each shard, and return the JSON of those that answer in time and without an error."""
     if not shards:
         return {}
-    tasks = {each: asyncio.create_task(each.ask(Message("GET", path), context)) for each in shards}
+    tasks = {each: asyncio.create_task(each.ask(message, context)) for each in shards}
     try:
         done, _ = await asyncio.wait(tasks.values(), timeout=_POLL_TIMEOUT_SECONDS)
     finally:

@@ -321,7 +321,8 @@ class ClusterTables(Tables):
 
     async def metrics(self, context: RequestContext) -> Iterable[Metric]:
         """A table is left out while a shard does not answer, since a part of its size would mislead."""
+        list_tables = Message("GET", "/v2/tables", is_monitoring=True)
         of_shards, listings = await asyncio.gather(
-            shard_metrics(self._shards, context), poll(self._shards, "/v2/tables", context)
+            shard_metrics(self._shards, context), poll(self._shards, list_tables, context)
         )
         return *of_shards, *table_metrics(self._on_every_shard(listings.values()))

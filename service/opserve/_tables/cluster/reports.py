@@ -7,6 +7,7 @@ from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
 from opserve._runtime.context import RequestContext
+from opserve._runtime.link import Message
 from opserve._tables.cluster.fan_out import poll
 from opserve._tables.cluster.shard import READY, Shard
 
@@ -25,7 +26,8 @@ _COUNTERS = {
 
 
 async def describe_shards(shards: Sequence[Shard], context: RequestContext) -> list[dict[str, Any]]:
-    answers = await poll([shard for shard in shards if shard.status.address], "/v2/cluster", context)
+    message = Message("GET", "/v2/cluster", is_monitoring=True)
+    answers = await poll([shard for shard in shards if shard.status.address], message, context)
     described = []
     for shard in shards:
         state, node, pid, address, problem = shard.status

@@ -176,8 +176,9 @@ class Shard:
             parts = [links.head_of(message, context.record), *message.parts]
             head = await link.send(parts)
             self._missing_since = None
-            self.traffic.sent += sum(map(len, parts))
-            self.traffic.received += head.length
+            if not message.is_monitoring:
+                self.traffic.sent += sum(map(len, parts))
+                self.traffic.received += head.length
             if head.status == 200:
                 return await receive(links, link, head)
             body = await link.fill(memoryview(bytearray(head.length)))
@@ -195,7 +196,8 @@ class Shard:
             context.account.charge(head.length, "a shard's answer")
             body = await link.fill(aligned_buffer(head.length, head.header_length or 0))
             links.give_back(link)
-            self.traffic.seconds.add(time.monotonic() - started)
+            if not message.is_monitoring:
+                self.traffic.seconds.add(time.monotonic() - started)
             return Answer(body, head.header_length)
 
         started = time.monotonic()

@@ -129,7 +129,7 @@ async def send_write(table: ShardedTable, intent: WriteIntent, write: TableWrite
     change = Change(context)
     await change.prepare(list(messages))
     others = [shard for shard in table.shards if shard.is_ready and shard not in messages]
-    versions = asyncio.create_task(poll(others, path_of(table.name), context))
+    versions = asyncio.create_task(poll(others, Message("GET", path_of(table.name)), context))
     try:
         answers = await change.send(messages)
         replies = {shard: answer.read()[0]["parameters"] for shard, answer in answers.items()}
